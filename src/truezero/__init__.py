@@ -1,0 +1,1 @@
+"""ZeRO training for PyTorch with the numbers of one plain process."""
