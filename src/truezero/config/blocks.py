@@ -1,0 +1,150 @@
+"""The small blocks of the config: precision, checkpoints, monitoring, and truezero's own."""
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+import torch
+from pydantic import BeforeValidator, Field, model_validator
+
+from truezero.config.keys import (
+    AS_NUMBER,
+    LOWERCASE,
+    Amount,
+    Block,
+    Count,
+    PathText,
+    Positive,
+    no_effect,
+    refused,
+    switched_on,
+    works,
+)
+from truezero.errors import ConfigError
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_LONG_NAMES = {"float32": "fp32", "float": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
+
+
+def _short_dtype_name(dtype: Any) -> str:
+    name = str(dtype).lower().removeprefix("torch.")
+    return _LONG_NAMES.get(name, name)
+
+
+DtypeName = Annotated[Literal["fp32", "fp16", "bf16"], BeforeValidator(_short_dtype_name)]
+
+_FP32_STATE = "Master weights and optimizer state are always fp32. Remove the key."
+
+
+class Fp16(Block):
+    enabled: bool = works(False, "Compute in fp16, with fp32 master weights and loss scaling.")
+    auto_cast: bool = works(False, "Cast floating-point inputs to fp16.")
+    loss_scale: Amount = works(0.0, "A fixed loss scale; 0 makes it dynamic.")
+    initial_scale_power: Annotated[int, Field(ge=0, le=127), AS_NUMBER] = works(
+        16, "The dynamic scale starts at 2 to this power."
+    )
+    loss_scale_window: Positive = works(1000, "The scale doubles after this many steps without overflow.")
+    hysteresis: Count = works(2, "The scale starts to halve at this many overflows.")
+    consecutive_hysteresis: bool = works(False, "A step without overflow resets that count.")
+    min_loss_scale: Amount = works(1.0, "The lowest dynamic scale.")
+
+    other_keys = (refused("fp16_master_weights_and_grads", _FP32_STATE),)
+
+
+class Bf16(Block):
+    enabled: bool = works(False, "Compute in bf16, with fp32 master weights.")
+
+    other_keys = (
+        no_effect("immediate_grad_update", "Gradients are always added up as they arrive."),
+        no_effect("check_grad_overflow check_overflow", "A step with non-finite gradients is always skipped."),
+        no_effect(
+            "auto_cast loss_scale initial_scale_power loss_scale_window hysteresis consecutive_hysteresis min_loss_scale",
+            "Belongs to fp16.",
+        ),
+        refused("bf16_master_weights_and_grads bf16_optimizer_states", _FP32_STATE),
+    )
+
+
+class TorchAutocast(Block):
+    enabled: bool = works(False, "Run forward under `torch.autocast`.")
+    dtype: Annotated[Literal["fp16", "bf16"], BeforeValidator(_short_dtype_name)] | None = works(
+        None, "`bf16` or `fp16`; without it, torch's default for the device."
+    )
+
+    other_keys = (no_effect("lower_precision_safe_modules", "Use `communication_data_type` for 16-bit traffic."),)
+
+
+class DataTypes(Block):
+    other_keys = (
+        no_effect("grad_accum_dtype", "Gradients are always summed in fp32."),
+        refused("param_dtype", "Weights take the dtype of the `fp16` or `bf16` block. Remove the key."),
+        refused("buffer_dtype", "Buffers keep the dtype that they have. Cast them before `initialize`."),
+        refused("keep_in_fp32_modules", "Choosing fp32 weights by name is not supported. Use `torch_autocast`."),
+    )
+
+
+class ActivationCheckpointing(Block):
+    cpu_checkpointing: bool = works(False, "Keep the inputs of checkpointed regions in host memory.")
+
+    other_keys = (
+        no_effect(
+            "partition_activations contiguous_memory_optimization number_checkpoints",
+            "Matters only with tensor parallelism.",
+        ),
+        no_effect("synchronize_checkpoint_boundary profile", "Use torch's profiler."),
+    )
+
+
+class Checkpoint(Block):
+    use_node_local_storage: bool = works(False, "Each machine saves to a disk of its own.")
+    tag_validation: Annotated[Literal["warn", "ignore", "fail"], LOWERCASE] = works(
+        "warn", "`warn`, `ignore` or `fail` when ranks save under different tags."
+    )
+    async_save: bool = works(False, "Write in the background while training goes on. Not in DeepSpeed.")
+    keep_last: Positive | None = works(None, "Keep only this many of the newest checkpoints. Not in DeepSpeed.")
+
+    other_keys = (
+        no_effect("load_universal", "Checkpoints load on any number of ranks."),
+        no_effect("parallel_write writer checkpoint_serialization", "There is one writer; see `async_save`."),
+    )
+
+
+class LogFolder(Block):
+    enabled: bool = works(False, "Write each step's figures.")
+    output_path: PathText = works("", "The folder for all runs.")
+    job_name: str = works("DeepSpeedJobName", "This run's folder inside it.")
+
+
+class Wandb(Block):
+    enabled: bool = works(False, "Send each step's figures to Weights & Biases.")
+    project: str = works("deepspeed", "The project.")
+    group: str | None = works(None, "The group of runs.")
+    team: str | None = works(None, "The entity.")
+
+
+class Audit(Block):
+    enabled: bool = works(False, "Check that the run computes what it should. `TRUEZERO_AUDIT=1` does the same.")
+    first_steps: Count = works(2, "How many steps to audit at the start.")
+    every: Positive | None = works(None, "Also audit every Nth step.")
+    output: PathText | None = works(None, "Where to write the results as JSON.")
+
+    @model_validator(mode="after")
+    def _obey_the_launcher(self) -> Self:
+        self.enabled = self.enabled or switched_on(os.environ.get("TRUEZERO_AUDIT"))
+        return self
+
+
+def _default_rank_timeout() -> float:
+    text = os.environ.get("TRUEZERO_RANK_TIMEOUT") or "1800"
+    try:
+        if 0 < float(text) < float("inf"):
+            return float(text)
+    except ValueError:
+        pass
+    raise ConfigError(f"TRUEZERO_RANK_TIMEOUT is {text!r}. Set it to a positive number of seconds.")
+
+
+class Limits(Block):
+    rank_timeout_seconds: Annotated[float, Field(gt=0, allow_inf_nan=False), AS_NUMBER] = works(
+        _default_rank_timeout, "How long a rank waits for the others: `TRUEZERO_RANK_TIMEOUT`, or else 1800."
+    )
+    max_skipped_steps: Positive = works(20, "The run stops after this many non-finite steps in a row.")

@@ -1,0 +1,148 @@
+"""Goes through a config key by key, and says what becomes of each."""
+
+import difflib
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ValidationError
+
+from truezero.config.keys import Block, Key, Verdict
+from truezero.config.reading import ConfigSource, read_config
+from truezero.config.settings import Settings
+from truezero.errors import ConfigError
+from truezero.log import warn_once
+
+_NEAR_MISS = 0.8  # difflib's ratio for two swapped letters in "stage".
+_ABSENT = object()
+
+
+@dataclass(frozen=True)
+class Finding:
+    path: str
+    value: Any
+    verdict: Verdict
+    note: str
+
+    @property
+    def shown_value(self) -> str:
+        if self.value is _ABSENT:
+            return ""
+        if isinstance(self.value, Mapping):
+            return "{...}" if self.value else "{}"
+        text = json.dumps(self.value, default=str)
+        return text if len(text) <= 60 else f"{text[:57]}..."
+
+    def __str__(self) -> str:
+        subject = f"{self.path} = {self.shown_value}" if self.shown_value else self.path
+        return f"{subject}: {self.note}" if subject else self.note
+
+
+def load_settings(source: ConfigSource | Settings) -> Settings:
+    """Reads and checks a config. Raises one `ConfigError` that lists all that is wrong with it."""
+    if isinstance(source, Settings):
+        return source
+    settings, findings = review(read_config(source))
+    if settings is None:
+        problems = "".join(f"\n  {finding}" for finding in findings if finding.verdict is Verdict.REFUSED)
+        raise ConfigError(f"The config cannot be used:{problems}")
+    for finding in findings:
+        if finding.verdict is Verdict.IGNORED:
+            warn_once(f"config: {finding}")
+    return settings
+
+
+def review(config: Mapping[str, Any]) -> tuple[Settings | None, list[Finding]]:
+    """The settings, unless something is refused, and a finding for each key."""
+    config = dict(config)
+    if isinstance(config.get("zero_optimization"), bool):  # DeepSpeed's first format.
+        config["zero_optimization"] = {"stage": int(config["zero_optimization"])}
+    if config.get("gradient_clipping", _ABSENT) is None:  # What Trainer writes for max_grad_norm=None.
+        config["gradient_clipping"] = 0
+    findings: dict[str, Finding] = {}
+    settings = _review_block(Settings, config, "", findings)
+    usable = isinstance(settings, Settings) and all(f.verdict is not Verdict.REFUSED for f in findings.values())
+    return settings if usable else None, list(findings.values())  # type: ignore[return-value]
+
+
+def all_keys(block: type[Block] = Settings, prefix: str = "") -> Iterator[tuple[str, Key]]:
+    """Every declared key with the prefix of its path, each block before its keys."""
+    for key in block.declared_keys({}):
+        yield prefix, key
+        if key.block:
+            yield from all_keys(key.block, f"{prefix}{key.names[0]}.")
+
+
+def _review_block(
+    block: type[Block], given: Mapping[str, Any], prefix: str, findings: dict[str, Finding]
+) -> Block | None:
+    def record(name: str, verdict: Verdict, note: str) -> None:
+        path = f"{prefix}{name}".removesuffix(".")
+        findings[path] = Finding(path, given.get(name, _ABSENT), verdict, note)
+
+    keys = {name: key for key in block.declared_keys(given) for name in key.names}
+    values: dict[str, Any] = {}
+    spellings: dict[str, str] = {}
+    for name, value in given.items():
+        key = keys.get(name)
+        if key is None:
+            record(name, *_judge_unknown(str(name), keys, prefix))
+        elif key.field is None:
+            record(name, *_judge_unused(key, value))
+        elif _is_default(value):
+            record(name, Verdict.WORKS, _default_note(key, value))
+        elif (winner := next(n for n in key.names if not _is_default(given.get(n)))) != name:
+            verdict = Verdict.NO_EFFECT if given[winner] == value else Verdict.IGNORED
+            record(name, verdict, f"Overridden by {prefix}{winner}, another spelling of the same key.")
+        elif key.block is None:
+            record(name, Verdict.WORKS, key.note)
+            values[key.field], spellings[key.field] = value, name
+        elif not isinstance(value, Mapping):
+            record(name, Verdict.REFUSED, "Should be a block of keys in braces.")
+        elif value and (inner := _review_block(key.block, value, f"{prefix}{name}.", findings)):
+            values[key.field], spellings[key.field] = inner, name
+    for name in block.needed_keys:
+        if given.get(name) is None:
+            record(name, Verdict.REFUSED, "Is missing. Add it.")
+    try:
+        return block.model_validate(values)
+    except ValidationError as invalid:
+        for error in reversed(invalid.errors()):  # Of several errors for one key, the first is the plainest.
+            field = str(error["loc"][0]) if error["loc"] else ""
+            message = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+            message = "Is missing. Add it" if error["type"] == "missing" and len(error["loc"]) == 1 else message
+            record(spellings.get(field, field), Verdict.REFUSED, f"{message[0].upper()}{message[1:]}.")
+        return None
+
+
+def _is_default(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and value == "auto")
+
+
+def _default_note(key: Key, value: Any) -> str:
+    return f"{key.note} {'Filled in by Trainer or accelerate, else the default' if value else 'The default'}.".strip()
+
+
+def _judge_unused(key: Key, value: Any) -> tuple[Verdict, str]:
+    if key.verdict is Verdict.REFUSED and (_is_default(value) or not key.asks_for_feature(value)):
+        return Verdict.NO_EFFECT, "Asks for nothing that truezero lacks."
+    return key.verdict, key.note
+
+
+def _judge_unknown(name: str, siblings: Mapping[str, Key], prefix: str) -> tuple[Verdict, str]:
+    plain = name.strip().lower().replace("-", "_")
+    if plain.startswith(("_", "#", "//", "$")) or plain in ("comment", "comments"):
+        return Verdict.NO_EFFECT, "A comment."
+    working = [(f"{at}{spelling}", spelling) for at, key in all_keys() if key.field for spelling in key.names]
+    # A word like "enabled" could belong anywhere; only a name with one home shows that a key has strayed.
+    homes = [path for path, spelling in working if plain == spelling or prefix + plain == path]
+    if len(homes) == 1 and plain not in siblings and ("_" in plain or "." in plain or plain == "stage"):
+        block, _, leaf = homes[0].rpartition(".")
+        return Verdict.REFUSED, f"Misplaced. Put {leaf} {f'inside the {block} block' if block else 'at the top level'}."
+    if close := difflib.get_close_matches(plain[:100], siblings, n=1, cutoff=_NEAR_MISS):
+        return Verdict.REFUSED, f"Unknown key. Did you mean {close[0]}?"
+    if prefix.endswith("params."):  # Dropping an argument would train with other numbers than were asked for.
+        names = ", ".join(name for name, key in siblings.items() if key.field)
+        return Verdict.REFUSED, f"Unknown argument. This type takes {names}."
+    return Verdict.IGNORED, "Unknown key, ignored."

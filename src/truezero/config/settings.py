@@ -1,0 +1,172 @@
+"""The top level of the config, and what follows from it."""
+
+import math
+from typing import Any, NamedTuple, Self
+
+import torch
+from pydantic import field_validator, model_validator
+
+from truezero.config import blocks
+from truezero.config.keys import Amount, Block, Positive, no_effect, refused, switched_on, works
+from truezero.config.recipes import OptimizerRecipe, ScheduleRecipe
+from truezero.config.zero import Zero
+from truezero.errors import ConfigError
+
+
+class Batch(NamedTuple):
+    """`train_batch_size == micro_batch_size * accumulation * world_size`."""
+
+    train_batch_size: int
+    micro_batch_size: int
+    accumulation: int
+
+
+def _above_one(size: Any) -> bool:
+    return switched_on(size) and str(size) not in ("1", "1.0")
+
+
+def _splits_tensors(block: Any) -> bool:
+    if not isinstance(block, dict):
+        return switched_on(block)
+    return _above_one(block.get("autotp_size")) or _above_one(block.get("tp_size")) or _splits_tensors(block.get("tp"))
+
+
+class Settings(Block):
+    train_batch_size: Positive | None = works(None, "Samples in one update, over all ranks.")
+    train_micro_batch_size_per_gpu: Positive | None = works(None, "Samples in one forward on one rank.")
+    gradient_accumulation_steps: Positive | None = works(None, "Micro-batches in one update.")
+    gradient_clipping: Amount = works(1.0, "The largest global gradient norm; 0 or `null` turns clipping off.")
+    communication_data_type: blocks.DtypeName | None = works(None, "Gradients travel as `fp32`, `bf16` or `fp16`.")
+    dataloader_drop_last: bool = works(False, "The loader made from `training_data` drops a short last batch.")
+    steps_per_print: Positive | None = works(None, "Print a line of progress every this many steps.")
+    wall_clock_breakdown: bool = works(False, "Report the time of each phase of a step.")
+
+    zero: Zero = works(Zero, "", "zero_optimization")
+    fp16: blocks.Fp16 = works(blocks.Fp16, "")
+    bf16: blocks.Bf16 = works(blocks.Bf16, "", "bf16", "bfloat16")
+    torch_autocast: blocks.TorchAutocast = works(blocks.TorchAutocast, "")
+    data_types: blocks.DataTypes = works(blocks.DataTypes, "")
+    optimizer: OptimizerRecipe | None = works(None, "")
+    scheduler: ScheduleRecipe | None = works(None, "")
+    activation_checkpointing: blocks.ActivationCheckpointing = works(blocks.ActivationCheckpointing, "")
+    checkpoint: blocks.Checkpoint = works(blocks.Checkpoint, "")
+    tensorboard: blocks.LogFolder = works(blocks.LogFolder, "")
+    csv_monitor: blocks.LogFolder = works(blocks.LogFolder, "")
+    wandb: blocks.Wandb = works(blocks.Wandb, "")
+    audit: blocks.Audit = works(blocks.Audit, "")
+    truezero: blocks.Limits = works(blocks.Limits, "")
+
+    other_keys = (
+        no_effect("zero_allow_untested_optimizer zero_force_ds_cpu_optimizer", "Any optimizer works, offloaded too."),
+        no_effect("prescale_gradients gradient_predivide_factor", "Gradients are summed in fp32 and scaled once."),
+        no_effect("sparse_gradients", "Sparse gradients need no setting."),
+        no_effect(
+            "aio disable_allgather allgather_size disable_python_gc graph_harvesting timers vocabulary_size",
+            "Tunes DeepSpeed's internals.",
+        ),
+        no_effect("dump_state memory_breakdown", "Use `truezero check` and `steps_per_print`."),
+        no_effect("log_level", "Set the level of Python's `truezero` logger."),
+        no_effect(
+            "pipeline seq_parallel_communication_data_type use_data_before_expert_parallelism data_parallel_size",
+            "Matters only with pipeline, sequence or expert parallelism.",
+        ),
+        no_effect(
+            "zero_optimization.reduce_bucket_size zero_optimization.stage3_prefetch_bucket_size "
+            "zero_optimization.stage3_param_persistence_threshold train_step_batch_size",
+            "DeepSpeed ignores this top-level key too.",
+        ),
+        refused("tensor_parallel", "Tensor parallelism is not supported. Use stage 3.", when=_splits_tensors),
+        refused("sequence_parallel_size", "Sequence parallelism is not supported. Remove the key.", when=_above_one),
+        refused("expert_parallel", "Expert parallelism is not supported. Experts train under stage 3 without it."),
+        refused("hybrid_engine", "The hybrid inference engine is not supported. `generate` works without it."),
+        refused(
+            "compile",
+            "DeepCompile (`deepcompile`) is not supported. Call `engine.compile()`, which needs no settings.",
+            when=lambda block: isinstance(block, dict) and switched_on(block.get("deepcompile")),
+        ),
+        refused(
+            "managed_gradient_accumulation",
+            "Turning it off is not supported. Call `set_gradient_accumulation_boundary` to choose the boundaries.",
+            when=lambda value: not switched_on(value),
+        ),
+        refused(
+            "gradient_allreduce_op",
+            "Only `mean` is supported. For a sum, multiply the loss by the number of ranks.",
+            when=lambda value: str(value).lower() != "mean",
+        ),
+        refused("deterministic_mode", "Not supported as a setting. Call `torch.use_deterministic_algorithms(True)`."),
+        refused("amp", "Apex AMP is not supported. Use `bf16`, `fp16` or `torch_autocast`."),
+        refused("sparse_attention", "Sparse attention kernels are not supported. Remove the block."),
+        refused(
+            "compression_training quantize_training eigenvalue weight_quantization",
+            "Model compression is not supported. Remove the block.",
+        ),
+        refused(
+            "data_efficiency curriculum_learning progressive_layer_drop",
+            "Curricula, token dropping and layer dropping are not supported. Remove the block.",
+        ),
+        refused("autotuning", "Autotuning is not supported. `truezero plan` recommends a config."),
+        refused("elasticity", "Elastic batch sizes are not supported. Set the batch sizes yourself."),
+        refused("nebula datastates", "Checkpoint services are not supported. Use `checkpoint.async_save`."),
+        refused(
+            "flops_profiler comms_logger", "This profiler is not supported. Use `wall_clock_breakdown` or torch's."
+        ),
+        refused("comet", "Comet is not supported. Use `tensorboard`, `csv_monitor` or `wandb`."),
+    )
+
+    @field_validator("steps_per_print", mode="before")
+    @classmethod
+    def _never_print(cls, steps: Any) -> Any:
+        return None if steps in (0, math.inf, "inf") else steps  # accelerate passes infinity.
+
+    @model_validator(mode="after")
+    def _one_precision(self) -> Self:
+        if self.fp16.enabled and self.bf16.enabled:
+            raise ValueError("fp16 and bf16 are both enabled. Keep one")
+        return self
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the weights that the model computes with."""
+        return torch.bfloat16 if self.bf16.enabled else torch.float16 if self.fp16.enabled else torch.float32
+
+    @property
+    def communication_dtype(self) -> torch.dtype | None:
+        return blocks.DTYPES[self.communication_data_type] if self.communication_data_type else None
+
+    @property
+    def autocast_dtype(self) -> torch.dtype | None:
+        if not self.torch_autocast.enabled:
+            return None
+        if self.torch_autocast.dtype:
+            return blocks.DTYPES[self.torch_autocast.dtype]
+        device = torch.accelerator.current_accelerator(check_available=True)
+        return torch.get_autocast_dtype(device.type if device else "cpu")
+
+    @property
+    def rank_timeout_seconds(self) -> float:
+        return self.truezero.rank_timeout_seconds
+
+    @property
+    def max_skipped_steps(self) -> int:
+        return self.truezero.max_skipped_steps
+
+    def batch(self, world_size: int) -> Batch:
+        """Works out the batch sizes that were left out. What cannot be worked out is 1."""
+        total, micro = self.train_batch_size, self.train_micro_batch_size_per_gpu
+        accumulation = self.gradient_accumulation_steps
+        product = (micro or 1) * (accumulation or 1) * world_size
+        if total is None:
+            return Batch(product, micro or 1, accumulation or 1)
+        missing_factor, remainder = divmod(total, product)
+        if remainder or (micro and accumulation and total != product):
+            given = {"train_micro_batch_size_per_gpu": micro, "gradient_accumulation_steps": accumulation}
+            factors = "".join(f"{name} {value} x " for name, value in given.items() if value)
+            relation = "equal" if micro and accumulation else "be a multiple of"
+            raise ConfigError(
+                f"train_batch_size is {total}, but must {relation} {factors}{world_size} rank(s) = {product}. "
+                "Change one of them, or leave train_batch_size out."
+            )
+        if micro is None:
+            return Batch(total, missing_factor, accumulation or 1)
+        return Batch(total, micro, accumulation or missing_factor)
