@@ -57,7 +57,8 @@ class Bf16(Block):
         no_effect("immediate_grad_update", "Gradients are always added up as they arrive."),
         no_effect("check_grad_overflow check_overflow", "A step with non-finite gradients is always skipped."),
         no_effect(
-            "auto_cast loss_scale initial_scale_power loss_scale_window hysteresis consecutive_hysteresis min_loss_scale",
+            "auto_cast loss_scale initial_scale_power loss_scale_window hysteresis consecutive_hysteresis "
+            "min_loss_scale",
             "Belongs to fp16.",
         ),
         refused("bf16_master_weights_and_grads bf16_optimizer_states", _FP32_STATE),
@@ -76,7 +77,7 @@ class TorchAutocast(Block):
 class DataTypes(Block):
     other_keys = (
         no_effect("grad_accum_dtype", "Gradients are always summed in fp32."),
-        refused("param_dtype", "Weights take the dtype of the `fp16` or `bf16` block. Remove the key."),
+        no_effect("param_dtype", "The `fp16` and `bf16` blocks choose the dtype of the weights."),
         refused("buffer_dtype", "Buffers keep the dtype that they have. Cast them before `initialize`."),
         refused("keep_in_fp32_modules", "Choosing fp32 weights by name is not supported. Use `torch_autocast`."),
     )

@@ -204,7 +204,7 @@ class OptimizerRecipe(Recipe):
     type: str = works(..., "Adam, AdamW, SGD, Adagrad, Lion, Lamb, Muon, or another class of `torch.optim`.")
 
     other_keys = (no_effect("legacy_fusion", "The engine chooses how the update runs."),)
-    params_of = {
+    params_of: ClassVar = {
         "Adam": _AdamParams,
         "AdamW": _AdamParams,
         "SGD": _SGDParams,
@@ -213,7 +213,7 @@ class OptimizerRecipe(Recipe):
         "Lamb": _LambParams,
         "Muon": _MuonParams,
     }
-    lacking = {
+    lacking: ClassVar = {
         "OneBitAdam ZeroOneAdam OneBitLamb": "needs 1-bit communication, which is not supported. Use Adam or Lamb",
         "MuAdam MuAdamW MuSGD": "is not built from a config. Build it with the mup package and pass it to initialize",
         "DeepSpeed_Adam": "is a name that DeepSpeed itself has dropped. Write Adam",
@@ -225,7 +225,7 @@ class OptimizerRecipe(Recipe):
 class ScheduleRecipe(Recipe):
     type: str = works(..., "One of DeepSpeed's five schedules, or a class of `torch.optim.lr_scheduler`.")
 
-    params_of = {
+    params_of: ClassVar = {
         "WarmupLR": _WarmupLRParams,
         "WarmupDecayLR": _WarmupDecayLRParams,
         "WarmupCosineLR": _WarmupCosineLRParams,

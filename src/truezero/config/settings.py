@@ -120,9 +120,16 @@ class Settings(Block):
         return None if steps in (0, math.inf, "inf") else steps  # accelerate passes infinity.
 
     @model_validator(mode="after")
-    def _one_precision(self) -> Self:
+    def _no_contradictions(self) -> Self:
         if self.fp16.enabled and self.bf16.enabled:
-            raise ValueError("fp16 and bf16 are both enabled. Keep one")
+            raise ValueError("The fp16 and bf16 blocks are both enabled. Keep one")
+        total, micro = self.train_batch_size, self.train_micro_batch_size_per_gpu
+        per_rank = (micro or 1) * (self.gradient_accumulation_steps or 1)
+        if total and total % per_rank:
+            raise ValueError(
+                f"No number of ranks gives train_batch_size {total}: it is no multiple of train_micro_batch_size_per_gpu "
+                f"{micro or 1} x gradient_accumulation_steps {self.gradient_accumulation_steps or 1} = {per_rank}"
+            )
         return self
 
     @property

@@ -1,0 +1,52 @@
+"""`truezero check`: what each key of a config does here."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from truezero.config import read_config
+from truezero.config.keys import Verdict
+from truezero.config.review import review
+from truezero.errors import ConfigError
+
+_COLOURS = {Verdict.WORKS: "green", Verdict.NO_EFFECT: "dim", Verdict.IGNORED: "yellow", Verdict.REFUSED: "bold red"}
+
+
+def check(config: Annotated[Path, typer.Argument(help="A DeepSpeed config file.")]) -> None:
+    """Say what each key of a config does here. Exits with 1 if one is refused."""
+    try:
+        settings, findings = review(read_config(config))
+    except ConfigError as error:
+        typer.echo(f"error: {_printable(str(error))}", err=True)
+        raise typer.Exit(1) from None
+
+    table = Table(
+        *(Column(title, overflow="fold") for title in ("Key", "Value")), Column("Here", no_wrap=True), "Note", box=None
+    )
+    # Refusals come last, where the eye lands.
+    for finding in sorted(findings, key=lambda finding: list(Verdict).index(finding.verdict)):
+        table.add_row(
+            Text(_printable(finding.path)),
+            Text(finding.shown_value),
+            Text(finding.verdict, _COLOURS[finding.verdict]),
+            Text(finding.note.replace("`", "")),
+        )
+    console = Console()
+    if not console.is_terminal:
+        console.width = 400  # One line a key, for grep.
+    console.print(table)
+
+    counts = Counter(finding.verdict for finding in findings)
+    tally = ", ".join(f"{verdict}: {counts[verdict]}" for verdict in Verdict)
+    typer.echo(f"\n{'Refused' if settings is None else 'Accepted'} ({tally}).")
+    if settings is None:
+        raise typer.Exit(1)
+
+
+def _printable(text: str) -> str:
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
