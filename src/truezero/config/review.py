@@ -4,7 +4,7 @@ import difflib
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
@@ -16,6 +16,7 @@ from truezero.log import warn_once
 
 _NEAR_MISS = 0.8  # difflib's ratio for two swapped letters in "stage".
 _ABSENT = object()
+_AnyBlock = TypeVar("_AnyBlock", bound=Block)
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,8 @@ def review(config: Mapping[str, Any]) -> tuple[Settings | None, list[Finding]]:
         config["gradient_clipping"] = 0
     findings: dict[str, Finding] = {}
     settings = _review_block(Settings, config, "", findings)
-    usable = isinstance(settings, Settings) and all(f.verdict is not Verdict.REFUSED for f in findings.values())
-    return settings if usable else None, list(findings.values())  # type: ignore[return-value]
+    refused = any(finding.verdict is Verdict.REFUSED for finding in findings.values())
+    return None if refused else settings, list(findings.values())
 
 
 def all_keys(block: type[Block] = Settings, prefix: str = "") -> Iterator[tuple[str, Key]]:
@@ -75,8 +76,8 @@ def all_keys(block: type[Block] = Settings, prefix: str = "") -> Iterator[tuple[
 
 
 def _review_block(
-    block: type[Block], given: Mapping[str, Any], prefix: str, findings: dict[str, Finding]
-) -> Block | None:
+    block: type[_AnyBlock], given: Mapping[str, Any], prefix: str, findings: dict[str, Finding]
+) -> _AnyBlock | None:
     def record(name: str, verdict: Verdict, note: str) -> None:
         path = f"{prefix}{name}".removesuffix(".")
         findings[path] = Finding(path, given.get(name, _ABSENT), verdict, note)
@@ -102,9 +103,11 @@ def _review_block(
             record(name, Verdict.REFUSED, "Should be a block of keys in braces.")
         elif value and (inner := _review_block(key.block, value, f"{prefix}{name}.", findings)):
             values[key.field], spellings[key.field] = inner, name
-    for name in block.needed_keys:
-        if given.get(name) is None:
+    for name, key in keys.items():
+        if name in block.needed_keys and given.get(name) is None:
             record(name, Verdict.REFUSED, "Is missing. Add it.")
+        elif key.block and key.block.needed_keys and not given.get(name):
+            record(name, Verdict.REFUSED, f"Must give {' and '.join(key.block.needed_keys)}.")
     try:
         return block.model_validate(values)
     except ValidationError as invalid:

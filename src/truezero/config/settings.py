@@ -96,6 +96,7 @@ class Settings(Block):
         ),
         refused("deterministic_mode", "Not supported as a setting. Call `torch.use_deterministic_algorithms(True)`."),
         refused("amp", "Apex AMP is not supported. Use `bf16`, `fp16` or `torch_autocast`."),
+        refused("quantization", "FP8 and INT8 matrix products are not supported. Remove the block."),
         refused("sparse_attention", "Sparse attention kernels are not supported. Remove the block."),
         refused(
             "compression_training quantize_training eigenvalue weight_quantization",
@@ -127,8 +128,9 @@ class Settings(Block):
         per_rank = (micro or 1) * (self.gradient_accumulation_steps or 1)
         if total and total % per_rank:
             raise ValueError(
-                f"No number of ranks gives train_batch_size {total}: it is no multiple of train_micro_batch_size_per_gpu "
-                f"{micro or 1} x gradient_accumulation_steps {self.gradient_accumulation_steps or 1} = {per_rank}"
+                f"No number of ranks gives train_batch_size {total}: it is no multiple of "
+                f"train_micro_batch_size_per_gpu {micro or 1} x "
+                f"gradient_accumulation_steps {self.gradient_accumulation_steps or 1} = {per_rank}"
             )
         return self
 

@@ -74,7 +74,7 @@ _STAGE_3_ONLY = (
 def _is_stage_3(stage: Any) -> bool:
     try:
         return float(stage) == 3
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         return False
 
 

@@ -229,9 +229,11 @@ class OneCycle(_Schedule):
         self.stairs_up = cycle_first_stair_count
         self.stairs_down = self.stairs_up if cycle_second_stair_count is None else cycle_second_stair_count
         self.decay_step_size, self.decay_lr_rate, self.decay_mom_rate = decay_step_size, decay_lr_rate, decay_mom_rate
-        self.cycle_momentum = cycle_momentum and "betas" in optimizer.defaults
+        self.cycle_momentum = cycle_momentum and "betas" in optimizer.defaults and "use_muon" not in optimizer.defaults
         if cycle_momentum and not self.cycle_momentum:
-            warn_once(f"OneCycle leaves the momentum alone, since {type(optimizer).__name__} has no betas.")
+            warn_once(
+                f"OneCycle cycles only Adam's kind of momentum, and leaves that of {type(optimizer).__name__} alone."
+            )
         super().__init__(optimizer, last_batch_iteration)
 
     def get_lr(self) -> list[float]:
