@@ -1,0 +1,1 @@
+"""How ranks talk: process groups, agreement, shared memory and quantised traffic."""
