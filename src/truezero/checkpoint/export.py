@@ -1,0 +1,176 @@
+"""Turns a checkpoint into ordinary model files, named as transformers names them."""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+
+from truezero.checkpoint import disk
+from truezero.checkpoint.contents import WEIGHT, Checkpoint, TensorInfo
+from truezero.checkpoint.tensor_file import TensorFile, byte_view
+from truezero.errors import CheckpointError, UsageError
+
+CONFIG = "config.json"
+
+_CHUNK_BYTES = 8 << 20
+_MODEL_FILE = re.compile(r"(model|pytorch_model)(-\d{5}-of-\d{5})?\.(safetensors|bin)(\.index\.json)?")
+_DTYPES = {
+    **dict.fromkeys(("float32", "fp32", "float"), torch.float32),
+    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
+    **dict.fromkeys(("float16", "fp16", "half"), torch.float16),
+}
+_UNITS = {"": 1, "B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12, "KIB": 2**10, "MIB": 2**20, "GIB": 2**30}
+
+
+def parse_dtype(dtype: str | torch.dtype) -> torch.dtype:
+    name = str(dtype).lower().removeprefix("torch.")
+    if name not in _DTYPES:
+        raise UsageError(f"Cannot export as {dtype!r}. Choose float32, bfloat16 or float16.")
+    return _DTYPES[name]
+
+
+def parse_size(size: str | int) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([A-Z]*)", str(size).strip().upper())
+    if not match or match[2] not in _UNITS or not float(match[1]):
+        raise UsageError(f"{size!r} is not a file size. Write it like 5GB or 500MB.")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+class ModelView:
+    """The model in a checkpoint, by `state_dict()` name. Weights are cast to `dtype`; buffers keep their own."""
+
+    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype | None = None, exclude_frozen: bool = False) -> None:
+        self.checkpoint, self.dtype = checkpoint, dtype
+        left_out = {WEIGHT + name for name in checkpoint.run.frozen} if exclude_frozen else set()
+        self.keys = {name: key for name, key in checkpoint.model_keys().items() if key not in left_out}
+        self.infos = {name: self._info(key) for name, key in self.keys.items()}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(info.nbytes for info in self.infos.values())
+
+    def _info(self, key: str) -> TensorInfo:
+        info = self.checkpoint.tensors[key]
+        # Eight-bit floats are quantised weights, which mean nothing without their format.
+        cast = key.startswith(WEIGHT) and info.dtype.is_floating_point and info.dtype.itemsize > 1
+        return TensorInfo(info.shape, self.dtype) if cast and self.dtype else info
+
+    def chunks(self, name: str) -> Iterator[torch.Tensor]:
+        key, info = self.keys[name], self.infos[name]
+        step = _CHUNK_BYTES // self.checkpoint.tensors[key].dtype.itemsize
+        for start in range(0, info.numel, step):
+            stored = self.checkpoint.read(key, start, min(start + step, info.numel))
+            chunk = stored.to(info.dtype)
+            if info.dtype == torch.float16 and chunk is not stored and (chunk.isinf() & stored.isfinite()).any():
+                raise CheckpointError(f"{name} has values too large for float16. Export as bfloat16 or float32.")
+            yield chunk
+
+    def tensor(self, name: str) -> torch.Tensor:
+        info, done = self.infos[name], 0
+        whole = torch.empty(info.numel, dtype=info.dtype, device="cpu")
+        for chunk in self.chunks(name):
+            whole[done : done + len(chunk)] = chunk
+            done += len(chunk)
+        return whole.view(info.shape)
+
+    def state_dict(self, names: list[str] | None = None) -> dict[str, torch.Tensor]:
+        """Tied weights share one tensor."""
+        names = list(self.keys) if names is None else names
+        tensors = {key: self.tensor(name) for key, name in {self.keys[name]: name for name in names}.items()}
+        return {name: tensors[self.keys[name]] for name in names}
+
+
+def write_model(
+    model: ModelView,
+    out: Path,
+    *,
+    max_file_bytes: int | None = 5 * 10**9,
+    safetensors: bool = True,
+    advance: Callable[[int], None] = lambda nbytes: None,
+) -> list[Path]:
+    """Write the weights, replacing any that `out` holds once all new ones are on the disk. Returns the files."""
+    stem, suffix = ("model", "safetensors") if safetensors else ("pytorch_model", "bin")
+    shards = _shards(model.infos, max_file_bytes)
+    files = {f"{stem}-{index + 1:05}-of-{len(shards):05}.{suffix}": names for index, names in enumerate(shards)}
+    if len(shards) == 1:
+        files = {f"{stem}.{suffix}": shards[0]}
+    index_file = f"{stem}.{suffix}.index.json"
+    staged = {name: out / f".{name}{disk.PARTIAL}" for name in [*files, *([index_file] if len(shards) > 1 else [])]}
+    with disk.explained("write to", out), contextlib.ExitStack() as cleanup:
+        disk.make_folder(out)
+        for path in staged.values():
+            cleanup.callback(disk.remove, path)
+        for file, names in files.items():
+            (_write_safetensors if safetensors else _write_pickle)(model, names, staged[file], advance)
+        if index_file in staged:
+            weight_map = {name: file for file, names in files.items() for name in names}
+            index = {"metadata": {"total_size": model.nbytes}, "weight_map": weight_map}
+            staged[index_file].write_text(json.dumps(index, indent=2) + "\n")
+            disk.sync(staged[index_file])
+        # The old index goes first and the new one comes last, so that old and new shards never load together.
+        for old in sorted(out.iterdir(), key=lambda path: path.suffix != ".json"):
+            if _MODEL_FILE.fullmatch(old.name) and (old.name not in files or len(files) > 1):
+                old.unlink()
+        for name, path in staged.items():
+            os.replace(path, out / name)
+        disk.sync(out)
+    return [out / name for name in staged]
+
+
+def write_config(model: ModelView, out: Path) -> bool:
+    """Write the `config.json` that was saved with the checkpoint or lies beside it. False if there is none."""
+    checkpoint = model.checkpoint
+    beside = [path for path in (checkpoint.folder.parent / CONFIG, out / CONFIG) if path.is_file()]
+    if checkpoint.run.model_config_json is None and not beside:
+        return False
+    try:
+        config = dict(json.loads(checkpoint.run.model_config_json or disk.read_small(beside[0], 64 << 20)))
+    except (ValueError, TypeError, RecursionError) as error:
+        source = checkpoint.folder if checkpoint.run.model_config_json else beside[0]
+        raise CheckpointError(f"The model's config in {source} is not a JSON object: {error}") from error
+    floats = {info.dtype for name, info in model.infos.items() if model.keys[name].startswith(WEIGHT)}
+    if floats := floats & set(_DTYPES.values()):
+        # from_pretrained casts to this, so it must not be narrower than what the files hold.
+        _set_dtype(config, str(floats.pop() if len(floats) == 1 else torch.float32).removeprefix("torch."))
+    disk.write_durably(out / CONFIG, (json.dumps(config, indent=2) + "\n").encode())
+    return True
+
+
+def _set_dtype(config: dict[str, object], dtype: str) -> None:
+    config.pop("torch_dtype", None)
+    config["dtype"] = dtype
+    for name, value in config.items():
+        if name.endswith("_config") and isinstance(value, dict) and "model_type" in value:
+            _set_dtype(value, dtype)
+
+
+def _shards(infos: dict[str, TensorInfo], limit: int | None) -> list[list[str]]:
+    shards: list[list[str]] = [[]]
+    size = 0
+    for name, info in infos.items():
+        if limit is not None and shards[-1] and size + info.nbytes > limit:
+            shards.append([])
+            size = 0
+        shards[-1].append(name)
+        size += info.nbytes
+    return shards
+
+
+def _write_safetensors(model: ModelView, names: list[str], path: Path, advance: Callable[[int], None]) -> None:
+    with TensorFile(path, {name: model.infos[name] for name in names}) as file:
+        for name in file.offsets:
+            for chunk in model.chunks(name):
+                file.write(byte_view(chunk))
+                advance(chunk.nbytes)
+        file.finish()
+
+
+def _write_pickle(model: ModelView, names: list[str], path: Path, advance: Callable[[int], None]) -> None:
+    with path.open("wb") as file:
+        torch.save(model.state_dict(names), file)
+    disk.sync(path)
+    advance(sum(model.infos[name].nbytes for name in names))

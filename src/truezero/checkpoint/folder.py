@@ -1,0 +1,143 @@
+"""The folder of checkpoints: one subfolder for each tag, and a file `latest` that names one of them."""
+
+import codecs
+import contextlib
+import fcntl
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from truezero.checkpoint import disk, manifest
+from truezero.errors import CheckpointError
+
+LATEST = "latest"
+RECEIPT = ".json"
+
+_OUR_FILE = re.compile(rf"\.?({manifest.DATA_FILE})({re.escape(RECEIPT)})?({re.escape(disk.PARTIAL)})?")
+_DEEPSPEED_FILE = re.compile(r"(bf16_)?(zero_pp_rank_\d+_)?mp_rank_\d+_(model|optim)_states\.pt")
+
+
+def checked_tag(tag: object, source: str = "The tag") -> str:
+    text = str(tag)
+    if text in ("", ".", "..", LATEST) or text != text.strip() or re.search(r"[/\\\x00-\x1f]", text):
+        raise CheckpointError(
+            f"{source} is {text!r:.200}, which does not name a folder directly inside the checkpoint folder. "
+            "Use a plain name such as 'global_step100'."
+        )
+    return text
+
+
+def read_latest(root: Path) -> str | None:
+    path = root / LATEST
+    if not os.path.lexists(path):
+        return None
+    data = disk.read_small(path, 4096)
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    return checked_tag(data.decode(encoding, errors="replace").strip().removesuffix("/"), f"The tag in {path}")
+
+
+def write_latest(root: Path, tag: str) -> None:
+    disk.write_durably(root / LATEST, tag.encode())
+
+
+def deepspeed_files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("*_states.pt") if _DEEPSPEED_FILE.fullmatch(path.name))
+
+
+def holds_checkpoint(folder: Path) -> bool:
+    return os.path.lexists(folder / manifest.NAME) or bool(deepspeed_files(folder))
+
+
+def tags_in(root: Path) -> list[str]:
+    return sorted(path.name for path in root.glob("*") if os.path.isdir(path) and holds_checkpoint(path))
+
+
+def find(root: Path, tag: object = None) -> Path | None:
+    """The folder of `tag`, else of the latest tag, else `root` if that is a tag's folder, else None."""
+    with disk.explained("read", root):
+        if root.exists() and not root.is_dir():
+            raise CheckpointError(f"{root} is a file. Give the folder that was passed to save_checkpoint.")
+        name = read_latest(root) if tag is None else checked_tag(tag)
+        if name is None:
+            return root if holds_checkpoint(root) or _our_files(root) else None
+        if not (root / name).is_dir():
+            origin = f", which {root / LATEST} names" if tag is None else ""
+            raise CheckpointError(f"There is no checkpoint {root / name}{origin}. {describe_tags(root)}")
+        return root / name
+
+
+def describe_tags(root: Path) -> str:
+    tags = tags_in(root)
+    return f"Choose one of these tags: {', '.join(tags[-20:])}." if tags else f"{root} holds no checkpoint."
+
+
+def lock(folder: Path) -> Callable[[], None]:
+    """Keep another job from saving this tag at the same time, where the file system can. Returns the release."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        raise CheckpointError(f"Another job is saving to {folder}. Give each job a folder of its own.") from None
+    except OSError:
+        pass
+
+    def release() -> None:
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough: a forked loader shares the descriptor
+        os.close(descriptor)
+
+    return release
+
+
+def sweep(folder: Path, keep: set[str]) -> None:
+    """Remove what earlier or interrupted saves wrote. Files that are not ours stay."""
+    for path in _our_files(folder):
+        if path.name not in keep:
+            disk.remove(path)
+
+
+def sweep_uncommitted(folder: Path) -> None:
+    if not os.path.lexists(folder / manifest.NAME):
+        sweep(folder, set())
+    else:
+        with contextlib.suppress(CheckpointError):  # an unreadable manifest may need any of the files
+            sweep(folder, {file.name for file in manifest.read(folder / manifest.NAME).files})
+
+
+def prune(folder: Path, keep_last: int) -> None:
+    """Keep the newest checkpoints among those whose tags differ from `folder`'s only in their numbers."""
+    if folder.name.startswith("pytorch_model"):  # accelerate numbers the models of one save in this way
+        return
+    protected = {folder.name, read_latest(folder.parent)}
+    dated = []
+    for other in folder.parent.iterdir():
+        if _series(other.name) != _series(folder.name) or other.is_symlink() or not other.is_dir() or other == folder:
+            continue
+        if (other / manifest.NAME).exists():
+            with contextlib.suppress(CheckpointError):  # what we cannot read is not ours to delete
+                dated.append((manifest.read(other / manifest.NAME).created_ns, other))
+        elif _our_files(other):
+            _delete(other)
+    for _, other in sorted(dated, reverse=True)[keep_last - 1 :]:
+        if other.name not in protected:
+            _delete(other)
+
+
+def _delete(folder: Path) -> None:
+    with contextlib.ExitStack() as stack:
+        stack.callback(lock(folder))
+        (folder / manifest.NAME).unlink(missing_ok=True)  # first, so that what is left never looks whole
+        disk.remove(folder / f".{manifest.NAME}{disk.PARTIAL}")
+        sweep(folder, set())
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+def _series(tag: str) -> str:
+    return re.sub(r"\d+", "0", tag)
+
+
+def _our_files(folder: Path) -> list[Path]:
+    return [path for path in folder.glob("*rank*") if _OUR_FILE.fullmatch(path.name)]

@@ -1,0 +1,262 @@
+"""Writes a checkpoint so that, whenever it is interrupted, the old one or the new one is there, whole.
+
+1. Each rank writes and flushes a file under a name that no earlier save used, then a receipt that describes it.
+2. Rank 0 joins the receipts into a manifest and renames that into place. This is the commit.
+3. Rank 0 points `latest` at the tag, and only then removes what the save has replaced.
+
+Receipts are files because a background thread may not use the ranks' control channel.
+"""
+
+import atexit
+import contextlib
+import dataclasses
+import os
+import secrets
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+
+import torch
+
+from truezero.checkpoint import disk, folder, manifest
+from truezero.checkpoint.contents import Piece, TensorInfo
+from truezero.checkpoint.manifest import BLOCK_BYTES, FileEntry, Manifest, PieceEntry, TensorEntry
+from truezero.checkpoint.tensor_file import DTYPE_NAMES, TensorFile, host_chunks
+from truezero.checkpoint.together import gathered, on_first_rank, together
+from truezero.errors import CheckpointError
+from truezero.log import logger
+from truezero.transport.world import get_world
+
+STALL_SECONDS = 600.0  # how long rank 0's background thread waits for a rank whose file has stopped growing
+_CHUNK_BYTES = 16 * BLOCK_BYTES
+
+
+@dataclasses.dataclass(frozen=True)
+class Destination:
+    root: Path
+    tag: str
+    save_latest: bool = True
+    keep_last: int | None = None
+
+
+def write(destination: Destination, pieces: Sequence[Piece], ties: dict[str, str], *, background: bool = False) -> None:
+    """All ranks call this. Together their pieces must cover each tensor once."""
+    finish_background_save()
+    save = _Save(destination, ties)
+    try:
+        save.prepare()
+        if background:
+            copies = together("copying a checkpoint", lambda: [_copied(piece) for piece in pieces])
+        else:
+            together("writing a checkpoint", lambda: save.write_part(pieces))
+    except BaseException:
+        save.abandon()  # safe: rank 0 cannot have committed before all ranks got past this point
+        raise
+    if background:
+        _running.append(_BackgroundSave(save, copies))
+    else:
+        on_first_rank("committing a checkpoint", save.commit)
+
+
+def finish_background_save() -> None:
+    """Wait until the save that runs in the background, if any, is committed. All ranks call, and get its error."""
+    if _running:
+        _running.pop().finish()
+
+
+def _copied(piece: Piece) -> Piece:
+    if piece.start == piece.stop:
+        return piece
+    copy = piece.fetch().detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return dataclasses.replace(piece, fetch=[copy].pop)  # handed over once, so memory is freed as the file grows
+
+
+class _Save:
+    def __init__(self, destination: Destination, ties: dict[str, str]) -> None:
+        self.destination, self.ties = destination, ties
+        self.folder = destination.root.absolute() / destination.tag  # the script may change its directory meanwhile
+        self.rank, self.ranks = get_world().rank, get_world().size
+        self.files: list[Path] = []
+        self._held = contextlib.ExitStack()
+
+    def prepare(self) -> None:
+        save_id = on_first_rank("starting a checkpoint", self._claim_folder)
+        self.files = [self.folder / f"rank{rank:05}-{save_id}.safetensors" for rank in range(self.ranks)]
+        gathered("creating checkpoint files", self._create_file)
+        on_first_rank("finding checkpoint files", self._require_shared_folder)
+
+    def _claim_folder(self) -> str:
+        with disk.explained("save to", self.folder):
+            disk.make_folder(self.folder)
+            self._held.callback(folder.lock(self.folder))
+            folder.sweep_uncommitted(self.folder)
+        return secrets.token_hex(6)
+
+    def _create_file(self) -> None:
+        with disk.explained("save to", self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self.files[self.rank].touch(exist_ok=False)
+
+    def _require_shared_folder(self) -> None:
+        if unseen := self._ranks_without_file(set(os.listdir(self.folder))):
+            raise CheckpointError(
+                f"Rank 0 does not see the files of ranks {unseen} in {self.folder}. All ranks must save to one folder "
+                "on storage that they share: node-local storage (checkpoint.use_node_local_storage) is not supported."
+            )
+
+    def _ranks_without_file(self, present: set[str]) -> list[int]:
+        return [rank for rank, path in enumerate(self.files) if path.name not in present]
+
+    def write_part(self, pieces: Sequence[Piece]) -> None:
+        path = self.files[self.rank]
+        filled = {piece.key: piece for piece in pieces if piece.stop > piece.start}
+        file = TensorFile(path, {key: TensorInfo((p.stop - p.start,), p.info.dtype) for key, p in filled.items()})
+        entries = {
+            piece.key: TensorEntry(dtype=DTYPE_NAMES[piece.info.dtype], shape=list(piece.info.shape), pieces=[])
+            for piece in pieces
+        }
+        with disk.explained("write", path):
+            with file:
+                for key, offset in file.offsets.items():
+                    piece = filled[key]
+                    checksums = _write_piece(file, piece)
+                    entries[key].pieces.append(PieceEntry(piece.start, piece.stop, self.rank, offset, checksums))
+                file.finish()
+            header_checksum = manifest.checksum(file.header)
+            entry = FileEntry(
+                name=path.name, size=file.size, header_size=len(file.header), header_checksum=header_checksum
+            )
+            receipt = Manifest(created_ns=time.time_ns(), files=[entry], tensors=entries)
+            partial = path.with_name(path.name + folder.RECEIPT + disk.PARTIAL)
+            partial.write_bytes(receipt.model_dump_json().encode())
+            os.replace(partial, _receipt(path))
+
+    def await_receipts(self, cancelled: threading.Event) -> None:
+        written, progress_time = -1, time.monotonic()
+        while not cancelled.is_set():
+            with disk.explained("finish", self.folder):
+                present = set(os.listdir(self.folder))
+                if failed := self._ranks_without_file(present):
+                    raise CheckpointError(f"Ranks {failed} could not write their part of {self.folder}.")
+                late = [rank for rank, path in enumerate(self.files) if _receipt(path).name not in present]
+                if not late:
+                    return
+                if (now_written := sum(self.files[rank].stat().st_size for rank in late)) != written:
+                    written, progress_time = now_written, time.monotonic()
+            if time.monotonic() - progress_time > STALL_SECONDS:
+                raise CheckpointError(f"Ranks {late} wrote nothing to {self.folder} for {STALL_SECONDS:.0f} s.")
+            cancelled.wait(0.05)
+        raise CheckpointError(f"The save to {self.folder} was given up because another rank failed.")
+
+    def commit(self) -> None:
+        with self._held:
+            try:
+                self._write_manifest()
+            except BaseException:
+                folder.sweep_uncommitted(self.folder)
+                raise
+            if self.destination.save_latest:
+                folder.write_latest(self.folder.parent, self.folder.name)
+            folder.sweep(self.folder, keep={path.name for path in self.files})
+            for replaced in folder.deepspeed_files(self.folder):
+                disk.remove(replaced)
+        if self.destination.keep_last:
+            try:
+                folder.prune(self.folder, self.destination.keep_last)
+            except (OSError, CheckpointError) as error:
+                logger.warning(f"{self.folder} is saved, but an older checkpoint could not be removed: {error}")
+
+    def _write_manifest(self) -> None:
+        path = self.folder / manifest.NAME
+        with disk.explained("write", path):
+            parts = [Manifest.model_validate_json(_receipt(file).read_bytes()) for file in self.files]
+            data = manifest.dump(manifest.merge(parts, self.ties), path)
+            disk.sync(self.folder)  # the names of the data files must reach the disk before the manifest does
+        disk.write_durably(path, data)
+
+    def abandon(self) -> None:
+        """Only for a save that cannot have been committed."""
+        for path in self.files if self.rank == 0 else self.files[self.rank : self.rank + 1]:
+            for suffix in (folder.RECEIPT, folder.RECEIPT + disk.PARTIAL, ""):
+                disk.remove(path.with_name(path.name + suffix))
+        self._held.close()
+
+
+def _receipt(path: Path) -> Path:
+    return path.with_name(path.name + folder.RECEIPT)
+
+
+def _write_piece(file: TensorFile, piece: Piece) -> str:
+    values = piece.fetch()
+    if (values.numel(), values.dtype) != (piece.stop - piece.start, piece.info.dtype):
+        raise CheckpointError(f"{piece.key} changed its size or dtype while it was being saved.")
+    checksums = []
+    for chunk in host_chunks(values, _CHUNK_BYTES):
+        for start in range(0, len(chunk), BLOCK_BYTES):
+            block = chunk[start : start + BLOCK_BYTES]
+            checksums.append(manifest.checksum(block))  # leaves the block in the CPU's cache for the write
+            file.write(block)
+    return "".join(checksums)
+
+
+class _BackgroundSave:
+    def __init__(self, save: _Save, pieces: Sequence[Piece]) -> None:
+        self.save, self.process = save, os.getpid()
+        self.written: Future[None] = Future()
+        self.committed: Future[None] = Future()
+        self._cancelled = threading.Event()
+        threading.Thread(target=self._run, args=(pieces,), name="truezero-checkpoint", daemon=False).start()
+
+    def _run(self, pieces: Sequence[Piece]) -> None:
+        self._settle(self.written, lambda: self._abandon_on_error(lambda: self.save.write_part(pieces)))
+        self._settle(self.committed, self._commit)
+        if error := self.committed.exception():
+            logger.error(f"The background save to {self.save.folder} failed: {error}")
+
+    def _commit(self) -> None:
+        self.written.result()
+        if self.save.rank == 0:
+            self._abandon_on_error(lambda: self.save.await_receipts(self._cancelled))
+            self.save.commit()
+
+    def _abandon_on_error(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except BaseException:
+            self.save.abandon()  # a missing file is also how rank 0 learns of the failure
+            raise
+
+    @staticmethod
+    def _settle(future: Future[None], work: Callable[[], None]) -> None:
+        try:
+            work()
+            future.set_result(None)
+        except BaseException as error:
+            future.set_exception(error)
+
+    def finish(self) -> None:
+        try:
+            together("waiting for a background save", self.written.result)
+            together("committing a background save", self.committed.result)
+        except BaseException as error:
+            self._cancelled.set()
+            if self.written.done():
+                self.committed.exception()  # wait until the folder is free again
+            if isinstance(error, CheckpointError):
+                raise CheckpointError(f"The background save to {self.save.folder} failed. {error}") from error
+            raise
+
+
+_running: list[_BackgroundSave] = []  # at most one for the process, since engines may share a folder
+
+
+@atexit.register
+def _fail_at_exit() -> None:
+    for save in _running:
+        if save.process == os.getpid() and (error := save.committed.exception()):
+            logger.error(f"The last checkpoint, {save.save.folder}, was not saved: {error}")
+            sys.stdout.flush()
+            os._exit(1)  # an exception here would leave the exit status at 0

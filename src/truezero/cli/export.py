@@ -1,0 +1,43 @@
+"""`truezero export`: a checkpoint in, an ordinary model folder out."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
+
+
+def export(
+    checkpoint: Annotated[Path, typer.Argument(help="The folder given to save_checkpoint, or one tag's folder in it.")],
+    out: Annotated[Path, typer.Argument(help="The folder to write. Model files already in it are replaced.")],
+    dtype: Annotated[
+        str | None, typer.Option(help="float32, bfloat16 or float16. By default weights stay as they were saved.")
+    ] = None,
+    tag: Annotated[str | None, typer.Option(help="The checkpoint to export. By default the latest.")] = None,
+    max_shard_size: Annotated[str, typer.Option(help="Start another file beyond this size.")] = "5GB",
+    exclude_frozen: Annotated[bool, typer.Option("--exclude-frozen", help="Leave frozen weights out.")] = False,
+) -> None:
+    """Write a truezero or DeepSpeed checkpoint as safetensors that from_pretrained loads."""
+    # Imported here so that `--help` need not load torch.
+    from truezero.checkpoint.export import CONFIG, ModelView, parse_dtype, parse_size, write_config, write_model
+    from truezero.checkpoint.formats import open_checkpoint
+    from truezero.log import warn
+
+    cast, limit = parse_dtype(dtype) if dtype else None, parse_size(max_shard_size)
+    columns = BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
+    with Progress("{task.description}", *columns, console=Console(stderr=True)) as progress:
+        task = progress.add_task("Checking", total=None)
+        with open_checkpoint(checkpoint, tag) as source:
+            model = ModelView(source, cast, exclude_frozen)
+            progress.update(task, description="Writing", total=model.nbytes)
+            write_model(model, out, max_file_bytes=limit, advance=lambda nbytes: progress.advance(task, nbytes))
+            has_config = write_config(model, out)
+    run = source.run
+    if run.excluded and not exclude_frozen:
+        warn(f"{len(run.excluded)} frozen weights, such as {run.excluded[0]}, were excluded when this was saved.")
+    if run.extra_state:
+        warn(f"safetensors cannot hold the extra state of modules, so this is left out: {', '.join(run.extra_state)}.")
+    typer.echo(f"Wrote {len(model.keys)} tensors ({model.nbytes / 1e6:,.1f} MB) from {source.folder} to {out}.")
+    if not has_config:
+        typer.echo(f"The checkpoint has no {CONFIG}. For from_pretrained, copy the model's into {out}.")

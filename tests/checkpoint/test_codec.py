@@ -1,0 +1,93 @@
+import collections
+import dataclasses
+import datetime
+import enum
+import json
+import math
+import random
+from argparse import Namespace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+from truezero.checkpoint import codec
+from truezero.errors import CheckpointError
+
+
+class Phase(enum.StrEnum):
+    FIT = "fit"
+
+
+@dataclasses.dataclass
+class Options:
+    rate: float = 0.1
+
+
+def round_trip(value):
+    return codec.decode(codec.encode(value, "client_state"), "client_state")
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        *(None, True, 2**80, -0.0, math.inf, math.nan, "caf\xe9 \udc80", 1 + 2j, b"\x00\xff", b"", bytearray(b"x")),
+        *([1, (2, [3])], {4}, frozenset("a"), range(1, 9, 2), collections.deque([1], maxlen=3), random.getstate()),
+        *({1: "int", "1": "str", (1, 2): None}, collections.OrderedDict(b=1, a=2), collections.Counter({30: 1})),
+        *(collections.defaultdict(list, a=[1]), Namespace(lr=0.1, out=Path("runs/a")), Phase.FIT),
+        *(datetime.datetime(2020, 1, 2, 3, 4), datetime.date(2020, 1, 2), datetime.timedelta(1, 2, 3)),
+        *(torch.bfloat16, torch.device("cuda", 1), torch.Size([2, 3]), np.float32(0.1), np.float64(2), np.bool_(1)),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_values_come_back_with_their_types(value):
+    assert repr(round_trip({"key": value})["key"]) == repr(value)
+
+
+def test_tensors_and_arrays_come_back_writable():
+    base = torch.arange(12.0).view(3, 4)
+    tensors = [base, base.t(), base[1], torch.tensor(math.inf), torch.empty(0, 2), base.bfloat16(), base > 3]
+    arrays = [np.random.get_state()[1], np.arange(6).reshape(2, 3).T, np.empty((0, 2)), np.array(["ab", "c"])]
+    got_tensors, got_arrays = round_trip([tensors, arrays])
+    torch.testing.assert_close(got_tensors, tensors, rtol=0, atol=0)
+    for got, want in zip(got_arrays, arrays, strict=True):
+        np.testing.assert_array_equal(got, want, strict=True)
+        assert got.flags.writeable
+
+
+def test_a_subclass_of_dict_or_str_comes_back_as_the_plain_type():
+    class AttributeDict(dict):
+        pass
+
+    assert round_trip(AttributeDict(version=torch.__version__)) == {"version": str(torch.__version__)}
+
+
+@pytest.mark.parametrize("value", [Options(), Options, len, np.array([None]), torch.eye(2).to_sparse()], ids=type)
+def test_what_would_need_code_is_refused_with_its_place(value):
+    with pytest.raises(CheckpointError, match=r"cannot hold client_state\['callbacks'\]\[1\], of type"):
+        codec.encode({"callbacks": [0, value]}, "client_state")
+
+
+def test_a_cycle_is_refused():
+    loop = []
+    loop.append(loop)
+    with pytest.raises(CheckpointError, match="contains itself"):
+        codec.encode(loop, "client_state")
+
+
+def forged(tree):
+    return safetensors.torch.save({"tree": codec.bytes_tensor(json.dumps(tree).encode()), "0": torch.zeros(8).byte()})
+
+
+@pytest.mark.parametrize("tree", [["eval", "1"], ["ndarray", ["|O", [1], "0"]], ["defaultdict", ["print", []]], []])
+def test_a_forged_tree_is_refused(tree):
+    with pytest.raises(CheckpointError, match="client_state cannot be read"):
+        codec.decode(forged(tree), "client_state")
+
+
+def test_an_enum_never_imports_or_calls_what_it_names(capsys):
+    assert codec.decode(forged(["enum", ["builtins", "print", "hello"]]), "client_state") == "hello"
+    assert codec.decode(forged(["enum", ["this", "s", 3]]), "client_state") == 3
+    assert capsys.readouterr().out == ""

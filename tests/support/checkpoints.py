@@ -1,0 +1,88 @@
+"""The model behind the checkpoint fixtures, and checkpoints written without an engine."""
+
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from truezero.checkpoint import codec, writer
+from truezero.checkpoint.contents import Piece, RunRecord, TensorInfo
+from truezero.checkpoint.formats import open_checkpoint
+from truezero.transport.world import get_world
+
+FIXTURES = Path(__file__).parents[1] / "checkpoint" / "fixtures"
+DEEPSPEED_FIXTURES = sorted((FIXTURES / "deepspeed").iterdir())
+
+
+class Tiny(nn.Module):
+    """Has a tie, a frozen weight, buffers, odd sizes, and a parameter with fewer elements than there are ranks."""
+
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.embed, self.frozen = nn.Embedding(37, 13), nn.Linear(13, 13)
+        self.fc1, self.fc2, self.norm = nn.Linear(13, 25), nn.Linear(25, 13), nn.LayerNorm(13)
+        self.gain, self.head = nn.Parameter(torch.ones(1)), nn.Linear(13, 37, bias=False)
+        self.head.weight = self.embed.weight
+        self.frozen.weight.requires_grad_(False)
+        self.register_buffer("scale", torch.linspace(0.5, 1.5, 13))
+        self.register_buffer("calls", torch.zeros((), dtype=torch.int64))
+        self.dropout = dropout
+
+    def forward(self, tokens):
+        self.calls += 1
+        hidden = self.frozen(self.embed(tokens[:, :-1]))
+        hidden = F.dropout(hidden * self.scale.to(hidden.dtype), self.dropout)
+        hidden = hidden + self.gain * self.fc2(F.gelu(self.fc1(hidden)))
+        return F.cross_entropy(self.head(self.norm(hidden)).float().flatten(0, 1), tokens[:, 1:].flatten())
+
+
+def two_groups(model):
+    trained = [p for p in model.parameters() if p.requires_grad]
+    return [
+        {"params": [p for p in trained if p.ndim > 1], "lr": 1e-2, "weight_decay": 0.1},
+        {"params": [p for p in trained if p.ndim <= 1], "lr": 5e-3, "weight_decay": 0.0},
+    ]
+
+
+def batch(step, rank):
+    return torch.randint(0, 37, (2, 9), generator=torch.Generator().manual_seed(1000 + 10 * step + rank))
+
+
+def sample_tensors(seed, width=50):
+    generator = torch.Generator().manual_seed(seed)
+    return {
+        "weight/matrix": torch.randn(width, 7, generator=generator),
+        "weight/half": torch.randn(5, generator=generator).bfloat16(),
+        "weight/empty": torch.empty(0, 3),
+        "buffer/count": torch.tensor(seed),
+        "buffer/mask": torch.rand(3, 3, generator=generator) > 0.5,
+    }
+
+
+def write_tensors(root, tag, tensors, *, background=False, ties=None, run=None, **destination):
+    """Each rank writes an equal stretch of each tensor."""
+    rank, ranks = get_world().rank, get_world().size
+    pieces = []
+    for key, tensor in tensors.items():
+        start, stop = (tensor.numel() * index // ranks for index in (rank, rank + 1))
+        stretch = tensor.reshape(-1)[start:stop]
+        pieces.append(Piece(key, TensorInfo(tuple(tensor.shape), tensor.dtype), start, stop, lambda s=stretch: s))
+    if rank == 0:
+        pieces.append(Piece.whole("run", codec.bytes_tensor(codec.encode(RunRecord(**run or {}).model_dump(), "run"))))
+    writer.write(writer.Destination(root, tag, **destination), pieces, ties or {}, background=background)
+
+
+def read_tensors(root, tag=None):
+    with open_checkpoint(root, tag) as checkpoint:
+        return {key: checkpoint.read_whole(key) for key in checkpoint.tensors if key != "run"}
+
+
+def assert_same(got, want):
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
+def flip_byte(path, position):
+    data = bytearray(path.read_bytes())
+    data[position] ^= 0x55
+    path.write_bytes(data)
