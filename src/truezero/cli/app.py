@@ -1,0 +1,36 @@
+"""The commands of `truezero`."""
+
+import importlib
+
+import typer
+
+from truezero.cli import launch, report, switch
+from truezero.version import __version__
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"truezero {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def overview(
+    version: bool = typer.Option(False, "--version", callback=_print_version, help="Print the version."),
+) -> None:
+    """ZeRO training for PyTorch with the numbers of one plain process."""
+
+
+@app.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def run(context: typer.Context) -> None:
+    """Start a script on every rank, in place of deepspeed or torchrun."""
+    raise typer.Exit(launch.run(context.args))
+
+
+for name in ("check", "plan", "export"):
+    if importlib.util.find_spec(f"truezero.cli.{name}"):
+        app.command()(getattr(importlib.import_module(f"truezero.cli.{name}"), name))
+for command in (switch.enable, switch.disable, report.report):
+    app.command()(command)

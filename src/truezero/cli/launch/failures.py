@@ -1,0 +1,65 @@
+"""Picks, out of the ways in which ranks ended, the one that caused the others."""
+
+import enum
+import json
+import re
+import signal
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+# What the ranks that were left say when another has gone.
+_LOST_PEER = re.compile(
+    r"RankError|Dist(Backend|Network|Store)Error|Connection (closed|reset)|Broken pipe|NCCL communicator was aborted"
+)
+
+
+class Blame(enum.IntEnum):
+    """Lower is more likely to be the cause."""
+
+    RAISED = 0
+    DIED = 1
+    LOST_A_PEER = 2
+    WAS_STOPPED = 3
+
+
+@dataclass(frozen=True)
+class Failure:
+    blame: int
+    time: float
+    status: int
+    message: str
+
+    def __str__(self) -> str:
+        return f"[truezero] {self.message.rstrip()}"
+
+
+def first(failures: Iterable[Failure]) -> Failure | None:
+    return min(failures, key=lambda failure: (failure.blame, failure.time), default=None)
+
+
+def recorded(folder: Path) -> dict[int, Failure]:
+    """The errors that `worker.py` wrote down, by rank."""
+    failures = {}
+    for path in folder.glob("*.json"):
+        record = json.loads(path.read_text())
+        blame = Blame.LOST_A_PEER if _LOST_PEER.search(record["error"]) else Blame.RAISED
+        message = f"Rank {record['rank']} on {record['host']} failed first:\n{record['traceback']}"
+        failures[record["rank"]] = Failure(blame, record["time"], 1, message)
+    return failures
+
+
+def unexplained(rank: int, host: str, exit_code: int, time: float) -> Failure:
+    """A rank that ended with no Python error."""
+    if exit_code > 0:
+        return Failure(Blame.DIED, time, exit_code, f"Rank {rank} on {host} exited with status {exit_code}.")
+    number = -exit_code
+    message = f"Rank {rank} on {host} was ended by signal {number} ({signal.strsignal(number)})."
+    if number == signal.SIGKILL:
+        message += " That is usually the kernel, when the machine or the container runs out of memory."
+    return Failure(Blame.WAS_STOPPED if number == signal.SIGTERM else Blame.DIED, time, 128 + number, message)
+
+
+def interrupted(number: int, time: float) -> Failure:
+    message = f"Stopped by {signal.Signals(number).name}; all ranks have ended."
+    return Failure(Blame.WAS_STOPPED, time, 128 + number, message)

@@ -1,0 +1,131 @@
+"""Starts the ranks of one node through torchrun's machinery, and says how they ended."""
+
+import argparse
+import json
+import logging
+import os
+import signal
+import socket
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.run as torchrun
+from torch.distributed.elastic.multiprocessing import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.elastic.rendezvous import RendezvousError
+from torch.distributed.elastic.utils import macros
+
+from truezero.cli.launch import failures, hosts, machine, worker
+from truezero.compat import alias
+from truezero.errors import RankError, UsageError
+
+
+def _count_ranks(args: argparse.Namespace, devices: list[str] | None) -> int:
+    if devices is not None:
+        machine.restrict_devices(devices)
+        return len(devices)
+    visible = len(machine.visible_devices())
+    if args.num_gpus and 0 < visible < args.num_gpus:
+        raise UsageError(f"--num_gpus is {args.num_gpus}, but this machine shows only {visible}.")
+    try:
+        ranks = torchrun.determine_local_world_size(args.nproc_per_node or str(args.num_gpus or visible or 1))
+    except ValueError as error:
+        raise UsageError(f"--nproc-per-node {args.nproc_per_node}: {error}") from error
+    if ranks < 1:
+        raise UsageError(f"--nproc-per-node is {ranks}. Give at least 1.")
+    return ranks
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _fill_in_rendezvous(args: argparse.Namespace) -> None:
+    try:
+        fewest, most = torchrun.parse_min_max_nnodes(args.nnodes)
+    except (RuntimeError, ValueError) as error:
+        raise UsageError(f"--nnodes {args.nnodes} is neither a number nor MIN:MAX.") from error
+    if not 0 < fewest <= most or args.max_restarts < 0:
+        raise UsageError("--nnodes must be at least 1, with MIN no more than MAX, and --max-restarts at least 0.")
+    args.node_rank = args.node_rank or 0
+    if args.rdzv_backend == "static" and args.node_rank not in range(most):
+        raise UsageError(f"--node_rank is {args.node_rank}, but the nodes are numbered 0 to {most - 1}.")
+    args.master_addr = args.master_addr or "127.0.0.1"
+    # Jobs on one node need no agreed port, and so never meet on the same one.
+    args.master_port = args.master_port or (_free_port() if most == 1 else hosts.DEFAULT_PORT)
+
+
+def _set_environment(args: argparse.Namespace, ranks: int, errors: Path) -> None:
+    alias.add_to_environment(os.environ)
+    if args.audit:
+        os.environ["TRUEZERO_AUDIT"] = "1"
+    cores = None
+    threads = max(1, min(machine.usable_cores(), torch.get_num_threads()) // ranks)
+    if args.bind_cores_to_rank or args.bind_core_list:
+        if args.no_python:
+            raise UsageError("Only Python ranks can be pinned to cores. Leave out --no_python, or use taskset.")
+        cores = machine.share_out_cores(args.bind_core_list, ranks)
+        threads = len(cores[0])
+    os.environ.setdefault("OMP_NUM_THREADS", str(threads))
+    settings = {"errors": str(errors), "module": args.module, "cores": cores, "own_logs": args.redirects != "0"}
+    # A restarted rank must not read the addresses that the last attempt left in torchrun's store.
+    settings["own_store_on_restart"] = args.rdzv_backend == "static" and not args.standalone
+    if args.max_restarts:
+        os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
+    os.environ[worker.SETTINGS_VARIABLE] = json.dumps(settings)
+
+
+def _set_command(args: argparse.Namespace) -> None:
+    # torchrun expands `$` in arguments, which must reach the script as they were typed.
+    script, *arguments = (word.replace("$", "$$") for word in (args.training_script, *args.training_script_args))
+    if args.local_rank_option:
+        arguments.insert(0, f"{args.local_rank_option}={macros.local_rank}")
+    if not args.no_python:
+        args.training_script, arguments = worker.__file__.replace("$", "$$"), [script, *arguments]
+    args.training_script_args = arguments
+    args.module = args.run_path = False
+
+
+def _silence_torchrun() -> None:
+    """It reports each signal that it sends, which would bury the error."""
+    logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
+    logging.getLogger("torch.distributed.elastic.agent.server.api").setLevel(logging.ERROR)
+
+
+def launch(args: argparse.Namespace, devices: list[str] | None) -> failures.Failure | None:
+    """Run this node's ranks, on `devices` if they were picked by id."""
+    ranks = _count_ranks(args, devices)
+    args.nproc_per_node = str(ranks)
+    _fill_in_rendezvous(args)
+    _silence_torchrun()
+    # Until the ranks start, torchrun waits for other nodes in C++, where Python's handler would not run.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    with tempfile.TemporaryDirectory(prefix="truezero-", ignore_cleanup_errors=True) as name:
+        folder = Path(name)
+        if args.log_dir is None and args.redirects == args.tee == "0":
+            args.log_dir = name  # or torchrun leaves a folder behind on every run
+        _set_environment(args, ranks, folder)
+        _set_command(args)
+        try:
+            torchrun.run(args)
+        except ChildFailedError as error:
+            host = socket.gethostname()
+            ends = {r: failures.unexplained(r, host, end.exitcode, end.timestamp) for r, end in error.failures.items()}
+            return failures.first((ends | failures.recorded(folder)).values())
+        except SignalException as error:
+            stop = failures.interrupted(error.sigval, time.time())
+            # Ranks that lost their peers to the signal are of no interest, but one with an error of its own is.
+            earlier = [end for end in failures.recorded(folder).values() if end.blame == failures.Blame.RAISED]
+            return failures.first([stop, *earlier])
+        except (dist.DistError, RendezvousError) as error:
+            meeting = args.rdzv_endpoint or f"{args.master_addr}:{args.master_port}"
+            raise RankError(
+                f"The nodes could not meet at {meeting}: {str(error).splitlines()[0]} "
+                "Check that every node runs and reaches that address, and that the port is free (--master_port)."
+            ) from error
+    return None

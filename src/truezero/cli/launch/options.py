@@ -1,0 +1,152 @@
+"""The options of `truezero run`: torchrun's own parser, with those of the `deepspeed` command added."""
+
+import argparse
+import ast
+import importlib.machinery
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from torch.distributed.run import get_args_parser
+
+from truezero.errors import UsageError
+
+# Any of these marks a command line that was written for the `deepspeed` command.
+_DEEPSPEED_PLACEMENT = ("num_gpus", "num_nodes", "include", "exclude", "hostfile", "no_ssh")
+_LOCAL_RANK_SPELLINGS = ("--local_rank", "--local-rank")
+
+
+def _count(text: str) -> int | None:
+    if text == "-1":  # how the `deepspeed` command spells "all"
+        return None
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = get_args_parser()
+    parser.prog = "truezero run"
+    parser.usage = "truezero run [options] script.py [arguments of the script]"
+    parser.description = (
+        "Start a script on one rank per GPU, with `import deepspeed` giving truezero. "
+        "Takes the options of torchrun and of the deepspeed command."
+    )
+    parser.set_defaults(nproc_per_node=os.environ.get("PET_NPROC_PER_NODE"))
+    parser.set_defaults(master_addr=os.environ.get("PET_MASTER_ADDR"), master_port=os.environ.get("PET_MASTER_PORT"))
+    parser.set_defaults(node_rank=os.environ.get("PET_NODE_RANK"), local_rank=None)
+
+    add = parser.add_argument_group("options of truezero").add_argument
+    add("--audit", action="store_true", help="Check that the first steps compute what they should.")
+    add("--local_rank", "--local-rank", action="store_true", default=None, help="Pass --local_rank=N to the script.")
+
+    add = parser.add_argument_group("options of the deepspeed command").add_argument
+    add("--no_local_rank", "--no-local-rank", dest="local_rank", action="store_false", default=None, help="Do not.")
+    add("--num_gpus", "--num-gpus", "--num_accelerators", type=_count, metavar="N", help="Ranks on each node.")
+    add("--num_nodes", "--num-nodes", type=_count, metavar="N", help="Use the first N hosts of the hostfile.")
+    add("-H", "--hostfile", metavar="FILE", help="A file with a line `NAME slots=N` for each host.")
+    add("-i", "--include", metavar="SPEC", help="Use only these hosts and devices, such as a@b:0,2 or localhost:1,3.")
+    add("-e", "--exclude", metavar="SPEC", help="Leave out these hosts and devices.")
+    add("--no_ssh", "--no-ssh", action="store_true", help="Start only the node that --node_rank names.")
+    add("--force_multi", action="store_true", help="Use ssh even for a single host.")
+    add("--ssh_port", type=_count, metavar="PORT", help="The port of ssh on the hosts.")
+    add("--venv_script", metavar="FILE", help="A shell script to source on each host first.")
+    add("--launcher", default="ssh", help="ssh or pdsh; both use ssh.")
+    add("--enable_each_rank_log", metavar="DIR", help="Write each rank's output to files under DIR.")
+    add("--bind_cores_to_rank", action="store_true", help="Pin each rank to its share of the cores.")
+    add("--bind_core_list", metavar="CORES", help="The cores to share out, such as 0-7,16-23.")
+    add("--no_ssh_check", "-q", "--quiet", action="store_true", help="No effect.")
+    add("--log_level", help="No effect: the launcher prints only errors.")
+    add("--launcher_args", "--autotuning", dest="refused", action=_Refuse, help=argparse.SUPPRESS)
+    add("--save_pid", dest="refused", nargs=0, action=_Refuse, help=argparse.SUPPRESS)
+    return parser
+
+
+class _Refuse(argparse.Action):
+    def __call__(self, parser: object, namespace: object, values: object, option_string: str | None = None) -> None:
+        instead = {
+            "--launcher_args": "Put options for ssh into ~/.ssh/config",
+            "--autotuning": "`truezero plan` estimates the memory of a config",
+            "--save_pid": "The shell's $! is the launcher, and a SIGTERM to it ends all ranks",
+        }
+        if values != "":
+            raise UsageError(f"{option_string} is not supported. {instead[str(option_string)]}.")
+
+
+def _script_position(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
+    """Where the launcher's options end. Left to argparse, a script's `--log` would be refused as ambiguous."""
+    flags = [name for action in parser._actions if action.nargs == 0 for name in action.option_strings]
+    valued = [name for action in parser._actions if action.nargs != 0 for name in action.option_strings]
+    position = 0
+    while position < len(arguments) and (word := arguments[position]).startswith("-"):
+        if word == "--":
+            return position + 1
+        position += 2 if word not in flags and any(name.startswith(word) for name in valued) else 1
+    return position
+
+
+def _source_of(args: argparse.Namespace) -> Path | None:
+    """The file that the ranks will run, found without importing anything."""
+    if args.no_python:
+        return None
+    if not args.module:
+        return Path(args.training_script)
+    folders, spec = [os.getcwd(), *sys.path], None
+    for part in [*args.training_script.split("."), "__main__"]:
+        if not folders or (spec := importlib.machinery.PathFinder.find_spec(part, folders)) is None:
+            break
+        folders = list(spec.submodule_search_locations or []) if spec.origin else [f"{f}/{part}" for f in folders]
+    return Path(spec.origin) if spec and spec.origin else None
+
+
+def _declared_local_rank(source: Path | None) -> str | None:
+    """The spelling of `--local_rank` that the script holds as a string, if any. Comments do not count."""
+    try:
+        tree = ast.parse(source.read_bytes() if source else "")
+    except (OSError, SyntaxError, ValueError):
+        return None
+    strings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
+    return next((spelling for spelling in _LOCAL_RANK_SPELLINGS if spelling in strings), None)
+
+
+def _local_rank_option(args: argparse.Namespace) -> str | None:
+    """The `deepspeed` command always passes `--local_rank`, torchrun never, and a script suits one of the two."""
+    if args.local_rank is False:
+        return None
+    asked = args.local_rank or any(getattr(args, name) for name in _DEEPSPEED_PLACEMENT)
+    return _declared_local_rank(_source_of(args)) or ("--local_rank" if asked else None)
+
+
+def _check(args: argparse.Namespace) -> None:
+    if args.launcher.lower() not in ("ssh", "pdsh"):
+        raise UsageError(
+            f"--launcher {args.launcher} is not supported. Let it start `truezero run --no_ssh --node_rank N` "
+            "or `truezero run --nnodes N --rdzv-endpoint HOST:PORT --rdzv-backend c10d` once on each node."
+        )
+    if args.module and args.no_python:
+        raise UsageError("--module and --no_python contradict each other. Keep one.")
+    if args.include and args.exclude:
+        raise UsageError("--include and --exclude contradict each other. Keep one.")
+    if (args.include or args.exclude) and (args.num_gpus or args.num_nodes or args.nproc_per_node):
+        raise UsageError("--include and --exclude fix the numbers of nodes and ranks. Leave out the counts.")
+    if args.num_gpus and args.nproc_per_node not in (None, str(args.num_gpus)):
+        raise UsageError(f"--num_gpus {args.num_gpus} contradicts --nproc-per-node {args.nproc_per_node}. Keep one.")
+    if args.master_port is not None and not 0 <= args.master_port < 2**16:
+        raise UsageError(f"--master_port {args.master_port} is not a port. Give a number up to 65535.")
+    if args.no_python and not shutil.which(args.training_script):
+        raise UsageError(f"There is no program {args.training_script} that can be run.")
+    if not args.no_python and not args.module and not os.path.exists(args.training_script):
+        raise UsageError(f"There is no script {args.training_script} in {os.getcwd()}. For a module, add --module.")
+
+
+def parse(arguments: list[str]) -> argparse.Namespace:
+    parser = _parser()
+    end = _script_position(parser, arguments) + 1
+    args = parser.parse_args(arguments[:end])
+    args.training_script_args = arguments[end:]
+    _check(args)
+    args.local_rank_option = _local_rank_option(args)
+    if args.enable_each_rank_log:
+        args.log_dir, args.redirects = args.enable_each_rank_log, "3"
+    return args

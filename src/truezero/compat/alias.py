@@ -1,0 +1,76 @@
+"""Puts the folder that holds the `deepspeed` alias on the path: for one job, or for a whole environment.
+
+The alias is real files, a package and its metadata, so `find_spec`, `importlib.metadata` and child processes all see
+it with no hooks, and an installed DeepSpeed is only shadowed.
+"""
+
+import os
+import shlex
+import sys
+import sysconfig
+from collections.abc import MutableMapping
+from pathlib import Path
+
+from truezero.errors import UsageError
+
+SITE = Path(__file__).resolve().parent / "site"
+
+# Libraries gate features on DeepSpeed's version. This is the release whose behaviour truezero follows.
+__version_major__, __version_minor__, __version_patch__ = 0, 20, 3
+__version__ = f"{__version_major__}.{__version_minor__}.{__version_patch__}+truezero"
+
+_COMMAND_MARK = "# Written by `truezero enable`; `truezero disable` removes it."
+
+
+def add_to_environment(environment: MutableMapping[str, str]) -> None:
+    """Python processes started with this environment get truezero from `import deepspeed`."""
+    others = [entry for entry in environment.get("PYTHONPATH", "").split(os.pathsep) if entry not in ("", str(SITE))]
+    environment["PYTHONPATH"] = os.pathsep.join([str(SITE), *others])
+
+
+def _switch_file() -> Path:
+    return Path(sysconfig.get_path("purelib")) / "truezero-alias.pth"
+
+
+def _command_file() -> Path:
+    return Path(sysconfig.get_path("scripts")) / "deepspeed"
+
+
+def is_enabled() -> bool:
+    return _switch_file().exists()
+
+
+def enable() -> list[Path]:
+    """Switch the current environment over, and return the files written."""
+    site = ascii(str(SITE))
+    written = [_switch_file()]
+    try:
+        # A bare path in a .pth file would come after site-packages, where the real DeepSpeed may be.
+        _switch_file().write_text(f"import sys; {site} in sys.path or sys.path.insert(0, {site})\n")
+        # DeepSpeed's own command imports its launcher by name, so it follows the switch and stays as it is.
+        if not os.path.lexists(_command_file()):
+            start = f'exec {shlex.quote(sys.executable)} -m truezero.compat.runner "$@"'
+            _command_file().write_text(f"#!/bin/sh\n{_COMMAND_MARK}\n{start}\n")
+            _command_file().chmod(0o755)
+            written.append(_command_file())
+    except OSError as error:
+        if os.access(_switch_file(), os.W_OK):
+            _switch_file().unlink()
+        raise UsageError(
+            f"Cannot write {error.filename}: {error.strerror}. Use a virtual environment of your own, "
+            "or `truezero run`, which changes nothing on disk."
+        ) from error
+    return written
+
+
+def disable() -> list[Path]:
+    """Undo `enable`, and return the files removed."""
+    ours = [_switch_file()] if is_enabled() else []
+    try:
+        if _command_file().is_file() and _COMMAND_MARK.encode() in _command_file().read_bytes():
+            ours.append(_command_file())
+        for path in ours:
+            path.unlink()
+    except OSError as error:
+        raise UsageError(f"Cannot remove {error.filename}: {error.strerror}. Run this as its owner.") from error
+    return ours

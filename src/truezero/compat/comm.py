@@ -1,0 +1,123 @@
+"""`deepspeed.comm`: torch.distributed, with the few names that DeepSpeed adds or spells differently."""
+
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import (
+    P2POp,
+    ProcessGroup,
+    ReduceOp,
+    all_gather,
+    all_gather_object,
+    all_reduce,
+    all_to_all,
+    all_to_all_single,
+    barrier,
+    batch_isend_irecv,
+    broadcast,
+    broadcast_object_list,
+    destroy_process_group,
+    gather,
+    get_backend,
+    irecv,
+    is_available,
+    isend,
+    monitored_barrier,
+    new_group,
+    recv,
+    reduce,
+    reduce_scatter,
+    scatter,
+    send,
+)
+
+from truezero import init_distributed
+from truezero.compat.accelerate_ranks import supply_backend
+
+__all__ = [
+    "P2POp",
+    "ProcessGroup",
+    "ReduceOp",
+    "all_gather",
+    "all_gather_into_tensor",
+    "all_gather_object",
+    "all_reduce",
+    "all_to_all",
+    "all_to_all_single",
+    "barrier",
+    "batch_isend_irecv",
+    "broadcast",
+    "broadcast_object_list",
+    "destroy_process_group",
+    "gather",
+    "get_all_ranks_from_group",
+    "get_backend",
+    "get_global_rank",
+    "get_local_rank",
+    "get_rank",
+    "get_world_group",
+    "get_world_size",
+    "init_distributed",
+    "irecv",
+    "is_available",
+    "is_initialized",
+    "isend",
+    "monitored_barrier",
+    "new_group",
+    "recv",
+    "reduce",
+    "reduce_scatter",
+    "reduce_scatter_tensor",
+    "scatter",
+    "send",
+]
+
+
+def is_initialized() -> bool:
+    supply_backend()
+    return dist.is_initialized()
+
+
+def get_rank(group: ProcessGroup | None = None) -> int:
+    return dist.get_rank(group) if dist.is_initialized() else int(os.environ.get("RANK", 0))
+
+
+def get_world_size(group: ProcessGroup | None = None) -> int:
+    return dist.get_world_size(group) if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+
+
+def get_local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+def get_world_group() -> Any:
+    return dist.group.WORLD
+
+
+def get_global_rank(group: ProcessGroup | None = None, group_rank: int = 0) -> int:
+    return dist.get_global_rank(group or get_world_group(), group_rank)
+
+
+def get_all_ranks_from_group(group: ProcessGroup | None = None) -> list[int]:
+    return dist.get_process_group_ranks(group or get_world_group())
+
+
+# torch 2.13 renamed the next two and deprecated the names that DeepSpeed scripts use.
+def all_gather_into_tensor(
+    output_tensor: torch.Tensor, tensor: torch.Tensor, group: ProcessGroup | None = None, async_op: bool = False
+) -> Any:
+    collective = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+    return collective(output_tensor, tensor, group=group, async_op=async_op)
+
+
+def reduce_scatter_tensor(
+    output_tensor: torch.Tensor,
+    tensor: torch.Tensor,
+    op: Any = ReduceOp.SUM,
+    group: ProcessGroup | None = None,
+    async_op: bool = False,
+) -> Any:
+    collective = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+    return collective(output_tensor, tensor, op=op, group=group, async_op=async_op)

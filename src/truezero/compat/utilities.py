@@ -1,0 +1,88 @@
+"""Small helpers that scripts and libraries import from DeepSpeed."""
+
+import argparse
+import contextlib
+import copy
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from truezero import log
+from truezero.compat.accelerator import get_accelerator
+from truezero.compat.comm import get_rank
+from truezero.optim.sharded import ShardedOptimizer
+
+DeepSpeedOptimizer = ShardedOptimizer
+
+# Trainer and lightning turn DeepSpeed's logger down to warnings. Through a logger of their own they cannot silence
+# what the config asked truezero to print.
+logger = log.logger.getChild("deepspeed")
+
+
+def log_dist(message: str, ranks: Sequence[int] | None = None, level: int = logging.INFO) -> None:
+    """Log on the listed ranks; -1 means all."""
+    if ranks and (get_rank() in ranks or -1 in ranks):
+        logger.log(level, f"[Rank {get_rank()}] {message}")
+
+
+def see_memory_usage(message: str, force: bool = False) -> None:
+    if force and get_rank() == 0:
+        device = get_accelerator()
+        now, peak = device.memory_allocated() / 2**30, device.max_memory_allocated() / 2**30
+        print(f"{message}: {now:.2f} GiB in use on {device.device_name()}, {peak:.2f} GiB at the peak")
+        device.reset_peak_memory_stats()
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    group = parser.add_argument_group("DeepSpeed")
+    group.add_argument("--deepspeed", action="store_true", help="a flag for the script's own use")
+    group.add_argument("--deepspeed_config", help="the config file that `initialize(args=args)` reads")
+    group.add_argument("--deepscale", action="store_true", dest="deepspeed", help=argparse.SUPPRESS)
+    group.add_argument("--deepscale_config", dest="deepspeed_config", help=argparse.SUPPRESS)
+    return parser
+
+
+@contextlib.contextmanager
+def OnDevice(dtype: torch.dtype | None, device: str | torch.device = "meta", enabled: bool = True) -> Iterator[None]:
+    """Tensors and modules made inside are on `device`, and floating ones have `dtype`."""
+    if not enabled:
+        yield
+        return
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype or before)
+    try:
+        with torch.device(device):
+            yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+def clone_tensors_for_torch_save(item: Any, device: str | torch.device = "cpu") -> Any:
+    """Copy the tensors in `item` out of the flat buffers that they view. Tied weights stay one tensor."""
+    clones: dict[tuple[Any, ...], torch.Tensor] = {}
+
+    def clone(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            value = value.detach()
+            place = (value.device, value.data_ptr(), value.dtype, value.shape, value.stride())
+            if place not in clones:
+                clones[place] = value.to(device, copy=True)
+            originals.append(value)  # alive until the end, so that no other tensor takes its address
+            return clones[place]
+        if isinstance(value, dict):
+            cloned = copy.copy(value)
+            cloned.update({key: clone(entry) for key, entry in value.items()})
+            return cloned
+        if type(value) in (list, tuple):
+            return type(value)(map(clone, value))
+        return value
+
+    originals: list[torch.Tensor] = []
+    return clone(item)
+
+
+def zero_wrapper_for_fp_tensor_constructor(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Callable[..., Any]:
+    """transformers swaps this out so that `zero.Init` leaves `torch.arange` alone. Ours wraps no constructor."""
+    return fn
