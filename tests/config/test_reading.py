@@ -66,11 +66,12 @@ def test_other_sources(tmp_path):
         ('{"a": , "b": 1}', "column 7: a value is missing"),
         ("{\n\u201cstage\u201d: 3}", "line 2.*plain quotes"),
         ('{"a": 1}\n{"b": 2}', "line 2"),
+        ("```json\n{}\n```", "line 1.*Markdown fence"),
         ("[1, 2]", "one JSON object"),
         (" \n", "is empty"),
         (b"\xff\xfe{", "not text"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_refusals_give_the_place(read, content, message):
     with pytest.raises(ConfigError, match=f"ds config.json.*{message}"):

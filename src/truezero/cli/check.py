@@ -25,20 +25,21 @@ def check(config: Annotated[Path, typer.Argument(help="A DeepSpeed config file."
         typer.echo(f"error: {_printable(str(error))}", err=True)
         raise typer.Exit(1) from None
 
+    console = Console()
+    if not console.is_terminal:
+        console.width = 400  # One line a key, for grep.
     table = Table(
         *(Column(title, overflow="fold") for title in ("Key", "Value")), Column("Here", no_wrap=True), "Note", box=None
     )
     # Refusals come last, where the eye lands.
     for finding in sorted(findings, key=lambda finding: list(Verdict).index(finding.verdict)):
+        path = _printable(finding.path)
         table.add_row(
-            Text(_printable(finding.path)),
+            Text(path.replace(".", ".\n  ") if len(path) > console.width // 3 else path),
             Text(finding.shown_value),
             Text(finding.verdict, _COLOURS[finding.verdict]),
             Text(finding.note.replace("`", "")),
         )
-    console = Console()
-    if not console.is_terminal:
-        console.width = 400  # One line a key, for grep.
     console.print(table)
 
     counts = Counter(finding.verdict for finding in findings)

@@ -18,8 +18,7 @@ ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
 
-_BARE_VALUE = re.compile(r"[^,\]}\n]*")
-_COMMENT = re.compile(r"#|//|/\*")
+_END_OF_BARE_VALUE = re.compile(r"[,\]}\n#]|//|/\*")
 _NUMBER = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?|Infinity|NaN)")
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 _QUOTES = re.compile('["\u201c\u201d\u2018\u2019]')
@@ -65,6 +64,8 @@ def _parse(data: bytes, origin: str) -> dict[str, Any]:
     if not text.strip():
         raise ConfigError(f"{origin} is empty. Write {{}} for the default settings.")
     decoder = _Decoder(text, origin)
+    if text.lstrip().startswith("```"):
+        decoder.refuse(text.index("```"), "this is a Markdown fence; remove the ``` lines around the config")
     try:
         config = decoder.decode(text)
     except hjson.HjsonDecodeError as error:
@@ -132,7 +133,8 @@ class _Decoder(hjson.HjsonDecoder):
 
     def _bare_value(self, _: object, text: str, start: int) -> tuple[Any, int]:
         """An unquoted value. Hjson would read `True, "stage": 3` as one string, and lose the stage."""
-        value = _COMMENT.split(_BARE_VALUE.match(text, start)[0], maxsplit=1)[0].rstrip()  # type: ignore[index]
+        stop = _END_OF_BARE_VALUE.search(text, start)
+        value = text[start : stop.start() if stop else None].rstrip()
         end = start + len(value)
         if value.lower() in _WORDS:
             return _WORDS[value.lower()], end

@@ -34,7 +34,7 @@ class _OptimizerParams(Block):
     lr: Amount | None = None
     weight_decay: Amount | None = None
 
-    other_keys = (
+    other_keys: ClassVar[tuple[Key, ...]] = (
         no_effect("foreach fused set_grad_none fp32_optimizer_states", "The engine chooses how the update runs."),
         refused("max_grad_norm", "Clipping is not the optimizer's job. Set `gradient_clipping` instead."),
     )
@@ -204,7 +204,7 @@ class OptimizerRecipe(Recipe):
     type: str = works(..., "Adam, AdamW, SGD, Adagrad, Lion, Lamb, Muon, or another class of `torch.optim`.")
 
     other_keys = (no_effect("legacy_fusion", "The engine chooses how the update runs."),)
-    params_of: ClassVar = {
+    params_of: ClassVar[dict[str, Any]] = {
         "Adam": _AdamParams,
         "AdamW": _AdamParams,
         "SGD": _SGDParams,
@@ -213,24 +213,24 @@ class OptimizerRecipe(Recipe):
         "Lamb": _LambParams,
         "Muon": _MuonParams,
     }
-    lacking: ClassVar = {
+    lacking: ClassVar[dict[str, str]] = {
         "OneBitAdam ZeroOneAdam OneBitLamb": "needs 1-bit communication, which is not supported. Use Adam or Lamb",
         "MuAdam MuAdamW MuSGD": "is not built from a config. Build it with the mup package and pass it to initialize",
         "DeepSpeed_Adam": "is a name that DeepSpeed itself has dropped. Write Adam",
     }
-    torch_base = torch.optim.Optimizer
-    torch_module = torch.optim
+    torch_base: ClassVar[Any] = torch.optim.Optimizer
+    torch_module: ClassVar[Any] = torch.optim
 
 
 class ScheduleRecipe(Recipe):
     type: str = works(..., "One of DeepSpeed's five schedules, or a class of `torch.optim.lr_scheduler`.")
 
-    params_of: ClassVar = {
+    params_of: ClassVar[dict[str, Any]] = {
         "WarmupLR": _WarmupLRParams,
         "WarmupDecayLR": _WarmupDecayLRParams,
         "WarmupCosineLR": _WarmupCosineLRParams,
         "OneCycle": _OneCycleParams,
         "LRRangeTest": _LRRangeTestParams,
     }
-    torch_base = torch.optim.lr_scheduler.LRScheduler
-    torch_module = torch.optim.lr_scheduler
+    torch_base: ClassVar[Any] = torch.optim.lr_scheduler.LRScheduler
+    torch_module: ClassVar[Any] = torch.optim.lr_scheduler

@@ -108,7 +108,7 @@ class Settings(Block):
         ),
         refused("autotuning", "Autotuning is not supported. `truezero plan` recommends a config."),
         refused("elasticity", "Elastic batch sizes are not supported. Set the batch sizes yourself."),
-        refused("nebula datastates", "Checkpoint services are not supported. Use `checkpoint.async_save`."),
+        refused("nebula datastates_ckpt", "Checkpoint services are not supported. Use `checkpoint.async_save`."),
         refused(
             "flops_profiler comms_logger", "This profiler is not supported. Use `wall_clock_breakdown` or torch's."
         ),

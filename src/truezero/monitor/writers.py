@@ -49,8 +49,8 @@ def _make_folder(block: LogFolder, block_name: str) -> Path:
     folder = Path(os.path.expanduser(block.output_path), block.job_name).absolute()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ConfigError(f"Cannot create {folder}: {error.strerror}. Change {block_name}.output_path.") from error
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"Cannot create {folder} ({error}). Change {block_name}.output_path or job_name.") from error
     if not os.access(folder, os.W_OK):
         raise ConfigError(f"Cannot write to {folder}. Change {block_name}.output_path.")
     return folder

@@ -64,7 +64,7 @@ def _construct(kind: Callable[..., Any], target: Any, arguments: Mapping[str, An
 def _split_for_muon(params: list[Any], names: Mapping[nn.Parameter, str]) -> list[_Group]:
     """Splits each group into hidden matrices and the rest. A group that sets `use_muon` has chosen for itself."""
 
-    def is_hidden_matrix(param: nn.Parameter) -> bool:
+    def is_hidden_matrix(param: Any) -> bool:
         name = names.get(param, "").lower()
         return param.ndim >= 2 and "embed" not in name and "lm_head" not in name
 
