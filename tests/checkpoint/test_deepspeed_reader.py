@@ -34,6 +34,17 @@ def test_weights_and_moments_equal_what_deepspeed_reported(fixture):
     assert [(len(group.parameters), group.settings["lr"]) for group in run.optimizer.groups] == [(3, 1e-2), (6, 5e-3)]
 
 
+def test_round_robin_order_the_loss_scale_and_the_schedule_are_read():
+    path = FIXTURES / "deepspeed" / "zero2_fp16_round_robin_2ranks" / "global_step3"
+    rounded = dict(torch.load(path / "mp_rank_00_model_states.pt")["module"])
+    with open_checkpoint(path) as checkpoint:
+        masters = {name: checkpoint.read_whole(key) for name, key in checkpoint.model_keys().items()}
+    assert masters["fc1.weight"].dtype == torch.float32
+    assert_same({name: value.to(rounded[name].dtype) for name, value in masters.items()}, rounded)
+    assert checkpoint.run.loss_scale["scale"] == 256
+    assert checkpoint.run.scheduler == {"last_batch_iteration": 2}
+
+
 @pytest.fixture
 def saved(tmp_path):
     return shutil.copytree(FIXTURES / "deepspeed" / "zero3_fp32_3ranks" / "global_step3", tmp_path / "tag")

@@ -12,7 +12,7 @@ from truezero.checkpoint.formats import open_checkpoint
 from truezero.transport.world import get_world
 
 FIXTURES = Path(__file__).parents[1] / "checkpoint" / "fixtures"
-DEEPSPEED_FIXTURES = sorted((FIXTURES / "deepspeed").iterdir())
+DEEPSPEED_FIXTURES = sorted(path.parent for path in FIXTURES.glob("deepspeed/*/expected.safetensors"))
 
 
 class Tiny(nn.Module):

@@ -239,14 +239,20 @@ class _BackgroundSave:
 
     def finish(self) -> None:
         try:
-            together("waiting for a background save", self.written.result)
+            self._finish_writing()
             together("committing a background save", self.committed.result)
-        except BaseException as error:
+        except CheckpointError as error:
+            raise CheckpointError(f"The background save to {self.save.folder} failed. {error}") from error
+        finally:
             self._cancelled.set()
-            if self.written.done():
-                self.committed.exception()  # wait until the folder is free again
-            if isinstance(error, CheckpointError):
-                raise CheckpointError(f"The background save to {self.save.folder} failed. {error}") from error
+
+    def _finish_writing(self) -> None:
+        try:
+            together("waiting for a background save", self.written.result)
+        except CheckpointError:  # some rank wrote no receipt, so there can be no commit
+            self._cancelled.set()
+            self.committed.exception()
+            self.save.abandon()
             raise
 
 
