@@ -3,12 +3,12 @@
 import os
 import resource
 import sys
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from truezero.monitor.memory import memory_in_use
 from truezero.transport.world import current_device
 
 
@@ -96,10 +96,7 @@ class CpuAccelerator(DeviceAccelerator):
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
     def memory_allocated(self, device_index: int | None = None) -> int:
-        pages = Path("/proc/self/statm")
-        if not pages.exists():
-            return self.max_memory_allocated()
-        return int(pages.read_text().split()[1]) * resource.getpagesize()
+        return memory_in_use(torch.device("cpu"))
 
     memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated
 

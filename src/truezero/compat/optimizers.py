@@ -1,0 +1,138 @@
+"""The optimizers of `deepspeed.ops`, with DeepSpeed's signatures and defaults.
+
+Only the constructors are ours. The engine recognises an optimizer by its `step`, and itself decides on fusing and on
+where the state lives. State is always fp32, whatever `fp32_optimizer_states` says.
+"""
+
+from typing import Any
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from truezero.errors import UsageError
+from truezero.optim.lamb import Lamb
+from truezero.optim.lion import Lion
+
+Betas = tuple[float, float]
+
+
+def _refuse(optimizer: object, setting: str, instead: str) -> None:
+    raise UsageError(f"{type(optimizer).__name__}({setting}) is not supported. {instead}.")
+
+
+class FusedAdam(torch.optim.Adam):
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        bias_correction: bool = True,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        adam_w_mode: bool = True,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        set_grad_none: bool = True,
+    ) -> None:
+        if not bias_correction:
+            _refuse(self, "bias_correction=False", "Leave the argument out, or pass an optimizer class of your own")
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=adam_w_mode)
+
+
+class DeepSpeedCPUAdam(FusedAdam):
+    def __init__(
+        self,
+        model_params: ParamsT,
+        lr: float = 1e-3,
+        bias_correction: bool = True,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        adamw_mode: bool = True,
+        fp32_optimizer_states: bool = True,
+    ) -> None:
+        super().__init__(model_params, lr, bias_correction, betas, eps, adamw_mode, weight_decay, amsgrad)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        # Under `offload_optimizer` accelerate hands this class the groups of whatever optimizer the script made.
+        of_another_torch_optimizer = "maximize" in param_group and "amsgrad" not in param_group
+        if of_another_torch_optimizer or "clip_threshold" in param_group:
+            raise UsageError(
+                "The script's optimizer is not Adam, but accelerate replaces it by Adam because of `offload_optimizer`."
+                ' Put "zero_force_ds_cpu_optimizer": false into the config: truezero can offload any optimizer.'
+            )
+        super().add_param_group(param_group)
+
+
+class DeepSpeedCPUAdagrad(torch.optim.Adagrad):
+    def __init__(
+        self,
+        model_params: ParamsT,
+        lr: float = 1e-2,
+        eps: float = 1e-10,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        fp32_optimizer_states: bool = True,
+    ) -> None:
+        if amsgrad:
+            _refuse(self, "amsgrad=True", "Leave the argument out: Adagrad has no such variant")
+        groups: list[Any] = list(model_params)
+        # torch reads this from the constructor only, and accelerate passes it in the groups only.
+        start = groups[0].get("initial_accumulator_value", 0.0) if groups and isinstance(groups[0], dict) else 0.0
+        super().__init__(groups, lr, weight_decay=weight_decay, initial_accumulator_value=start, eps=eps)
+
+
+class FusedLion(Lion):
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        weight_decay: float = 0.0,
+        set_grad_none: bool = True,
+    ) -> None:
+        super().__init__(params, lr, betas, weight_decay)
+
+
+class DeepSpeedCPULion(Lion):
+    def __init__(
+        self,
+        model_params: ParamsT,
+        lr: float = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        weight_decay: float = 0.0,
+        fp32_optimizer_states: bool = True,
+    ) -> None:
+        super().__init__(model_params, lr, betas, weight_decay)
+
+
+class FusedLamb(Lamb):
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        bias_correction: bool = True,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        eps_inside_sqrt: bool = False,
+        weight_decay: float = 0.0,
+        max_grad_norm: float = 0.0,
+        max_coeff: float = 10.0,
+        min_coeff: float = 0.01,
+        amsgrad: bool = False,
+    ) -> None:
+        if max_grad_norm:
+            _refuse(self, "max_grad_norm=...", "Set `gradient_clipping` in the config")
+        if amsgrad:
+            _refuse(self, "amsgrad=True", "Leave the argument out: LAMB has no such variant")
+        super().__init__(
+            params,
+            lr,
+            bias_correction,
+            betas,
+            eps,
+            eps_inside_sqrt,
+            weight_decay,
+            max_coeff=max_coeff,
+            min_coeff=min_coeff,
+        )
