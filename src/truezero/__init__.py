@@ -1,1 +1,41 @@
-"""ZeRO training for PyTorch with the numbers of one plain process."""
+"""ZeRO training for PyTorch with the numbers of one plain process.
+
+Names load on first use, so that `import truezero`, and with it the launcher, starts without importing torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from truezero.version import __version__
+
+if TYPE_CHECKING:
+    from truezero import errors, utils, zero
+    from truezero import recompute as checkpointing
+    from truezero.engine import DeepSpeedEngine
+    from truezero.start import initialize
+    from truezero.transport.world import init_distributed
+
+__all__ = [
+    "DeepSpeedEngine",
+    "__version__",
+    "checkpointing",
+    "errors",
+    "init_distributed",
+    "initialize",
+    "utils",
+    "zero",
+]
+
+_MODULES = {"checkpointing": "recompute", "errors": "errors", "utils": "utils", "zero": "zero"}
+_NAMES = {"DeepSpeedEngine": "engine", "initialize": "start", "init_distributed": "transport.world"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        value = importlib.import_module(f"truezero.{_MODULES[name]}")
+    elif name in _NAMES:
+        value = getattr(importlib.import_module(f"truezero.{_NAMES[name]}"), name)
+    else:
+        return importlib.import_module("truezero.compat").lookup(name)
+    globals()[name] = value
+    return value

@@ -60,6 +60,10 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+def profiling() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -128,3 +132,8 @@ def is_compiler_failure(error: BaseException) -> bool:
     import torch._dynamo
 
     return isinstance(error, torch._dynamo.exc.TorchDynamoException)
+
+
+def map_instances(kind: type, action: Callable[[Any], Any], nested: Any) -> Any:
+    """`nested`, which holds lists, tuples and dicts, with `action` applied to each instance of `kind` in it."""
+    return torch.utils._pytree.tree_map_only(kind, action, nested)

@@ -77,6 +77,9 @@ class Agreement:
         self._queued[int(verb), target] = detail
         self._engaged = True
 
+    def withdraw(self, verb: Verb, target: int) -> None:
+        self._queued.pop((int(verb), target), None)
+
     def has_queued(self, verb: Verb) -> bool:
         return any(queued == verb for queued, _ in self._queued)
 
@@ -193,7 +196,7 @@ class Agreement:
         for (verb, number), details in sorted(union.items(), key=lambda request: request[0][0]):
             try:
                 with unobserved():
-                    _servers[verb](self._target(number), details)
+                    _servers[verb](self.target(number), details)
             except RankError:
                 raise
             except TruezeroError as error:  # Raised on all ranks alike; the round's other requests still count.
@@ -209,7 +212,7 @@ class Agreement:
             transfer.advance()
         self._followed = [transfer for transfer in self._followed if not transfer.done]
 
-    def _target(self, number: int) -> Any:
+    def target(self, number: int) -> Any:
         target = self._targets.get(number)
         if target is None:
             raise RankError(

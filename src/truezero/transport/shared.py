@@ -7,11 +7,11 @@ it, and it vanishes with the last process that maps it, however that ends.
 import contextlib
 import mmap
 import os
-import secrets
 import sys
 import tempfile
 from typing import IO
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,18 +30,12 @@ class Segment:
     def __init__(self, descriptor: int, nbytes: int) -> None:
         self._shared = mmap.mmap(descriptor, nbytes)
         self._private = mmap.mmap(descriptor, nbytes, flags=mmap.MAP_PRIVATE)
-        self._used = PAGE_BYTES
+        self._used = 0
 
     def take(self, numel: int, dtype: torch.dtype) -> "Region":
         """The next whole pages. All ranks take the same regions in the same order."""
         start, self._used = self._used, self._used + padded(numel * dtype.itemsize)
         return Region(self._shared, self._private, start, numel, dtype)
-
-    def sign(self, token: bytes) -> None:
-        self._shared[: len(token)] = token
-
-    def shows(self, token: bytes) -> bool:
-        return self._private[: len(token)] == token
 
 
 class Region:
@@ -49,6 +43,14 @@ class Region:
         self._private, self._start = private, start
         self.shared: Tensor = torch.frombuffer(shared, dtype=dtype, count=numel, offset=start)
         self.private: Tensor = torch.frombuffer(private, dtype=dtype, count=numel, offset=start)
+
+    def privately_written_pages(self) -> np.ndarray:
+        """The pages that this process has written by whatever means, as the kernel knows."""
+        first, count = self.private.data_ptr() // PAGE_BYTES, padded(self.private.nbytes) // PAGE_BYTES
+        with open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
+            flags = np.frombuffer(os.pread(pagemap.fileno(), 8 * count, 8 * first), np.uint64) >> np.uint64(61)
+        # The three bits say: in memory, swapped out, belongs to the file.
+        return np.flatnonzero((flags == 0b100) | (flags == 0b010))
 
     def forget_private_writes(self) -> None:
         self._private.madvise(mmap.MADV_DONTNEED, self._start, padded(self.private.nbytes))
@@ -83,8 +85,8 @@ def open_segment(world: World, nbytes: int) -> Segment | None:
         except OSError as error:
             problem = f"rank {world.rank} cannot map rank 0's memory ({error})"
         problems = [found for found in world.exchange("setting up shared memory", problem) if found]
-    if segment and not problems and not _writes_show_through(world, segment):
-        problems = ["this kernel does not show shared writes in a private mapping"]
+    if segment and not problems and not _kernel_cooperates(world, segment.take(1, torch.uint8)):
+        problems = ["this kernel cannot keep a rank's own writes apart from the shared weights"]
     if problems:
         log.warn(f"Not using shared memory, and so slower: {problems[0]}.")
         return None
@@ -110,11 +112,16 @@ def _attach(path: str, inode: int, nbytes: int) -> Segment:
         return Segment(file.fileno(), nbytes)
 
 
-def _writes_show_through(world: World, segment: Segment) -> bool:
-    token = secrets.token_bytes(16)
-    segment.shows(token)  # Maps the page before it is written.
-    world.exchange("setting up shared memory")
+def _kernel_cooperates(world: World, probe: Region) -> bool:
+    """Linux shows shared writes in a private mapping, and tells which pages are private. Some sandboxes do neither."""
+    world.exchange("setting up shared memory", int(probe.private[0]))  # Maps the page before it is written.
     if world.rank == 0:
-        segment.sign(token)
-    token = world.exchange("setting up shared memory", token)[0]
-    return all(world.exchange("setting up shared memory", segment.shows(token)))
+        probe.shared[0] = 1
+    world.exchange("setting up shared memory")
+    try:
+        works = int(probe.private[0]) == 1 and not probe.privately_written_pages().size
+        probe.private[0] = 2
+        works = works and probe.privately_written_pages().size == 1
+    except OSError:
+        works = False
+    return all(world.exchange("setting up shared memory", works))

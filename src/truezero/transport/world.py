@@ -1,8 +1,9 @@
 """This process's place among the ranks: its device, its process groups, and the agreement that all engines share."""
 
+import contextlib
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from truezero import torch_private
-from truezero.errors import ConfigError
+from truezero.errors import ConfigError, TruezeroError
 from truezero.transport.agreement import Agreement
 from truezero.transport.channel import Channel
 from truezero.transport.group import Group
@@ -92,6 +93,21 @@ class World:
     def exchange(self, doing: str, value: Any = None) -> list[Any]:
         """Every rank's small, picklable `value`. All ranks call this with the same description of what they do."""
         return self.agreement.meet(doing, value)
+
+    @contextlib.contextmanager
+    def failing_together(self, doing: str) -> Iterator[None]:
+        """A truezero error that the block raises on any rank is raised on all. The block must not communicate."""
+        failure = None
+        try:
+            yield
+        except TruezeroError as error:
+            failure = error
+        reports = self.exchange(doing, failure and (type(failure), str(failure)))
+        if failure:
+            raise failure
+        for rank, report in enumerate(reports):
+            if report:
+                raise report[0](f"On rank {rank}: {report[1]}")
 
     def group(self, purpose: str, size: int | None = None, stride: int = 1, *, on_host: bool = False) -> Group:
         """This rank's group of `size` ranks that lie `stride` apart. All ranks ask for their groups in the same order.

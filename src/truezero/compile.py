@@ -1,0 +1,74 @@
+"""Regional compilation. Each block's `forward` is compiled, so equal blocks share a graph, and gathering and reducing
+happen between compiled regions, never inside one."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from truezero import log, torch_private
+from truezero.sharding import hooks
+from truezero.sharding.model import ShardedModel
+
+
+class Region:
+    """A callable that is compiled where the compiler can, and runs as it is where it cannot."""
+
+    def __init__(self, name: str, eager: Callable[..., Any], unit: nn.Module | None, options: dict[str, Any]) -> None:
+        functools.update_wrapper(self, eager, updated=())
+        self.name, self.eager, self._unit = name, eager, unit
+        self.compiled: Callable[..., Any] | None = torch.compile(eager, **options)
+
+    @torch_private.never_compiled
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # With hidden weights the compiler would fall back to eager, and a recomputation would draw other numbers.
+        with hooks.running(self._unit):
+            return self._run(args, kwargs)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.compiled is not None:
+            try:
+                with torch_private.tolerant_checkpoints():
+                    return self.compiled(*args, **kwargs)
+            except Exception as error:
+                if not torch_private.is_compiler_failure(error) or torch_private.in_backward():
+                    raise
+                reason = str(error).strip().splitlines()[0]
+            # If the fault is the script's own, it surfaces here as it would without the compiler.
+            result = self.eager(*args, **kwargs)
+            self.compiled = None
+            log.warn_once(f"{self.name} cannot be compiled, and runs eagerly: {reason}", any_rank=True)
+            return result
+        return self.eager(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _same, (self.eager,)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self.eager, memo)
+
+
+def _same(eager: Callable[..., Any]) -> Callable[..., Any]:
+    return eager
+
+
+def compile_regions(model: ShardedModel, options: dict[str, Any]) -> list[Region]:
+    """The units with no unit inside them, and the loss function, where the model keeps it as transformers does."""
+    regions = []
+    for unit in model.units:
+        if not unit.has_children:
+            regions.append(Region(unit.name, _eager(unit.module.forward), unit.module, options))
+            unit.module.forward = regions[-1]
+    for module in model.module.modules():
+        has_loss = isinstance(getattr(type(module), "loss_function", None), property)
+        if has_loss and getattr(module, "loss_type", None):
+            regions.append(Region("the loss", _eager(module.loss_function), None, options))  # type: ignore[arg-type]
+            module.loss_function = regions[-1]  # type: ignore[assignment]
+    return regions
+
+
+def _eager(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function.eager if isinstance(function, Region) else function

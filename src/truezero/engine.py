@@ -1,0 +1,220 @@
+"""The engine: forward, backward and step."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from truezero import torch_private
+from truezero.compile import Region, compile_regions
+from truezero.data import DistributedLoader
+from truezero.errors import UsageError
+from truezero.getters import SettingsGetters
+from truezero.optim.sharded import ShardedOptimizer
+from truezero.progress import Progress
+from truezero.sharding import hooks
+from truezero.sharding.backward import LossScaling, tracker
+from truezero.sharding.model import ShardedModel
+
+__all__ = ["DeepSpeedEngine"]
+
+
+class DeepSpeedEngine(SettingsGetters, nn.Module):
+    """Wraps a model for sharded training. `initialize` makes one. Unknown attributes are those of the model."""
+
+    def __init__(self, sharded: ShardedModel, optimizer: ShardedOptimizer, config: dict[str, Any]) -> None:
+        super().__init__()
+        self.module = sharded.module
+        self.training = sharded.module.training
+        self.config, self.settings = config, sharded.settings
+        self.lr_scheduler: Any = None
+        self.training_dataloader: DistributedLoader | None = None
+        self.global_samples = 0
+        world = sharded.world
+        self.device, self.global_rank, self.world_size = world.device, world.rank, world.size
+        self.local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+        self._sharded, self._optimizer, self._window = sharded, optimizer, sharded.window
+        self._batch = self.settings.batch(world.size)
+        self._progress = Progress(sharded)
+        self._regions: list[Region] = []
+        self._step_applied = False
+        self.monitor = self._progress.monitor
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "module":
+                raise
+            return getattr(self.module, name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.settings.fp16.enabled and self.settings.fp16.auto_cast:
+            args, kwargs = torch_private.map_instances(Tensor, _to_half, (args, kwargs))
+        dtype = self.settings.autocast_dtype
+        autocast = torch.autocast(self.device.type, dtype) if dtype else contextlib.nullcontext()
+        if torch.compiler.is_compiling():
+            with autocast:
+                return self.module(*args, **kwargs)
+        with self._progress.phase("forward"), autocast, hooks.unwinding(self.module):
+            return self.module(*args, **kwargs)
+
+    @torch_private.never_compiled
+    def backward(
+        self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True, *, create_graph: bool = False
+    ) -> Tensor:
+        """Add the gradients of `loss`, divided by the accumulation count unless `scale_wrt_gas` is false."""
+        self._sharded.check_open()
+        share = 1 / self._window.length if scale_wrt_gas else 1.0
+        scaling = LossScaling(by_backward=share * self._window.loss_scale, wants_average=scale_wrt_gas)
+        self._progress.note_loss(loss, is_share=not scale_wrt_gas)
+        with self._progress.phase("backward"), tracker.run(scaling, self._sharded.gradients.after_backward):
+            scaled = loss if scaling.applied == 1 else _widened(loss) * scaling.applied
+            scaled.backward(retain_graph=retain_graph or create_graph, create_graph=create_graph)
+        return loss.detach() * share
+
+    def scale(self, loss: Tensor) -> Tensor:
+        """`loss` times fp16's loss scale, for a script that calls `backward()` on it by itself."""
+        scale = self._window.loss_scale
+
+        def note_scale(gradient: Tensor) -> None:
+            tracker.join()
+            tracker.scaling.by_scale = scale
+
+        scaled = _widened(loss) * scale
+        if scaled.requires_grad:
+            scaled.register_hook(note_scale)
+        return scaled
+
+    @torch_private.never_compiled
+    def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
+        """End a micro-batch. If it closes the accumulation window: clip, update, clear and advance the schedule."""
+        if self._window.muted:
+            raise UsageError("engine.step() was called inside no_sync(). Leave the block first.")
+        self._step_applied = False
+        if self._window.closes:
+            learning_rate = float(next(iter(self.get_lr()), 0.0))
+            with self._progress.phase("step"):
+                self._optimizer.step()
+            self._step_applied = not self._optimizer.overflow
+            if self._step_applied and self.lr_scheduler is not None:
+                self.lr_scheduler.step(**(lr_kwargs or {}))
+            self.global_samples += self.train_batch_size()
+            self._progress.after_step(self._optimizer, self.global_samples, learning_rate)
+        self._window.micro_steps += 1
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._optimizer.zero_grad(set_to_none)
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """At stages 0 and 1, keep gradients on their rank inside. The result is the same at every stage."""
+        muted, self._window.muted = self._window.muted, True
+        try:
+            yield
+        finally:
+            self._window.muted = muted
+
+    def compile(self, backend: Any = "inductor", compile_kwargs: dict[str, Any] | None = None, **options: Any) -> None:  # type: ignore[override]
+        """Compile the model's blocks and its loss. The options are those of `torch.compile`."""
+        if options.pop("schedule", None) or options.pop("compiled_autograd_enabled", False):
+            raise UsageError("truezero has neither DeepCompile's schedules nor compiled autograd. Leave them out.")
+        self._regions = compile_regions(self._sharded, {"backend": backend, **options, **(compile_kwargs or {})})
+
+    def destroy(self) -> None:
+        """Free the gradients and the optimizer's state. The model keeps its weights, and stays usable."""
+        if not self._sharded.closed:
+            if self._optimizer.optimizer is not None:
+                self._optimizer.updater.forget_state()
+            self._sharded.close()
+        self.monitor.close()
+
+    def deepspeed_io(
+        self,
+        dataset: Any,
+        batch_size: int | None = None,
+        route: str = "train",
+        pin_memory: bool = True,
+        data_sampler: Any = None,
+        collate_fn: Callable[..., Any] | None = None,
+        num_local_io_workers: int | None = None,
+    ) -> DistributedLoader:
+        """A loader that gives each rank its share of `dataset`, shuffled if the `route` is "train"."""
+        return DistributedLoader(
+            dataset,
+            batch_size=batch_size or self._batch.micro_batch_size,
+            rank=self.global_rank,
+            world_size=self.world_size,
+            collate_fn=collate_fn,
+            drop_last=self.settings.dataloader_drop_last,
+            pin_memory=pin_memory and self.device.type != "cpu",
+            num_workers=num_local_io_workers or 0,
+            sampler=data_sampler if data_sampler is not None or route == "train" else range(len(dataset)),
+        )
+
+    # Accumulation.
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        return self._window.closes
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
+        """Decide whether the next `step` updates. From now on the engine no longer counts micro-batches for this."""
+        self._window.forced = is_boundary
+
+    # Where the run stands.
+
+    @property
+    def optimizer(self) -> ShardedOptimizer | None:
+        has_one = self._optimizer.optimizer is not None or self.settings.zero.stage == 3
+        return self._optimizer if has_one else None
+
+    @property
+    def global_steps(self) -> int:
+        return self._window.steps
+
+    @global_steps.setter
+    def global_steps(self, steps: int) -> None:
+        self._window.steps = steps
+
+    @property
+    def micro_steps(self) -> int:
+        return self._window.micro_steps
+
+    @micro_steps.setter
+    def micro_steps(self, steps: int) -> None:
+        self._window.micro_steps = steps
+
+    @property
+    def skipped_steps(self) -> int:
+        return self._optimizer.skipped_steps
+
+    @property
+    def is_compiled(self) -> bool:
+        return bool(self._regions)
+
+    def was_step_applied(self) -> bool:
+        return self._step_applied
+
+    def get_global_grad_norm(self) -> float | None:
+        """The norm of the last step's gradients, before clipping."""
+        return self._optimizer.grad_norm
+
+    def get_lr(self) -> list[float]:
+        return [group["lr"] for group in self._optimizer.param_groups if "lr" in group]
+
+    def get_mom(self) -> list[Any]:
+        return [group.get("betas", group.get("momentum", 0.0)) for group in self._optimizer.param_groups]
+
+    def loss_scale(self) -> float:
+        return self._window.loss_scale
+
+
+def _widened(loss: Tensor) -> Tensor:
+    return loss.to(torch.promote_types(loss.dtype, torch.float32))
+
+
+def _to_half(tensor: Tensor) -> Tensor:
+    return tensor.half() if tensor.is_floating_point() else tensor

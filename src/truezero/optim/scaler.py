@@ -1,0 +1,60 @@
+"""Decides what a non-finite gradient means: a smaller loss scale, a skipped step, or the end of the run."""
+
+from truezero import log
+from truezero.config import Settings
+from truezero.errors import NonFiniteError
+from truezero.sharding.window import Window
+
+
+class LossScaler:
+    def __init__(self, settings: Settings, window: Window) -> None:
+        self._fp16, self._window, self._most_skipped = settings.fp16, window, settings.max_skipped_steps
+        self.dynamic = self._fp16.enabled and not self._fp16.loss_scale
+        if self._fp16.enabled:
+            window.loss_scale = float(self._fp16.loss_scale or 2**self._fp16.initial_scale_power)
+        self._good_steps = self._bad_steps = 0
+        self._patience = self._fp16.hysteresis
+
+    @property
+    def cur_scale(self) -> float:
+        return self._window.loss_scale
+
+    loss_scale = cur_scale
+
+    def after_good_step(self) -> None:
+        self._good_steps, self._bad_steps = self._good_steps + 1, 0
+        grows = self.dynamic and self._good_steps % self._fp16.loss_scale_window == 0
+        if grows:
+            self._window.loss_scale *= 2
+        if grows or self._fp16.consecutive_hysteresis:
+            self._patience = self._fp16.hysteresis
+
+    def after_skipped_step(self, culprit: str) -> None:
+        self._good_steps, step = 0, self._window.steps
+        if self.dynamic and self.cur_scale > self._fp16.min_loss_scale:
+            if self._patience > 1:
+                self._patience -= 1
+            else:
+                self._window.loss_scale = max(self.cur_scale / 2, self._fp16.min_loss_scale)
+            log.inform(f"Step {step} overflowed and is skipped. The loss scale is now {self.cur_scale:g}.")
+            return
+        self._bad_steps += 1
+        if self._bad_steps >= self._most_skipped:
+            raise NonFiniteError(
+                f"The gradients were infinite or NaN in {self._bad_steps} steps in a row, last that of {culprit}. "
+                "None of these steps changed the weights. Check the data and the loss, lower the learning rate, or "
+                "use bf16 in place of fp16. The limit is truezero.max_skipped_steps."
+            )
+        log.warn(f"Step {step} is skipped, because the gradient of {culprit} is infinite or NaN.")
+
+    def state_dict(self) -> dict[str, float]:
+        counts = {"good_steps": self._good_steps, "bad_steps": self._bad_steps, "patience": self._patience}
+        return {"scale": self.cur_scale, "dynamic": self.dynamic, **counts}
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        """The scale is taken over only from one dynamic scaler to another."""
+        self._bad_steps = int(state.get("bad_steps", 0))
+        if self.dynamic and state.get("dynamic", True):
+            self._window.loss_scale = float(state["scale"])
+            self._good_steps = int(state.get("good_steps", 0))
+            self._patience = int(state.get("patience", self._fp16.hysteresis))

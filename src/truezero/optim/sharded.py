@@ -1,0 +1,196 @@
+"""The optimizer that `initialize` returns: the user's own, stepped on the ranks' shards."""
+
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from truezero import torch_private
+from truezero.errors import UsageError
+from truezero.optim.scaler import LossScaler
+from truezero.optim.updates import Updater, updater_for
+from truezero.sharding.model import ShardedModel
+from truezero.sharding.places import Filed
+from truezero.sharding.registry import Slot, slot_of
+
+__all__ = ["ShardedOptimizer"]
+
+_living: "weakref.WeakSet[ShardedOptimizer]" = weakref.WeakSet()
+_stepping: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+
+
+class ShardedOptimizer(Optimizer):
+    """Shares its groups, state and defaults with the user's optimizer, which is `optimizer`.
+
+    At stage 3 there is one even without an optimizer, because libraries look for the model through it.
+    """
+
+    def __init__(self, model: ShardedModel, optimizer: Optimizer | None) -> None:
+        # Not `super().__init__`: it would make groups and state of our own.
+        self.model, self.optimizer = model, optimizer
+        self.loss_scaler = LossScaler(model.settings, model.window)
+        self.overflow = False
+        self.skipped_steps = 0
+        # Of the last step, before clipping.
+        self.grad_norm: float | None = None
+        self._updater = None if optimizer is None else updater_for(optimizer)
+        if optimizer is not None:
+            self.updater.adopt_state(self.members())
+            guard = optimizer.register_step_pre_hook(_refuse_direct_step)
+            model.on_close(guard.remove)
+            _living.add(self)
+
+    @property
+    def updater(self) -> Updater:
+        if self._updater is None:
+            raise UsageError("This engine has no optimizer. Pass one to initialize(), or name one in the config.")
+        return self._updater
+
+    @property
+    def module(self) -> nn.Module:
+        return self.model.module
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self.optimizer.param_groups if self.optimizer is not None else []
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        self.updater.optimizer.param_groups = groups
+
+    @property
+    def state(self) -> Any:  # type: ignore[override]
+        return self.optimizer.state if self.optimizer is not None else {}
+
+    @property
+    def defaults(self) -> dict[str, Any]:  # type: ignore[override]
+        return self.optimizer.defaults if self.optimizer is not None else {}
+
+    @property
+    def loss_scale(self) -> float:
+        return self.loss_scaler.cur_scale
+
+    cur_scale = loss_scale
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.updater.optimizer.add_param_group(param_group)
+
+    def register_step_pre_hook(self, hook: Any) -> Any:
+        return self.updater.optimizer.register_step_pre_hook(hook)
+
+    def register_step_post_hook(self, hook: Any) -> Any:
+        return self.updater.optimizer.register_step_post_hook(hook)
+
+    def members(self) -> dict[Slot, int]:
+        """The slots of the optimizer's parameters, each with the index of its group. Groups may change at any time."""
+        members = {}
+        for position, group in enumerate(self.param_groups):
+            for param in group["params"]:
+                slot = slot_of(param)
+                if slot is not None and self.model.slots.get(slot.name) is slot:
+                    if slot.flat.gradient is not None:
+                        members[slot] = position
+                elif param.requires_grad:
+                    raise UsageError(
+                        f"The optimizer has a parameter of shape {list(param.shape)} that is not in the model, so it "
+                        "would drift apart between ranks. Make it an attribute of the model before initialize()."
+                    )
+        return members
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.model.gradients.discard(set_to_none=set_to_none)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        """Clip, update and clear the gradients. All ranks call this."""
+        loss, optimizer = closure() if closure else None, self.updater.optimizer
+        _stepping.add(optimizer)
+        try:
+            with torch_private.step_hooks_run_once(optimizer):
+                self._step()
+        finally:
+            _stepping.discard(optimizer)
+        return loss
+
+    def _step(self) -> None:
+        model, gradients = self.model, self.model.gradients
+        self._check_edits_agree(model.synchronize("taking an optimizer step", gradients.edits(), gradients=True))
+        with torch_private.unobserved():
+            members = self.members()
+            used = gradients.keep_only(members)
+            squares, culprit = self._measure(used)
+            divisor = model.world.size * self.loss_scale
+            self.grad_norm, self.overflow = math.sqrt(squares) / divisor, not math.isfinite(squares)
+            if not self.overflow:
+                if limit := model.settings.gradient_clipping:
+                    divisor *= max(1.0, (self.grad_norm + 1e-6) / limit)
+                for slot in used:
+                    slot.flat.widen_master()
+                self.updater.update({slot: group for slot, group in members.items() if slot in used}, divisor)
+        gradients.clear()
+        model.window.steps += 1
+        if self.overflow:
+            self.skipped_steps += 1
+            self.loss_scaler.after_skipped_step(culprit)
+        else:
+            self.loss_scaler.after_good_step()
+
+    def _measure(self, used: dict[Slot, None]) -> tuple[float, str]:
+        """The sum of all squared totals, and a parameter whose gradient is not finite. Alike on all ranks."""
+        squares, culprit = self.model.gradients.squares(), None
+        if not math.isfinite(squares):
+            pieces = ((slot.name, slot.flat.gradient.piece(slot)) for slot in used if slot.flat.gradient)
+            culprit = next((name for name, piece in pieces if not piece.norm().isfinite()), None)
+        reports = self.model.world.exchange("taking an optimizer step", (squares, culprit))
+        one_replica = reports[: self.model.placement.shards.size]
+        return sum(squares for squares, _ in one_replica), next((name for _, name in reports if name), "the model")
+
+    def _check_edits_agree(self, edits: list[dict[str, int]]) -> None:
+        if names := [name for mine in edits for name in mine if any(e.get(name) != mine[name] for e in edits)]:
+            raise UsageError(
+                f"The gradients in {names[0]} were cleared or changed on some ranks only, after they had been summed. "
+                "Call zero_grad() on all ranks or on none, and clip with gradient_clipping in the config."
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's shard. To resume on other ranks or settings, use the engine's `save_checkpoint`."""
+        packed = self.optimizer.state_dict() if self.optimizer is not None else {"state": {}, "param_groups": []}
+        packed["state"] = torch_private.map_instances(Filed, lambda filed: filed.map().clone(), packed["state"])
+        return {**packed, "loss_scaler": self.loss_scaler.state_dict(), "shard": self._shard()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict.get("shard") != self._shard():
+            raise UsageError(
+                "This optimizer state was not saved by this rank with these settings. Use the engine's "
+                "save_checkpoint and load_checkpoint, or load a plain optimizer's state before initialize()."
+            )
+        members = self.members()
+        for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
+            group.update({key: value for key, value in saved.items() if key != "params"})
+            for param, key in zip(group["params"], saved["params"], strict=True):
+                if (slot := slot_of(param)) in members and slot is not None:
+                    state = torch_private.map_instances(torch.Tensor, torch.clone, state_dict["state"].get(key, {}))
+                    self.updater.set_state(slot, state)
+        self.loss_scaler.load_state_dict(state_dict["loss_scaler"])
+
+    def _shard(self) -> list[list[int]]:
+        shares = (self.updater.share_of(slot) for slot in self.members())
+        return [[share.start, share.stop] if share else [] for share in shares]
+
+    def __repr__(self) -> str:
+        return f"ShardedOptimizer({self.optimizer!r})"
+
+
+def updater_of(slot: Slot) -> Updater | None:
+    """What keeps the optimizer state of a slot."""
+    return next((each.updater for each in _living if each.model.slots.get(slot.name) is slot), None)
+
+
+def _refuse_direct_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if optimizer not in _stepping:
+        raise UsageError(
+            "This optimizer now works on shards. Call engine.step(), or step the optimizer that initialize() returned."
+        )

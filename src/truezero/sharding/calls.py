@@ -1,0 +1,310 @@
+"""Keeps weights whole while a unit runs, and again when backward comes back to it.
+
+While a unit runs, every view of its weights that autograd saves is replaced by a handle, so the buffer can be dropped
+afterwards. Unpacking anything that the unit saved gathers it again. Backward thus finds its weights whatever the unit
+returned, and a recomputation inside the unit sees the same plain parameters as its forward did.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from truezero import torch_private
+from truezero.sharding.backward import tracker
+from truezero.sharding.flat import Flat, shown_slots, traced
+from truezero.sharding.gatherer import Gatherer, Needs, Visit
+from truezero.sharding.hidden import Hidden
+from truezero.sharding.registry import Slot, slot_of
+from truezero.transport.agreement import Stance
+from truezero.transport.world import get_world
+
+
+@dataclass(eq=False)
+class Unit:
+    """A module whose weights are gathered together."""
+
+    name: str
+    needs: Needs
+    # For the model's root: all of its flats that are gathered.
+    flats_below: tuple[Flat, ...] = ()
+
+
+class Call:
+    """One run of a unit, or with no unit, one use of parameters elsewhere."""
+
+    def __init__(self, unit: Unit | None, needs: Needs, parent: Call | None) -> None:
+        self.unit, self.needs, self.parent = unit, needs, parent
+        # Also flats of enclosing units, whose weights were passed in.
+        self.backward_needs = needs
+        self.phase = "backward"
+        self.outer_hooks: torch_private.SavedHooks | None = None
+        self.cleanup = contextlib.ExitStack()
+
+    def lineage(self) -> Iterator[Call]:
+        call: Call | None = self
+        while call:
+            yield call
+            call = call.parent
+
+    def pack(self, tensor: Tensor) -> Any:
+        if handle := self._handle_for(tensor):
+            flat = handle.slot.flat
+            if flat not in self.backward_needs:
+                self.backward_needs = {**self.backward_needs, flat: flat.shown.exact if flat.shown else True}
+            return handle
+        if self.outer_hooks:
+            return self.outer_hooks[0](tensor)
+        return _Saved(tensor.detach(), torch_private.version_of(tensor))
+
+    def unpack(self, packed: Any) -> Tensor:
+        if not (_reopened and next(reversed(_reopened)) is self):
+            if not tracker.join(_close_reopened):
+                with using(self.backward_needs, "reading saved tensors"):
+                    return self._restore(packed)
+            _reopen(self)
+        return self._restore(packed)
+
+    def _restore(self, packed: Any) -> Tensor:
+        if isinstance(packed, _Handle | _Saved):
+            return packed.restore()
+        assert self.outer_hooks is not None
+        return self.outer_hooks[1](packed)
+
+    def _handle_for(self, tensor: Tensor) -> _Handle | None:
+        if isinstance(tensor, Hidden):
+            slot = slot_of(tensor)
+            return _Handle.of(slot, None) if slot else None
+        slot = shown_slots.get(torch_private.storage_id(tensor))
+        if slot is not None:
+            return _Handle.of(slot, tensor) if tensor.dtype == slot.flat.dtype and not tensor.is_conj() else None
+        if not self.outer_hooks and torch.is_autocast_enabled(tensor.device.type):
+            slot = self._cast_from(torch_private.view_base(tensor))
+        return _Handle.of(slot, tensor) if slot else None
+
+    def _cast_from(self, tensor: Tensor) -> Slot | None:
+        """The weight of which autocast made `tensor`. Saved whole, such casts would add up to the whole model."""
+        if tensor.dtype != torch.get_autocast_dtype(tensor.device.type) or tensor.layout != torch.strided:
+            return None
+        if (node := tensor.grad_fn) is not None:
+            source = node.next_functions[0][0] if node.name() == "ToCopyBackward0" else None
+            slot = slot_of(getattr(source, "variable", None))
+            return slot if slot and slot.flat in self.needs and tensor.is_contiguous() else None
+        # The cast of a frozen weight leaves no trace in the graph, and can only be known by its values.
+        for slot in (slot for flat in self.needs if not flat.trainable for slot in flat.slots):
+            if slot.shape == tensor.shape and (param := slot.param) is not None and tensor.is_contiguous():
+                with torch_private.unobserved():
+                    if torch.equal(tensor, param.to(tensor.dtype)):
+                        return slot
+        return None
+
+
+class _Saved(NamedTuple):
+    tensor: Tensor
+    version: int
+
+    def restore(self) -> Tensor:
+        _check_unchanged(self.tensor, self.version, f"a tensor of shape {list(self.tensor.shape)}")
+        return self.tensor
+
+
+class _Handle(NamedTuple):
+    slot: Slot
+    param: Tensor
+    version: int
+    # dtype, shape, strides and offset of the saved view; None for the parameter itself.
+    view: tuple[torch.dtype, torch.Size, tuple[int, ...], int] | None
+
+    @classmethod
+    def of(cls, slot: Slot, tensor: Tensor | None) -> _Handle:
+        param = slot.param
+        assert param is not None
+        view = None if tensor is None else (tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+        return cls(slot, param, torch_private.version_of(param), view)
+
+    def restore(self) -> Tensor:
+        _check_unchanged(self.param, self.version, self.slot.name)
+        assert self.slot.flat.shown is not None
+        values = self.slot.flat.shown.views[self.slot.index]
+        if self.view is None:
+            return values
+        with torch_private.unobserved():
+            return values.to(self.view[0]).as_strided(*self.view[1:])
+
+
+def _check_unchanged(tensor: Tensor, version: int, name: str) -> None:
+    """Saved-tensor hooks switch off autograd's own check."""
+    if torch_private.version_of(tensor) != version:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace operation: "
+            f"{name} has changed since the forward pass. Run backward before the step or edit that changes it."
+        )
+
+
+_running: list[Call] = []
+# Calls that backward has come back to, outermost first, with what is held for them.
+_reopened: dict[Call, Needs] = {}
+# Held until the next backward pass ends, because autograd refers to the parameters themselves.
+_stranded: list[Needs] = []
+_busy: dict[Gatherer, None] = {}
+
+
+def _hold(needs: Needs, visit: Visit | None) -> None:
+    """Flats that a model shares with an earlier one belong to that one's gatherer."""
+    held: list[Flat] = []
+    try:
+        for gatherer in dict.fromkeys(flat.gatherer for flat in needs):
+            assert gatherer is not None
+            _busy[gatherer] = None
+            own = {flat: exact for flat, exact in needs.items() if flat.gatherer is gatherer}
+            with traced("gather", own):
+                gatherer.hold(own, visit)
+            held += own
+    except BaseException:
+        release(held, "use")
+        raise
+
+
+def release(flats: Iterable[Flat], phase: str) -> None:
+    for flat in flats:
+        assert flat.gatherer is not None
+        _busy[flat.gatherer] = None
+        update_follows = phase == "backward" and flat.gradient is not None and flat.gradient.update_follows
+        flat.gatherer.release(flat, phase, update_follows=update_follows)
+
+
+def _reopen(call: Call) -> None:
+    if call in _reopened:
+        return
+    lineage = set(call.lineage())
+    for other in [other for other in _reopened if other not in lineage]:
+        release(_reopened.pop(other), "backward")
+    _hold(call.backward_needs, call.unit and Visit("backward", call.unit))
+    _reopened[call] = call.backward_needs
+
+
+def _close_reopened() -> None:
+    while _reopened:
+        release(_reopened.popitem()[1], "backward")
+    release_stranded()
+    if not _running:
+        _rest({})
+
+
+def release_stranded() -> None:
+    while _stranded:
+        release(_stranded.pop(), "use")
+
+
+def _rest(keep: Needs) -> None:
+    while _busy:
+        _busy.popitem()[0].rest(keep)
+
+
+@contextlib.contextmanager
+def scope(stance: Stance, doing: str, keep: Needs | None = None) -> Iterator[None]:
+    """Around work that may gather. When the outermost ends, memory is given back and the other ranks are served."""
+    tracker.join(_close_reopened)
+    agreement = get_world().agreement
+    outermost = not agreement.in_scope
+    with agreement.scope(stance, doing):
+        try:
+            yield
+        finally:
+            if outermost:
+                _rest(keep or {})
+
+
+@contextlib.contextmanager
+def using(needs: Needs, doing: str) -> Iterator[None]:
+    """Make flats whole for one use outside their units. They stay until the next gather, for a run of such uses."""
+    with scope(Stance.AFTER_USE, doing, keep=needs):
+        call = Call(None, needs, _innermost())
+        with call.cleanup:
+            _start(call, None)
+            yield
+
+
+def hold_for_script(flats: Iterable[Flat], doing: str) -> None:
+    """Make flats whole and exact, until they are released."""
+    with scope(Stance.AFTER_USE, doing):
+        _hold(dict.fromkeys(flats, True), None)
+
+
+def in_pass() -> bool:
+    """Whether a unit or a backward pass is running."""
+    return any(call.unit for call in _running) or torch_private.in_backward()
+
+
+def enter(unit: Unit) -> None:
+    """Start a run of `unit`. `leave` must follow, also if this raises."""
+    call = Call(unit, unit.needs, _innermost())
+    _running.append(call)
+    if not torch_private.in_backward():
+        call.phase = "forward" if torch.is_grad_enabled() else "inference"
+    # The root's weights are the first that backward needs.
+    limits = [flat.gatherer.limits for flat in unit.needs if flat.gatherer]
+    keep = call.phase == "forward" and all(limit.live and limit.reuse_distance for limit in limits)
+    call.cleanup.enter_context(scope(Stance.AFTER_FORWARD, "running a forward pass", unit.needs if keep else None))
+    if any(not flat.pins for flat in unit.flats_below):
+        get_world().agreement.engage()
+    if unit.needs:
+        _start(call, Visit(call.phase, unit))
+
+
+def leave(unit: Unit, error: BaseException | None = None) -> None:
+    """End the innermost run of `unit`, and any inside it that an interrupt left open."""
+    while any(call.unit is unit for call in _running):
+        call = _running.pop()
+        call.cleanup.__exit__(error and type(error), error, error and error.__traceback__)  # type: ignore[arg-type]
+        if call.unit is unit:
+            return
+
+
+def is_running(unit: Unit) -> bool:
+    return bool(_running) and _running[-1].unit is unit
+
+
+def _innermost() -> Call | None:
+    return _running[-1] if _running else next(reversed(_reopened), None)
+
+
+def _start(call: Call, visit: Visit | None) -> None:
+    _hold(call.needs, visit)
+    if not torch_private.saved_hooks_allowed():  # Inside a `torch.func` transform.
+        _stranded.append(call.needs)
+        return
+    if call.unit is None and torch.is_grad_enabled() and torch_private.in_backward():
+        _reopened[call] = call.needs  # A recomputation may keep the parameter itself for the backward that follows.
+    else:
+        call.cleanup.callback(release, call.needs, call.phase if call.unit else "use")
+    if torch.is_autocast_cache_enabled():  # It would hold every weight's cast until the autocast block ends.
+        torch.set_autocast_cache_enabled(False)
+        call.cleanup.callback(torch.set_autocast_cache_enabled, True)
+    outer = torch_private.current_saved_hooks()
+    outer_call = getattr(outer and outer[0], "__self__", None)
+    call.outer_hooks = outer_call.outer_hooks if isinstance(outer_call, Call) else outer
+    torch_private.push_saved_hooks((call.pack, call.unpack))
+    call.cleanup.callback(torch_private.pop_saved_hooks)
+
+
+@contextlib.contextmanager
+def without_handles() -> Iterator[None]:
+    """Lift our saved-tensor hooks, for a `torch.func` transform inside a unit. The unit then stays whole."""
+    lifted = []
+    while (hooks := torch_private.current_saved_hooks()) and isinstance(getattr(hooks[0], "__self__", None), Call):
+        torch_private.pop_saved_hooks()
+        lifted.append(hooks)
+        needs = hooks[0].__self__.needs  # type: ignore[attr-defined]
+        _hold(needs, None)
+        _stranded.append(needs)
+    try:
+        yield
+    finally:
+        for hooks in reversed(lifted):
+            torch_private.push_saved_hooks(hooks)

@@ -1,0 +1,277 @@
+"""A flat buffer of parameters: its master shard, which is the weight, and the caches that are made from it.
+
+Every cache records the version of the master that it came from, and is checked when read.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from truezero import torch_private
+from truezero.sharding.fingerprint import Fingerprint
+from truezero.sharding.hidden import hide, point_at
+from truezero.sharding.layout import Layout
+from truezero.sharding.placement import Placement
+from truezero.sharding.places import Kept, Place, beside_compute, copy_to, fetch, move_to
+from truezero.sharding.registry import Slot
+from truezero.transport import quantize
+from truezero.transport.group import Transfer
+from truezero.transport.shared import Region
+
+if TYPE_CHECKING:
+    from truezero.sharding.gatherer import Gatherer
+    from truezero.sharding.gradients import FlatGradient
+
+# The slots of partitioned flats that are whole just now, by the storage of their values.
+shown_slots: dict[int, Slot] = {}
+
+
+def traced(action: str, flats: Iterable[Flat]) -> contextlib.AbstractContextManager[object]:
+    """Names a span of a profiler trace after the units that it is for."""
+    if not torch_private.profiling():
+        return contextlib.nullcontext()
+    return torch.profiler.record_function(f"truezero {action}: {', '.join(dict.fromkeys(f.name for f in flats))}")
+
+
+@dataclass(eq=False)
+class Copy:
+    """All of a flat's weights, in the dtype of computation."""
+
+    buffer: Tensor
+    version: int
+    # False if the values have been through quantisation.
+    exact: bool
+    transfer: Transfer | None = None
+    views: list[Tensor] = field(default_factory=list)
+    # Slots of which the script has had an alias, with their contents at that time.
+    lent: dict[int, Fingerprint] = field(default_factory=dict)
+
+    def wait(self) -> None:
+        if self.transfer:
+            self.transfer.finish()
+            self.transfer = None
+
+
+@dataclass(eq=False)
+class Cached:
+    values: Kept
+    version: int
+    transfer: Transfer | None = None
+
+
+class Flat:
+    """With a `gatherer`, the whole weights exist only while in use. Without one, the flat is resident."""
+
+    def __init__(
+        self,
+        name: str,
+        params: Sequence[tuple[str, nn.Parameter]],
+        values: Tensor,
+        dtype: torch.dtype,
+        placement: Placement,
+        master_place: Place,
+        gatherer: Gatherer | None,
+        region: Region | None = None,
+    ) -> None:
+        """`values` is the whole buffer in the master's dtype, alike on all ranks. `region` is shared memory for it."""
+        self.name = name
+        self.dtype, self.placement, self.group = dtype, placement, placement.shards
+        self.device = placement.world.device
+        self.gatherer, self.region, self.master_place = gatherer, region, master_place
+        self.layout = Layout([param.numel() for _, param in params], self.group.size)
+        self.number = placement.world.agreement.enroll(self)
+        self.trainable = any(param.requires_grad for _, param in params)
+        lossy = placement.quantized_trainable if self.trainable else placement.quantized_frozen
+        self.quantized = bool(lossy and gatherer and dtype.is_floating_point and dtype.itemsize > 1)
+        self.version = 0
+        self.copy: Copy | None = None
+        # The copy that the parameters point at. While there is none they are hidden.
+        self.shown: Copy | None = None
+        self.holds = 0
+        # Holds by the script, through GatheredParameters.
+        self.pins = 0
+        self.gradient: FlatGradient | None = None
+        # An offloaded master's shard in the dtype of computation, and hpZ's share of the node's copy.
+        self.rounded: Cached | None = None
+        self.secondary: Cached | None = None
+        self.slots = [Slot(param, key, self, index) for index, (key, param) in enumerate(params)]
+        self._own = self.layout.shard(self.group.index)
+        self._move_in(values)
+
+    def _move_in(self, values: Tensor) -> None:
+        self.master_is_in_copy = not self.gatherer and values.dtype == self.dtype and self.master_place.holds(values)
+        if not self.gatherer:
+            self.copy = Copy(self.region.private if self.region else values.to(self.dtype), self.version, exact=True)
+            if self.region:
+                self.region.shared[self._own].copy_(values[self._own])
+        self.master: Kept = (
+            self._own_part() if self.master_is_in_copy else copy_to(self.master_place, values[self._own])
+        )
+        if self.gatherer:
+            self.hide()
+        else:
+            self.show()
+
+    def _own_part(self) -> Tensor:
+        assert self.copy is not None
+        return (self.region.shared if self.region else self.copy.buffer)[self._own]
+
+    def widen_master(self) -> None:
+        """Give an fp32 master to 16-bit weights that were frozen at the start."""
+        if self.master.dtype.is_floating_point and self.master.dtype.itemsize < 4:
+            self.master_place = self.placement.optimizer_place
+            self.master = copy_to(self.master_place, fetch(self.master), torch.float32)
+            self.master_is_in_copy = False
+
+    def compute_in(self, dtype: torch.dtype) -> None:
+        """Change the dtype of hidden weights. The master keeps its bits, unless the weights are all frozen."""
+        trainable = any(getattr(slot.param, "requires_grad", False) for slot in self.slots)
+        master_dtype = torch.promote_types(self.master.dtype, dtype) if trainable else dtype
+        if master_dtype != self.master.dtype:
+            self.master = copy_to(self.master_place, fetch(self.master), master_dtype)
+        self.dtype, self.rounded = dtype, None
+        self.hide()
+
+    def move_master(self, place: Place) -> None:
+        if not self.master_is_in_copy:
+            self.master, self.master_place = move_to(place, self.master), place
+
+    def free_if_vacant(self) -> None:
+        if hasattr(self, "master") and all(slot.param is None for slot in self.slots):
+            self.hide()
+            self.master = torch.empty(0, dtype=self.master.dtype)
+            self.copy = self.rounded = self.secondary = self.region = None
+
+    # What the parameters point at.
+
+    def current_copy(self) -> Copy | None:
+        return self.copy if self.copy and self.copy.version == self.version else None
+
+    def show(self) -> None:
+        copy = self.current_copy()
+        assert copy is not None, "a stale copy must never be shown"
+        if self.shown is copy:
+            return
+        self._forget_shown()
+        for slot, view in zip(self.slots, self.views_of(copy), strict=True):
+            if (param := slot.param) is not None:
+                point_at(param, view, slot.plain_class)
+                if self.gatherer:
+                    shown_slots[torch_private.storage_id(view)] = slot
+        self.shown = copy
+
+    def hide(self) -> None:
+        for slot in self.slots:
+            if (param := slot.param) is not None:
+                if self.shown:
+                    self.undo_rebinding(slot)
+                hide(param, slot.shape, self.dtype, self.device, slot.plain_class)
+        self._forget_shown()
+
+    def undo_rebinding(self, slot: Slot) -> None:
+        """After `set_`, which cuDNN uses on recurrent layers, bring the parameter and its values back."""
+        param = slot.param
+        if self.shown and param is not None and param.data_ptr() != (view := self.shown.views[slot.index]).data_ptr():
+            with torch_private.unobserved():
+                view.copy_(param)
+            point_at(param, view, slot.plain_class)
+
+    def _forget_shown(self) -> None:
+        for view in self.shown.views if self.shown else ():
+            shown_slots.pop(torch_private.storage_id(view), None)
+        self.shown = None
+
+    def views_of(self, copy: Copy) -> list[Tensor]:
+        """Each has a storage object of its own, so that saving or copying one parameter does not take the flat along."""
+        copy.wait()
+        if not copy.views:
+            storage, size = copy.buffer.untyped_storage(), self.dtype.itemsize
+            with torch_private.unobserved():
+                for slot in self.slots:
+                    span = self.layout.span(slot.index)
+                    view = copy.buffer.new_empty(0)
+                    copy.views.append(view.set_(storage[span.start * size : span.stop * size], 0, slot.shape))
+        return copy.views
+
+    # Making copies. All ranks do this together.
+
+    def gather(self, exact: bool, into: Copy | None = None) -> Copy:
+        copy = into or Copy(torch.empty(self.layout.numel, dtype=self.dtype, device=self.device), self.version, exact)
+        copy.wait()
+        copy.version = self.version
+        if not self.placement.node or exact == self.quantized:
+            phases = self._from_masters(copy.buffer) if exact else self._from_quantized_masters(copy.buffer)
+            copy.transfer = Transfer(phases)
+        elif self.secondary and self.secondary.version == self.version:
+            copy.transfer = Transfer(self._from_node(copy.buffer, self.secondary))
+        else:
+            share = self.placement.weights_place.empty((self.layout.numel // self.placement.node.size,), self.dtype)
+            copy.transfer = Transfer(self._filling_secondary(copy.buffer, exact, share))
+            self.secondary = Cached(share, self.version, copy.transfer)
+        return copy
+
+    def refresh_resident_copy(self) -> None:
+        assert self.copy is not None
+        self.copy.version = self.version
+        if not self.region:
+            self.copy.transfer = Transfer(self._from_masters(self.copy.buffer))
+        elif not self.master_is_in_copy:
+            self._own_part().copy_(fetch(self.master))
+
+    def weights_shard(self) -> Kept:
+        """What a gather starts from. A master on the device is cast on the way, so that no 16-bit shard is held."""
+        place = self.placement.weights_place
+        near = self.placement.on_device.holds(self.master)
+        if near or not self.gatherer or (place.holds(self.master) and self.master.dtype == self.dtype):
+            return self.master
+        if self.rounded is None:
+            self.rounded = Cached(place.empty(self.master.shape, self.dtype), version=-1)
+        if self.rounded.version != self.version:
+            fetch(self.rounded.values).copy_(fetch(self.master))
+            self.rounded.version = self.version
+        return self.rounded.values
+
+    def _from_masters(self, buffer: Tensor) -> Iterator[None]:
+        shard = fetch(self.weights_shard())
+        with beside_compute(self.device, enabled=shard.device != self.device) as upload:
+            if not self.master_is_in_copy:
+                buffer[self._own].copy_(shard, non_blocking=True)
+            wait = self.group.all_gather(buffer)
+        del shard
+        yield
+        upload.wait_on_device()
+        wait()
+
+    def _from_quantized_masters(self, buffer: Tensor) -> Iterator[None]:
+        payloads = buffer.new_empty(
+            (self.group.size, quantize.payload_bytes(self.layout.shard_numel, 8)), dtype=torch.uint8
+        )
+        payloads[self.group.index] = quantize.to_int8(fetch(self.weights_shard()).to(self.device, self.dtype))
+        wait = self.group.all_gather(payloads)
+        yield
+        wait()
+        # This rank's own shard too, so that all ranks compute with the same values.
+        for shard, payload in zip(buffer.view(self.group.size, -1), payloads, strict=True):
+            shard.copy_(quantize.from_int8(payload))
+
+    def _filling_secondary(self, buffer: Tensor, exact: bool, share: Kept) -> Iterator[None]:
+        node = self.placement.node
+        assert node is not None
+        yield from self._from_masters(buffer) if exact else self._from_quantized_masters(buffer)
+        fetch(share).copy_(buffer.view(node.size, -1)[node.index])
+
+    def _from_node(self, buffer: Tensor, secondary: Cached) -> Iterator[None]:
+        node = self.placement.node
+        assert node is not None
+        if secondary.transfer:
+            secondary.transfer.finish()
+        buffer.view(node.size, -1)[node.index].copy_(fetch(secondary.values), non_blocking=True)
+        wait = node.all_gather(buffer)
+        yield
+        wait()

@@ -1,0 +1,137 @@
+"""What `param.grad` is while the gradient is spread over the ranks: a tensor that fetches its values when used."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truezero import torch_private
+from truezero.errors import UsageError
+from truezero.sharding import calls
+from truezero.sharding.gradients import FlatGradient
+from truezero.sharding.registry import Slot
+from truezero.sharding.store import assemble
+from truezero.transport.agreement import Stance, Verb, serves
+from truezero.transport.world import get_world
+
+# What this rank has asked to read, until it is delivered.
+_deliveries: dict[Slot, Tensor | None] = {}
+
+
+def whole_gradient(slot: Slot) -> Tensor:
+    """The gradient that one process would have, in fp32. The other ranks must be inside the engine, or ask too."""
+    agreement, gradient = get_world().agreement, slot.flat.gradient
+    assert gradient is not None
+    _deliveries[slot] = None
+    with calls.scope(Stance.AFTER_USE, f"reading the gradient of {slot.name}"):
+        agreement.ask(Verb.READ_GRADIENT, gradient.number, slot.index)
+        agreement.insist()
+    whole = _deliveries.pop(slot)
+    assert whole is not None
+    return whole
+
+
+@serves(Verb.READ_GRADIENT)
+def _serve_read(gradient: FlatGradient, indexes: list[int]) -> None:
+    agreement = get_world().agreement
+    if requests := [request for request in agreement.share(gradient.request()) if request[0]]:
+        gradient.reduce(requests)
+    agreement.finish_transfers()
+    for slot in (gradient.flat.slots[index] for index in sorted(set(indexes))):
+        whole = assemble(slot, gradient.piece(slot))
+        if slot in _deliveries and whole is not None:
+            _deliveries[slot] = whole.div_(gradient.divisor)
+
+
+class GradientView(Tensor):
+    """A parameter's gradient, or a view of it. In-place operations reach the totals."""
+
+    __torch_function__ = torch_private.no_torch_function  # type: ignore[assignment]
+    slot: Slot
+    generation: int
+    # Takes the whole gradient to this view of it; None if this is the whole.
+    narrow: Callable[[Tensor], Tensor] | None
+
+    @staticmethod
+    def __new__(cls: Any, slot: Slot, generation: int, narrow: Callable[[Tensor], Tensor] | None = None) -> Any:
+        like = torch.empty(slot.shape, dtype=slot.flat.dtype, device="meta")
+        view = torch_private.hollow_tensor(cls, narrow(like) if narrow else like, slot.flat.device)
+        view.slot, view.generation, view.narrow = slot, generation, narrow
+        return view
+
+    def _gradient(self) -> FlatGradient:
+        gradient = self.slot.flat.gradient
+        if gradient is None or gradient.generation != self.generation:
+            raise UsageError(f"The step has consumed this gradient of {self.slot.name}. Clone it before the step.")
+        return gradient
+
+    def _of(self, whole: Tensor) -> Tensor:
+        return self.narrow(whole) if self.narrow else whole
+
+    def _viewed(self, action: Callable[[Tensor], Any]) -> Any:
+        parts = action(self._of(torch.empty(self.slot.shape, dtype=self.slot.flat.dtype, device="meta")))
+        if isinstance(parts, Tensor):
+            return GradientView(self.slot, self.generation, lambda whole: action(self._of(whole)))
+        return [self._viewed(lambda tensor, at=at: action(tensor)[at]) for at in range(len(parts))]  # type: ignore[misc]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs, first = kwargs or {}, args[0]
+        if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
+            return GradientView(first.slot, first.generation, first.narrow)
+        if func.is_view and isinstance(first, GradientView):
+            return first._viewed(lambda tensor: func(tensor, *args[1:], **kwargs))
+        if func is torch.ops.aten.zero_.default and first.narrow is None:
+            first._gradient().zero(first.slot)
+            return first
+
+        written: dict[Slot, Tensor | None] = {}
+        torch_private.map_instances(
+            GradientView,
+            lambda view: written.setdefault(view.slot),
+            torch_private.written_arguments(func, args, kwargs),
+        )
+
+        def values(view: GradientView) -> Tensor:
+            view._gradient()
+            if view.slot not in written:
+                return view._of(whole_gradient(view.slot).to(view.slot.flat.dtype))
+            whole = written[view.slot]
+            written[view.slot] = whole = whole_gradient(view.slot) if whole is None else whole
+            return view._of(whole)
+
+        real_args, real_kwargs = torch_private.map_instances(GradientView, values, (args, kwargs))
+        result = func(*real_args, **real_kwargs)
+        for slot, whole in written.items():
+            assert whole is not None and slot.flat.gradient is not None
+            slot.flat.gradient.set_piece(slot, whole.view(-1)[slot.piece.in_tensor])
+        return first if isinstance(first, GradientView) and result is real_args[0] else result
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if not (isinstance(values, GradientView) and values.slot is self.slot and values.narrow is self.narrow):
+            self.copy_(values)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        values = self.clone().numpy(force=force)
+        values.flags.writeable = False  # A write would be lost.
+        return values
+
+    def tolist(self) -> Any:
+        return self.clone().tolist()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return repr(self.clone())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)

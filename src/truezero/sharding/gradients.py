@@ -1,0 +1,368 @@
+"""Gradients are additive. What autograd produces waits on its rank until it is reduced into the owners' totals.
+
+Reducing early, late or several times changes nothing but the rounding, so a hook may ask for it whenever it seems
+worthwhile, and a sweep takes the rest. Totals are plain sums: the update alone averages, unscales and clips.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from truezero import torch_private
+from truezero.errors import UsageError
+from truezero.sharding.backward import tracker
+from truezero.sharding.flat import Flat, traced
+from truezero.sharding.hidden import raw_grad
+from truezero.sharding.places import Kept, Memory, Place, beside_compute, fetch
+from truezero.sharding.registry import Slot
+from truezero.sharding.window import Window
+from truezero.transport.agreement import Verb, serves
+from truezero.transport.group import Group, Transfer
+from truezero.transport.reduce import Contribution, Reducer
+from truezero.transport.world import get_world
+
+# On CPU, sums go through pieces of this many elements, which stay in the cache from one term to the next.
+_CPU_CHUNK = 1 << 17
+# A flat that lacks some gradients is reduced as it is once backward has moved this many flats on.
+_MOST_INCOMPLETE = 4
+
+
+@dataclass
+class Reduction:
+    """How one engine's gradients travel."""
+
+    reducer: Reducer
+    # The ranks that own the same shard, and so need the same total.
+    replicas: Group
+    window: Window
+    # Elements to collect before asking for a reduction.
+    bucket: int
+    # Stages 0 and 1 communicate only in the micro-batch that closes the window.
+    once_per_step: bool
+    needs_scaled_loss: bool
+    wire_dtype: torch.dtype | None
+    # Whether a gather follows soon, whose round a request can share.
+    rides_with_gathers: bool
+
+
+class FlatGradient:
+    def __init__(self, flat: Flat, owner: Gradients) -> None:
+        self.flat, self._owner = flat, owner
+        self.number = flat.placement.world.agreement.enroll(self)
+        self.dtype = torch.promote_types(flat.dtype, torch.float32)
+        self.place: Place = flat.master_place if flat.trainable else flat.placement.optimizer_place
+        # This rank's contributions that have not been reduced.
+        self.waiting: dict[int, Tensor] = {}
+        self.clear()
+
+    def clear(self) -> None:
+        self.waiting.clear()
+        # This rank's shard of the sum over ranks, and the slots to which any rank has contributed.
+        self.total: Kept | None = None
+        self.present: set[int] = set()
+        self._squares: Tensor | None = None
+        self._reductions = 0
+        # Counts a script's changes to the total, which must be the same on all ranks.
+        self.edits = 0
+
+    @property
+    def update_follows(self) -> bool:
+        return self._owner.reduction.window.closes
+
+    @property
+    def divisor(self) -> float:
+        """The total divided by this is the gradient of one process."""
+        return self.flat.placement.world.size * self.loss_scale
+
+    @property
+    def loss_scale(self) -> float:
+        return self._owner.reduction.window.loss_scale
+
+    @property
+    def generation(self) -> int:
+        return self._owner.reduction.window.steps
+
+    def has(self, slot: Slot) -> bool:
+        return slot.index in self.present or slot.index in self.waiting
+
+    def contribute(self, slot: Slot, gradient: Tensor, factor: float = 1.0) -> None:
+        if gradient.layout != torch.strided:
+            gradient = gradient.to_dense()
+        gradient = gradient.reshape(-1)
+        if factor != 1:
+            gradient = gradient.to(self.dtype) * factor
+        earlier = self.waiting.get(slot.index)
+        self.waiting[slot.index] = gradient if earlier is None else earlier.to(self.dtype).add_(gradient)
+
+    def piece(self, slot: Slot) -> Tensor:
+        """This rank's piece of the slot's total, for reading."""
+        if self.total is None:
+            return torch.zeros(slot.piece.numel, dtype=self.dtype, device=self.place.device)
+        return fetch(self.total)[slot.piece.in_shard]
+
+    def set_piece(self, slot: Slot, values: Tensor) -> None:
+        """Make `values` this rank's piece of the gradient that one process would have."""
+        self.waiting.pop(slot.index, None)
+        with torch_private.unobserved():
+            self.replace_piece(slot, values.to(self.place.device, self.dtype) * self.divisor)
+
+    def replace_piece(self, slot: Slot, values: Tensor | float) -> None:
+        if self.total is None:
+            self.total = self.place.empty((self.flat.layout.shard_numel,), self.dtype)
+            fetch(self.total).zero_()
+        self.piece(slot)[:] = values
+        self.present.add(slot.index)
+        self._squares = None
+        self.edits += 1
+
+    def zero(self, slot: Slot) -> None:
+        if slot.index in self.waiting:
+            self.waiting[slot.index] = torch.zeros_like(self.waiting[slot.index])
+        if slot.index in self.present:
+            self.replace_piece(slot, 0.0)
+
+    def discard(self, slot: Slot) -> None:
+        self.waiting.pop(slot.index, None)
+        if slot.index in self.present:
+            self.replace_piece(slot, 0.0)
+            self.present.remove(slot.index)
+            if not self.present:
+                self.total = None
+
+    def squares(self) -> Tensor:
+        """The sum of the squares of this rank's shard, in float64."""
+        if self._squares is None:
+            assert self.total is not None
+            self._squares = torch.stack([_squares(part) for part in _chunks(fetch(self.total))]).double().sum()
+        return self._squares
+
+    def request(self) -> tuple[int, bool]:
+        """Which slots wait here, as a bit mask, and whether any has grown wider than the weights."""
+        wide = any(gradient.dtype != self.flat.dtype for gradient in self.waiting.values())
+        return sum(1 << index for index in self.waiting), wide
+
+    def reduce(self, requests: Sequence[tuple[int, bool]]) -> None:
+        """All ranks call this with the same requests, and contribute what they have of the slots asked for."""
+        flat, reduction, world = self.flat, self._owner.reduction, self.flat.placement.world
+        mask = functools.reduce(int.__or__, (mask for mask, _ in requests))
+        dtype = self.dtype if any(wide for _, wide in requests) else flat.dtype
+        asked = [index for index in range(len(flat.slots)) if mask >> index & 1]
+        ready = [index for index in asked if index in self.waiting and self.waiting[index].dtype in (dtype, flat.dtype)]
+        parts = [(flat.layout.offsets[index], self.waiting.pop(index)) for index in ready]
+        self.present.update(asked)
+        self._reductions += 1
+        seed = xxhash.xxh32_intdigest(
+            f"{world.rank} {flat.slots[0].name} {self.generation} {self._reductions}".encode()
+        )
+        mine = Contribution(parts, flat.layout.numel, reduction.wire_dtype or dtype, flat.device, seed)
+        with traced("reduce", [flat]):
+            world.agreement.follow(Transfer(self._summing(mine)))
+
+    def _summing(self, mine: Contribution) -> Iterator[None]:
+        reduction, shape = self._owner.reduction, (self.flat.layout.shard_numel,)
+        if reduction.replicas.size == 1 and self.place.device == self.flat.device:
+            yield from reduction.reducer(mine, _Sum(self._claim_total).add)
+            self._squares = None
+            if reduction.window.closes:
+                self.squares()  # Now, while the total is in the cache.
+            return
+        increment = mine.empty(shape[0], self.dtype)
+        yield from reduction.reducer(mine, _Sum(lambda: (increment, True)).add)
+        del mine
+        if reduction.replicas.size > 1:
+            wait = reduction.replicas.all_reduce(increment)
+            yield
+            wait()
+        arrived = increment
+        if self.place.device != increment.device:
+            arrived = fetch(Memory(self.place.device, pinned=True).empty(shape, self.dtype))
+            with beside_compute(increment.device) as download:
+                arrived.copy_(increment, non_blocking=True)
+            yield
+            download.wait_on_host()
+        if self.total is None and self.place.holds(arrived):
+            self.total = arrived
+        else:
+            _Sum(self._claim_total).add(0, [arrived])
+        self._squares = None
+
+    def _claim_total(self) -> tuple[Tensor, bool]:
+        """The total, and whether it is new and so holds nothing yet. It is allocated only when gradients arrive."""
+        fresh = self.total is None
+        if self.total is None:
+            self.total = self.place.empty((self.flat.layout.shard_numel,), self.dtype)
+        return fetch(self.total), fresh
+
+
+class _Sum:
+    """Adds one reduction's terms to a total, which it claims when the first ones arrive."""
+
+    def __init__(self, claim: Callable[[], tuple[Tensor, bool]]) -> None:
+        self._claim = functools.cache(claim)
+
+    def add(self, start: int, terms: Sequence[Tensor]) -> None:
+        total, fresh = self._claim()
+        target = total[start : start + terms[0].numel()]
+        for part, first, *others in zip(_chunks(target), *map(_chunks, terms), strict=True):
+            (part.copy_ if fresh else part.add_)(first)
+            for term in others:
+                part.add_(term)
+
+
+def _chunks(values: Tensor) -> Sequence[Tensor]:
+    return values.split(_CPU_CHUNK) if values.is_cpu and values.numel() > _CPU_CHUNK else (values,)
+
+
+def _squares(values: Tensor) -> Tensor:
+    return torch.vdot(values, values).real
+
+
+@serves(Verb.REDUCE)
+def _serve_reduce(gradient: FlatGradient, requests: list[tuple[int, bool]]) -> None:
+    gradient.reduce(requests)
+
+
+class Gradients:
+    """Takes the gradients of one engine's parameters from autograd, and asks for their reduction."""
+
+    def __init__(self, flats: Iterable[Flat], reduction: Reduction) -> None:
+        self.reduction = reduction
+        self._agreement = get_world().agreement
+        self.of_flats = [
+            FlatGradient(flat, self) for flat in flats if flat.dtype.is_floating_point or flat.dtype.is_complex
+        ]
+        self._hooks = []
+        # For each flat that backward has reached, the slots that are yet to come.
+        self._missing: dict[FlatGradient, set[int]] = {}
+        self._ready: dict[FlatGradient, None] = {}
+        for gradient in self.of_flats:
+            gradient.flat.gradient = gradient
+            self._hooks += [self._hook(gradient, slot) for slot in gradient.flat.slots]
+
+    def _hook(self, gradient: FlatGradient, slot: Slot) -> Any:
+        """Frozen parameters get a hook too, since a script may thaw them."""
+        param = slot.param
+        assert param is not None
+        with torch_private.subclasses_off():
+            trainable, param.requires_grad = param.requires_grad, True
+            hook = param.register_post_accumulate_grad_hook(functools.partial(self._arrived, gradient, slot))
+            param.requires_grad = trainable
+        return hook
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        for gradient in self.of_flats:
+            gradient.clear()
+            gradient.flat.gradient = None
+        self._hooks, self.of_flats = [], []
+
+    def clear(self) -> None:
+        for gradient in self.of_flats:
+            gradient.clear()
+
+    def discard(self, *, set_to_none: bool = True) -> None:
+        """What a script's `zero_grad` does."""
+        for gradient in self.of_flats:
+            edits = gradient.edits + bool(gradient.present)
+            if set_to_none:
+                gradient.clear()
+                gradient.edits = edits
+            else:
+                for slot in gradient.flat.slots:
+                    gradient.zero(slot)
+
+    @property
+    def any(self) -> bool:
+        return any(gradient.waiting or gradient.present for gradient in self.of_flats)
+
+    def edits(self) -> dict[str, int]:
+        return {f"{each.flat.name} ({each.flat.slots[0].name})": each.edits for each in self.of_flats if each.edits}
+
+    def keep_only(self, wanted: Container[Slot]) -> dict[Slot, None]:
+        """Discard the totals of all other slots, and give those of the wanted ones that any rank has used."""
+        used: dict[Slot, None] = {}
+        for gradient in self.of_flats:
+            for slot in (gradient.flat.slots[index] for index in sorted(gradient.present)):
+                if slot in wanted:
+                    used[slot] = None
+                else:
+                    gradient.discard(slot)
+        return used
+
+    def squares(self) -> float:
+        """The sum of the squares of this rank's totals. The one wait for the device in a step."""
+        by_device: dict[torch.device, list[Tensor]] = {}
+        for squares in (gradient.squares() for gradient in self.of_flats if gradient.present):
+            by_device.setdefault(squares.device, []).append(squares)
+        return sum(value for found in by_device.values() for value in torch.stack(found).tolist())
+
+    def ask_for_all(self) -> None:
+        """The sweep: queue the reduction of whatever still waits."""
+        self._agreement.conclude()
+        self._missing.clear()
+        self._ready.clear()
+        for gradient in self.of_flats:
+            if gradient.waiting:
+                self._agreement.ask(Verb.REDUCE, gradient.number, gradient.request())
+
+    def after_backward(self) -> None:
+        if self._communicates:
+            self._agreement.engage()
+            self.ask_for_all()
+
+    @property
+    def _communicates(self) -> bool:
+        window = self.reduction.window
+        return not self.reduction.once_per_step or (window.closes and not window.muted)
+
+    @torch_private.never_compiled
+    def _arrived(self, gradient: FlatGradient, slot: Slot, param: nn.Parameter) -> None:
+        with torch_private.subclasses_off():
+            values = raw_grad.__get__(param)
+            raw_grad.__set__(param, None)
+        tracker.join(self.after_backward)
+        if values is not None:
+            gradient.contribute(slot, values.detach() if values.requires_grad else values, self._correction())
+        if self._communicates:
+            self._ask_when_worthwhile(gradient, slot)
+
+    def _correction(self) -> float:
+        """What turns the scaling that the loss had into the one that the totals have."""
+        scaling, window = tracker.scaling, self.reduction.window
+        if self.reduction.needs_scaled_loss and scaling.by_backward is None and scaling.by_scale is None:
+            raise UsageError(
+                "With fp16, a plain loss.backward() lets small gradients underflow. "
+                "Call engine.backward(loss), or engine.scale(loss).backward()."
+            )
+        return window.loss_scale / (window.length if scaling.wants_average else 1) / scaling.applied
+
+    def _ask_when_worthwhile(self, gradient: FlatGradient, slot: Slot) -> None:
+        if gradient not in self._missing:
+            with torch_private.subclasses_off():
+                expected = [other for other in gradient.flat.slots if getattr(other.param, "requires_grad", False)]
+            self._missing[gradient] = {other.index for other in expected}
+        self._missing[gradient].discard(slot.index)
+        if not self._missing[gradient]:
+            finished = gradient
+        elif len(self._missing) > _MOST_INCOMPLETE and gradient.flat.layout.numel >= self.reduction.bucket:
+            finished = next(iter(self._missing))
+        else:
+            return
+        del self._missing[finished]
+        self._ready[finished] = None
+        if sum(ready.flat.layout.numel for ready in self._ready) >= self.reduction.bucket:
+            can_ride = self.reduction.rides_with_gathers and not self._agreement.has_queued(Verb.REDUCE)
+            for ready in self._ready:
+                if ready.waiting:
+                    self._agreement.ask(Verb.REDUCE, ready.number, ready.request())
+            self._ready.clear()
+            if not can_ride:
+                self._agreement.post()

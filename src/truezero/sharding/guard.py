@@ -1,0 +1,105 @@
+"""Gather on use: what happens when a script touches a hidden parameter."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from truezero import torch_private
+from truezero.sharding import calls
+from truezero.sharding.edits import lend
+from truezero.sharding.hidden import Hidden, placeholder
+from truezero.sharding.registry import Slot, slot_of
+from truezero.sharding.store import is_aliased
+from truezero.torch_private import map_instances
+
+# The placeholder answers these truthfully.
+_METADATA = frozenset(
+    {
+        *("__dir__", "__hash__", "__len__", "dim", "element_size", "get_device", "ndimension", "nelement", "numel"),
+        *("size", "is_complex", "is_conj", "is_floating_point", "is_inference", "is_neg", "is_same_size", "is_signed"),
+        *("register_hook", "register_post_accumulate_grad_hook", "requires_grad_", "retain_grad", "result_type"),
+        *("new_empty", "new_full", "new_ones", "new_tensor", "new_zeros", "_has_compatible_shallow_copy_type"),
+        *("empty_like", "full_like", "ones_like", "rand_like", "randn_like", "zeros_like", "_is_view"),
+    }
+)
+_LAYOUT = frozenset({"dim_order", "is_contiguous", "storage_offset", "stride"})
+_CONVERSIONS = frozenset({"bfloat16", "cpu", "cuda", "double", "float", "half", "to", "type"})
+_PROPERTIES_WITH_VALUES = frozenset({"H", "T", "__cuda_array_interface__", "data", "imag", "mH", "mT", "real"})
+
+
+class Deferred(Hidden, Tensor):
+    """A detached parameter of a model under construction, gathered only when used.
+
+    Loaders call `state_dict()` for its keys, which must not bring the whole model onto every rank.
+    """
+
+    source: nn.Parameter
+
+    @staticmethod
+    def of(slot: Slot) -> Tensor:
+        deferred = placeholder(slot.shape, slot.flat.dtype, slot.flat.device).detach()
+        deferred.__class__ = Deferred
+        deferred.source = slot.param  # type: ignore[attr-defined]
+        return deferred
+
+
+@contextlib.contextmanager
+def gathered(slots: Sequence[Slot]) -> Iterator[None]:
+    """The parameters are whole and plain inside, and writes to them will be found."""
+    in_pass = calls.in_pass()
+    needs = {slot.flat: not (in_pass and slot.flat.quantized) for slot in slots if slot.flat.gatherer}
+    with calls.using(needs, f"using the partitioned parameter {slots[0].name}") if needs else contextlib.nullcontext():
+        for slot in () if in_pass else slots:
+            lend(slot)
+        yield
+        for slot in slots:
+            if slot.flat.shown and is_aliased(slot.flat, slot.index):
+                lend(slot)
+
+
+@torch_private.never_compiled
+def _on_use(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name = getattr(func, "__name__", "")
+    is_property = name in ("__get__", "__set__", "__delete__")
+    if name in _METADATA or (is_property and func.__self__.__name__ not in _PROPERTIES_WITH_VALUES):  # type: ignore[attr-defined]
+        with torch_private.subclasses_off():
+            return func(*args, **kwargs)
+    if name in _LAYOUT:
+        return func(torch.empty(args[0].shape, device="meta"), *args[1:], **kwargs)
+    if name in _CONVERSIONS and isinstance(args[0], Hidden) and (answer := _converts_nothing(func, args, kwargs)):
+        return answer[0]
+    if func is torch.autograd.grad:
+        return _gradients_of(*args, **kwargs)
+
+    hidden: list[Any] = []
+    map_instances(Hidden, hidden.append, (args, kwargs))
+    params = [value.source if isinstance(value, Deferred) else value for value in hidden]
+    with gathered([slot for param in params if (slot := slot_of(param))]):
+        if any(isinstance(value, Deferred) for value in hidden):
+            args, kwargs = map_instances(Deferred, lambda value: value.source.detach(), (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def _converts_nothing(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any] | None:
+    """The result, if it needs no values, as when `model.to(device)` finds the model there already."""
+    if "memory_format" in kwargs or any(isinstance(arg, torch.memory_format) for arg in args[1:]):
+        return None
+    probe, *rest = map_instances(Hidden, lambda value: value.new_empty(0), args)
+    result = func(probe, *rest, **kwargs)
+    return (args[0],) if result is probe else (result,) if isinstance(result, str) else None
+
+
+def _gradients_of(outputs: Any, inputs: Any, **options: Any) -> tuple[Tensor | None, ...]:
+    """`torch.autograd.grad` needs only the parameters' places in the graph."""
+    with torch_private.subclasses_off():
+        edges = map_instances(Hidden, torch.autograd.graph.get_gradient_edge, tuple(inputs))
+    materialize = options.pop("materialize_grads", False)
+    found = torch.autograd.grad(outputs, edges, **options)
+    pairs = zip(found, inputs, strict=True)
+    return tuple(torch.zeros_like(source) if grad is None and materialize else grad for grad, source in pairs)
+
+
+Hidden.on_use = _on_use

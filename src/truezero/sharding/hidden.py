@@ -1,0 +1,62 @@
+"""What a parameter is while its values are spread over the ranks.
+
+It keeps its identity, shape and dtype. Its data is one NaN stretched to that shape, and its class is a subclass that
+hands every use to `on_use`. When gathered it is of its own class again, so eager code pays nothing and the compiler
+sees nothing.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from truezero import torch_private
+
+# Torch's own descriptors, beneath those that `accessors` puts on nn.Parameter.
+raw_data: Any = Tensor.data
+raw_grad: Any = Tensor.grad
+
+
+class Hidden:
+    """Mixed into the class of a hidden parameter."""
+
+    __slots__ = ()
+    # Set by `guard`, which lies above this module since it gathers.
+    on_use: ClassVar[Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return Hidden.on_use(func, args, kwargs or {})
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return Hidden.on_use(lambda gathered: gathered.__deepcopy__(memo), (self,), {})
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return Hidden.on_use(lambda gathered: gathered.__reduce_ex__(protocol), (self,), {})
+
+
+@functools.cache
+def _hidden_class(plain: type[nn.Parameter]) -> type:
+    # The name stays, since libraries tell kinds of parameters apart by it.
+    return type(plain)(plain.__name__, (Hidden, plain), {"__slots__": ()})  # type: ignore[misc]
+
+
+@functools.cache
+def placeholder(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    filler = float("nan") if dtype.is_floating_point or dtype.is_complex else 0
+    with torch_private.unobserved():
+        return torch.full((), filler, dtype=dtype, device=device).expand(shape)
+
+
+def point_at(param: nn.Parameter, values: Tensor, plain: type[nn.Parameter]) -> None:
+    param.__class__ = plain
+    raw_data.__set__(param, values)
+
+
+def hide(
+    param: nn.Parameter, shape: torch.Size, dtype: torch.dtype, device: torch.device, plain: type[nn.Parameter]
+) -> None:
+    point_at(param, placeholder(shape, dtype, device), plain)
+    param.__class__ = _hidden_class(plain)

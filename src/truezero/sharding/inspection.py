@@ -1,0 +1,59 @@
+"""Checks that a model can be trained, and that all ranks have the same one."""
+
+import itertools
+
+import xxhash
+from torch import nn
+
+from truezero.config import Settings
+from truezero.errors import UsageError
+from truezero.sharding.registry import slot_of
+from truezero.sharding.units import is_quantized
+from truezero.transport.world import World
+
+
+def check_model(model: nn.Module, settings: Settings, world: World) -> None:
+    with world.failing_together("initializing an engine"):
+        _check_parameters(model, world)
+    description = _describe(model, settings, world)
+    digests = world.exchange("initializing an engine", xxhash.xxh3_64_intdigest("\n".join(description).encode()))
+    if other := next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None):
+        descriptions = world.exchange("initializing an engine", description if world.rank in (0, other) else None)
+        pairs = itertools.zip_longest(descriptions[0], descriptions[other], fillvalue="nothing more")
+        first, second = next((first, second) for first, second in pairs if first != second)
+        raise UsageError(
+            f"The ranks' models or settings differ: rank 0 has {first} where rank {other} has {second}. "
+            "Build the same model, and pass the same config, on every rank."
+        )
+
+
+def _check_parameters(model: nn.Module, world: World) -> None:
+    for name, param in model.named_parameters():
+        if isinstance(param, nn.UninitializedParameter):
+            raise UsageError(f"{name} belongs to a lazy module. Run the model once before initialize().")
+        if param.is_meta:
+            raise UsageError(f"{name} is on the meta device and has no values. Build the model under zero.Init.")
+        if is_quantized(param) and param.requires_grad:
+            raise UsageError(f"{name} is a {type(param).__name__}, which cannot be sharded. Freeze it.")
+        if is_quantized(param) and param.device != world.device:
+            raise UsageError(f"The quantised weight {name} is on {param.device}. Load the model onto {world.device}.")
+
+
+def _describe(model: nn.Module, settings: Settings, world: World) -> list[str]:
+    zero = settings.zero
+    agreed = {
+        "dtype": settings.dtype,
+        "batch": settings.batch(world.size),
+        "gradient_clipping": settings.gradient_clipping,
+        "communication_data_type": settings.communication_dtype,
+        "offload_optimizer": (zero.offload_optimizer.device, zero.offload_optimizer.ratio),
+        "offload_param": zero.offload_param.device,
+        **{key: value for key, value in vars(zero).items() if isinstance(value, int | float | None)},
+    }
+    lines = [f"{key} = {value}" for key, value in agreed.items()]
+    first_names: dict[nn.Parameter, str] = {}
+    for name, param in model.named_parameters(remove_duplicate=False):
+        notes = [f"tied to {first_names[param]}"] if first_names.setdefault(param, name) != name else []
+        notes += ["frozen"] * (not param.requires_grad) + ["partitioned"] * bool(slot_of(param))
+        lines.append(", ".join([f"parameter {name} ({param.dtype} {list(param.shape)}", *notes]) + ")")
+    return lines + [f"buffer {name} ({buffer.dtype} {list(buffer.shape)})" for name, buffer in model.named_buffers()]

@@ -1,0 +1,154 @@
+"""Where a shard is kept between uses: on the device, in host memory, or in a file."""
+
+import contextlib
+import functools
+import mmap
+import os
+import tempfile
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from truezero.errors import OffloadError
+
+
+class Filed:
+    """A tensor in a file. It takes memory only while mapped, and the kernel reads ahead and writes behind."""
+
+    def __init__(self, descriptor: int, start: int, shape: torch.Size, dtype: torch.dtype) -> None:
+        self._descriptor, self._start = descriptor, start
+        self.shape, self.dtype = shape, dtype
+        self.nbytes = shape.numel() * dtype.itemsize
+
+    def map(self) -> Tensor:
+        mapping = mmap.mmap(self._descriptor, self.nbytes, offset=self._start)
+        return torch.frombuffer(mapping, dtype=self.dtype).view(self.shape)
+
+    def read_ahead(self) -> None:
+        os.posix_fadvise(self._descriptor, self._start, self.nbytes, os.POSIX_FADV_WILLNEED)
+
+
+Kept = Tensor | Filed
+
+
+def fetch(kept: Kept) -> Tensor:
+    """The tensor itself, not a copy: writes to it are kept. Let go of it soon."""
+    return kept.map() if isinstance(kept, Filed) else kept
+
+
+def prefetch(kept: object) -> None:
+    if isinstance(kept, Filed):
+        kept.read_ahead()
+
+
+@dataclass(frozen=True)
+class Memory:
+    device: torch.device
+    pinned: bool = False
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Kept:
+        return torch.empty(shape, dtype=dtype, device=self.device, pin_memory=self.pinned)
+
+    def holds(self, kept: Kept) -> bool:
+        return isinstance(kept, Tensor) and kept.device == self.device
+
+
+class Disk:
+    """One file with no name, so that nothing is left behind however the process ends."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self._folder = Path(folder)
+        self._end = 0
+        self._free: dict[int, list[int]] = {}
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+        except OSError as error:
+            raise OffloadError(
+                f"Cannot write to {self._folder} ({error.strerror}). Set nvme_path to a folder on a fast disk."
+            ) from error
+        weakref.finalize(self, self._file.close)
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Kept:
+        size = torch.Size(shape)
+        if not size.numel():
+            return torch.empty(shape, dtype=dtype, device=self.device)
+        nbytes = -(-size.numel() * dtype.itemsize // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY
+        start = self._free[nbytes].pop() if self._free.get(nbytes) else self._grow(nbytes)
+        filed = Filed(self._file.fileno(), start, size, dtype)
+        weakref.finalize(filed, self._take_back, start, nbytes)
+        return filed
+
+    def holds(self, kept: Kept) -> bool:
+        return isinstance(kept, Filed)
+
+    def _take_back(self, start: int, nbytes: int) -> None:
+        self._free.setdefault(nbytes, []).append(start)
+
+    def _grow(self, nbytes: int) -> int:
+        try:
+            # Without this, a full disk would show only as a bus error when the mapping is written.
+            os.posix_fallocate(self._file.fileno(), self._end, nbytes)
+        except OSError as error:
+            raise OffloadError(
+                f"Cannot offload {nbytes / 2**20:,.1f} MiB more to {self._folder}, where this rank has "
+                f"{self._end / 2**20:,.1f} MiB ({error.strerror}). Free some room, or set nvme_path to a larger disk."
+            ) from error
+        self._end += nbytes
+        return self._end - nbytes
+
+
+Place = Memory | Disk
+
+
+def copy_to(place: Place, values: Tensor, dtype: torch.dtype | None = None) -> Kept:
+    kept = place.empty(values.shape, dtype or values.dtype)
+    fetch(kept).copy_(values)
+    return kept
+
+
+def move_to(place: Place, kept: Kept) -> Kept:
+    return kept if place.holds(kept) else copy_to(place, fetch(kept))
+
+
+class SideWork:
+    """Marks the end of work on the side stream. On CPU that work has already happened."""
+
+    def __init__(self) -> None:
+        self.event: torch.Event | None = None
+
+    def wait_on_device(self) -> None:
+        if self.event is not None:
+            self.event.wait()
+
+    def wait_on_host(self) -> None:
+        if self.event is not None:
+            self.event.synchronize()
+
+
+@functools.cache
+def side_stream(device: torch.device) -> torch.Stream:
+    return torch.Stream(device)
+
+
+@contextlib.contextmanager
+def beside_compute(device: torch.device, *, enabled: bool = True) -> Iterator[SideWork]:
+    """Run copies to or from the host on a side stream, after all that is queued so far.
+
+    Allocate their buffers before the block, and keep them until the work has been waited for.
+    """
+    work = SideWork()
+    if device.type == "cpu" or not enabled:
+        yield work
+        return
+    stream = side_stream(device)
+    stream.wait_stream(torch.accelerator.current_stream(device))
+    with stream:
+        yield work
+    work.event = stream.record_event()

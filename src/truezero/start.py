@@ -1,0 +1,113 @@
+"""`initialize`: from a model and a config to an engine."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from truezero import recompute
+from truezero.config import ConfigSource, Settings, load_settings, read_config
+from truezero.data import DistributedLoader
+from truezero.engine import DeepSpeedEngine
+from truezero.errors import ConfigError, UsageError
+from truezero.optim.build import build_optimizer, build_schedule
+from truezero.optim.sharded import ShardedOptimizer
+from truezero.progress import announce
+from truezero.sharding.model import ShardedModel
+from truezero.transport.world import get_world, init_distributed
+from truezero.zero.init import suspended
+
+__all__ = ["initialize"]
+
+
+def initialize(
+    args: Any = None,
+    model: nn.Module | None = None,
+    optimizer: Optimizer | Callable[..., Optimizer] | None = None,
+    model_parameters: Iterable[Any] | None = None,
+    training_data: Any = None,
+    lr_scheduler: Any = None,
+    distributed_port: int = 29500,
+    mpu: Any = None,
+    dist_init_required: bool | None = None,
+    collate_fn: Callable[..., Any] | None = None,
+    config: ConfigSource | None = None,
+    mesh_param: Any = None,
+    config_params: ConfigSource | None = None,
+) -> tuple[DeepSpeedEngine, ShardedOptimizer | None, DistributedLoader | None, Any]:
+    """Shard `model` in place, starting from rank 0's weights. All ranks call this.
+
+    Returns the engine, the optimizer, the loader of `training_data` and the schedule; each but the first may be None.
+    An optimizer or a schedule given here wins over the config's. Either may be a function that builds it.
+    """
+    init_distributed(distributed_port=distributed_port)
+    world = get_world()
+    with world.failing_together("initializing an engine"):
+        model = _checked_model(model, mpu, mesh_param)
+        raw = read_config(_config_source(args, config, config_params))
+        settings = load_settings(raw)
+        settings.batch(world.size)
+        optimizer = _optimizer(optimizer, model, model_parameters, settings)
+        lr_scheduler = _schedule(lr_scheduler, optimizer, settings)
+    world.set_timeout(settings.rank_timeout_seconds)
+    if settings.activation_checkpointing.cpu_checkpointing:
+        recompute.configure(checkpoint_in_cpu=True)
+
+    with suspended():
+        sharded = ShardedModel(model, settings, world, trains=optimizer is not None)
+        sharded_optimizer = ShardedOptimizer(sharded, optimizer)
+        with world.failing_together("initializing an engine"):
+            engine = DeepSpeedEngine(sharded, sharded_optimizer, raw)
+    engine.lr_scheduler = lr_scheduler
+    if training_data is not None:
+        engine.training_dataloader = engine.deepspeed_io(training_data, collate_fn=collate_fn)
+    announce(sharded, sharded_optimizer)
+    return engine, engine.optimizer, engine.training_dataloader, lr_scheduler
+
+
+def _checked_model(model: Any, mpu: Any, mesh_param: Any) -> nn.Module:
+    if mpu is not None or mesh_param is not None:
+        raise ConfigError("truezero has no tensor, pipeline or sequence parallelism. Leave out mpu and mesh_param.")
+    if isinstance(model, DeepSpeedEngine):
+        return model.module
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"initialize() needs model= to be a torch.nn.Module, not {type(model).__name__}.")
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        raise UsageError("The model is wrapped in DistributedDataParallel. Pass the plain model to initialize().")
+    return model
+
+
+def _config_source(args: Any, config: ConfigSource | None, config_params: ConfigSource | None) -> ConfigSource:
+    given = {"config": config, "config_params": config_params}
+    given |= {f"args.{name}": getattr(args, name, None) for name in ("deepspeed_config", "deepscale_config")}
+    sources = {name: source for name, source in given.items() if source is not None}
+    if not sources:
+        raise ConfigError("initialize() needs a config: pass config= as a dict or a path, or --deepspeed_config.")
+    first, *others = sources.values()
+    if any(other != first for other in others):
+        raise ConfigError(f"initialize() got different configs, from {' and '.join(sources)}. Give only one.")
+    return first
+
+
+def _optimizer(given: Any, model: nn.Module, params: Iterable[Any] | None, settings: Settings) -> Optimizer | None:
+    optimizer = given.optimizer if isinstance(given, ShardedOptimizer) else given
+    if not isinstance(optimizer, Optimizer):
+        params = [param for param in model.parameters() if param.requires_grad] if params is None else list(params)
+        if callable(optimizer):
+            optimizer = optimizer(params)
+        elif optimizer is None and settings.optimizer and params:
+            names = {param: name for name, param in model.named_parameters()}
+            optimizer = build_optimizer(settings.optimizer, params, names)
+    if optimizer is not None and not isinstance(optimizer, Optimizer):
+        raise UsageError(f"The optimizer is a {type(optimizer).__name__}. Pass a torch.optim.Optimizer.")
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise UsageError("LBFGS works on all parameters at once and cannot be sharded. Choose another optimizer.")
+    return optimizer
+
+
+def _schedule(given: Any, optimizer: Optimizer | None, settings: Settings) -> Any:
+    if given is not None:
+        return given if hasattr(given, "step") or not callable(given) else given(optimizer)
+    return build_schedule(settings.scheduler, optimizer) if settings.scheduler and optimizer is not None else None
