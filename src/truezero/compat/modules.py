@@ -14,7 +14,7 @@ ALL = ("*",)
 Exports = dict[str, tuple[str, ...]]  # where names come from, and which
 
 _ZERO: Exports = {"truezero.zero": ALL, "truezero.compat.attributes": ("ZeroParamStatus",)}
-_CHECKPOINTING: Exports = {"truezero.checkpointing": ALL}
+_CHECKPOINTING: Exports = {"truezero.recompute": ALL}
 _COMM: Exports = {"truezero.compat.comm": ALL}
 _LOGGING: Exports = {"truezero.compat.utilities": ("logger", "log_dist")}
 _OPTIMIZERS = "truezero.compat.optimizers"
