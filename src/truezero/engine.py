@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from truezero import torch_private
+from truezero.checkpoint.methods import CheckpointMethods
 from truezero.compile import Region, compile_regions
 from truezero.data import DistributedLoader
 from truezero.errors import UsageError
 from truezero.getters import SettingsGetters
+from truezero.offload_states import StateOffloading
 from truezero.optim.sharded import ShardedOptimizer
 from truezero.progress import Progress
 from truezero.sharding import hooks
@@ -22,7 +24,7 @@ from truezero.sharding.model import ShardedModel
 __all__ = ["DeepSpeedEngine"]
 
 
-class DeepSpeedEngine(SettingsGetters, nn.Module):
+class DeepSpeedEngine(SettingsGetters, StateOffloading, CheckpointMethods, nn.Module):
     """Wraps a model for sharded training. `initialize` makes one. Unknown attributes are those of the model."""
 
     def __init__(self, sharded: ShardedModel, optimizer: ShardedOptimizer, config: dict[str, Any]) -> None:

@@ -69,9 +69,9 @@ def test_a_range_is_verified_without_reading_the_rest(originals, tmp_path):
     path = copy_of(originals, "large", tmp_path)
     flip_byte(data_file(path, 1), -5)
     with open_checkpoint(path) as checkpoint:
-        checkpoint.verify("weight/large", 0, 1_000_000)
+        checkpoint.verify([("weight/large", 0, 1_000_000)])
         with pytest.raises(CheckpointError, match=rf"{data_file(path, 1).name} is damaged.*weight/large"):
-            checkpoint.verify("weight/large", 1_300_000, 1_300_001)
+            checkpoint.verify([("weight/large", 1_300_000, 1_300_001)])
 
 
 def test_a_change_to_any_byte_is_noticed(saved):

@@ -2,16 +2,19 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import BaseModel, ConfigDict, NonNegativeInt
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveFloat
 
 WEIGHT = "weight/"
 BUFFER = "buffer/"
+GRADIENT = "gradient/"
+
+_FILL_ELEMENTS = 1 << 22
 
 
 def optimizer_key(parameter: str, state: str) -> str:
@@ -69,9 +72,10 @@ class StateRecord(Record):
 
 
 class OptimizerRecord(Record):
-    kind: str | None = None  # the class name, which DeepSpeed does not record
+    kind: str | None = None  # the class whose `step` it used, which DeepSpeed does not record
     groups: list[GroupRecord]
     state: dict[str, StateRecord]
+    own: dict[Any, Any] = {}  # entries of the optimizer's `state` that belong to no parameter
 
 
 class RunRecord(Record):
@@ -82,11 +86,14 @@ class RunRecord(Record):
     global_samples: NonNegativeInt = 0
     skipped_steps: NonNegativeInt = 0
     micro_steps: NonNegativeInt | None = None
+    accumulation: NonNegativeInt | None = None
+    gradient_divisor: PositiveFloat = 1.0  # what turns saved gradients into those of one process
     frozen: list[str] = []
     excluded: list[str] = []  # frozen weights that were left out
     extra_state: dict[str, Any] = {}  # entries of `state_dict()` that are neither parameters nor buffers
     model_config_json: str | None = None
     optimizer: OptimizerRecord | None = None
+    scheduler_kind: str | None = None
     scheduler: Any = None
     loss_scale: dict[str, Any] | None = None
     loader: dict[str, Any] | None = None
@@ -108,8 +115,8 @@ class Checkpoint(ABC):
         """Check this rank's share of the files, so that the ranks together notice any that is missing or cut."""
 
     @abstractmethod
-    def verify(self, key: str, start: int, stop: int) -> None:
-        """After `check_files`, make sure that this range can be read, without keeping it."""
+    def verify(self, ranges: Sequence[tuple[str, int, int]]) -> None:
+        """After `check_files`, make sure that each (key, start, stop) can be read, without keeping it."""
 
     @abstractmethod
     def read_into(self, key: str, start: int, out: torch.Tensor) -> None:
@@ -128,6 +135,15 @@ class Checkpoint(ABC):
         out = torch.empty(stop - start, dtype=self.tensors[key].dtype, device="cpu")
         self.read_into(key, start, out)
         return out
+
+    def fill(self, key: str, start: int, target: torch.Tensor) -> None:
+        """Like `read_into`, for a flat `target` of any dtype on any device."""
+        if target.is_cpu and target.dtype == self.tensors[key].dtype:
+            self.read_into(key, start, target)
+            return
+        for at in range(0, len(target), _FILL_ELEMENTS):
+            part = target[at : at + _FILL_ELEMENTS]
+            part.copy_(self.read(key, start + at, start + at + len(part)))
 
     def read_whole(self, key: str) -> torch.Tensor:
         info = self.tensors[key]

@@ -67,7 +67,7 @@ class DeepSpeedCheckpoint(Checkpoint):
         for path in self._paths[rank::ranks]:
             deepspeed_files.check(path)
 
-    def verify(self, key: str, start: int, stop: int) -> None:
+    def verify(self, ranges: Sequence[tuple[str, int, int]]) -> None:
         """DeepSpeed's checksums cover whole files, so `check_files` has done this."""
 
     def read_into(self, key: str, start: int, out: torch.Tensor) -> None:
@@ -239,6 +239,6 @@ def _flattened(value: torch.Tensor) -> torch.Tensor:
 def _loss_scale(scaler: dict[str, Any]) -> dict[str, Any]:
     return {
         "scale": float(scaler["cur_scale"]),
-        "steps_since_overflow": int(scaler["cur_iter"] - scaler["last_overflow_iter"] - 1),
-        "hysteresis": int(scaler["cur_hysteresis"]),
+        "good_steps": int(scaler["cur_iter"] - scaler["last_overflow_iter"] - 1),
+        "patience": int(scaler["cur_hysteresis"]),
     }

@@ -7,6 +7,8 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
+
 from truezero.errors import CheckpointError
 
 PARTIAL = ".partial"
@@ -67,6 +69,14 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_durably(path: Path, data: bytes) -> None:
     with replacing(path) as partial:
         partial.write_bytes(data)
+
+
+def save_pickle(state: object, path: Path) -> None:
+    try:
+        with path.open("wb") as file:
+            torch.save(state, file)
+    except RuntimeError as error:  # torch reports a full disk as a failed assertion, raised over the real error
+        raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
 def remove(path: Path) -> None:

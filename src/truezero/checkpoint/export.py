@@ -170,7 +170,6 @@ def _write_safetensors(model: ModelView, names: list[str], path: Path, advance: 
 
 
 def _write_pickle(model: ModelView, names: list[str], path: Path, advance: Callable[[int], None]) -> None:
-    with path.open("wb") as file:
-        torch.save(model.state_dict(names), file)
+    disk.save_pickle(model.state_dict(names), path)
     disk.sync(path)
     advance(sum(model.infos[name].nbytes for name in names))

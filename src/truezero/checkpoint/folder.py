@@ -18,6 +18,14 @@ _OUR_FILE = re.compile(rf"\.?({manifest.DATA_FILE})({re.escape(RECEIPT)})?({re.e
 _DEEPSPEED_FILE = re.compile(r"(bf16_)?(zero_pp_rank_\d+_)?mp_rank_\d+_(model|optim)_states\.pt")
 
 
+def checked_root(root: object) -> Path:
+    if not isinstance(root, str | os.PathLike) or not os.fspath(root):
+        raise CheckpointError(f"The checkpoint folder is {root!r}. Give a path.")
+    if re.match(r"\w\w+://", os.fspath(root)):
+        raise CheckpointError(f"{root} is a URL. Give a folder on a mounted file system.")
+    return Path(root)
+
+
 def checked_tag(tag: object, source: str = "The tag") -> str:
     text = str(tag)
     if text in ("", ".", "..", LATEST) or text != text.strip() or re.search(r"[/\\\x00-\x1f]", text):

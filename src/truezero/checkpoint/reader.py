@@ -2,7 +2,7 @@
 
 import bisect
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -54,8 +54,9 @@ class NativeCheckpoint(Checkpoint):
         for index in range(rank, self.ranks, ranks):
             self._descriptor(index)
 
-    def verify(self, key: str, start: int, stop: int) -> None:
-        for block in self._blocks(key, start, stop):
+    def verify(self, ranges: Sequence[tuple[str, int, int]]) -> None:
+        blocks = [(block, key) for key, start, stop in ranges for block in self._blocks(key, start, stop)]
+        for block, key in sorted(blocks):  # in the files' order, so that the kernel reads ahead
             self._read_block(key, block, self._scratch[: block.size])
 
     def read(self, key: str, start: int, stop: int) -> torch.Tensor:

@@ -83,6 +83,17 @@ class TensorFile:
         os.fsync(self._descriptor)
 
 
+def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
+    """Unlike the safetensors library, this takes tensors that share memory, and writes each in full."""
+    if others := [name for name, value in tensors.items() if not isinstance(value, torch.Tensor)]:
+        raise CheckpointError(f"{others[0]} is not a tensor, so safetensors cannot hold it. Save to a .bin file.")
+    with TensorFile(path, {name: TensorInfo(tuple(t.shape), t.dtype) for name, t in tensors.items()}) as file:
+        for name in file.offsets:
+            for chunk in host_chunks(tensors[name], _WRITEBACK_BYTES):
+                file.write(chunk)
+        file.finish()
+
+
 def _lay_out(tensors: Mapping[str, TensorInfo]) -> tuple[bytes, dict[str, int], int]:
     """The header, where in the file each tensor starts, and the file's size."""
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}

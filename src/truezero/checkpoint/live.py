@@ -1,0 +1,116 @@
+"""The running side of a checkpoint: what a model, an optimizer and a process hold that must be saved."""
+
+import inspect
+import random
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from truezero.data import DistributedLoader
+from truezero.optim.sharded import ShardedOptimizer
+from truezero.sharding import edits
+from truezero.sharding.model import ShardedModel
+from truezero.sharding.registry import Slot, slot_of
+
+# Group settings that choose how this process computes an update, not what the update is.
+LOCAL_SETTINGS = frozenset({"params", "param_names", "fused", "foreach", "capturable", "differentiable"})
+
+
+class Engine(Protocol):
+    _sharded: ShardedModel
+    _optimizer: ShardedOptimizer
+    global_samples: int
+    lr_scheduler: Any
+    training_dataloader: DistributedLoader | None
+
+
+@dataclass
+class Entry:
+    """One tensor of the model, under all of its names."""
+
+    tensor: Tensor
+    names: list[str] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def slot(self) -> Slot | None:
+        return slot_of(self.tensor)
+
+
+class Inventory:
+    """What the model's `state_dict()` names, found without gathering any weight."""
+
+    def __init__(self, model: ShardedModel) -> None:
+        module = model.module
+        listed = nn.Module.state_dict(module, keep_vars=True)
+        names: dict[int, list[str]] = {}
+        for name, value in listed.items():
+            names.setdefault(id(value), []).append(plain_name(name))
+        # A parameter that a hook hides from `state_dict()` is still needed to resume.
+        self.weights = [Entry(p, names.get(id(p), [plain_name(name)])) for name, p in module.named_parameters()]
+        self.buffers = [Entry(buffer, names[id(buffer)]) for buffer in module.buffers() if id(buffer) in names]
+        self.extra_state = {plain_name(name): value for name, value in listed.items() if _is_extra_state(name)}
+        self.with_extra_state = {
+            plain_name(f"{name}._extra_state".lstrip(".")): child
+            for name, child in module.named_modules(remove_duplicate=False)
+            if type(child).set_extra_state is not nn.Module.set_extra_state
+        }
+        # Quantised layers list their scales beside the packed weight. These can be compared, but not written to.
+        known = {id(entry.tensor) for entry in self.weights + self.buffers}
+        packed = tuple({entry.name.rpartition(".")[0] + "." for entry in self.weights if entry.slot is None})
+        self.scales = [
+            Entry(value, [plain_name(name)])
+            for name, value in listed.items()
+            if isinstance(value, Tensor) and id(value) not in known and plain_name(name).startswith(packed)
+            if not _is_extra_state(name)
+        ]
+
+
+def plain_name(name: str) -> str:
+    """Without what `torch.compile` adds, so that compiled and eager models share their checkpoints."""
+    return name.replace("_orig_mod.", "")
+
+
+def _is_extra_state(name: str) -> bool:
+    return name.rpartition(".")[2] == "_extra_state"
+
+
+def settle(model: ShardedModel, doing: str, value: Any = None, *, gradients: bool = False) -> list[Any]:
+    """Meet the other ranks, after which the masters are the weights. Also for weights shared with another engine."""
+    values = model.synchronize(doing, value, gradients=gradients)
+    if borrowed := {slot.flat for _, param in model.unsharded_state() if (slot := slot_of(param))}:
+        edits.synchronize(borrowed, doing)
+    return values
+
+
+def optimizer_kind(optimizer: torch.optim.Optimizer) -> str:
+    """The class that does the maths. It is Adam for AdamW too, and for the CPU Adam that accelerate swaps in."""
+    owners = inspect.unwrap(type(optimizer).step).__qualname__.split(".")[:-1]
+    return owners[-1] if owners else type(optimizer).__name__
+
+
+def without_functions(state: Any) -> Any:
+    """Schedules and groups may keep functions, which the script supplies again when it builds them."""
+    return {key: value for key, value in state.items() if not callable(value)} if isinstance(state, dict) else state
+
+
+def random_state(device: torch.device) -> dict[str, Any]:
+    state = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False), "cpu": torch.get_rng_state()}
+    if device.type != "cpu":
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def set_random_state(state: dict[str, Any], device: torch.device) -> None:
+    random.setstate(state["python"])
+    if state["numpy"]["bit_generator"] == np.random.get_state(legacy=False)["bit_generator"]:
+        np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["cpu"])
+    if device.type != "cpu" and device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type], device)

@@ -1,0 +1,272 @@
+"""Loads a checkpoint into an engine: match it to the model, verify every byte that is needed, and only then write."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truezero import torch_private
+from truezero.checkpoint import folder, live, writer
+from truezero.checkpoint.contents import GRADIENT, WEIGHT, Checkpoint, rank_key
+from truezero.checkpoint.formats import open_tag
+from truezero.checkpoint.load_optimizer import OptimizerLoad
+from truezero.checkpoint.together import gathered, on_first_rank, together
+from truezero.errors import CheckpointError
+from truezero.log import warn
+from truezero.sharding.registry import Slot
+from truezero.sharding.store import rewrite
+
+_DOING = "loading a checkpoint"
+
+
+@dataclass(frozen=True)
+class Options:
+    strict: bool
+    optimizer: bool
+    scheduler: bool
+    module_only: bool
+
+
+def load(engine: live.Engine, root: Any, tag: Any, options: Options) -> tuple[str, dict[str, Any]] | tuple[None, None]:
+    model = engine._sharded
+    if any(other != options for other in live.settle(model, _DOING, options)):
+        raise CheckpointError("The ranks passed different options to load_checkpoint. Pass the same on all.")
+    writer.finish_background_save()
+    path = _find(root, tag)
+    if path is None:
+        found = f" {folder.describe_tags(Path(root))}" if folder.tags_in(Path(root)) else ""
+        warn(f"Nothing was loaded, because there is no file {Path(root) / folder.LATEST}.{found}")
+        return None, None
+    inventory = live.Inventory(model)
+    with together(_DOING, lambda: open_tag(path)) as checkpoint, torch_private.unobserved():
+        if len(set(gathered(_DOING, lambda: checkpoint.identity))) > 1:
+            raise CheckpointError(f"The ranks see different checkpoints at {path}. Copy the same one to every node.")
+        plan = together(_DOING, lambda: _Load(engine, inventory, checkpoint, options))
+        together(_DOING, plan.verify)
+        plan.apply()
+    return str(path), plan.client_state
+
+
+def _find(root: Any, tag: Any) -> Path | None:
+    """Rank 0 reads `latest`, so that a save by another job cannot send the ranks to different tags."""
+    own = together(_DOING, lambda: folder.checked_root(root))
+    if len(set(gathered(_DOING, lambda: None if tag is None else str(tag)))) > 1:
+        raise CheckpointError("The ranks passed different tags to load_checkpoint. Pass the same on all.")
+
+    def look() -> Path | None:
+        path = folder.find(own, tag)
+        return None if path is None else path.relative_to(own)
+
+    relative = on_first_rank(_DOING, look)
+    return None if relative is None else own / relative
+
+
+class _Load:
+    def __init__(self, engine: live.Engine, inventory: live.Inventory, checkpoint: Checkpoint, options: Options):
+        """Decides what goes where, and refuses a checkpoint that does not fit. Changes nothing."""
+        self.engine, self.inventory, self.checkpoint, self.options = engine, inventory, checkpoint, options
+        self.world, self.run = engine._sharded.world, checkpoint.run
+        self.same_ranks = checkpoint.ranks == self.world.size
+        self._keys = checkpoint.model_keys()
+        self._check_names()
+        matched = [(entry, key) for entry in inventory.weights + inventory.buffers if (key := self._key_of(entry))]
+        self.sharded = {entry.slot: key for entry, key in matched if entry.slot}
+        self.whole = [(entry.tensor, key) for entry, key in matched if not entry.slot]
+        names = {slot: key.removeprefix(WEIGHT) for slot, key in self.sharded.items()}
+        self.optimizer: OptimizerLoad | None = None
+        self.gradients: dict[Slot, str] = {}
+        self.keeps_window = self.run.accumulation == engine._sharded.window.length
+        if options.optimizer and not options.module_only and engine._optimizer.optimizer is not None:
+            self.optimizer = OptimizerLoad(engine._optimizer, checkpoint, names)
+        self._match_gradients(names)
+        self.loads_schedule = options.scheduler and not options.module_only and self._schedule_fits()
+        self.client_state = checkpoint.client_state(self.world.rank if self.same_ranks else 0)
+        self.random_state = checkpoint.random_state(self.world.rank) if self.same_ranks else None
+
+    def _check_names(self) -> None:
+        inventory, excluded = self.inventory, set(self.run.excluded)
+        saved = self._keys.keys() | self.run.extra_state.keys()
+        entries = inventory.weights + inventory.buffers
+        absent = [entry for entry in entries if saved.isdisjoint(entry.names) and excluded.isdisjoint(entry.names)]
+        missing = [entry.name for entry in absent] + [name for name in inventory.with_extra_state if name not in saved]
+        present = {name for entry in entries + inventory.scales for name in entry.names} | inventory.extra_state.keys()
+        unexpected = sorted(saved - present)
+        nothing_fits = bool(inventory.weights) and all(saved.isdisjoint(entry.names) for entry in inventory.weights)
+        if (missing or unexpected) and (self.options.strict or nothing_fits):
+            raise CheckpointError(
+                f"{self.checkpoint.folder} does not match the model."
+                + (f" It lacks {_some(missing)}." if missing else "")
+                + (f" The model has no {_some(unexpected)}." if unexpected else "")
+                + " Build the model as it was saved"
+                + ("." if nothing_fits else ", or pass load_module_strict=False to load what does match.")
+            )
+        if untrained := [entry.name for entry in absent if entry.tensor.requires_grad]:
+            warn(f"{self.checkpoint.folder} lacks {_some(untrained)}, which keep their present values.")
+
+    def _key_of(self, entry: live.Entry) -> str | None:
+        keys = list(dict.fromkeys(self._keys[name] for name in entry.names if name in self._keys))
+        if not keys:
+            return None
+        if len(keys) > 1 and not all(self._equal(keys[0], other) for other in keys[1:]):
+            raise CheckpointError(
+                f"The model ties {_some(entry.names)}, but they differ in {self.checkpoint.folder}. Untie them."
+            )
+        own = rank_key(self.world.rank, keys[0])
+        key = own if self.same_ranks and own in self.checkpoint.tensors else keys[0]
+        info, tensor = self.checkpoint.tensors[key], entry.tensor
+        if info.shape != tuple(tensor.shape):
+            raise CheckpointError(
+                f"{entry.name} has the shape {list(info.shape)} in {self.checkpoint.folder}, but "
+                f"{list(tensor.shape)} in the model. Build the model as it was saved."
+            )
+        if info.dtype != tensor.dtype and not (info.dtype.is_floating_point and tensor.is_floating_point()):
+            raise CheckpointError(
+                f"{entry.name} is {info.dtype} in {self.checkpoint.folder}, but {tensor.dtype} in the model. "
+                "Build the model as it was saved."
+            )
+        return key
+
+    def _equal(self, key: str, other: str) -> bool:
+        info, read = self.checkpoint.tensors[key], self.checkpoint.read
+        spans = ((start, min(start + (1 << 22), info.numel)) for start in range(0, info.numel, 1 << 22))
+        same_kind = info == self.checkpoint.tensors[other]
+        return same_kind and all(torch.equal(read(key, *span), read(other, *span)) for span in spans)
+
+    def _match_gradients(self, names: dict[Slot, str]) -> None:
+        """A save in mid-accumulation holds the gradients so far."""
+        saved = {slot: GRADIENT + name for slot, name in names.items() if GRADIENT + name in self.checkpoint.tensors}
+        if saved and self.optimizer and self.keeps_window:
+            self.gradients = {slot: key for slot, key in saved.items() if slot.flat.gradient}
+        elif saved:
+            if self.optimizer:
+                warn(
+                    f"{self.checkpoint.folder} was saved part-way through {self.run.accumulation} accumulation steps. "
+                    "The engine has another count, so that unfinished step starts again without its gradients."
+                )
+            self.keeps_window = False
+
+    def _schedule_fits(self) -> bool:
+        scheduler, saved = self.engine.lr_scheduler, self.run.scheduler
+        if scheduler is None:
+            return False
+        if saved is None:
+            warn(f"{self.checkpoint.folder} holds no learning rate schedule, so the engine's stays where it is.")
+            return False
+        kind, own = self.run.scheduler_kind, scheduler.state_dict()
+        unrelated = isinstance(own, dict) and isinstance(saved, dict) and own and own.keys().isdisjoint(saved)
+        if unrelated or kind not in (None, type(scheduler).__name__):
+            raise CheckpointError(
+                f"{self.checkpoint.folder} holds the state of {kind or 'another schedule'}, but the engine has "
+                f"{type(scheduler).__name__}. Pass load_lr_scheduler_states=False to start it afresh."
+            )
+        return True
+
+    def _ranges(self) -> Iterator[tuple[str, int, int]]:
+        for slot, key in (*self.sharded.items(), *self.gradients.items()):
+            yield key, slot.piece.in_tensor.start, slot.piece.in_tensor.stop
+        for tensor, key in self.whole:
+            yield key, 0, tensor.numel()
+        yield from self.optimizer.ranges() if self.optimizer else ()
+
+    def verify(self) -> None:
+        self.checkpoint.check_files(self.world.rank, self.world.size)
+        self.checkpoint.verify(list(self._ranges()))
+        for entry in self.inventory.scales:
+            key = self._keys.get(entry.name)
+            if key and not torch.equal(self.checkpoint.read_whole(key), entry.tensor.cpu()):
+                raise CheckpointError(
+                    f"{entry.name} differs from that in {self.checkpoint.folder}, and cannot be written. "
+                    "Quantise the same base model as when it was saved."
+                )
+
+    def apply(self) -> None:
+        self._apply_what_may_refuse()
+        try:
+            self._apply_weights()
+            together(_DOING, self._apply_rest)
+        except CheckpointError as error:
+            raise CheckpointError(
+                f"{error} This happened after the files had been verified, so the engine is partly loaded. "
+                "Load a checkpoint again before you train."
+            ) from error
+
+    def _apply_what_may_refuse(self) -> None:
+        """The schedule and the modules run the script's own code on their state. If that raises, it is undone."""
+        scheduler, modules = self.engine.lr_scheduler, self.inventory.with_extra_state
+        extra = {name: state for name, state in self.run.extra_state.items() if name in modules}
+        groups = [(group, dict(group)) for group in self.engine._optimizer.param_groups]
+        old_schedule = copy.deepcopy(live.without_functions(scheduler.state_dict())) if self.loads_schedule else None
+        old_extra = copy.deepcopy({name: self.inventory.extra_state.get(name) for name in extra})
+
+        def put(schedule: Any, states: dict[str, Any]) -> None:
+            if self.loads_schedule:
+                scheduler.load_state_dict(schedule)
+            for name, state in states.items():
+                modules[name].set_extra_state(state)
+
+        try:
+            together(_DOING, lambda: put(self.run.scheduler, extra))
+        except CheckpointError as error:
+            put(old_schedule, old_extra)
+            for group, settings in groups:
+                group.update(settings)
+            raise CheckpointError(
+                f"The schedule or a module refused its state from {self.checkpoint.folder}. {error}"
+            ) from error
+
+    def _apply_weights(self) -> None:
+        for slot in self.optimizer.states if self.optimizer else ():
+            slot.flat.widen_master()  # it was frozen when this engine started, and thawed before the save
+        failure: CheckpointError | None = None
+        for slots, master in rewrite(self.sharded):
+            for slot in slots:
+                try:
+                    self.checkpoint.fill(self.sharded[slot], slot.piece.in_tensor.start, master[slot.piece.in_shard])
+                except CheckpointError as error:  # the other ranks need this one until the loop ends
+                    failure = failure or error
+        with self.world.failing_together(_DOING):
+            if failure:
+                raise failure
+
+    def _apply_rest(self) -> None:
+        for tensor, key in self.whole:
+            _overwrite(tensor, self.checkpoint, key)
+        if self.options.module_only:
+            return
+        engine, run, window = self.engine, self.run, self.engine._sharded.window
+        if self.optimizer:
+            self.optimizer.apply()
+        window.steps, engine.global_samples = run.global_steps, run.global_samples
+        engine._optimizer.skipped_steps, engine._optimizer.overflow = run.skipped_steps, False
+        window.micro_steps = (run.micro_steps or 0) if self.keeps_window else run.global_steps * window.length
+        engine._sharded.gradients.clear()
+        for slot, key in self.gradients.items():
+            assert slot.flat.gradient is not None
+            total = self.checkpoint.read(key, slot.piece.in_tensor.start, slot.piece.in_tensor.stop)
+            total *= slot.flat.gradient.divisor / run.gradient_divisor
+            slot.flat.gradient.replace_piece(slot, total)
+        if run.loader is not None and hasattr(loader := engine.training_dataloader, "load_state_dict"):
+            loader.load_state_dict(run.loader)  # type: ignore[union-attr]
+        if self.random_state is not None:
+            live.set_random_state(self.random_state, self.world.device)
+
+
+def _overwrite(tensor: Tensor, checkpoint: Checkpoint, key: str) -> None:
+    if tensor.layout != torch.strided:
+        tensor.copy_(checkpoint.read_whole(key).to_sparse(layout=tensor.layout))
+        return
+    target = tensor.data
+    for dimension in range(target.ndim):
+        if target.stride(dimension) == 0 and target.size(dimension) > 1:  # an expanded buffer cannot be copied into
+            tensor.data = target = target.contiguous()
+    with torch.inference_mode(target.is_inference()):
+        target.copy_(checkpoint.read_whole(key))
+    torch.autograd.graph.increment_version(tensor)
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

@@ -1,0 +1,157 @@
+"""The engine's methods that save and load, under DeepSpeed's names."""
+
+import os
+from collections import OrderedDict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from truezero import torch_private
+from truezero.checkpoint import disk, folder, live, load, save, writer
+from truezero.checkpoint.tensor_file import write_tensors
+from truezero.checkpoint.together import on_first_rank
+from truezero.errors import UsageError
+from truezero.log import warn
+from truezero.sharding.model import ShardedModel
+from truezero.sharding.registry import slot_of
+from truezero.sharding.store import assemble
+
+_Path = str | os.PathLike[str]
+
+
+class CheckpointMethods:
+    _sharded: ShardedModel
+
+    def save_checkpoint(
+        self,
+        save_dir: _Path,
+        tag: str | int | None = None,
+        client_state: Mapping[str, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Save all training state in `save_dir/tag`, atomically. All ranks call this.
+
+        The tag is `global_step<N>` by default. `load_checkpoint` gives `client_state` back.
+        """
+        engine, state = cast(live.Engine, self), {} if client_state is None else client_state
+        save.save(engine, save_dir, tag, state, save_latest=save_latest, exclude_frozen=exclude_frozen_parameters)
+        return True
+
+    def wait_for_checkpoint(self) -> None:
+        """Return once a save that runs in the background is on the disk, or raise its error. All ranks call this."""
+        writer.finish_background_save()
+
+    def load_checkpoint(
+        self,
+        load_dir: _Path,
+        tag: str | int | None = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+        custom_load_fn: None = None,
+    ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
+        """Load a truezero or DeepSpeed checkpoint, saved with any ranks and settings. All ranks call this.
+
+        Returns the checkpoint's folder and the client state, or `(None, None)` if `load_dir` has no `latest` file.
+        """
+        if custom_load_fn is not None:
+            raise UsageError(
+                "custom_load_fn is not supported, since no rank holds the whole model. Read the weights with "
+                "utils.zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint and call the model's load_state_dict."
+            )
+        flags = load_module_strict, load_optimizer_states, load_lr_scheduler_states, load_module_only
+        return load.load(cast(live.Engine, self), load_dir, tag, load.Options(*map(bool, flags)))
+
+    def save_16bit_model(
+        self, save_dir: _Path, save_filename: str = "pytorch_model.bin", exclude_frozen_parameters: bool = False
+    ) -> bool:
+        """Have rank 0 write the model's `state_dict()` to one file. At stage 3, all ranks call this.
+
+        There it returns False, and writes nothing, unless `stage3_gather_16bit_weights_on_model_save` is on.
+        """
+        model = self._sharded
+        path = folder.checked_root(save_dir) / save_filename
+        if not model.placement.partitioned:
+            if model.world.rank == 0:
+                _write_state_dict(_on_host(self.module_state_dict(None, "", False, exclude_frozen_parameters)), path)
+            return True
+        if not model.settings.zero.gather_16bit_weights_on_model_save:
+            warn(
+                f"{path} was not written. Set zero_optimization.stage3_gather_16bit_weights_on_model_save, "
+                "or call save_checkpoint and then run `truezero export`."
+            )
+            return False
+        state = self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
+        on_first_rank("saving the model", lambda: _write_state_dict(state or {}, path))
+        return True
+
+    save_fp16_model = save_16bit_model
+
+    def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
+        """The whole `state_dict()` in rank 0's host memory, and None on the others. All ranks call this."""
+        model = self._sharded
+        live.settle(model, "gathering the model's weights")
+        state = self.module_state_dict(keep_vars=True, exclude_frozen_parameters=exclude_frozen_parameters)
+        whole: dict[int, Tensor] = {}
+        with torch_private.unobserved():
+            for key, value in {id(value): value for value in state.values()}.items():
+                slot = slot_of(value)
+                if slot is not None and model.world.rank < slot.flat.group.size:
+                    gathered = assemble(slot, slot.local_weight().to(slot.flat.dtype), on=0)
+                    if gathered is not None:
+                        whole[key] = gathered.cpu()
+                elif slot is None and isinstance(value, Tensor) and model.world.rank == 0:
+                    whole[key] = value.data.to("cpu", copy=True)
+        if model.world.rank > 0:
+            return None
+        return OrderedDict((name, whole.get(id(value), value)) for name, value in state.items())
+
+    _consolidated_16bit_state_dict = _zero3_consolidated_16bit_state_dict
+
+    def module_state_dict(
+        self,
+        destination: dict[str, Any] | None = None,
+        prefix: str = "",
+        keep_vars: bool = False,
+        exclude_frozen_parameters: bool = False,
+    ) -> dict[str, Any]:
+        """The model's `state_dict()`. At stage 3 this gathers every weight that it returns, on every rank."""
+        state = OrderedDict() if destination is None else destination
+        nn.Module.state_dict(self._sharded.module, destination=state, prefix=prefix, keep_vars=True)
+        for name, value in list(state.items()):
+            if exclude_frozen_parameters and isinstance(value, nn.Parameter) and not value.requires_grad:
+                del state[name]
+            elif isinstance(value, Tensor) and not keep_vars:
+                state[name] = value.detach()
+        return state
+
+    def load_module_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        """Load `checkpoint["module"]`, a whole state dict, into the model. All ranks call this."""
+        self._sharded.module.load_state_dict(checkpoint["module"], strict=strict)
+
+
+def _on_host(state: dict[str, Any]) -> dict[str, Any]:
+    """Copies that belong to no flat buffer. Tied weights still share one."""
+    copies: dict[object, Tensor] = {}
+    for name, value in state.items():
+        if isinstance(value, Tensor) and value.layout == torch.strided:
+            place = value.data_ptr(), value.shape, value.stride(), value.dtype
+            if place not in copies:
+                copies[place] = value.to("cpu", copy=True)
+            state[name] = copies[place]
+    return state
+
+
+def _write_state_dict(state: dict[str, Any], path: Path) -> None:
+    with disk.explained("save to", path.parent):
+        disk.make_folder(path.parent)
+    with disk.replacing(path) as partial:
+        if path.suffix == ".safetensors":
+            write_tensors(partial, state)
+        else:
+            disk.save_pickle(state, partial)

@@ -1,0 +1,246 @@
+"""Lists an engine's state as pieces, each with one rank to write it, and hands them to the writer."""
+
+import dataclasses
+import json
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+from truezero import torch_private
+from truezero.checkpoint import codec, folder, live, writer
+from truezero.checkpoint.contents import (
+    BUFFER,
+    GRADIENT,
+    WEIGHT,
+    GroupRecord,
+    OptimizerRecord,
+    Piece,
+    RunRecord,
+    StateRecord,
+    TensorInfo,
+    optimizer_key,
+    rank_key,
+)
+from truezero.checkpoint.reader import CLIENT_STATE, RANDOM_STATE, RUN
+from truezero.checkpoint.tensor_file import host_chunks
+from truezero.checkpoint.together import gathered, together
+from truezero.errors import CheckpointError
+from truezero.log import warn
+from truezero.sharding.places import Filed, fetch
+from truezero.sharding.registry import Slot
+from truezero.transport.world import get_world
+
+_DOING = "saving a checkpoint"
+_SMALLEST_SPLIT = 1 << 18  # elements; one replica writes a smaller piece alone
+
+
+def save(
+    engine: live.Engine, root: Any, tag: Any, client_state: Any, *, save_latest: bool, exclude_frozen: bool
+) -> None:
+    model = engine._sharded
+    settings = model.settings.checkpoint
+    tags = live.settle(model, _DOING, f"global_step{model.window.steps}" if tag is None else str(tag), gradients=True)
+    writer.finish_background_save()
+    inventory = live.Inventory(model)
+    with torch_private.unobserved():
+        destination = together(
+            _DOING,
+            lambda: writer.Destination(
+                folder.checked_root(root), _agreed(tags, settings.tag_validation), save_latest, settings.keep_last
+            ),
+        )
+        snapshot = _Snapshot(engine, inventory, exclude_frozen)
+        pieces = snapshot.pieces(client_state)
+        writer.write(destination, pieces, snapshot.ties, background=settings.async_save)
+
+
+def _agreed(tags: list[str], validation: str) -> str:
+    if other := next((rank for rank, tag in enumerate(tags) if tag != tags[0]), None):
+        problem = f"Rank 0 saves under the tag {tags[0]!r}, but rank {other} under {tags[other]!r}."
+        if validation == "fail":
+            raise CheckpointError(f"{problem} Give all ranks the same tag.")
+        if validation == "warn":
+            warn(f"{problem} All use rank 0's.")
+    return folder.checked_tag(tags[0])
+
+
+class _Snapshot:
+    def __init__(self, engine: live.Engine, inventory: live.Inventory, exclude_frozen: bool) -> None:
+        self.engine, self.inventory, self.world = engine, inventory, engine._sharded.world
+        self.frozen = [entry for entry in inventory.weights if not entry.tensor.requires_grad]
+        self.excluded = [entry for entry in inventory.weights if exclude_frozen and not entry.tensor.requires_grad]
+        self.weights = [entry for entry in inventory.weights if not exclude_frozen or entry.tensor.requires_grad]
+        self.scales = [] if exclude_frozen else inventory.scales
+        self.ties = {alias: entry.name for entry in self.weights + inventory.buffers for alias in entry.names[1:]}
+        self.names = {entry.slot: entry.name for entry in inventory.weights if entry.slot}
+        self._per_rank: dict[str, Tensor] = {}
+        self._pieces: list[Piece] = []
+
+    def pieces(self, client_state: Any) -> list[Piece]:
+        """Communicates. Each rank's errors reach all."""
+        reports = gathered(_DOING, lambda: self._list_own(client_state))
+        together(_DOING, lambda: self._list_rest(reports))
+        return self._pieces
+
+    def _list_own(self, client_state: Any) -> tuple[dict[str, str], bytes | None]:
+        """Returns digests of what may differ between ranks, and this rank's part of the optimizer's record."""
+        if not isinstance(client_state, Mapping):
+            raise CheckpointError(f"client_state is a {type(client_state).__name__}. Pass a dict.")
+        for entry in self.weights:
+            self._pieces += self._weight_pieces(entry)
+        random_state = _encoded(live.random_state(self.world.device), "the random state")
+        self._pieces.append(Piece.whole(rank_key(self.world.rank, RANDOM_STATE), random_state))
+        self._per_rank = {BUFFER + entry.name: _dense(entry) for entry in self.inventory.buffers + self.scales}
+        self._per_rank[CLIENT_STATE] = _encoded(dict(client_state), "client_state")
+        states = self._list_optimizer_state()
+        digests = {key: _digest(tensor) for key, tensor in self._per_rank.items()}
+        return digests, codec.encode(states, "the optimizer's state") if states else None
+
+    def _list_rest(self, reports: list[tuple[dict[str, str], bytes | None]]) -> None:
+        rank, first, mine = self.world.rank, reports[0][0], reports[self.world.rank][0]
+        for key, tensor in self._per_rank.items():
+            if rank == 0:
+                self._pieces.append(Piece.whole(key, tensor))
+            elif mine[key] != first.get(key):
+                self._pieces.append(Piece.whole(rank_key(rank, key), tensor))
+        if rank == 0:
+            parts = [codec.decode(states, "the optimizer's state") for _, states in reports if states]
+            run = self._run_record({name: StateRecord(**state) for part in parts for name, state in part.items()})
+            self._pieces.append(Piece.whole(RUN, _encoded(_fields(run), "run")))
+
+    def _weight_pieces(self, entry: live.Entry) -> Iterator[Piece]:
+        if (slot := entry.slot) is None:
+            yield _shared_out(Piece.whole(WEIGHT + entry.name, _dense(entry)), shards=1)
+            return
+        yield _cut_like(slot, WEIGHT + entry.name, slot.flat.master.dtype, slot.local_weight)
+        if (gradient := slot.flat.gradient) and gradient.has(slot):
+            yield _cut_like(slot, GRADIENT + entry.name, gradient.dtype, partial(gradient.piece, slot))
+
+    def _list_optimizer_state(self) -> dict[str, dict[str, Any]]:
+        optimizer, records = self.engine._optimizer, {}
+        for slot in optimizer.members():
+            share, name = optimizer.updater.share_of(slot), self.names[slot]
+            state = optimizer.updater.state_of(slot)
+            if share is None or not state:
+                continue
+            bulky = {key: value for key, value in state.items() if _is_bulky(value)}
+            for key, kept in bulky.items():
+                if optimizer.updater.whole_tensors:
+                    info = TensorInfo(tuple(kept.shape), kept.dtype)
+                    piece = Piece(optimizer_key(name, key), info, 0, info.numel, partial(fetch, kept))
+                    self._pieces.append(_shared_out(piece, slot.flat.group.size))
+                else:
+                    self._pieces.append(_cut_like(slot, optimizer_key(name, key), kept.dtype, partial(fetch, kept)))
+            if share.start == 0 and self.world.rank < slot.flat.group.size:
+                records[name] = {"values": {k: v for k, v in state.items() if k not in bulky}, "tensors": list(bulky)}
+        return records
+
+    def _run_record(self, states: dict[str, StateRecord]) -> RunRecord:
+        engine, model, optimizer = self.engine, self.engine._sharded, self.engine._optimizer
+        scheduler, loader = engine.lr_scheduler, engine.training_dataloader
+        if scheduler is not None and not hasattr(scheduler, "state_dict"):
+            raise CheckpointError(f"{type(scheduler).__name__} needs state_dict and load_state_dict to be saved.")
+        return RunRecord(
+            stage=model.settings.zero.stage,
+            global_steps=int(model.window.steps),
+            global_samples=int(engine.global_samples),
+            skipped_steps=optimizer.skipped_steps,
+            micro_steps=int(model.window.micro_steps),
+            accumulation=model.window.length,
+            gradient_divisor=float(self.world.size * model.window.loss_scale),
+            frozen=[entry.name for entry in self.frozen],
+            excluded=[name for entry in self.excluded for name in entry.names],
+            extra_state=self.inventory.extra_state,
+            model_config_json=_model_config(model.module),
+            optimizer=self._optimizer_record(states),
+            scheduler_kind=None if scheduler is None else type(scheduler).__name__,
+            scheduler=None if scheduler is None else live.without_functions(scheduler.state_dict()),
+            loss_scale=optimizer.loss_scaler.state_dict(),
+            loader=loader.state_dict() if loader is not None and hasattr(loader, "state_dict") else None,
+        )
+
+    def _optimizer_record(self, states: dict[str, StateRecord]) -> OptimizerRecord | None:
+        optimizer = self.engine._optimizer
+        if optimizer.optimizer is None:
+            return None
+        groups = []
+        for group in optimizer.param_groups:
+            settings = {key: value for key, value in group.items() if key not in live.LOCAL_SETTINGS}
+            groups.append(GroupRecord(parameters=[], settings=live.without_functions(settings)))
+        for slot, index in optimizer.members().items():
+            groups[index].parameters.append(self.names[slot])
+        own = {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)}
+        return OptimizerRecord(kind=live.optimizer_kind(optimizer.optimizer), groups=groups, state=states, own=own)
+
+
+def _cut_like(slot: Slot, key: str, dtype: torch.dtype, values: Callable[[], Tensor]) -> Piece:
+    span = slot.piece.in_tensor
+    piece = Piece(key, TensorInfo(tuple(slot.shape), dtype), span.start, span.stop, values)
+    return _shared_out(piece, slot.flat.group.size)
+
+
+def _shared_out(piece: Piece, shards: int) -> Piece:
+    """This rank's part of a piece that every `shards`-th rank holds alike, so that all write and none repeats."""
+    world = get_world()
+    replica, replicas, numel = world.rank // shards, world.size // shards, piece.stop - piece.start
+    if replicas == 1:
+        return piece
+    if numel >= _SMALLEST_SPLIT:
+        low, high = numel * replica // replicas, numel * (replica + 1) // replicas
+    else:
+        low, high = 0, numel if zlib.crc32(piece.key.encode()) % replicas == replica else 0
+    return dataclasses.replace(
+        piece, start=piece.start + low, stop=piece.start + high, fetch=lambda: piece.fetch().reshape(-1)[low:high]
+    )
+
+
+def _is_bulky(value: Any) -> bool:
+    return isinstance(value, Filed) or (isinstance(value, Tensor) and value.ndim > 0)
+
+
+def _dense(entry: live.Entry) -> Tensor:
+    if entry.tensor.is_meta:
+        raise CheckpointError(f"{entry.name} is on the meta device and has no values to save.")
+    return entry.tensor.data if entry.tensor.layout == torch.strided else entry.tensor.to_dense()
+
+
+def _encoded(value: Any, name: str) -> Tensor:
+    return codec.bytes_tensor(codec.encode(value, name))
+
+
+def _fields(value: Any) -> Any:
+    """A record as nested dicts. pydantic's own dump would also rebuild the users' values inside it."""
+    if isinstance(value, RunRecord | GroupRecord | StateRecord):
+        return {name: _fields(item) if name == "optimizer" else item for name, item in value}
+    if isinstance(value, OptimizerRecord):
+        state = {name: _fields(record) for name, record in value.state.items()}
+        return dict(value) | {"groups": [_fields(group) for group in value.groups], "state": state}
+    return value
+
+
+def _digest(tensor: Tensor) -> str:
+    digest = xxhash.xxh3_128(f"{tensor.shape} {tensor.dtype}".encode())
+    for chunk in host_chunks(tensor, 1 << 24):
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _model_config(module: Any) -> str | None:
+    """A transformers model's config, for `export`. Under an adapter the weights' names no longer match it."""
+    config = getattr(module, "config", None)
+    if (
+        not hasattr(module, "from_pretrained")
+        or hasattr(module, "peft_config")
+        or not hasattr(config, "to_json_string")
+    ):
+        return None
+    try:
+        entries = json.loads(config.to_json_string())  # type: ignore[union-attr]
+    except (TypeError, ValueError):  # the script has put an object in it; that must not cost the checkpoint
+        return None
+    return json.dumps(entries | {"architectures": [type(getattr(module, "_orig_mod", module)).__name__]})
