@@ -11,6 +11,7 @@ import torch
 import torch.utils.checkpoint
 
 from truezero.config import load_settings
+from truezero.torch_private import current_saved_hooks, unobserved
 
 __all__ = ["checkpoint", "configure", "is_configured", "non_reentrant_checkpoint", "reset"]
 
@@ -21,9 +22,29 @@ _inputs_on_cpu = False
 def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call `function`, keeping only its arguments for backward, which calls it again."""
     if _inputs_on_cpu and not torch.compiler.is_compiling():
-        with torch.autograd.graph.save_on_cpu(pin_memory=torch.cuda.is_available()):
+        with _saving_on_host():
             return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False, **kwargs)
     return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False, **kwargs)
+
+
+def _saving_on_host() -> torch.autograd.graph.saved_tensors_hooks:
+    """Unlike torch's `save_on_cpu`, this hands on to the outer hooks, which gather a unit for backward."""
+    outer_pack, outer_unpack = current_saved_hooks() or (torch.Tensor.detach, torch.Tensor.detach)
+
+    def pack(tensor: torch.Tensor) -> tuple[Any, torch.device | None]:
+        if type(tensor) is not torch.Tensor or tensor.layout != torch.strided:
+            return outer_pack(tensor), None
+        with unobserved():
+            # Queued like any kernel, so that neither this copy nor the one back makes the host wait.
+            saved = torch.empty_like(tensor, device="cpu", pin_memory=not tensor.is_cpu)
+            saved.copy_(tensor, non_blocking=True)
+        return outer_pack(saved), tensor.device
+
+    def unpack(packed: tuple[Any, torch.device | None]) -> torch.Tensor:
+        saved, device = outer_unpack(packed[0]), packed[1]
+        return saved if device is None else saved.to(device, non_blocking=True)
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
 
 def non_reentrant_checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -68,6 +68,7 @@ MODULES: dict[str, Exports] = {
     "runtime.lr_schedules": {"truezero.optim.schedules": ALL},
     "runtime.utils": {"truezero.compat.utilities": ("see_memory_usage",)},
     "runtime.zero": _ZERO,
+    "runtime.zero.offload_config": {"truezero.offload_states": ALL},
     "runtime.zero.partition_parameters": {
         "truezero.zero": ALL,
         "truezero.compat.accelerator": ("get_accelerator",),

@@ -40,6 +40,7 @@ class ShardedOptimizer(Optimizer):
         self._updater = None if optimizer is None else updater_for(optimizer)
         if optimizer is not None:
             self.updater.adopt_state(self.members())
+            model.placement.reserve(self.updater.room_for_state(self.members()))
             guard = optimizer.register_step_pre_hook(_refuse_direct_step)
             model.on_close(guard.remove)
             _living.add(self)
@@ -118,6 +119,7 @@ class ShardedOptimizer(Optimizer):
     def _step(self) -> None:
         model, gradients = self.model, self.model.gradients
         self._check_edits_agree(model.synchronize("taking an optimizer step", gradients.edits(), gradients=True))
+        model.placement.check_room()
         with torch_private.unobserved():
             members = self.members()
             used = gradients.keep_only(members)

@@ -7,7 +7,7 @@ Between updates, the optimizer's groups and state name the model's own parameter
 import inspect
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,9 +15,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from truezero.errors import UsageError
+from truezero.optim.lamb import Lamb
 from truezero.optim.lion import Lion
+from truezero.optim.muon import Muon
 from truezero.sharding.gradients import FlatGradient
-from truezero.sharding.places import Filed, copy_to, fetch, move_to, prefetch
+from truezero.sharding.places import Filed, Place, copy_to, fetch, move_to, prefetch
 from truezero.sharding.registry import Slot, slot_of
 from truezero.sharding.store import assemble, by_flat, rewrite, scatter
 from truezero.transport.world import get_world
@@ -27,6 +29,8 @@ _ELEMENT_WISE: tuple[type[Optimizer], ...] = (
     *(torch.optim.ASGD, torch.optim.NAdam, torch.optim.RAdam, torch.optim.RMSprop, torch.optim.Rprop),
     *(torch.optim.SGD, Lion),
 )
+# These need whole tensors, but treat each alone.
+_TENSOR_WISE: tuple[type[Optimizer], ...] = (Lamb, Muon, torch.optim.Adafactor, torch.optim.Muon)
 # State of those optimizers that is one number for the whole parameter, which matters where that is a scalar too.
 COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
 # For each optimizer that has been sharded, the part of each parameter that its state covers.
@@ -38,6 +42,19 @@ Members = Mapping[Slot, int]
 def _steps_like(optimizer: Optimizer, kinds: Iterable[type[Optimizer]]) -> bool:
     """A subclass counts as long as it does not override `step`."""
     return any(inspect.unwrap(type(optimizer).step) is inspect.unwrap(kind.step) for kind in kinds)
+
+
+def state_copies(optimizer: Optimizer, group: Mapping[str, Any]) -> int:
+    """How many tensors of a parameter's size the optimizer keeps for one in `group`. 0 for an unknown optimizer."""
+    kind = next((kind for kind in _ELEMENT_WISE + _TENSOR_WISE if _steps_like(optimizer, [kind])), None)
+    if kind is None:
+        return 0
+    sample = torch.ones(2, 3, dtype=torch.float32, device="cpu")
+    sample.grad = torch.ones_like(sample)
+    on_host = {"params": [sample], "lr": 0.0, "fused": None, "foreach": None, "capturable": False}
+    trial = kind([{key: value for key, value in group.items() if key != "param_names"} | on_host])  # type: ignore[call-arg]
+    trial.step()
+    return sum(isinstance(value, Tensor) and value.shape == sample.shape for value in trial.state[sample].values())
 
 
 def _gradient_of(slot: Slot) -> FlatGradient:
@@ -63,9 +80,9 @@ class Updater:
         """This rank's state. Tensors in it may be offloaded: `fetch` them."""
         return self.optimizer.state.get(slot.param, {})  # type: ignore[arg-type]
 
-    def set_state(self, slot: Slot, state: Mapping[str, Any]) -> None:
-        """Keep this rank's state where the master is. Counters stay as they are."""
-        param, place = slot.param, _gradient_of(slot).place
+    def set_state(self, slot: Slot, state: Mapping[str, Any], place: Place | None = None) -> None:
+        """Keep this rank's state in `place`, by default where the master is. Counters stay as they are."""
+        param, place = slot.param, place or _gradient_of(slot).place
         assert param is not None
         self.optimizer.state.pop(param, None)
         if state:
@@ -89,6 +106,14 @@ class Updater:
                 state = self.state_of(slot).items() if share else ()
                 self.set_state(slot, {name: self._own_part(slot, name, value) for name, value in state})
         _covered[self.optimizer] = {id(slot.param): share for slot, share in shares.items()}
+
+    def room_for_state(self, members: Members) -> Iterator[tuple[Place, int]]:
+        """The place and the bytes of each tensor that the first update will add."""
+        copies = [state_copies(self.optimizer, group) for group in self.optimizer.param_groups]
+        for slot, group in members.items():
+            gradient, share = _gradient_of(slot), self.share_of(slot)
+            if share and slot.flat.trainable and not self.state_of(slot):
+                yield from [(gradient.place, (share.stop - share.start) * gradient.dtype.itemsize)] * copies[group]
 
     def forget_state(self) -> None:
         self.optimizer.state.clear()
@@ -126,11 +151,19 @@ class Updater:
                 group.update(entries)
         state.update({key: value for key, value in results.items() if not isinstance(key, Tensor)})
         for slot, stand_in in stand_ins.items():
-            kept, new = self.state_of(slot), results[stand_in]
-            # A mapping of a file was changed in place, and so is in that file already.
-            in_place = {name for name in new if new[name] is lent[slot].get(name) and isinstance(kept.get(name), Filed)}
-            on_host = stand_in.is_cpu
-            self.set_state(slot, {name: kept[name] if name in in_place and on_host else new[name] for name in new})
+            kept, given, new = self.state_of(slot), lent[slot], results[stand_in]
+            self.set_state(slot, {name: _written_back(kept.get(name), given.get(name), new[name]) for name in new})
+
+
+def _written_back(kept: Any, lent: Any, new: Any) -> Any:
+    """Offloaded state keeps its room, so that a step claims no more disk and locks no more memory."""
+    if kept is new or not (_is_bulky(kept) and _is_bulky(new)) or (kept.shape, kept.dtype) != (new.shape, new.dtype):
+        return new
+    if isinstance(kept, Tensor) and (kept.device == new.device or not kept.is_cpu):
+        return new
+    if new is not lent or not new.is_cpu:  # Otherwise a mapping of the file was changed in place.
+        fetch(kept).copy_(new)
+    return kept
 
 
 def _is_bulky(value: Any) -> bool:
@@ -207,11 +240,18 @@ class WholeUpdater(Updater):
         return slice(0, slot.shape.numel()) if self.holder_of(slot) == slot.flat.group.index else None
 
     def update(self, members: Members, divisor: float) -> None:
+        flats = by_flat(members)
+        offloaded = any(flat.master_place != flat.placement.on_device for flat in flats)
+        # Where that changes nothing, offloaded state passes through the device one flat at a time.
+        for slots in flats.values() if offloaded and _steps_like(self.optimizer, _TENSOR_WISE) else [members]:
+            self._update_at_once({slot: members[slot] for slot in slots}, divisor)
+
+    def _update_at_once(self, members: Members, divisor: float) -> None:
         stand_ins: dict[Slot, Tensor] = {}
-        for flat, slots in by_flat(members).items():
+        for slots in by_flat(members).values():
             gradient = _gradient_of(slots[0])
             for slot in slots:
-                weight = assemble(slot, fetch(flat.master)[slot.piece.in_shard], on=self.holder_of(slot))
+                weight = assemble(slot, slot.local_weight(), on=self.holder_of(slot))
                 total = assemble(slot, gradient.piece(slot), on=self.holder_of(slot))
                 if weight is not None and total is not None:
                     stand_ins[slot] = stand_in = nn.Parameter(weight)

@@ -8,6 +8,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import torch
+
 from truezero import torch_private
 from truezero.transport.agreement import Stance
 from truezero.transport.world import get_world
@@ -66,7 +68,9 @@ class _Tracker:
         self._begin(scaling)
         self._at_end[at_end] = None
         try:
-            yield
+            # Autograd would run the hooks of an accelerator's nodes and of the host's on two threads at once.
+            with torch.autograd.set_multithreading_enabled(False):
+                yield
         except BaseException as error:
             self._end(error)
             raise

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from truezero import torch_private
 from truezero.sharding.fingerprint import Fingerprint
+from truezero.sharding.halves import Halves
 from truezero.sharding.hidden import hide, point_at
 from truezero.sharding.layout import Layout
 from truezero.sharding.placement import Placement
@@ -79,7 +80,7 @@ class Flat:
         gatherer: Gatherer | None,
         region: Region | None = None,
     ) -> None:
-        """`values` is the whole buffer in the master's dtype, alike on all ranks. `region` is shared memory for it."""
+        """`values` is in the master's dtype: this rank's shard, or if resident the whole, which `region` may hold."""
         self.name = name
         self.dtype, self.placement, self.group = dtype, placement, placement.shards
         self.device = placement.world.device
@@ -110,13 +111,20 @@ class Flat:
             self.copy = Copy(self.region.private if self.region else values.to(self.dtype), self.version, exact=True)
             if self.region:
                 self.region.shared[self._own].copy_(values[self._own])
-        self.master: Kept = (
-            self._own_part() if self.master_is_in_copy else copy_to(self.master_place, values[self._own])
-        )
+        self.master = self._keep_master(values[self._own])
         if self.gatherer:
             self.hide()
         else:
             self.show()
+
+    def _keep_master(self, shard: Tensor) -> Kept:
+        if self.master_is_in_copy:
+            return self._own_part()
+        # Shared weights are safe from a script's writes. Stage 3 asks for the least memory, so it pays the passes.
+        in_halves = self.region and self.placement.partitioned and self.master_place.holds(shard)
+        if in_halves and (self.dtype, shard.dtype) == (torch.bfloat16, torch.float32):
+            return Halves(self._own_part(), shard)
+        return copy_to(self.master_place, shard)
 
     def _own_part(self) -> Tensor:
         assert self.copy is not None
@@ -139,8 +147,13 @@ class Flat:
         self.hide()
 
     def move_master(self, place: Place) -> None:
-        if not self.master_is_in_copy:
-            self.master, self.master_place = move_to(place, self.master), place
+        """`master_place` stays its home."""
+        if not (self.master_is_in_copy or self.region or place.holds(self.master)):
+            self.master, self.rounded = move_to(place, self.master), None
+
+    def drop_caches(self) -> None:
+        """Free all that the next gather can make again. All ranks do this together, once edits are settled."""
+        self.rounded = self.secondary = None
 
     def free_if_vacant(self) -> None:
         if hasattr(self, "master") and all(slot.param is None for slot in self.slots):
@@ -199,6 +212,14 @@ class Flat:
                     copy.views.append(view.set_(storage[span.start * size : span.stop * size], 0, slot.shape))
         return copy.views
 
+    def as_quantized(self, index: int) -> Tensor:
+        """What a quantised gather gives for a slot, worked out from the exact copy that is shown."""
+        assert self.shown is not None
+        span = self.layout.span(index)
+        blocks = self.shown.buffer[span.start : span.stop + -span.stop % quantize.BLOCK]
+        values = quantize.from_int8(quantize.to_int8(blocks)).to(self.dtype)
+        return values[: span.stop - span.start].view(self.slots[index].shape)
+
     # Making copies. All ranks do this together.
 
     def gather(self, exact: bool, into: Copy | None = None) -> Copy:
@@ -216,13 +237,15 @@ class Flat:
             self.secondary = Cached(share, self.version, copy.transfer)
         return copy
 
-    def refresh_resident_copy(self) -> None:
+    def refresh_resident_copy(self, master: Tensor) -> None:
         assert self.copy is not None
         self.copy.version = self.version
         if not self.region:
             self.copy.transfer = Transfer(self._from_masters(self.copy.buffer))
+        elif isinstance(self.master, Halves):
+            self.master.write(master)
         elif not self.master_is_in_copy:
-            self._own_part().copy_(fetch(self.master))
+            self._own_part().copy_(master)
 
     def weights_shard(self) -> Kept:
         """What a gather starts from. A master on the device is cast on the way, so that no 16-bit shard is held."""
@@ -233,13 +256,18 @@ class Flat:
         if self.rounded is None:
             self.rounded = Cached(place.empty(self.master.shape, self.dtype), version=-1)
         if self.rounded.version != self.version:
-            fetch(self.rounded.values).copy_(fetch(self.master))
+            fetch(self.rounded.values).copy_(fetch(self.master), non_blocking=True)
             self.rounded.version = self.version
         return self.rounded.values
 
+    def upload_ahead(self) -> None:
+        """After an update on the host: the new weights travel while the host updates the next flat."""
+        if self.rounded and self.placement.weights_place.device != self.master_place.device:
+            self.weights_shard()
+
     def _from_masters(self, buffer: Tensor) -> Iterator[None]:
         shard = fetch(self.weights_shard())
-        with beside_compute(self.device, enabled=shard.device != self.device) as upload:
+        with beside_compute(self.device, "upload", enabled=shard.device != self.device) as upload:
             if not self.master_is_in_copy:
                 buffer[self._own].copy_(shard, non_blocking=True)
             wait = self.group.all_gather(buffer)
@@ -264,7 +292,7 @@ class Flat:
         node = self.placement.node
         assert node is not None
         yield from self._from_masters(buffer) if exact else self._from_quantized_masters(buffer)
-        fetch(share).copy_(buffer.view(node.size, -1)[node.index])
+        fetch(share).copy_(buffer.view(node.size, -1)[node.index], non_blocking=True)
 
     def _from_node(self, buffer: Tensor, secondary: Cached) -> Iterator[None]:
         node = self.placement.node

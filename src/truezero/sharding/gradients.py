@@ -20,16 +20,19 @@ from truezero.errors import UsageError
 from truezero.sharding.backward import tracker
 from truezero.sharding.flat import Flat, traced
 from truezero.sharding.hidden import raw_grad
-from truezero.sharding.places import Kept, Memory, Place, beside_compute, fetch
+from truezero.sharding.layout import ALIGNMENT
+from truezero.sharding.places import Kept, Place, beside_compute, fetch, move_to, staging
 from truezero.sharding.registry import Slot
 from truezero.sharding.window import Window
 from truezero.transport.agreement import Verb, serves
 from truezero.transport.group import Group, Transfer
-from truezero.transport.reduce import Contribution, Reducer
+from truezero.transport.reduce import Contribution, Reducer, ReplicaSum
 from truezero.transport.world import get_world
 
 # On CPU, sums go through pieces of this many elements, which stay in the cache from one term to the next.
 _CPU_CHUNK = 1 << 17
+# cuBLAS counts elements in 32 bits.
+_DEVICE_CHUNK = 1 << 30
 # A flat that lacks some gradients is reduced as it is once backward has moved this many flats on.
 _MOST_INCOMPLETE = 4
 
@@ -41,6 +44,7 @@ class Reduction:
     reducer: Reducer
     # The ranks that own the same shard, and so need the same total.
     replicas: Group
+    replica_sum: ReplicaSum
     window: Window
     # Elements to collect before asking for a reduction.
     bucket: int
@@ -118,6 +122,9 @@ class FlatGradient:
             self.total = self.place.empty((self.flat.layout.shard_numel,), self.dtype)
             fetch(self.total).zero_()
         self.piece(slot)[:] = values
+        # Under qgZ a non-finite value takes its whole block along, with the padding after the tensor.
+        stop = slot.piece.in_shard.stop
+        fetch(self.total)[stop : stop + -stop % ALIGNMENT].zero_()
         self.present.add(slot.index)
         self._squares = None
         self.edits += 1
@@ -140,7 +147,7 @@ class FlatGradient:
         """The sum of the squares of this rank's shard, in float64."""
         if self._squares is None:
             assert self.total is not None
-            self._squares = torch.stack([_squares(part) for part in _chunks(fetch(self.total))]).double().sum()
+            self._squares = _sum_of_squares(fetch(self.total))
         return self._squares
 
     def request(self) -> tuple[int, bool]:
@@ -175,29 +182,31 @@ class FlatGradient:
             return
         increment = mine.empty(shape[0], self.dtype)
         yield from reduction.reducer(mine, _Sum(lambda: (increment, True)).add)
-        del mine
+        mine.parts.clear()
         if reduction.replicas.size > 1:
-            wait = reduction.replicas.all_reduce(increment)
-            yield
-            wait()
-        arrived = increment
-        if self.place.device != increment.device:
-            arrived = fetch(Memory(self.place.device, pinned=True).empty(shape, self.dtype))
-            with beside_compute(increment.device) as download:
+            yield from reduction.replica_sum(increment, mine.seed)
+        arrived, arrived_in, squares = increment, self.flat.placement.on_device, None
+        if self.place.device != self.flat.device:
+            squares = _sum_of_squares(increment) if self.total is None else None  # Saves the host a pass.
+            arrived_in = staging(self.flat.device)
+            arrived = fetch(arrived_in.empty(shape, self.dtype))
+            with beside_compute(self.flat.device, "download") as download:
                 arrived.copy_(increment, non_blocking=True)
             yield
             download.wait_on_host()
-        if self.total is None and self.place.holds(arrived):
+        self._squares = squares if self.total is None else None
+        if self.total is None and self.place == arrived_in:
             self.total = arrived
         else:
             _Sum(self._claim_total).add(0, [arrived])
-        self._squares = None
 
     def _claim_total(self) -> tuple[Tensor, bool]:
         """The total, and whether it is new and so holds nothing yet. It is allocated only when gradients arrive."""
         fresh = self.total is None
         if self.total is None:
             self.total = self.place.empty((self.flat.layout.shard_numel,), self.dtype)
+        elif self.place.device == self.flat.device:
+            self.total = move_to(self.place, self.total)  # `offload_states` may have taken it away.
         return fetch(self.total), fresh
 
 
@@ -217,11 +226,13 @@ class _Sum:
 
 
 def _chunks(values: Tensor) -> Sequence[Tensor]:
-    return values.split(_CPU_CHUNK) if values.is_cpu and values.numel() > _CPU_CHUNK else (values,)
+    size = _CPU_CHUNK * torch.get_num_threads() if values.is_cpu else _DEVICE_CHUNK
+    return values.split(size) if values.numel() > size else (values,)
 
 
-def _squares(values: Tensor) -> Tensor:
-    return torch.vdot(values, values).real
+def _sum_of_squares(values: Tensor) -> Tensor:
+    sums = [torch.vdot(part, part).real for part in _chunks(values)]
+    return sums[0].double() if len(sums) == 1 else torch.stack(sums).double().sum()
 
 
 @serves(Verb.REDUCE)

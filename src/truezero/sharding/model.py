@@ -18,6 +18,7 @@ from truezero.sharding.flat import Flat
 from truezero.sharding.gatherer import Gatherer, Limits
 from truezero.sharding.gradients import Gradients, Reduction
 from truezero.sharding.hidden import point_at, raw_grad
+from truezero.sharding.holdings import Home, holdings, master_homes
 from truezero.sharding.inspection import check_model
 from truezero.sharding.layout import Layout
 from truezero.sharding.placement import place
@@ -43,6 +44,7 @@ class ShardedModel:
         self.placement = place(settings, world)
         self.units = plan_units(module, settings)
         plans = self._take_over(plan_flats(module, self.units, settings))
+        master_places = self._claim_places(plans, trains)
         segment, largest_shard = self._open_shared_memory(plans)
         self.shares_memory = segment is not None
         zero = settings.zero
@@ -59,7 +61,7 @@ class ShardedModel:
                 master_place,
                 segment,
             )
-            for plan, master_place in zip(plans, self._master_places(plans, trains), strict=True)
+            for plan, master_place in zip(plans, master_places, strict=True)
         ]
         self.slots = {slot.name: slot for flat in self.flats for slot in flat.slots}
         self._known = {id(param): param for param in module.parameters()}
@@ -153,15 +155,20 @@ class ShardedModel:
         nbytes = sum(map(shared.padded, weights)) + reduce.ThroughSharedMemory.bytes_needed(world.size, largest_shard)
         return shared.open_segment(world, nbytes), largest_shard
 
-    def _master_places(self, plans: list[FlatPlan], trains: bool) -> Iterator[Place]:
-        placement = self.placement
-        to_offload = self.settings.zero.offload_optimizer.ratio * sum(plan.numel for plan in plans if plan.trainable)
-        for plan in plans:
-            if plan.trainable and trains:
-                yield placement.optimizer_place if to_offload > 0 else placement.on_device
-                to_offload -= plan.numel
-            else:
-                yield placement.on_device if plan.resident else placement.weights_place
+    def _claim_places(self, plans: list[FlatPlan], trains: bool) -> list[Place]:
+        """Where each master goes. Disk room is claimed now, so that a lack of it shows before any weight has moved."""
+        placement, homes = self.placement, master_homes(plans, self.settings, trains)
+        places = {
+            Home.DEVICE: placement.on_device,
+            Home.OFFLOAD_PARAM: placement.weights_place,
+            Home.OFFLOAD_OPTIMIZER: placement.optimizer_place,
+        }
+        placement.reserve(
+            (places[holding.home], holding.nbytes)
+            for plan, home in zip(plans, homes, strict=True)
+            for holding in holdings(plan, home, self.settings, placement.shards.size, trains)
+        )
+        return [places[home] for home in homes]
 
     def _share_buffers(self) -> None:
         moved: dict[Tensor, Tensor] = {}
@@ -184,15 +191,19 @@ class ShardedModel:
         if segment:
             reducer = reduce.ThroughSharedMemory(group, segment, largest_shard)
         elif settings.zero.quantized_gradients and shards > 1:
-            node = world.node_size if shards % world.node_size == 0 else shards
-            reducer = reduce.Quantized(world.group("reduce", node), world.group("reduce", shards // node, node))
+            reducer = self._in_two_hops(shards)
         else:
             reducer = (
                 reduce.AllToAll(group) if group.is_gloo else reduce.ReduceScatter(group, settings.communication_dtype)
             )
+        replicas = world.group("reduce", world.size // shards, shards)
+        replica_sum: reduce.ReplicaSum = reduce.AllReduce(replicas)
+        if settings.zero.quantized_gradients:
+            replica_sum = reduce.QuantizedAllReduce(replicas, self._in_two_hops(replicas.size, stride=shards))
         return Reduction(
             reducer,
-            world.group("reduce", world.size // shards, shards),
+            replicas,
+            replica_sum,
             self.window,
             bucket=min(settings.zero.reduce_bucket_size, _LARGEST_BUCKET),
             once_per_step=settings.zero.stage < 2,
@@ -200,6 +211,12 @@ class ShardedModel:
             wire_dtype=settings.communication_dtype,
             rides_with_gathers=any(flat.gatherer for flat in self.flats),
         )
+
+    def _in_two_hops(self, size: int, stride: int = 1) -> reduce.Quantized:
+        """qgZ over `size` ranks that lie `stride` apart."""
+        world, on_node = self.world, max(self.world.node_size // stride, 1)
+        near = size if size % on_node else on_node
+        return reduce.Quantized(world.group("reduce", near, stride), world.group("reduce", size // near, near * stride))
 
     def _attach_units(self) -> None:
         """Only units that have something to gather are hooked. Without any, the model runs as it is."""

@@ -1,10 +1,14 @@
 """Turns settings into placements: what is sharded over which group, and kept where. A stage is nothing more."""
 
+import ctypes
+import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from truezero import log
 from truezero.config import Settings
 from truezero.errors import ConfigError
 from truezero.sharding.places import Disk, Memory, Place
@@ -33,6 +37,25 @@ class Placement:
     def on_device(self) -> Memory:
         return Memory(self.world.device)
 
+    @property
+    def disks(self) -> list[Disk]:
+        return [place for place in (self.weights_place, self.optimizer_place) if isinstance(place, Disk)]
+
+    def reserve(self, wanted: Iterable[tuple[Place, int]]) -> None:
+        """Claim disk room for tensors, each given by its place and its bytes. All ranks call this."""
+        if self.disks:
+            wanted = list(wanted)
+            with self.world.failing_together("claiming room in the offload folders"):
+                for disk in self.disks:
+                    disk.reserve([nbytes for place, nbytes in wanted if place is disk])
+
+    def check_room(self) -> None:
+        """Raise on all ranks if any has found its disk full since the last call."""
+        if self.disks:
+            with self.world.failing_together("checking the offload folders"):
+                for disk in self.disks:
+                    disk.check_room()
+
 
 def shard_count(settings: Settings, ranks: int) -> int:
     zero = settings.zero
@@ -52,6 +75,8 @@ def place(settings: Settings, world: World) -> Placement:
     with world.failing_together("opening the offload folders"):
         weights_place = offload_place(zero.offload_param if partitioned else None, world.device)
         optimizer_place = offload_place(zero.offload_optimizer, world.device)
+    if optimizer_place.device != world.device:
+        _use_host_cores(world.node_size)
     return Placement(
         world,
         world.group("gather", shards),
@@ -68,8 +93,25 @@ def offload_place(offload: Any, device: torch.device) -> Place:
     if offload is None or offload.device == "none":
         return Memory(device)
     if offload.device == "nvme":
+        if device.type == "cpu":
+            _return_freed_memory()
         return Disk(offload.nvme_path)
     return Memory(torch.device("cpu"), pinned=offload.pin_memory and device.type != "cpu")
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps the holes that aligned buffers of up to 32 MiB leave, until they add up to the whole model."""
+    mmap_threshold = -3
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(mmap_threshold, 256 * 1024)
+
+
+def _use_host_cores(ranks_on_node: int) -> None:
+    """Launchers leave each rank one thread, on which the update of a large model takes many seconds."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if torch.get_num_threads() == 1 and (threads := cores // ranks_on_node) > 1:
+        torch.set_num_threads(threads)
+        log.inform(f"The offloaded update runs on {threads} threads in each rank. To choose, set OMP_NUM_THREADS > 1.")
 
 
 def _check_divides(key: str, size: int, total: int, what: str) -> None:

@@ -4,16 +4,26 @@ import contextlib
 import functools
 import mmap
 import os
+import resource
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from truezero.errors import OffloadError
+from truezero.sharding.halves import Halves
+
+_OPEN_FILES = 1 << 16
+
+
+class _Mapping(mmap.mmap):
+    # Keeps its part of the file from being given to another tensor.
+    filed: "Filed"
 
 
 class Filed:
@@ -25,19 +35,22 @@ class Filed:
         self.nbytes = shape.numel() * dtype.itemsize
 
     def map(self) -> Tensor:
-        mapping = mmap.mmap(self._descriptor, self.nbytes, offset=self._start)
+        mapping = _Mapping(self._descriptor, self.nbytes, offset=self._start)
+        mapping.filed = self
         return torch.frombuffer(mapping, dtype=self.dtype).view(self.shape)
 
     def read_ahead(self) -> None:
         os.posix_fadvise(self._descriptor, self._start, self.nbytes, os.POSIX_FADV_WILLNEED)
 
 
-Kept = Tensor | Filed
+Kept = Tensor | Filed | Halves
 
 
 def fetch(kept: Kept) -> Tensor:
-    """The tensor itself, not a copy: writes to it are kept. Let go of it soon."""
-    return kept.map() if isinstance(kept, Filed) else kept
+    """The tensor itself, so that writes to it are kept, except for a master in halves. Let go of it soon."""
+    if isinstance(kept, Tensor):
+        return kept
+    return kept.map() if isinstance(kept, Filed) else kept.read()
 
 
 def prefetch(kept: object) -> None:
@@ -58,7 +71,11 @@ class Memory:
 
 
 class Disk:
-    """One file with no name, so that nothing is left behind however the process ends."""
+    """One file with no name, so that nothing is left behind however the process ends.
+
+    `reserve` claims what is known to be needed. Beyond that, a tensor that finds the disk full stays in host memory
+    until `check_room` is called: an error in the middle of a collective or an update would tear the ranks apart.
+    """
 
     device = torch.device("cpu")
 
@@ -66,6 +83,7 @@ class Disk:
         self._folder = Path(folder)
         self._end = 0
         self._free: dict[int, list[int]] = {}
+        self._shortage: str | None = None
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
@@ -74,19 +92,40 @@ class Disk:
                 f"Cannot write to {self._folder} ({error.strerror}). Set nvme_path to a folder on a fast disk."
             ) from error
         weakref.finalize(self, self._file.close)
+        # Python keeps a descriptor for each mapping, and a block of experts has thousands of tensors.
+        allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= allowed < _OPEN_FILES:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, _OPEN_FILES) if most > 0 else _OPEN_FILES, most))
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Kept:
         size = torch.Size(shape)
         if not size.numel():
             return torch.empty(shape, dtype=dtype, device=self.device)
-        nbytes = -(-size.numel() * dtype.itemsize // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY
-        start = self._free[nbytes].pop() if self._free.get(nbytes) else self._grow(nbytes)
+        nbytes = _whole_pages(size.numel() * dtype.itemsize)
+        try:
+            start = self._free[nbytes].pop() if self._free.get(nbytes) else self._grow(nbytes)
+        except OffloadError as error:
+            self._shortage = str(error)
+            return torch.empty(shape, dtype=dtype, device=self.device)
         filed = Filed(self._file.fileno(), start, size, dtype)
         weakref.finalize(filed, self._take_back, start, nbytes)
         return filed
 
     def holds(self, kept: Kept) -> bool:
         return isinstance(kept, Filed)
+
+    def reserve(self, sizes: Sequence[int]) -> None:
+        """Claim room for tensors of these sizes in bytes: for all of them, or for none."""
+        if extents := [_whole_pages(nbytes) for nbytes in sizes if nbytes]:
+            start = self._grow(sum(extents))
+            for nbytes in extents:
+                self._take_back(start, nbytes)
+                start += nbytes
+
+    def check_room(self) -> None:
+        shortage, self._shortage = self._shortage, None
+        if shortage:
+            raise OffloadError(shortage)
 
     def _take_back(self, start: int, nbytes: int) -> None:
         self._free.setdefault(nbytes, []).append(start)
@@ -96,12 +135,18 @@ class Disk:
             # Without this, a full disk would show only as a bus error when the mapping is written.
             os.posix_fallocate(self._file.fileno(), self._end, nbytes)
         except OSError as error:
+            self._file.truncate(self._end)  # A failed call keeps the blocks that it did get.
             raise OffloadError(
                 f"Cannot offload {nbytes / 2**20:,.1f} MiB more to {self._folder}, where this rank has "
-                f"{self._end / 2**20:,.1f} MiB ({error.strerror}). Free some room, or set nvme_path to a larger disk."
+                f"{self._end / 2**20:,.1f} MiB ({error.strerror}). No weights or state were lost. "
+                "Free some room, or set nvme_path to a larger disk."
             ) from error
         self._end += nbytes
         return self._end - nbytes
+
+
+def _whole_pages(nbytes: int) -> int:
+    return -(-nbytes // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY
 
 
 Place = Memory | Disk
@@ -115,6 +160,11 @@ def copy_to(place: Place, values: Tensor, dtype: torch.dtype | None = None) -> K
 
 def move_to(place: Place, kept: Kept) -> Kept:
     return kept if place.holds(kept) else copy_to(place, fetch(kept))
+
+
+def staging(device: torch.device) -> Memory:
+    """For what `device` sends to the host. torch caches pinned blocks, so only the first step pays for locking them."""
+    return Memory(torch.device("cpu"), pinned=device.type != "cpu")
 
 
 class SideWork:
@@ -133,12 +183,15 @@ class SideWork:
 
 
 @functools.cache
-def side_stream(device: torch.device) -> torch.Stream:
+def side_stream(device: torch.device, direction: Literal["upload", "download"]) -> torch.Stream:
+    """One for each direction, since the bus carries both at once."""
     return torch.Stream(device)
 
 
 @contextlib.contextmanager
-def beside_compute(device: torch.device, *, enabled: bool = True) -> Iterator[SideWork]:
+def beside_compute(
+    device: torch.device, direction: Literal["upload", "download"], *, enabled: bool = True
+) -> Iterator[SideWork]:
     """Run copies to or from the host on a side stream, after all that is queued so far.
 
     Allocate their buffers before the block, and keep them until the work has been waited for.
@@ -147,7 +200,7 @@ def beside_compute(device: torch.device, *, enabled: bool = True) -> Iterator[Si
     if device.type == "cpu" or not enabled:
         yield work
         return
-    stream = side_stream(device)
+    stream = side_stream(device, direction)
     stream.wait_stream(torch.accelerator.current_stream(device))
     with stream:
         yield work

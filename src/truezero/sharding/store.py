@@ -36,13 +36,16 @@ def rewrite(slots: Iterable[Slot], *, tell_autograd: bool = True) -> Iterator[tu
             prefetch(following.master)
         if flat.copy:
             flat.copy.wait()
-        yield grouped[flat], fetch(flat.master)
+        master = fetch(flat.master)
+        yield grouped[flat], master
         flat.version += 1
         if tell_autograd:
             torch.autograd.graph.increment_version([slot.param for slot in grouped[flat] if slot.param is not None])
-        if not flat.gatherer:
-            with torch_private.unobserved():
-                flat.refresh_resident_copy()
+        with torch_private.unobserved():
+            if flat.gatherer:
+                flat.upload_ahead()
+            else:
+                flat.refresh_resident_copy(master)
     _renew_copies(flats)
 
 
@@ -69,7 +72,8 @@ def _mark_clean(flat: Flat) -> None:
         if (param := slot.param) is not None:
             slot.seen_version = torch_private.version_of(param)
     if copy := flat.copy:
-        copy.lent = {index: Fingerprint(copy.views[index]) for index in copy.lent if is_aliased(flat, index)}
+        watched = [index for index in copy.lent if flat.pins or is_aliased(flat, index)]
+        copy.lent = {index: Fingerprint(copy.views[index]) for index in watched}
 
 
 def is_aliased(flat: Flat, index: int) -> bool:

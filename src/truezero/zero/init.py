@@ -7,7 +7,7 @@ initialisation of its children, gather on use.
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import TracebackType
 from typing import Any
 
@@ -69,7 +69,7 @@ class Init(contextlib.ContextDecorator):
         if module is not None and enabled:
             with self:
                 assert _building[-1] is not None
-                _building[-1].note_module(module, "", module)
+                _building[-1].note_module(None, "", module)
 
     def __enter__(self) -> None:
         nested = bool(_building) and _building[-1] is not None
@@ -98,6 +98,13 @@ def suspended() -> Iterator[None]:
         _building.pop()
 
 
+def partition_early(params: Iterable[object]) -> None:
+    """Partition those of `params` that an enclosing `Init` has left whole so far."""
+    if _building and _building[-1]:
+        wanted = set(map(id, params))
+        _building[-1].partition_waiting(lambda param, module: id(param) in wanted)
+
+
 class _Builder:
     def __init__(self, settings: Settings, offload: Any, dtype: torch.dtype | None) -> None:
         world = get_world()
@@ -116,34 +123,48 @@ class _Builder:
             register_module_parameter_registration_hook(self._note_parameter),
             register_module_module_registration_hook(self.note_module),
         ]
+        self._set_state = nn.Module.__setstate__
+
+        # `deepcopy` and unpickling call no hooks, and a list of copied layers would be whole until it joins a parent.
+        def note_copy(module: nn.Module, state: Any) -> None:
+            self._set_state(module, state)
+            self.note_module(None, "", module)
+
+        nn.Module.__setstate__ = note_copy  # type: ignore[assignment, method-assign]
 
     def stop(self) -> None:
+        nn.Module.__setstate__ = self._set_state  # type: ignore[method-assign]
         for hook in self._hooks:
             hook.remove()
 
     def _note_parameter(self, module: nn.Module, name: str, param: nn.Parameter | None) -> None:
         if _building[-1] is self and param is not None:
-            self.partition_waiting(building=module)
+            self._partition_finished(building=module)
             self._wait(module, name, param)
 
-    def note_module(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        """A module that joins its parent is finished. Copies made with `deepcopy` are first seen here."""
+    def note_module(self, parent: nn.Module | None, name: str, child: nn.Module | None) -> None:
+        """A module that joins its parent is finished, and so is a copy."""
         if _building[-1] is self and child is not None:
             for module in child.modules():
                 for key, param in module.named_parameters(recurse=False):
                     self._wait(module, key, param)
-            self.partition_waiting(building=None if parent is child else parent)
+            self._partition_finished(building=parent)
 
     def _wait(self, module: nn.Module, name: str, param: nn.Parameter) -> None:
         lazy = isinstance(param, nn.UninitializedParameter)
         if not (slot_of(param) or lazy or param.is_meta or is_quantized(param)):
             self._waiting.setdefault(param, (f"{type(module).__name__}.{name}", module))
 
-    def partition_waiting(self, building: nn.Module | None = None) -> None:
+    def _partition_finished(self, building: nn.Module | None) -> None:
         """While a module is `building`, its own parameters wait, and so do those that a constructor has an alias of."""
+        self.partition_waiting(
+            lambda param, module: module is not building and not torch_private.other_users_of_storage(param)
+        )
+
+    def partition_waiting(self, chosen: Callable[[nn.Parameter, nn.Module], bool] | None = None) -> None:
         flats: dict[tuple[nn.Module, torch.dtype], list[tuple[str, nn.Parameter]]] = {}
         for param, (name, module) in self._waiting.items():
-            if building is None or (module is not building and not torch_private.other_users_of_storage(param)):
+            if chosen is None or chosen(param, module):
                 flats.setdefault((module, param.dtype), []).append((name, param))
         for (module, dtype), params in flats.items():
             for _, param in params:
@@ -151,6 +172,7 @@ class _Builder:
             self._check_alike(params)
             flat = build_flat(type(module).__name__, params, dtype, dtype, self._placement, self._gatherer)
             self._flats.append((weakref.ref(flat), torch_private.keeps_running_statistics(module)))
+            self._placement.check_room()
 
     def _check_alike(self, params: list[tuple[str, nn.Parameter]]) -> None:
         mine = ", ".join(f"{name} ({param.dtype} {list(param.shape)})" for name, param in params)
@@ -166,3 +188,4 @@ class _Builder:
                 self._gatherer.drop(flat)
                 if self._dtype and flat.dtype in CAST_DTYPES and not keeps_dtype:
                     flat.compute_in(self._dtype)
+            self._placement.check_room()

@@ -1,0 +1,242 @@
+"""Offload changes where things are kept, and nothing else."""
+
+import copy
+import itertools
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import truezero
+from support.training import (
+    GLOO,
+    Stack,
+    adamw,
+    both_transports,
+    close,
+    config,
+    masters,
+    on_ranks,
+    parity,
+    same_weights,
+    seeded,
+    sgd,
+    squared,
+    start,
+    train,
+    train_plain,
+    trainable,
+)
+from truezero.optim.lamb import Lamb
+from truezero.optim.muon import Muon
+from truezero.sharding import gradients, placement
+from truezero.sharding.places import Filed, Memory
+
+
+def offload(folder, optimizer="none", param="none", **options):
+    return {
+        "offload_optimizer": {"device": optimizer, "nvme_path": str(folder), **options},
+        "offload_param": {"device": param, "nvme_path": str(folder)},
+    }
+
+
+def partly_frozen():
+    model = Stack()
+    model.blocks[1].requires_grad_(False)
+    return model
+
+
+def assert_identical(got, want):
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
+@both_transports
+def test_every_placement_gives_the_numbers_of_one_process(env, tmp_path):
+    def run():
+        for stage, device in itertools.product((0, 1, 2), ("cpu", "nvme")):
+            parity(Stack, config(stage, accumulation=2, clip=0.3, **offload(tmp_path, device)))
+        for optimizer, param in [("cpu", "cpu"), ("nvme", "none"), ("none", "nvme"), ("cpu", "nvme"), ("nvme", "nvme")]:
+            settings = config(3, accumulation=2, clip=0.3, **offload(tmp_path, optimizer, param))
+            parity(partly_frozen, settings, optimizer=adamw)
+
+    on_ranks(run, 3, env=env)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [{}, {"zero_hpz_partition_size": 2}, {"zero_quantized_weights": True}, {"mics_shard_size": 1}],
+    ids=lambda extra: next(iter(extra), "plain"),
+)
+def test_sixteen_bit_training_is_the_same_to_the_bit(extra, tmp_path):
+    def trained(**places):
+        model = seeded(partly_frozen)
+        engine = start(model, config(3, 2, 0.3, "bf16", **extra, **places), adamw)
+        return train(engine, range(6)), masters(model)
+
+    def run():
+        expected = trained()
+        for optimizer, param in [("nvme", "nvme"), ("nvme", "none"), ("cpu", "nvme")]:
+            assert_identical(trained(**offload(tmp_path, optimizer, param)), expected)
+
+    on_ranks(run, env=GLOO)
+
+
+def test_state_is_in_files_and_a_step_claims_no_more_room(tmp_path):
+    def run():
+        engine = start(seeded(partly_frozen), config(3, precision="bf16", **offload(tmp_path, "nvme", "nvme")), adamw)
+        model = engine._sharded
+        claimed = [disk._end for disk in model.placement.disks]
+        train(engine, range(2))
+        engine.backward(squared(engine, 0, 0))
+        for flat in model.flats:
+            assert isinstance(flat.master, Filed)
+            assert (
+                isinstance(flat.gradient.total, Filed) == isinstance(flat.weights_shard(), Filed) or not flat.trainable
+            )
+        moments = [value for state in engine.optimizer.state.values() for key, value in state.items() if key != "step"]
+        assert moments and all(isinstance(value, Filed) for value in moments)
+        assert [disk._end for disk in model.placement.disks] == claimed
+        assert not any(extents for disk in model.placement.disks for extents in disk._free.values())
+
+    on_ranks(run, env=GLOO)
+
+
+def test_ratio_offloads_that_share(tmp_path):
+    def run():
+        for ratio in (0.0, 0.25, 0.5, 1.0):
+            engine = parity(lambda: Stack(depth=8), config(3, **offload(tmp_path, "nvme", ratio=ratio)), steps=2)
+            sizes = {flat: sum(flat.layout.numels) for flat in engine._sharded.flats}
+            offloaded = sum(size for flat, size in sizes.items() if isinstance(flat.master, Filed))
+            assert 0 <= offloaded - ratio * sum(sizes.values()) < max(sizes.values())
+
+    on_ranks(run, env=GLOO)
+
+
+def test_a_model_built_under_init_lies_on_disk_and_trains(tmp_path):
+    settings = config(3, **offload(tmp_path, "nvme", "nvme"))
+
+    def run():
+        plain = seeded(Stack)
+        with truezero.zero.Init(config_dict_or_path=settings):
+            model = seeded(Stack)
+        assert all(isinstance(truezero.sharding.registry.slot_of(p).flat.master, Filed) for p in model.parameters())
+        close(train(start(model, settings, adamw), range(3)), train_plain(plain, adamw(plain), range(3)))
+        same_weights(model, plain)
+
+    on_ranks(run, 3)
+
+
+class Normalized(torch.optim.Optimizer):
+    """Unknown to truezero, counts its calls, and rebinds its state where others write in place."""
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.05})
+        self.calls = 0
+
+    @torch.no_grad()
+    def step(self):
+        self.calls += 1
+        for param in self.param_groups[0]["params"]:
+            state = self.state[param]
+            state["trace"] = 0.9 * state.get("trace", 0.0) + param.grad / param.grad.norm()
+            param -= self.param_groups[0]["lr"] / self.calls * state["trace"]
+
+
+def test_optimizers_of_whole_tensors(tmp_path):
+    def run():
+        for kind, stage in itertools.product((Lamb, torch.optim.Adafactor, Normalized), (2, 3)):
+            settings = config(stage, **offload(tmp_path, "nvme", "nvme" if stage == 3 else "none"))
+            parity(Stack, settings, optimizer=lambda model, kind=kind: kind(trainable(model)))
+        results = []
+        for places in ({}, offload(tmp_path, "nvme")):  # Muon rounds to 16 bits, so it is compared with itself.
+            model = seeded(Stack)
+            train(start(model, config(3, **places), lambda model: Muon(trainable(model))), range(3))
+            results.append(masters(model))
+        assert_identical(*results)
+
+    on_ranks(run, env=GLOO)
+
+
+def test_checkpoints_move_between_placements(tmp_path):
+    def run():
+        on_disk, in_memory = (config(3, **places) for places in (offload(tmp_path / "nvme", "nvme", "nvme"), {}))
+        plain = seeded(Stack)
+        expected = train_plain(plain, adamw(plain), range(6))
+        for leg, settings in enumerate((on_disk, in_memory, on_disk)):
+            model = seeded(Stack, seed=leg)
+            engine = start(model, settings, adamw)
+            if leg:
+                engine.load_checkpoint(tmp_path / "run")
+            close(train(engine, range(2 * leg, 2 * leg + 2)), expected[2 * leg : 2 * leg + 2])
+            engine.save_checkpoint(tmp_path / "run")
+        same_weights(model, plain)
+
+        state = copy.deepcopy(engine.optimizer.state_dict())
+        engine.optimizer.load_state_dict(state)
+        assert_identical(engine.optimizer.state_dict()["state"], state["state"])
+
+    on_ranks(run, env=GLOO)
+
+
+class Elsewhere(Memory):
+    """Host memory as an accelerator sees it: another device. Its tensors are told apart by a mark."""
+
+    def empty(self, shape, dtype):
+        tensor = torch.full(shape, torch.nan, dtype=dtype)
+        tensor.elsewhere = True
+        return tensor
+
+    def holds(self, kept):
+        return hasattr(kept, "elsewhere")
+
+
+def test_the_path_that_gradients_take_from_an_accelerator_to_the_host():
+    def run():
+        host, offload_place = Elsewhere(torch.device("cpu", 0)), placement.offload_place
+        placement.offload_place = lambda block, device: (
+            host if block and block.device == "cpu" else offload_place(block, device)
+        )
+        placement._use_host_cores = lambda ranks: None
+        for pinned, stage, accumulation in itertools.product((True, False), (0, 2, 3), (1, 2)):
+            gradients.staging = lambda device, pinned=pinned: host if pinned else Memory(device)
+            settings = config(stage, accumulation, clip=0.3, offload_optimizer={"device": "cpu"})
+            engine = parity(Stack, settings, steps=2)
+            engine.set_gradient_accumulation_boundary(True)
+            engine.backward(squared(engine, 0, 0))
+            assert all(host.holds(flat.gradient.total) for flat in engine._sharded.flats)
+
+    on_ranks(run, env=GLOO)
+
+
+class Recomputing(nn.Module):
+    """Checkpoints inside a unit, with dropout."""
+
+    inputs = ()
+
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Sequential(nn.Linear(11, 17), nn.Dropout(0.3), nn.Linear(17, 11))
+
+    def forward(self, x):
+        x = x + 1
+        self.inputs = (*self.inputs, weakref.ref(x.untyped_storage()))
+        return truezero.checkpointing.checkpoint(self.inner, x)
+
+
+def test_cpu_checkpointing_lets_go_of_the_inputs_and_keeps_the_numbers():
+    def loss_of(model, rank, step):
+        torch.manual_seed(100 * step + rank)
+        return squared(model, rank, step)
+
+    def run():
+        for on_host in (False, True):
+            settings = config(3) | {"activation_checkpointing": {"cpu_checkpointing": on_host}}
+            engine = parity(lambda: nn.Sequential(Recomputing(), Recomputing()), settings, loss_of, sgd)
+            loss = loss_of(engine, dist.get_rank(), 0)
+            assert (engine.module[1].inputs[-1]() is None) == on_host
+            engine.backward(loss)
+
+    on_ranks(run, env=GLOO)
