@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import truezero
+from support.training import masters, seeded
 from truezero.checkpoint import codec, writer
 from truezero.checkpoint.contents import Piece, RunRecord, TensorInfo
 from truezero.checkpoint.formats import open_checkpoint
@@ -86,3 +88,29 @@ def flip_byte(path, position):
     data = bytearray(path.read_bytes())
     data[position] ^= 0x55
     path.write_bytes(data)
+
+
+def tiny_engine(settings, seed=0, optimizer=torch.optim.AdamW, dropout=0.0, model=None, **arguments):
+    model = seeded(lambda: Tiny(dropout), seed) if model is None else model
+    built = optimizer and optimizer(two_groups(model))
+    return truezero.initialize(model=model, optimizer=built, config=settings, **arguments)[0]
+
+
+def own_batch(model, rank, step):
+    return model(batch(step, rank))
+
+
+def shared_batch(model, rank, step):
+    """Twelve rows dealt out evenly, so that 1, 2, 3 and 4 ranks compute the same mean."""
+    rows = torch.cat([batch(step, index) for index in range(6)])
+    return model(rows[rank :: torch.distributed.get_world_size()])
+
+
+def whole_state(engine):
+    """Masters, buffers and optimizer tensors by name, as in the fixtures' `expected.safetensors`. Collective."""
+    model = engine.module
+    state = {f"weight/{name}": value.clone() for name, value in (masters(model) | dict(model.named_buffers())).items()}
+    for name, param in model.named_parameters():
+        for moment in ("exp_avg", "exp_avg_sq") if param.requires_grad else ():
+            state[f"{moment}/{name}"] = truezero.utils.safe_get_full_optimizer_state(param, moment)
+    return state

@@ -1,0 +1,86 @@
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed as dist
+
+from support.checkpoints import Tiny, assert_same, own_batch, tiny_engine
+from support.ranks import run_ranks
+from support.training import GLOO, adamw, both_transports, config, masters, start, train, weights
+from truezero.cli.export import export
+from truezero.utils import zero_to_fp32
+
+
+def computed_with(engine):
+    state = weights(engine.module) | dict(engine.module.named_buffers())
+    return state | {"head.weight": state["embed.weight"]}
+
+
+@both_transports
+def test_the_consolidated_state_dict_is_whole_on_rank_0_only(env):
+    def main():
+        engine = tiny_engine(config(3, precision="bf16"))
+        train(engine, range(1), own_batch)
+        expected = computed_with(engine)
+        state = engine._zero3_consolidated_16bit_state_dict()
+        trainable = engine._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters=True)
+        if dist.get_rank() > 0:
+            assert state is None and trainable is None
+            return
+        assert_same(dict(state), expected)
+        assert list(state) == list(Tiny().state_dict()) and state["head.weight"] is state["embed.weight"]
+        assert state.keys() - trainable.keys() == {"frozen.weight"}
+
+    run_ranks(main, 3, env=env)
+
+
+def test_save_16bit_model_writes_a_complete_file(tmp_path):
+    def main():
+        assert tiny_engine(config(3)).save_16bit_model(tmp_path / "off") is False
+        for stage in (2, 3):
+            engine = tiny_engine(config(stage, precision="bf16", stage3_gather_16bit_weights_on_model_save=True))
+            train(engine, range(1), own_batch)
+            if stage == 3 or dist.get_rank() == 0:  # below stage 3, scripts call it on one rank
+                assert engine.save_16bit_model(tmp_path / str(stage)) is True
+                engine.save_16bit_model(tmp_path / str(stage), "model.safetensors")
+            dist.barrier()
+            assert_same(dict(torch.load(tmp_path / str(stage) / "pytorch_model.bin")), computed_with(engine))
+            assert_same(safetensors.torch.load_file(tmp_path / str(stage) / "model.safetensors"), computed_with(engine))
+
+    run_ranks(main, env=GLOO)
+    assert not (tmp_path / "off").exists()
+
+
+def test_the_files_that_lightning_opens_give_the_stage_and_the_client_state(tmp_path):
+    run_ranks(lambda: tiny_engine(config(2)).save_checkpoint(tmp_path, "checkpoint", {"epoch": 3}), 1)
+    stage = torch.load(zero_to_fp32.get_optim_files(tmp_path / "checkpoint")[0])["optimizer_state_dict"]["zero_stage"]
+    assert (stage, torch.load(zero_to_fp32.get_model_state_file(tmp_path / "checkpoint", stage))) == (2, {"epoch": 3})
+
+
+def small_llama():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 61, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
+    settings = transformers.LlamaConfig(**sizes, num_attention_heads=2, tie_word_embeddings=True)
+    return transformers.LlamaForCausalLM(settings)
+
+
+def next_token(model, rank, step):
+    tokens = torch.arange(8)[None] + rank
+    return model(input_ids=tokens, labels=tokens).loss
+
+
+def test_from_pretrained_loads_what_export_writes(tmp_path):
+    model = small_llama()
+    model.model.norm.requires_grad_(False).weight.data.fill_(0.5)
+
+    def main():
+        engine = start(model, config(3), adamw)
+        train(engine, range(1), next_token)
+        engine.save_checkpoint(tmp_path / "saved")
+        return masters(model)
+
+    expected = run_ranks(main, env=GLOO)[0]
+    export(tmp_path / "saved", tmp_path / "out", max_shard_size="8KB")
+    loaded, report = type(model).from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not any(report.values())
+    assert_same({name: param.detach() for name, param in loaded.named_parameters()}, expected)
+    assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
