@@ -39,5 +39,7 @@ def export(
     if run.extra_state:
         warn(f"safetensors cannot hold the extra state of modules, so this is left out: {', '.join(run.extra_state)}.")
     typer.echo(f"Wrote {len(model.keys)} tensors ({model.nbytes / 1e6:,.1f} MB) from {source.folder} to {out}.")
-    if not has_config:
+    if any(name.startswith("base_model.model.") for name in model.keys):
+        typer.echo("These are a peft model's names. Build that model and pass the tensors to its load_state_dict.")
+    elif not has_config:
         typer.echo(f"The checkpoint has no {CONFIG}. For from_pretrained, copy the model's into {out}.")
