@@ -21,6 +21,8 @@ class Region:
         functools.update_wrapper(self, eager, updated=())
         self.name, self.eager, self._unit = name, eager, unit
         self.compiled: Callable[..., Any] | None = torch.compile(eager, **options)
+        # During an audited step this is called instead, and calls `compiled`.
+        self.observer: Callable[..., Any] | None = None
 
     @torch_private.never_compiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -32,11 +34,11 @@ class Region:
         if self.compiled is not None:
             try:
                 with torch_private.tolerant_checkpoints():
-                    return self.compiled(*args, **kwargs)
+                    return (self.observer or self.compiled)(*args, **kwargs)
             except Exception as error:
                 if not torch_private.is_compiler_failure(error) or torch_private.in_backward():
                     raise
-                reason = str(error).strip().splitlines()[0]
+                reason = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
             # If the fault is the script's own, it surfaces here as it would without the compiler.
             result = self.eager(*args, **kwargs)
             self.compiled = None

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import weakref
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
+from truezero.sharding.halves import Halves
+from truezero.sharding.hidden import point_at, raw_data, raw_grad
 from truezero.sharding.places import fetch
-from truezero.torch_private import version_of
+from truezero.torch_private import subclasses_off, version_of
 
 if TYPE_CHECKING:
     from truezero.sharding.flat import Flat
@@ -32,6 +36,8 @@ class Slot:
         self.seen_version = version_of(param)
         # The rank whose edits count, while a script says so.
         self.modifier: int | None = None
+        # Whether `.data` was used since then. A write through it may leave the values as they were.
+        self.handed_out = False
         # What `.data` and `detach()` gave out. These must keep their values when `.data` is rebound.
         self.aliases: list[weakref.ref[Tensor]] = []
         self._param: weakref.ref[nn.Parameter] | None = weakref.ref(param, lambda _: _slots.pop(key, None))
@@ -58,7 +64,25 @@ class Slot:
 
     def local_weight(self) -> Tensor:
         """This rank's piece of the master, for reading only."""
-        return fetch(self.flat.master)[self.piece.in_shard]
+        master, part = self.flat.master, self.piece.in_shard
+        return master.read(part) if isinstance(master, Halves) else fetch(master)[part]
+
+    @contextlib.contextmanager
+    def detached(self, values: Tensor, gradient: Tensor) -> Iterator[nn.Parameter]:
+        """Inside, the parameter is an ordinary one with these values and this gradient."""
+        param = self.param
+        assert param is not None
+        with subclasses_off():
+            kind, own_values = type(param), raw_data.__get__(param)
+        del _slots[id(param)]
+        try:
+            point_at(param, values, self.plain_class)
+            raw_grad.__set__(param, gradient)
+            yield param
+        finally:
+            raw_grad.__set__(param, None)
+            point_at(param, own_values, self.plain_class)
+            param.__class__, self.seen_version, _slots[id(param)] = kind, version_of(param), self
 
     def vacate(self) -> None:
         """Leave the parameter to itself. The caller gives it new data."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from datetime import timedelta
 
 from truezero import torch_private
-from truezero.errors import RankError
+from truezero.errors import RankError, TruezeroError
 
 DEFAULT_TIMEOUT_SECONDS = 1800.0
 # When one rank gives up, its connections close and the other waiting ranks follow within this time.
@@ -47,6 +47,20 @@ class Watch:
             raise RankError(self._failure) from error
         finally:
             self.waited_seconds += time.perf_counter() - start
+
+    @contextlib.contextmanager
+    def all_or_none(self) -> Iterator[None]:
+        """Around this rank's part of what all ranks do together. If it fails, they are out of step for good."""
+        try:
+            yield
+        except TruezeroError:
+            raise
+        except Exception as error:
+            self._failure = (
+                f"Rank {self._rank} failed halfway through a collective while {self.doing}, so the run cannot go on. "
+                f"{type(error).__name__}: {error}"
+            )
+            raise RankError(self._failure) from error
 
     def _explain(self, timed_out: bool) -> str:
         seconds = self.timeout.total_seconds()

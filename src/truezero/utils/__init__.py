@@ -15,6 +15,7 @@ from truezero.utils.fragments import (
     safe_set_local_fp32_param,
     safe_set_local_grad,
     safe_set_local_optimizer_state,
+    safe_update_full_grad_vectorized,
 )
 from truezero.utils.leaves import (
     get_z3_leaf_modules,
@@ -23,11 +24,13 @@ from truezero.utils.leaves import (
     unset_z3_leaf_modules,
     z3_leaf_module,
 )
+from truezero.utils.memory import memory_in_use
 
 __all__ = [
     "RepeatingLoader",
     "get_z3_leaf_modules",
     "logger",
+    "memory_in_use",
     "safe_get_full_fp32_param",
     "safe_get_full_grad",
     "safe_get_full_optimizer_state",
@@ -40,6 +43,7 @@ __all__ = [
     "safe_set_local_fp32_param",
     "safe_set_local_grad",
     "safe_set_local_optimizer_state",
+    "safe_update_full_grad_vectorized",
     "set_z3_leaf_module",
     "set_z3_leaf_modules",
     "unset_z3_leaf_modules",

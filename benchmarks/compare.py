@@ -1,0 +1,130 @@
+"""Step time and memory of truezero, DeepSpeed, FSDP2 and a floor with no communication, on CPU ranks.
+
+An engine's name may end in +gloo (no shared memory) and +compile. Engines take turns, round after round, so that the
+ratios survive a noisy machine. Run nothing else meanwhile.
+"""
+
+import argparse
+import ctypes
+import dataclasses
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+ENGINES = ("floor", "deepspeed", "fsdp2", "truezero+gloo", "truezero")
+WARM_UP_STEPS = 3
+# glibc then keeps freed memory, as a GPU's allocator does. Otherwise page faults would be most of what is timed.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_ARENA_MAX": "1"}
+
+
+def peak_mib(action):
+    """The heap's peak while `action` runs, plus this rank's share of shared memory."""
+    libc = ctypes.CDLL(None)
+    libc.mallinfo2.restype = type("Info", (ctypes.Structure,), {"_fields_": [("counts", ctypes.c_size_t * 10)]})
+    worker, peak = threading.Event(), [0]
+
+    def watch():
+        while not worker.wait(0.002):
+            counts = libc.mallinfo2().counts
+            peak[0] = max(peak[0], counts[4] + counts[7])  # Mapped blocks, and the rest in use.
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    action()
+    worker.set()
+    watcher.join()
+    rollup = dict(line.split(":") for line in Path("/proc/self/smaps_rollup").read_text().splitlines()[1:])
+    return peak[0] / 2**20 + int(rollup["Pss_Shmem"].split()[0]) / 2**10
+
+
+def measure_on_this_rank(engine, workload, tokens, report):
+    import contenders
+    import torch
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    work = contenders.WORKLOADS[workload]
+    work = dataclasses.replace(work, tokens=int(tokens) or work.tokens)
+    step = contenders.build_step(engine, work)
+    steps = WARM_UP_STEPS + work.timed_steps + 1
+    *windows, last = contenders.load_batches(work, steps * work.accumulation).split(work.accumulation)
+    seconds = []
+    for window in windows:
+        dist.barrier()
+        start = time.perf_counter()
+        loss = step(window).item()
+        dist.barrier()
+        seconds.append(time.perf_counter() - start)
+    memory = torch.tensor(peak_mib(lambda: step(last)) / dist.get_world_size())
+    dist.all_reduce(memory)
+    if dist.get_rank() == 0:
+        row = {"seconds": statistics.median(seconds[WARM_UP_STEPS:]), "mib": memory.item(), "loss": loss}
+        Path(report).write_text(json.dumps(row))
+    dist.destroy_process_group()
+
+
+def measure(engine, workload, args):
+    env = {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": "", **KEEP_FREED_MEMORY}
+    env["TRUEZERO_TRANSPORT"] = "gloo" if "+gloo" in engine else "auto"
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "report.json")
+        launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        job = [f"--nproc-per-node={args.ranks}", __file__, "--as-rank", engine, workload, str(args.tokens), str(report)]
+        done = subprocess.run(launcher + job, env=os.environ | env, capture_output=True, text=True)
+        if not report.exists():
+            sys.exit(f"{engine} failed on {workload}:\n{done.stderr[-3000:]}")
+        return json.loads(report.read_text())
+
+
+def draw(results, path):
+    import matplotlib.pyplot as plt
+
+    plt.rcParams["svg.fonttype"] = "none"
+    figure, panels = plt.subplots(1, len(results), figsize=(3 * len(results) + 1, 3), squeeze=False, layout="tight")
+    for panel, (workload, rows) in zip(panels[0], results.items(), strict=True):
+        names = list(rows)[::-1]
+        colours = ["tab:blue" if name.startswith("truezero") else "tab:gray" for name in names]
+        panel.bar_label(panel.barh(names, [rows[name]["seconds"] for name in names], color=colours), fmt="%.2f")
+        panel.set(title=workload, xlabel="seconds per step")
+        panel.margins(x=0.25)
+    figure.savefig(path)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=["full", "accum", "lora", "bert"])
+    parser.add_argument("--engines", nargs="+", default=ENGINES)
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--tokens", type=int, default=0, help="tokens in a row, in place of the workload's")
+    parser.add_argument("--chart", type=Path, help="write a bar chart here")
+    parser.add_argument("--as-rank", nargs=4, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.as_rank:
+        measure_on_this_rank(*args.as_rank)
+        return
+
+    results = {}
+    print("| Workload | Engine | s/step | Ratio to the first | MiB/rank | Loss |\n|---|---|---|---|---|---|")
+    for workload in args.workloads:
+        rounds = [{engine: measure(engine, workload, args) for engine in args.engines} for _ in range(args.rounds)]
+        rows = results[workload] = {
+            engine: {key: statistics.median(each[engine][key] for each in rounds) for key in rounds[0][engine]}
+            for engine in args.engines
+        }
+        for engine, row in rows.items():
+            ratio = row["seconds"] / rows[args.engines[0]]["seconds"]
+            cells = f"{row['seconds']:.3f} | {ratio:.2f} | {row['mib']:.0f} | {row['loss']:.3f}"
+            print(f"| {workload} | {engine} | {cells} |", flush=True)
+    if args.chart:
+        draw(results, args.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,9 @@
+"""Memory, for a script's own progress line."""
+
+from truezero.monitor import memory
+from truezero.transport.world import current_device
+
+
+def memory_in_use() -> int:
+    """This rank's bytes in tensors on its accelerator. On CPU, the resident bytes of its process."""
+    return memory.memory_in_use(current_device())

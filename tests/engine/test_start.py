@@ -1,0 +1,130 @@
+"""What `initialize` takes, refuses and says."""
+
+import argparse
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import truezero
+from support.ranks import run_ranks
+from support.training import GLOO, Stack, batch, both_transports, close, config, on_ranks, seeded, sgd, start, weights
+from truezero.errors import ConfigError, UsageError
+
+
+@both_transports
+def test_ranks_start_from_the_weights_and_buffers_of_rank_0(env):
+    def build():
+        model = Stack()
+        model.register_buffer("noise", torch.randn(3, 4).t())
+        return model
+
+    def run():
+        for stage in (0, 3):
+            model, first = seeded(build, dist.get_rank()), seeded(build, 0)
+            start(model, config(stage))
+            close(weights(model), dict(first.named_parameters()), 0)
+            close(model.noise, first.noise, 0)
+
+    on_ranks(run, env=env)
+
+
+def test_ranks_that_differ_are_refused_with_the_difference():
+    def run():
+        rank = dist.get_rank()
+        with pytest.raises(UsageError, match=r"blocks\.0\.0\.weight.*\[17, 11\].*rank 1.*\[18, 12\]"):
+            start(Stack(width=11 + rank), config(3))
+        with pytest.raises(UsageError, match=r"stage = 1 where rank 1 has stage = 2"):
+            start(Stack(), config(1 + rank))
+        with pytest.raises(ConfigError, match="gradient_clipping"):
+            start(Stack(), config(3) | {"gradient_cliping": 1.0} if rank else config(3))
+
+    on_ranks(run)
+
+
+def test_bad_arguments_are_named():
+    def run():
+        with pytest.raises(ConfigError, match="needs a config"):
+            truezero.initialize(model=Stack())
+        with pytest.raises(UsageError, match="not NoneType"):
+            truezero.initialize(config=config(0))
+        with pytest.raises(ConfigError, match="mpu"):
+            truezero.initialize(model=Stack(), config=config(0), mpu=object())
+        with pytest.raises(UsageError, match="not in the model"):
+            truezero.initialize(model=Stack(), optimizer=sgd(Stack()), config=config(0))
+        with torch.device("meta"), pytest.raises(UsageError, match=r"blocks\.0\.0\.weight is on the meta"):
+            truezero.initialize(model=Stack(), config=config(0))
+
+    on_ranks(run, 1)
+
+
+def test_the_users_optimizer_keeps_its_groups_and_cannot_be_stepped_alone():
+    def run():
+        model = Stack()
+        mine = sgd(model)
+        group, params = mine.param_groups[0], list(mine.param_groups[0]["params"])
+        engine, optimizer, _, _ = truezero.initialize(model=model, optimizer=mine, config=config(2))
+        engine.backward(engine(batch(0, 0)).sum())
+        with pytest.raises(UsageError, match=r"engine\.step"):
+            mine.step()
+        optimizer.step()
+        assert optimizer.param_groups[0] is group
+        assert all(a is b for a, b in zip(group["params"], params, strict=True))
+        engine.destroy()
+        model(batch(0, 0)).sum().backward()
+        mine.step()
+        assert type(model.head.weight.grad) is torch.Tensor
+
+    on_ranks(run)
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_an_engine_without_an_optimizer_evaluates(stage):
+    def run():
+        engine, plain = start(seeded(Stack), config(stage), optimizer=None), seeded(Stack)
+        assert (engine.optimizer is None) == (stage == 0)
+        close(engine(batch(0, 0)), plain(batch(0, 0)))
+        with pytest.raises(UsageError, match="no optimizer"):
+            engine.step()
+
+    on_ranks(run, env=GLOO)
+
+
+def test_config_from_args_with_optimizer_schedule_and_data(tmp_path, capfd):
+    settings = {
+        "train_batch_size": 4,
+        "optimizer": {"type": "Lion", "params": {"lr": 0.1}},
+        "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 0.1, "warmup_num_steps": 5}},
+        "zero_optimization": {"stage": 2},
+    }
+    (tmp_path / "ds.json").write_text(json.dumps(settings))
+
+    def run():
+        args = argparse.Namespace(deepspeed_config=str(tmp_path / "ds.json"))
+        engine, _, loader, schedule = truezero.initialize(args=args, model=Stack(), training_data=list(range(8)))
+        assert engine.lr_scheduler is schedule is not None
+        assert engine.config == settings
+        return [item for items in loader for item in items.tolist()]
+
+    first, second = run_ranks(run)
+    assert sorted(first + second) == list(range(8))
+    said = capfd.readouterr().err
+    assert said.count("2 ranks on cpu over") == 1
+    assert all(words in said for words in ("ZeRO stage 2", "float32", "4 units", "clipped to norm 1", "Per rank:"))
+
+
+def test_one_process_needs_no_launcher():
+    script = """
+import torch, truezero as deepspeed
+model = torch.nn.Linear(1, 1, bias=False)
+torch.nn.init.ones_(model.weight)
+config = {"optimizer": {"type": "SGD", "params": {"lr": 0.5}}, "zero_optimization": {"stage": 3}}
+engine, *_ = deepspeed.initialize(model=model, config=config)
+engine.backward(engine(torch.full((1,), 0.5)).sum())
+engine.step()
+print(model.weight.item())
+"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "0.75\n"
