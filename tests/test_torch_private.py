@@ -1,0 +1,138 @@
+"""What truezero assumes of torch's private APIs. The audit's and the planner's are pinned by their own tests."""
+
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from support.ranks import run_ranks
+from truezero import torch_private
+
+
+def test_versions_count_in_place_operations_but_not_writes_through_data():
+    tensor = torch.zeros(4)
+    tensor.data.add_(1)
+    assert torch_private.version_of(tensor) == 0
+    tensor[:2].add_(1)
+    tensor.detach().add_(1)
+    assert torch_private.version_of(tensor) == 2
+
+
+def test_storages_tell_their_identity_and_their_users():
+    tensor = torch.zeros(4)
+    assert torch_private.other_users_of_storage(tensor) == 0
+    view, array = tensor[1:], tensor.numpy()
+    assert torch_private.other_users_of_storage(tensor) == 2
+    assert torch_private.view_base(view) is torch_private.view_base(tensor) is tensor
+    assert torch_private.storage_id(view) == torch_private.storage_id(tensor) != torch_private.storage_id(view + 1)
+    assert torch_private.storage_id(tensor.to_sparse()) == 0
+    del view, array
+    assert torch_private.other_users_of_storage(tensor) == 0
+
+
+def test_a_hollow_tensor_dispatches_and_shows_what_is_written():
+    seen = []
+
+    class Hollow(torch.Tensor):
+        __torch_function__ = torch_private.no_torch_function
+
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            seen.append(len(torch_private.written_arguments(func, args, kwargs or {})))
+            return args[0]
+
+    hollow = torch_private.hollow_tensor(Hollow, torch.empty(2, 3, device="meta"), torch.device("cpu"))
+    hollow.mul_(2), hollow.mul(2)
+    assert (hollow.shape, seen) == ((2, 3), [1, 0])
+
+
+def test_subclasses_can_be_switched_off():
+    class Loud(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *args, **kwargs):
+            raise LookupError
+
+    loud = torch.zeros(2).as_subclass(Loud)
+    with torch_private.subclasses_off():
+        assert loud.numel() == 2
+    with pytest.raises(LookupError):
+        loud.numel()
+
+
+def test_unobserved_work_escapes_inference_mode_and_dispatch_modes():
+    seen = []
+    with torch.inference_mode(), torch_private.watching_results(seen.append), torch_private.unobserved():
+        made = torch.ones(2, requires_grad=True) * 2
+    assert not (seen or made.is_inference() or made.requires_grad)
+
+
+def test_backward_is_known_and_calls_back_at_its_end():
+    events, leaf = [], torch.ones(1, requires_grad=True)
+
+    def hook(gradient):
+        torch_private.call_after_backward(lambda: events.append(leaf.grad.item()))
+        events.append(torch_private.in_backward())
+
+    leaf.register_hook(hook)
+    (leaf * 3).backward()
+    assert (events, torch_private.in_backward()) == ([True, 3], False)
+
+
+def test_saved_tensor_hooks_form_a_stack_that_transforms_forbid():
+    hooks = (lambda tensor: tensor, lambda packed: packed)
+    assert torch_private.current_saved_hooks() is None and torch_private.saved_hooks_allowed()
+    torch_private.push_saved_hooks(hooks)
+    top = torch_private.current_saved_hooks()
+    torch_private.pop_saved_hooks()
+    assert (top, torch_private.current_saved_hooks()) == (hooks, None)
+    assert torch.func.grad(lambda x: x * torch_private.saved_hooks_allowed())(torch.ones(())) == 0
+
+
+def test_step_hooks_run_once_around_many_steps():
+    optimizer, events = torch.optim.SGD([torch.zeros(1)]), []
+    optimizer.register_step_pre_hook(lambda *_: events.append("before"))
+    optimizer.register_step_post_hook(lambda *_: events.append("after"))
+    with torch_private.step_hooks_run_once(optimizer):
+        optimizer.step(), optimizer.step()
+    optimizer.step()
+    assert events == ["before", "after"] * 2
+
+
+def test_the_profiler_and_running_statistics_are_recognised():
+    def run():
+        with torch.profiler.profile():
+            inside = torch_private.profiling()
+        return inside, torch_private.profiling()
+
+    assert run_ranks(run, 1) == [(True, False)]
+    norms = [nn.BatchNorm2d(2), nn.InstanceNorm1d(2), nn.LayerNorm(2)]
+    assert [torch_private.keeps_running_statistics(norm) for norm in norms] == [True, False, False]
+
+
+def test_the_compiler_keeps_out_and_names_its_failures():
+    def broken(graph, inputs):
+        raise NotImplementedError
+
+    def run():
+        outside = torch_private.never_compiled(lambda x: (x + 1, torch.compiler.is_compiling()))
+        assert torch.compile(lambda x: outside(x * 2), backend="eager")(torch.ones(1))[1] is False
+        with pytest.raises(RuntimeError) as raised, torch_private.tolerant_checkpoints():
+            torch.compile(lambda x: x + 2, backend=broken)(torch.ones(1))
+        return torch_private.is_compiler_failure(raised.value), torch_private.is_compiler_failure(RuntimeError())
+
+    assert run_ranks(run, 1) == [(True, False)]
+
+
+def test_groups_take_a_new_timeout_and_the_store_is_shared():
+    def run():
+        group = dist.new_group()
+        torch_private.set_group_timeout(group, timedelta(seconds=0.2))
+        if dist.get_rank() == 0:
+            with pytest.raises(RuntimeError, match="Timed out"):
+                dist.all_reduce(torch.ones(1), group=group)
+            torch_private.default_store().set("news", "timed out")
+        return torch_private.default_store().get("news")
+
+    assert run_ranks(run) == [b"timed out"] * 2
