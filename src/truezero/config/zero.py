@@ -66,6 +66,7 @@ _STAGE_3_ONLY = (
     "offload_param",
     "cpu_offload_param",
     "hpz_partition_size",
+    "mics_shard_size",
     "quantized_weights",
     "quantized_nontrainable_weights",
 )

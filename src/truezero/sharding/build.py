@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from truezero import torch_private
 from truezero.sharding.flat import Flat
@@ -27,17 +27,41 @@ def build_flat(
     segment: Segment | None = None,
 ) -> Flat:
     """All ranks call this in step. The values are rank 0's."""
-    world = placement.world
-    layout = Layout([param.numel() for _, param in params], placement.shards.size)
+    tensors = [param for _, param in params]
+    layout = Layout([param.numel() for param in tensors], placement.shards.size)
     with torch_private.unobserved():
-        values = torch.zeros(layout.numel, dtype=master_dtype, device=world.device)
-        earlier = [slot_of(param) for _, param in params]
-        for index, ((_, param), slot) in enumerate(zip(params, earlier, strict=True)):
-            if slot or world.rank == 0:
-                values[layout.span(index)].view(param.shape).copy_(whole_master(slot) if slot else param)
-            # A graph that saved the parameter in its old place must not be used again.
-            torch.autograd.graph.increment_version(param)
-        if not all(earlier):
-            world.group("gather").broadcast(values, 0)()
+        numel, fill = (layout.shard_numel, _fill_shard) if gatherer else (layout.numel, _fill_whole)
+        values = torch.zeros(numel, dtype=master_dtype, device=placement.world.device)
+        fill(values, tensors, layout, placement)
+        # A graph that saved a parameter in its old place must not be used again.
+        torch.autograd.graph.increment_version(tensors)
         region = segment.take(layout.numel, dtype) if segment else None
         return Flat(name, params, values, dtype, placement, master_place or placement.weights_place, gatherer, region)
+
+
+def _fill_whole(whole: Tensor, params: Sequence[nn.Parameter], layout: Layout, placement: Placement) -> None:
+    for index, param in enumerate(params):
+        if (slot := slot_of(param)) or placement.world.rank == 0:
+            whole[layout.span(index)].view(param.shape).copy_(whole_master(slot) if slot else param)
+    if not all(map(slot_of, params)):
+        placement.world.group("gather").broadcast(whole, 0)()
+
+
+def _fill_shard(shard: Tensor, params: Sequence[nn.Parameter], layout: Layout, placement: Placement) -> None:
+    """Rank 0 sends each rank only its pieces, so that none needs room for a second copy of the parameters."""
+    world, group = placement.world, placement.shards
+    nothing = [shard[:0]] * group.size
+    for index, param in enumerate(params):
+        piece = layout.piece(index, group.index)
+        own = shard[piece.in_shard]
+        if slot := slot_of(param):
+            own.copy_(whole_master(slot).view(-1)[piece.in_tensor])
+        elif world.rank == 0:
+            values = param.detach().to(shard.device, shard.dtype).contiguous().view(-1)
+            own.copy_(values[piece.in_tensor])
+            group.swap([values[layout.piece(index, peer).in_tensor] for peer in range(group.size)], nothing)()
+        elif 0 in group.ranks:
+            group.swap(nothing, [own, *nothing[1:]])()
+    if not all(map(slot_of, params)):
+        replicas = world.group("reduce", world.size // group.size, group.size)
+        replicas.broadcast(shard, replicas.ranks[0])()

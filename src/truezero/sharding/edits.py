@@ -47,7 +47,7 @@ def edited(flat: Flat) -> set[int]:
                 unchanged = Fingerprint(copy.views[index]).digest == copy.lent[index].digest
             if not unchanged:
                 found.add(index)
-            elif not is_aliased(flat, index):
+            elif not flat.pins and not is_aliased(flat, index):
                 del copy.lent[index]
     return found | _on_written_pages(flat)
 
@@ -92,8 +92,10 @@ def _settle(flat: Flat, declared: Sequence[int] = ()) -> None:
     world = flat.placement.world
     copy = flat.current_copy()
     views = flat.views_of(copy) if copy else None
-    # For each rank: the slots that it reports, with the rank that was declared to modify them.
-    claims = world.agreement.share({index: flat.slots[index].modifier for index in edited(flat) | set(declared)})
+    # For each rank: the slots that it reports, with their declared modifier and whether it may have written to them.
+    written = edited(flat)
+    written |= {slot.index for slot in flat.slots if slot.modifier == world.rank and slot.handed_out}
+    claims = world.agreement.share({at: (flat.slots[at].modifier, at in written) for at in written | set(declared)})
     indexes = sorted({index for claim in claims for index in claim})
     usable = views if copy and copy.exact else None
     digests = world.agreement.share({index: Fingerprint(usable[index]).digest for index in indexes} if usable else {})
@@ -101,13 +103,14 @@ def _settle(flat: Flat, declared: Sequence[int] = ()) -> None:
     accepted: dict[Slot, Tensor] = {}
     refused: dict[Slot, list[int]] = {}
     for index in indexes:
-        slot, editors = flat.slots[index], [rank for rank, claim in enumerate(claims) if index in claim]
+        slot, reports = flat.slots[index], {rank: claim[index] for rank, claim in enumerate(claims) if index in claim}
+        editors = [rank for rank, (_, wrote) in reports.items() if wrote]
         if usable and all(found.get(index) == digests[world.rank][index] for found in digests):
             accepted[slot] = usable[index]
             continue
-        source = _source(flat, {claims[rank][index] for rank in editors}, editors)
+        source = _source(flat, {modifier for modifier, _ in reports.values()}, editors)
         if source is None or index not in digests[source]:
-            refused[slot] = editors
+            refused[slot] = editors or list(reports)
             if not flat.master_is_in_copy or flat.region:
                 continue
             # The edit went into the master itself, so the old values can only come from a rank that made none.
@@ -127,7 +130,9 @@ def _settle(flat: Flat, declared: Sequence[int] = ()) -> None:
 def _source(flat: Flat, modifiers: set[int | None], editors: list[int]) -> int | None:
     """The rank whose values count when the ranks differ."""
     if declared := modifiers - {None}:
-        return declared.pop() if len(declared) == 1 else None
+        modifier = declared.pop()
+        # If only other ranks wrote, taking the modifier's values would drop their edit without a word.
+        return modifier if not declared and (modifier in editors or not editors) else None
     return 0 if flat.placement.founding and 0 in editors else None
 
 
@@ -147,6 +152,6 @@ def _refusal(flat: Flat, refused: dict[Slot, list[int]]) -> str:
     if flat.quantized:
         cause += ", or it was made during a pass that computes with quantised weights"
     return (
-        f"A write to {names} on {editors} was undone, because {cause}. Make the same edit on every rank, or make it "
-        "inside zero.GatheredParameters(params, modifier_rank=r), with the same r on every rank."
+        f"A write to {names} on {editors} was refused, because {cause}. Make the same edit on every rank, or make it "
+        "on rank r inside zero.GatheredParameters(params, modifier_rank=r), with the same r on every rank."
     )

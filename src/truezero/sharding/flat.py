@@ -18,6 +18,7 @@ from truezero.sharding.fingerprint import Fingerprint
 from truezero.sharding.halves import Halves
 from truezero.sharding.hidden import hide, point_at
 from truezero.sharding.layout import Layout
+from truezero.sharding.observer import Observer
 from truezero.sharding.placement import Placement
 from truezero.sharding.places import Kept, Place, beside_compute, copy_to, fetch, move_to
 from truezero.sharding.registry import Slot
@@ -98,6 +99,7 @@ class Flat:
         # Holds by the script, through GatheredParameters.
         self.pins = 0
         self.gradient: FlatGradient | None = None
+        self.observer: Observer | None = None
         # An offloaded master's shard in the dtype of computation, and hpZ's share of the node's copy.
         self.rounded: Cached | None = None
         self.secondary: Cached | None = None
@@ -111,7 +113,7 @@ class Flat:
             self.copy = Copy(self.region.private if self.region else values.to(self.dtype), self.version, exact=True)
             if self.region:
                 self.region.shared[self._own].copy_(values[self._own])
-        self.master = self._keep_master(values[self._own])
+        self.master = self._keep_master(values if self.gatherer else values[self._own])
         if self.gatherer:
             self.hide()
         else:
@@ -178,8 +180,12 @@ class Flat:
                 if self.gatherer:
                     shown_slots[torch_private.storage_id(view)] = slot
         self.shown = copy
+        if self.observer:
+            self.observer.weights_in_use(self.slots)
 
     def hide(self) -> None:
+        if self.observer:
+            self.observer.weights_in_use(self.slots)
         for slot in self.slots:
             if (param := slot.param) is not None:
                 if self.shown:
@@ -285,8 +291,7 @@ class Flat:
         yield
         wait()
         # This rank's own shard too, so that all ranks compute with the same values.
-        for shard, payload in zip(buffer.view(self.group.size, -1), payloads, strict=True):
-            shard.copy_(quantize.from_int8(payload))
+        quantize.from_int8_into(buffer, payloads)
 
     def _filling_secondary(self, buffer: Tensor, exact: bool, share: Kept) -> Iterator[None]:
         node = self.placement.node

@@ -45,6 +45,16 @@ def from_int8(payload: Tensor) -> Tensor:
     return codes.view(torch.int8).float().mul_(step).view(-1)
 
 
+def from_int8_into(whole: Tensor, payloads: Tensor) -> None:
+    """`payloads` has a row for each equal part of `whole`. An accelerator decodes all in one kernel, with no copy."""
+    parts = whole.view(len(payloads), -1, BLOCK)
+    codes, steps = payloads.tensor_split([parts[0].numel()], dim=1)
+    codes, steps = codes.view(torch.int8).view(parts.shape), steps.view(_SCALE).float().unsqueeze(2)
+    rows = 1 if whole.is_cpu else len(payloads)
+    for part, code, step in zip(parts.split(rows), codes.split(rows), steps.split(rows), strict=True):
+        torch.mul(code, step, out=part)
+
+
 def to_int4(values: Tensor, generator: torch.Generator) -> Tensor:
     """Rounds up or down at random, in proportion to the distance, so that the error has no bias."""
     step = step_size(values, 4)

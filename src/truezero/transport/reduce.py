@@ -130,6 +130,42 @@ class Quantized:
         add(0, [total.reshape(-1)])
 
 
+# Sums a tensor in place over the ranks that own the same shard. The number is a seed, as in `Contribution`.
+ReplicaSum = Callable[[Tensor, int], Iterator[None]]
+
+
+@dataclass
+class AllReduce:
+    group: Group
+
+    def __call__(self, values: Tensor, seed: int) -> Iterator[None]:
+        wait = self.group.all_reduce(values)
+        yield
+        wait()
+
+
+@dataclass
+class QuantizedAllReduce:
+    """qgZ among replicas: each sums a part, and sends that to the others in int4 too."""
+
+    group: Group
+    reducer: Quantized
+
+    def __call__(self, values: Tensor, seed: int) -> Iterator[None]:
+        size, numel = self.group.size, values.numel()
+        whole_blocks = numel + -numel % (quantize.BLOCK * size)
+        mine = Contribution([(0, values)], whole_blocks, values.dtype, values.device, seed + 1)
+        sums: list[Tensor] = []
+        yield from self.reducer(mine, lambda start, terms: sums.extend(terms))
+        payloads = mine.empty(quantize.payload_bytes(mine.numel, 4), torch.uint8).view(size, -1)
+        payloads[self.group.index] = quantize.to_int4(sums.pop(), torch.Generator(mine.device).manual_seed(seed + 2))
+        wait = self.group.all_gather(payloads)
+        yield
+        wait()
+        # This rank's own part too, so that the replicas stay equal.
+        values.copy_(torch.cat([quantize.from_int4(payload) for payload in payloads])[:numel])
+
+
 class ThroughSharedMemory:
     """Each rank leaves its peers' parts in one of two trays, from which they sum directly.
 

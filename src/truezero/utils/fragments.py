@@ -4,6 +4,8 @@
 copies. Where the ranks pass different values to a `full` setter, each keeps its own piece.
 """
 
+from collections.abc import Callable, Iterable
+
 import torch
 from torch import Tensor, nn
 
@@ -29,6 +31,8 @@ def _settled(param: nn.Parameter, doing: str) -> Slot:
 
 def _checked(value: Tensor, shape: torch.Size | tuple[int, ...], slot: Slot) -> Tensor:
     with get_world().failing_together(f"writing to {slot.name}"):
+        if not isinstance(value, Tensor):
+            raise UsageError(f"The value for {slot.name} is a {type(value).__name__}. It must be a tensor.")
         if tuple(value.shape) != tuple(shape):
             raise UsageError(f"The value for {slot.name} has shape {list(value.shape)}. It must be {list(shape)}.")
     return value.detach().clone()
@@ -98,6 +102,15 @@ def safe_set_local_grad(param: nn.Parameter, value: Tensor) -> None:
     _set_gradient(slot, _checked(value, (slot.piece.numel,), slot))
 
 
+def safe_update_full_grad_vectorized(
+    param_list: Iterable[nn.Parameter], update_func: Callable[[Tensor, nn.Parameter], Tensor]
+) -> None:
+    """Replace each gradient by `update_func(gradient, param)`. Parameters without one are left out."""
+    for param in param_list:
+        if (gradient := safe_get_full_grad(param)) is not None:
+            safe_set_full_grad(param, update_func(gradient, param))
+
+
 def _set_gradient(slot: Slot, piece: Tensor) -> None:
     if slot.flat.gradient is None:
         raise UsageError(f"No engine takes gradients for {slot.name}. Call initialize() first.")
@@ -140,8 +153,15 @@ def safe_get_full_optimizer_state(param: nn.Parameter, optim_state_key: str) -> 
 
 
 def safe_get_local_optimizer_state(param: nn.Parameter, optim_state_key: str) -> Tensor | None:
+    """State that has not one value for each element, such as `step`, comes whole."""
     slot, whole = _settled(param, "reading the optimizer state"), safe_get_full_optimizer_state(param, optim_state_key)
-    return whole if whole is None or whole.shape != slot.shape else whole.view(-1)[slot.piece.in_tensor].clone()
+    if whole is None or not _is_per_element(slot, optim_state_key, whole.shape):
+        return whole
+    return whole.view(-1)[slot.piece.in_tensor].clone()
+
+
+def _is_per_element(slot: Slot, key: str, shape: torch.Size | None) -> bool:
+    return key not in COUNTERS and shape in (None, slot.shape)
 
 
 def safe_set_full_optimizer_state(param: nn.Parameter, value: Tensor, optim_state_key: str) -> None:
@@ -160,6 +180,8 @@ def safe_set_full_optimizer_state(param: nn.Parameter, value: Tensor, optim_stat
 
 def safe_set_local_optimizer_state(param: nn.Parameter, value: Tensor, optim_state_key: str) -> None:
     slot = _settled(param, "setting the optimizer state")
-    whole = assemble(slot, _checked(value, (slot.piece.numel,), slot))
-    assert whole is not None
-    safe_set_full_optimizer_state(param, whole, optim_state_key)
+    if (found := _state(slot, optim_state_key)) and _is_per_element(slot, optim_state_key, found[2]):
+        whole = assemble(slot, _checked(value, (slot.piece.numel,), slot))
+        assert whole is not None
+        value = whole
+    safe_set_full_optimizer_state(param, value, optim_state_key)

@@ -12,6 +12,7 @@ from truezero.sharding import calls, edits
 from truezero.sharding.registry import Slot, slot_of
 from truezero.transport.agreement import Stance, Verb
 from truezero.transport.world import get_world
+from truezero.zero.init import partition_early
 
 
 class GatheredParameters(contextlib.AbstractContextManager[None]):
@@ -29,6 +30,8 @@ class GatheredParameters(contextlib.AbstractContextManager[None]):
         enabled: bool = True,
     ) -> None:
         listed = [] if not enabled else [params] if params is None or isinstance(params, Tensor) else list(params)
+        if modifier_rank:  # What is still whole under `Init` would later take rank 0's values.
+            partition_early(listed)
         self._slots = sorted({slot for param in listed if (slot := slot_of(param))}, key=lambda slot: slot.uid)
         self._flats = list(dict.fromkeys(slot.flat for slot in self._slots))
         self._gathered = [flat for flat in self._flats if flat.gatherer]
@@ -38,6 +41,9 @@ class GatheredParameters(contextlib.AbstractContextManager[None]):
             raise UsageError(f"modifier_rank is {modifier_rank}, but the ranks are 0 to {get_world().size - 1}.")
 
     def __enter__(self) -> None:
+        if self._slots and self._modifier is not None:
+            # Earlier edits are not this modifier's to overrule.
+            edits.synchronize(self._flats, "entering GatheredParameters")
         if self._gathered:
             calls.hold_for_script(self._gathered, f"entering GatheredParameters for {self._slots[0].name}")
         for flat in self._flats:
@@ -47,7 +53,7 @@ class GatheredParameters(contextlib.AbstractContextManager[None]):
             if slot.param is not None:
                 edits.lend(slot)
             if self._modifier is not None:
-                slot.modifier = self._modifier
+                slot.modifier, slot.handed_out = self._modifier, False
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: TracebackType | None) -> None:
         for flat in self._flats:

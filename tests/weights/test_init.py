@@ -1,0 +1,200 @@
+"""zero.Init gives the weights of a plain build, in a share of the memory."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from weights.memory import MIB, cap_memory, linux_only
+from weights.twins import Twins, small
+
+from support.training import GLOO, both_transports, close, config, on_ranks, same_weights, seeded, start, weights
+from truezero import zero
+from truezero.errors import UsageError
+from truezero.sharding.registry import slot_of
+
+
+def partitioned(model):
+    return [bool(slot_of(param)) and not slot_of(param).gathered for param in model.parameters()]
+
+
+class Reinitialising(nn.Module):
+    """The habits of real constructors."""
+
+    def __init__(self):
+        super().__init__()
+        self.token = nn.Parameter(torch.empty(1, 8))
+        early_alias = self.token.data
+        self.embed, self.head = nn.Embedding(9, 8, padding_idx=0), nn.Linear(8, 9)
+        self.head.weight = self.embed.weight
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 5), 2, enable_nested_tensor=False)
+        self.recurrent, self.norm = nn.LSTM(8, 3), nn.BatchNorm1d(3)
+        self.normed = nn.utils.parametrizations.weight_norm(nn.Conv1d(2, 3, 2))
+        self.spectral = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 3))
+        self.rewrapped = nn.Parameter(self.recurrent.bias_hh_l0.detach())
+        self.twin = copy.deepcopy(self.normed)
+        self.odd = nn.ParameterDict({"scalar": torch.tensor(2.0), "empty": torch.ones(0), "turned": torch.rand(3, 5).T})
+        self.counts = nn.Parameter(torch.arange(5), requires_grad=False)
+        early_alias.normal_()
+        self.apply(self.initialise)
+        nn.init.orthogonal_(self.recurrent.weight_hh_l0)
+        self.recurrent.bias_ih_l0.data[3:6].fill_(1)
+        self.twin.bias.data = self.normed.bias.data * 2 + torch.rand(3)
+        self.register_buffer("derived", self.embed.weight.detach().sum(0))
+
+    def initialise(self, module):
+        if isinstance(module, nn.Linear):
+            nn.init.trunc_normal_(module.weight, std=0.1)
+            module.bias.detach().uniform_()
+
+
+def test_the_same_seed_gives_the_model_of_a_plain_build():
+    def run():
+        plain, state = seeded(Reinitialising), torch.get_rng_state()
+        with zero.Init():
+            model = seeded(Reinitialising)
+        assert torch.equal(torch.get_rng_state(), state)
+        assert all(partitioned(model))
+        assert model.head.weight is model.embed.weight
+        for param, expected in zip(model.parameters(), plain.parameters(), strict=True):
+            assert isinstance(param, nn.Parameter)
+            assert (param.shape, param.dtype, param.requires_grad) == (
+                expected.shape,
+                expected.dtype,
+                expected.requires_grad,
+            )
+        same_weights(model, plain, 0)
+        close({name: value.clone() for name, value in model.state_dict().items()}, dict(plain.state_dict()), 0)
+
+        with zero.Init():
+            model = seeded(Reinitialising, seed=dist.get_rank())
+        same_weights(model, plain, 0)
+
+    on_ranks(run, 3)
+
+
+def test_as_a_decorator_nested_repeated_and_on_a_finished_module():
+    def run():
+        init, set_state = zero.Init(config_dict_or_path=config(3)), nn.Module.__setstate__
+
+        @init
+        def build(depth):
+            return nn.Sequential(nn.Linear(3, 3), *([build(depth - 1)] if depth else []))
+
+        for _ in range(2):
+            model = seeded(lambda: build(2))
+            assert all(partitioned(model))
+            plain = seeded(lambda: nn.Sequential(*(nn.Linear(3, 3) for _ in range(3))))
+            close(list(weights(model).values()), list(plain.parameters()), 0)
+
+        with pytest.raises(KeyError), init:
+            nn.Sequential(nn.Linear(3, 3), {}["missing"])
+        with zero.Init(enabled=False):
+            model = seeded(small)
+        assert not any(partitioned(model)) and nn.Module.__setstate__ is set_state
+        zero.Init(module=model)
+        assert all(partitioned(model))
+        same_weights(model, seeded(small), 0)
+
+    on_ranks(run)
+
+
+@pytest.mark.parametrize("modifier", [0, 1])
+def test_a_constructor_may_leave_a_parameter_to_one_rank(modifier):
+    class Chosen(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.zeros(70))
+            with zero.GatheredParameters(self.weight, modifier_rank=modifier):
+                if dist.get_rank() == modifier:
+                    self.weight.data.fill_(3)
+
+    def run():
+        with zero.Init():
+            model = Chosen()
+        assert model.weight.tolist() == [3] * 70
+
+    on_ranks(run)
+
+
+def test_ranks_that_build_different_modules_are_told():
+    def run():
+        with pytest.raises(UsageError, match=r"(?s)different modules.*rank 1: Linear.weight.*\[4, 2\]"), zero.Init():
+            nn.Linear(2, 3 + dist.get_rank())
+
+    on_ranks(run)
+
+
+@both_transports
+def test_initialize_takes_wholly_and_partly_partitioned_models(env):
+    def run():
+        for stage, precision in [(0, None), (1, "bf16"), (2, "fp16"), (3, None), (3, "bf16")]:
+            settings = config(stage, precision=precision)
+            with zero.Init(config_dict_or_path=settings):
+                wholly = seeded(small)
+            assert {param.dtype for param in wholly.parameters()} == {
+                {"bf16": torch.bfloat16, "fp16": torch.float16, None: torch.float32}[precision]
+            }
+            partly = seeded(small)
+            zero.Init(module=partly.blocks[1][0])
+            for model in (wholly, partly):
+                Twins(settings, model=model).check()  # The masters have the fp32 bits of a plain build.
+
+    on_ranks(run, env=env)
+
+
+def test_a_model_built_within_groups_trains_with_or_without_them():
+    def run():
+        for settings in (config(3, mics_shard_size=2), config(3, zero_hpz_partition_size=2)):
+            with zero.Init(config_dict_or_path=config(3, mics_shard_size=2)):
+                model = seeded(small, seed=dist.get_rank())
+            Twins(settings, model=model).check()
+
+    on_ranks(run, 4, env=GLOO)
+
+
+def test_a_partitioned_model_can_be_cast_loaded_and_copied():
+    def run():
+        with zero.Init():
+            model = seeded(small)
+        plain = seeded(small, 1)
+        model.load_state_dict(plain.state_dict())
+        assert all(partitioned(model.double()))
+        whole = copy.deepcopy(model)
+        assert not any(partitioned(whole))
+        for each in (model, whole):
+            same_weights(each, plain.double(), 0)
+
+    on_ranks(run)
+
+
+class Wide(nn.Module):
+    """24 layers of 4 MiB, which the parent initialises again."""
+
+    def __init__(self, copied):
+        super().__init__()
+        first = nn.Linear(1024, 1024)
+        self.layers = nn.ModuleList(
+            [first, *[copy.deepcopy(first) if copied else nn.Linear(1024, 1024) for _ in range(23)]]
+        )
+        for at, layer in enumerate(self.layers):
+            nn.init.constant_(layer.weight, at)
+
+
+@linux_only
+@pytest.mark.parametrize("copied", [pytest.param(False, marks=pytest.mark.slow), True], ids=["constructed", "deepcopy"])
+def test_a_model_larger_than_each_ranks_memory(copied):
+    def run():
+        with zero.Init():
+            warm_up = small()
+        start(warm_up, config(3))
+        # A quarter of 96 MiB, the layer being built, the one before it, and a shard on its way.
+        _kept = cap_memory(36 * MIB)
+        with pytest.raises(RuntimeError, match="allocate"):
+            Wide(copied)
+        with zero.Init():
+            model = Wide(copied)
+        assert [layer.weight[-1, -1].item() for layer in model.layers] == list(range(24))
+
+    on_ranks(run, 4, env=GLOO)
