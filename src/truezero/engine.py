@@ -43,6 +43,7 @@ class DeepSpeedEngine(SettingsGetters, StateOffloading, CheckpointMethods, nn.Mo
         self._progress = Progress(sharded)
         self._regions: list[Region] = []
         self._step_applied = False
+        self._before_forward: Callable[[], None] | None = None  # The audit's.
         self.monitor = self._progress.monitor
 
     def __getattr__(self, name: str) -> Any:
@@ -61,6 +62,8 @@ class DeepSpeedEngine(SettingsGetters, StateOffloading, CheckpointMethods, nn.Mo
         if torch.compiler.is_compiling():
             with autocast:
                 return self.module(*args, **kwargs)
+        if self._before_forward:
+            self._before_forward()
         with self._progress.phase("forward"), autocast, hooks.unwinding(self.module):
             return self.module(*args, **kwargs)
 

@@ -64,6 +64,11 @@ def initialize(
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data, collate_fn=collate_fn)
     announce(sharded, sharded_optimizer)
+    if settings.audit.enabled and optimizer is not None:
+        from truezero.audit.auditor import Auditor  # Not loaded while it is off.
+
+        auditor = Auditor(sharded, scheduled=lr_scheduler is not None)
+        engine._before_forward, sharded_optimizer.around_update = auditor.before_forward, auditor.updating
     return engine, engine.optimizer, engine.training_dataloader, lr_scheduler
 
 

@@ -1,6 +1,9 @@
 """Every use of a private torch API. Each has a test that fails when torch changes it."""
 
 import contextlib
+import functools
+import inspect
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -137,3 +140,89 @@ def is_compiler_failure(error: BaseException) -> bool:
 def map_instances(kind: type, action: Callable[[Any], Any], nested: Any) -> Any:
     """`nested`, which holds lists, tuples and dicts, with `action` applied to each instance of `kind` in it."""
     return torch.utils._pytree.tree_map_only(kind, action, nested)
+
+
+# What the audit needs in order to watch a step without changing it.
+
+
+def calls_through(module: torch.nn.Module) -> Callable[..., Any] | None:
+    """What a call of `module` goes to in place of its hooks and `forward`. `module.compile()` sets this."""
+    return vars(module).get("_compiled_call_impl")
+
+
+def route_calls(module: torch.nn.Module, through: Callable[..., Any] | None) -> None:
+    """Unlike a hook, this is unseen by the compiler in a module without hooks, and is not copied with the module."""
+    vars(module).pop("_compiled_call_impl", None)
+    if through is not None:
+        vars(module)["_compiled_call_impl"] = through
+
+
+def uncompiled_call(module: torch.nn.Module) -> Callable[..., Any]:
+    return module._call_impl
+
+
+def transparent(function: Function) -> Function:
+    """The compiler starts no graph in this function's frame, and treats what it calls as if it were not there."""
+    import torch._dynamo
+
+    torch._dynamo.eval_frame.skip_code(function.__code__)
+    return function
+
+
+def compiled_from(function: Any) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """For a function or method that `torch.compile` returned: the original and the back end. Otherwise None."""
+    import torch._dynamo
+
+    wrapper = getattr(function, "__func__", function)
+    if getattr(wrapper, "_torchdynamo_wrapper_id", None) != id(wrapper) or not inspect.isfunction(wrapper):
+        return None
+    if wrapper.__code__.co_name != "compile_wrapper":  # `torch.compiler.disable` leaves the same marks.
+        return None
+    backend = inspect.getclosurevars(wrapper).nonlocals["self"].callback
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    original = wrapper._torchdynamo_orig_callable  # type: ignore[attr-defined]
+    return original if wrapper is function else functools.partial(original, function.__self__), backend
+
+
+def eager_draws() -> Any:
+    """A context in which inductor compiles random operations to the draws of eager execution."""
+    import torch._inductor.config
+
+    return torch._inductor.config.patch(fallback_random=True)
+
+
+def running_node() -> Any:
+    """The node of the autograd graph that backward is at, or None."""
+    return torch._C._current_autograd_node()
+
+
+def dispatch_mode(run: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> Any:
+    """A context in which `run(operator, args, kwargs)` carries out every ATen operator."""
+
+    class Mode(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return run(func, args, kwargs or {})
+
+    return Mode()
+
+
+@contextlib.contextmanager
+def around_autograd(apply: Callable[..., Any], run_backward: Callable[..., Any]) -> Iterator[None]:
+    """Send each custom function through `apply(proceed, cls, args, kwargs)`, and each pass of `backward` or `grad`
+    through `run_backward(proceed, roots, gradients, ...)`."""
+    # Beneath `Function.apply`, so that `checkpoint = MyFunction.apply` is seen too, and the compiler sees no change.
+    base: Any = torch.autograd.function._SingleLevelFunction
+    run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+
+    @transparent
+    def applying(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        return apply(super(base, cls).apply, cls, args, kwargs)
+
+    base.apply = classmethod(applying)
+    torch.autograd._engine_run_backward = functools.partial(run_backward, run)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        del base.apply
+        torch.autograd._engine_run_backward = run  # type: ignore[attr-defined]

@@ -124,9 +124,9 @@ class Wandb(Block):
 
 class Audit(Block):
     enabled: bool = works(False, "Check that the run computes what it should. `TRUEZERO_AUDIT=1` does the same.")
-    first_steps: Count = works(2, "How many steps to audit at the start.")
+    first_steps: Count = works(2, "How many steps to audit at the start. The step after a load or edit is too.")
     every: Positive | None = works(None, "Also audit every Nth step.")
-    output: PathText | None = works(None, "Where to write the results as JSON.")
+    output: PathText | None = works(None, "Where to write the results as JSON, if not `truezero-audit.json`.")
 
     @model_validator(mode="after")
     def _obey_the_launcher(self) -> Self:

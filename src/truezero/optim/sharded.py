@@ -1,5 +1,6 @@
 """The optimizer that `initialize` returns: the user's own, stepped on the ranks' shards."""
 
+import contextlib
 import math
 import weakref
 from collections.abc import Callable
@@ -37,6 +38,8 @@ class ShardedOptimizer(Optimizer):
         self.skipped_steps = 0
         # Of the last step, before clipping.
         self.grad_norm: float | None = None
+        # The audit's.
+        self.around_update: Callable[[ShardedOptimizer], contextlib.AbstractContextManager[None]] | None = None
         self._updater = None if optimizer is None else updater_for(optimizer)
         if optimizer is not None:
             self.updater.adopt_state(self.members())
@@ -120,6 +123,11 @@ class ShardedOptimizer(Optimizer):
         model, gradients = self.model, self.model.gradients
         self._check_edits_agree(model.synchronize("taking an optimizer step", gradients.edits(), gradients=True))
         model.placement.check_room()
+        with self.around_update(self) if self.around_update else contextlib.nullcontext():
+            self._update()
+
+    def _update(self) -> None:
+        model, gradients = self.model, self.model.gradients
         with torch_private.unobserved():
             members = self.members()
             used = gradients.keep_only(members)

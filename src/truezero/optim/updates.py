@@ -4,6 +4,7 @@ One that is known to treat each element alone gets this rank's pieces. Any other
 Between updates, the optimizer's groups and state name the model's own parameters.
 """
 
+import contextlib
 import inspect
 import weakref
 from collections import defaultdict
@@ -137,6 +138,8 @@ class Updater:
         # Optimizers may keep entries of their own beside those of the parameters.
         optimizer.state = defaultdict(dict, {key: value for key, value in state.items() if not isinstance(key, Tensor)})
         for slot, stand_in in stand_ins.items():
+            if slot.flat.observer and stand_in.grad is not None:
+                slot.flat.observer.gradient_handed_over(slot, stand_in.grad, getattr(optimizer, "grad_scale", None))
             groups[members[slot]]["params"].append(stand_in)
             optimizer.state[stand_in] = {
                 name: fetch(value).to(stand_in.device) if _is_bulky(value) or (name == "step" and overrides) else value

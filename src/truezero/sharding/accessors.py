@@ -125,6 +125,8 @@ def _set_grad(param: nn.Parameter, values: Tensor | None) -> None:
     if values is not None and values.shape != slot.shape:
         raise UsageError(f"The gradient given to {slot.name} has shape {list(values.shape)}, not {list(slot.shape)}.")
     values = None if values is None else values.detach().clone().to(slot.flat.device, gradient.dtype)
+    if slot.flat.observer:
+        slot.flat.observer.gradient_assigned(slot, values)
     gradient.discard(slot)
     if values is not None:
         gradient.contribute(slot, values, gradient.loss_scale)

@@ -113,6 +113,8 @@ class FlatGradient:
 
     def set_piece(self, slot: Slot, values: Tensor) -> None:
         """Make `values` this rank's piece of the gradient that one process would have."""
+        if self.flat.observer:
+            self.flat.observer.gradient_piece_set(slot, values)
         self.waiting.pop(slot.index, None)
         with torch_private.unobserved():
             self.replace_piece(slot, values.to(self.place.device, self.dtype) * self.divisor)
@@ -130,6 +132,8 @@ class FlatGradient:
         self.edits += 1
 
     def zero(self, slot: Slot) -> None:
+        if self.flat.observer:
+            self.flat.observer.gradients_dropped([slot])
         if slot.index in self.waiting:
             self.waiting[slot.index] = torch.zeros_like(self.waiting[slot.index])
         if slot.index in self.present:
@@ -278,6 +282,8 @@ class Gradients:
     def clear(self) -> None:
         for gradient in self.of_flats:
             gradient.clear()
+            if gradient.flat.observer:
+                gradient.flat.observer.gradients_dropped(gradient.flat.slots)
 
     def discard(self, *, set_to_none: bool = True) -> None:
         """What a script's `zero_grad` does."""

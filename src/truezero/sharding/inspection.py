@@ -43,6 +43,7 @@ def _describe(model: nn.Module, settings: Settings, world: World) -> list[str]:
     zero = settings.zero
     agreed = {
         "dtype": settings.dtype,
+        "audit": (settings.audit.enabled, settings.audit.first_steps, settings.audit.every),
         "batch": settings.batch(world.size),
         "gradient_clipping": settings.gradient_clipping,
         "communication_data_type": settings.communication_dtype,

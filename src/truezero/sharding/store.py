@@ -46,6 +46,8 @@ def rewrite(slots: Iterable[Slot], *, tell_autograd: bool = True) -> Iterator[tu
                 flat.upload_ahead()
             else:
                 flat.refresh_resident_copy(master)
+        if flat.observer:
+            flat.observer.weights_rewritten(grouped[flat], from_copy=not tell_autograd)
     _renew_copies(flats)
 
 

@@ -1,0 +1,168 @@
+"""Decides which steps are audited, and brings the ranks to one verdict on each."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from torch import Tensor
+
+from truezero import log, torch_private
+from truezero.audit import findings
+from truezero.audit.compilation import History
+from truezero.audit.findings import Tally
+from truezero.audit.recomputation import watch
+from truezero.audit.step import AuditedStep
+from truezero.errors import AuditError
+from truezero.optim.sharded import ShardedOptimizer
+from truezero.sharding import calls, edits
+from truezero.sharding.model import ShardedModel
+from truezero.sharding.registry import Slot
+
+
+class Auditor:
+    """The observer of one engine. It refers to neither the engine nor its model, so deleting those ends it."""
+
+    def __init__(self, model: ShardedModel, *, scheduled: bool) -> None:
+        """`scheduled` says that the engine has a learning-rate schedule."""
+        self._settings, self._world, self._window = model.settings, model.world, model.window
+        self._units, self._flats, self._gradients = model.units, model.flats, model.gradients
+        self._slots, self._scheduled = list(model.slots.values()), scheduled
+        self._output = Path(model.settings.audit.output or findings.DEFAULT_OUTPUT).expanduser().absolute()
+        self._history = History()
+        self._warned: set[tuple[object, ...]] = set()
+        self._step: AuditedStep | None = None
+        # How many of the next steps are to be audited.
+        self._owed = model.settings.audit.first_steps
+        self._updating = self._edited_meanwhile = False
+        for flat in self._flats:
+            flat.observer = self
+        model.on_close(self._close)
+        self._begin_if_due()
+
+    def _close(self) -> None:
+        self._end()
+        for flat in self._flats:
+            flat.observer = None
+
+    # Which steps.
+
+    @torch_private.never_compiled
+    def before_forward(self) -> None:
+        if self._step:
+            self._step.refresh()
+        elif self._is_between_steps():
+            # Below stage 3 an edit reaches the masters only with the next update.
+            self._begin_if_due(edited=any(edits.edited(flat) for flat in self._flats))
+
+    def _is_between_steps(self) -> bool:
+        return not self._gradients.any and not calls.in_pass()
+
+    def _begin_if_due(self, *, edited: bool = False) -> None:
+        every = self._settings.audit.every
+        if self._step is None and (edited or self._owed or (every and (self._window.steps + 1) % every == 0)):
+            self._step = AuditedStep(self._units, self._slots, self._settings, self._window, self._history)
+
+    def _end(self) -> None:
+        if self._step:
+            self._step.close()
+        self._step = None
+
+    # The update.
+
+    @contextlib.contextmanager
+    def updating(self, optimizer: ShardedOptimizer) -> Iterator[None]:
+        """Around the update, once edits are settled and gradients summed. A failure found by then prevents it."""
+        stands = self._world.exchange("auditing a step", (self._step is not None, self._owed))
+        step = self._step if all(begun for begun, _ in stands) else None
+        number, self._owed = self._window.steps + 1, max(max(owed, begun and not step) for begun, owed in stands)
+        owed_later, self._edited_meanwhile = self._edited_meanwhile, False
+        self._updating = True
+        try:
+            if step is None:
+                self._end()
+                yield
+            else:
+                with torch_private.unobserved():
+                    self._before_update(step, optimizer, number)
+                yield
+                with torch_private.unobserved():
+                    self._after_update(step, optimizer, number)
+                # A step that overflowed has shown nothing of the gradients.
+                self._owed = max(self._owed - 1, 0) + int(optimizer.overflow)
+        finally:
+            self._updating, self._owed = False, max(self._owed, owed_later)
+            self._end()
+            self._begin_if_due()
+
+    def _before_update(self, step: AuditedStep, optimizer: ShardedOptimizer, number: int) -> None:
+        step.weights.conclude()
+        watch.conclude(step.tally)
+        step.learning.before_update(step.weights, step.gradients, optimizer.param_groups)
+        step.gradients.conclude()
+        step.gradients.expect_update(optimizer.members())
+        if any(self._world.exchange("auditing a step", bool(step.tally.of("failure")))):
+            self._gradients.clear()  # A script that catches the error must not apply them.
+            self._report(step, number)
+
+    def _after_update(self, step: AuditedStep, optimizer: ShardedOptimizer, number: int) -> None:
+        if not optimizer.overflow:
+            members, groups = optimizer.members(), optimizer.param_groups
+            step.weights.conclude(members)
+            rates = [float(group["lr"]) if group.get("lr") is not None else None for group in groups]
+            warming_up = number == 1 or self._scheduled or any("initial_lr" in group for group in groups)
+            if warming_up and not any(rates):
+                rates = [None] * len(rates)
+            step.learning.after_update(step.weights, step.gradients, {slot: rates[at] for slot, at in members.items()})
+        self._report(step, number)
+
+    def _report(self, step: AuditedStep, number: int) -> None:
+        tally = Tally()
+        for of_rank in self._world.exchange("auditing a step", step.tally):
+            tally.add(of_rank)
+        if self._world.rank == 0:
+            findings.write(self._output, number, tally)
+        log.inform(findings.table(number, tally))
+        keyed = {(each.cause, each.parameter, each.rank): each for each in tally.of("warning")}
+        if new := [each for key, each in keyed.items() if key not in self._warned]:
+            log.warn(findings.summarize(number, new))
+        self._warned.update(keyed)
+        if failures := tally.of("failure"):
+            self._world.exchange("auditing a step")  # A launcher ends all ranks as soon as one has stopped.
+            raise AuditError(
+                f"The audit of step {number} failed.\n{findings.summarize(number, failures)}\n"
+                f"The whole report is in {self._output}."
+            )
+
+    # What the flats tell.
+
+    def weights_in_use(self, slots: Iterable[Slot]) -> None:
+        for slot in slots if self._step else ():
+            self._step.weights.in_use(slot)  # type: ignore[union-attr]
+
+    def weights_rewritten(self, slots: Sequence[Slot], *, from_copy: bool) -> None:
+        for slot in slots if self._step else ():
+            self._step.weights.rewritten(slot, from_copy=from_copy)  # type: ignore[union-attr]
+        if not self._updating:
+            if self._is_between_steps():
+                self._begin_if_due(edited=True)
+            else:
+                self._edited_meanwhile = True
+
+    def gradients_dropped(self, slots: Iterable[Slot]) -> None:
+        if self._step and not self._updating:
+            self._step.gradients.dropped(slots)
+        elif self._edited_meanwhile and not self._updating and self._is_between_steps():  # As after a load.
+            self._edited_meanwhile = False
+            self._begin_if_due(edited=True)
+
+    def gradient_assigned(self, slot: Slot, values: Tensor | None) -> None:
+        if self._step:
+            self._step.gradients.assigned(slot, values)
+
+    def gradient_piece_set(self, slot: Slot, piece: Tensor) -> None:
+        if self._step:
+            self._step.gradients.piece_set(slot, piece)
+
+    def gradient_handed_over(self, slot: Slot, values: Tensor, divisor: Tensor | None) -> None:
+        if self._step:
+            self._step.gradients.handed_over(slot, values, divisor)

@@ -1,0 +1,182 @@
+"""Each compiled unit's outputs and gradients match eager execution.
+
+The outputs of every call are compared with an eager replay. The gradients of each compiled graph are compared once in a
+step, by replaying both ways with the same random gradient of the outputs. Compiled code draws other random numbers than
+eager code, so a unit that draws any is compiled a second time, with eager's draws, and that is judged.
+"""
+
+import functools
+import itertools
+import types
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from truezero import log, torch_private
+from truezero.audit.findings import Finding, Tally
+from truezero.audit.probes import Ending
+from truezero.audit.replay import Call, Outcome, Unreplayable
+from truezero.audit.sketch import relative_difference
+from truezero.errors import RankError
+from truezero.transport.world import get_world
+
+# Pairs of opposite errors with which a suspect's inputs are shaken, to learn how much it magnifies rounding.
+_SHAKES = 3
+
+
+@dataclass
+class Subject:
+    name: str
+    module: nn.Module | None
+    # What the run calls, and what `torch.compile` returned, which is that or lies within it.
+    call: Callable[..., Any]
+    compiled: Callable[..., Any] | None
+
+
+class History:
+    """What lasts from one audited step to the next."""
+
+    def __init__(self) -> None:
+        # For each graph, the units that share it and how often each has stood for it.
+        self.turns: dict[Hashable, Counter[str]] = {}
+        self._twins: list[tuple[object, Callable[..., Any]]] = []
+        self.draws_otherwise: set[Hashable] = set()
+        # Classes of modules that are not compiled, but call a function that is.
+        self.with_compiled_parts: set[type] = set()
+
+    def twin(self, subject: Subject) -> Callable[..., Any]:
+        """The same code and back end, with a cache of its own so that the run never picks up these graphs."""
+        source = subject.compiled and torch_private.compiled_from(subject.compiled)
+        if not source:
+            raise Unreplayable("it draws random numbers in a compiled function that is not a module's forward")
+        original, backend = source
+        if not any(known == backend for known, _ in self._twins):
+            fresh = types.FunctionType(_forwarding.__code__.replace(), globals())
+            self._twins.append((backend, torch.compile(fresh, backend=lambda graph, inputs: backend(graph, inputs))))
+        return functools.partial(next(twin for known, twin in self._twins if known == backend), original)
+
+
+def _forwarding(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+class CompilationCheck:
+    def __init__(self, history: History, tally: Tally) -> None:
+        self._history, self._tally = history, tally
+        self._seen: set[tuple[str, bool]] = set()
+        self._graphs_done: set[Hashable] = set()
+
+    def called(self, subject: Subject, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Ending]:
+        key = subject.name, torch.is_grad_enabled()
+        repeats = torch_private.in_backward() or not torch.is_grad_enabled()
+        if (repeats and key in self._seen) or not torch_private.saved_hooks_allowed():
+            return []
+        self._seen.add(key)
+        source = subject.compiled and torch_private.compiled_from(subject.compiled)
+        call = Call(subject.module, source and source[0], args, kwargs)
+        return [functools.partial(self._check, subject, call)]
+
+    def skip(self, name: str, reason: str) -> None:
+        self._tally.counts["compilation", "not checked"] += 1
+        log.warn_once(f"The audit cannot compare {name} with eager execution, because {reason}.", any_rank=True)
+
+    def _check(self, subject: Subject, call: Call, result: Any) -> None:
+        actual = call.outcome(result)
+        graph = actual.signature, type(subject.module), tuple(output.shape for output in actual.outputs)
+        in_full = self._takes_turn(graph, subject.name)
+        if graph in self._history.draws_otherwise and not in_full:
+            self._tally.counts["compilation", "random ones share a graph that does"] += 1
+            return
+        try:
+            with call.replaying():
+                self._compare(subject, call, actual, graph, in_full)
+        except RankError:
+            raise
+        except Exception as error:  # The run itself has just made this call, so the fault is the replay's.
+            self.skip(subject.name, str(error) if isinstance(error, Unreplayable) else f"a replay raised {error!r}")
+
+    def _takes_turn(self, graph: Hashable, name: str) -> bool:
+        turns = self._history.turns.setdefault(graph, Counter())
+        turns[name] += 0
+        if graph in self._graphs_done or turns[name] > min(turns.values()):
+            return False
+        self._graphs_done.add(graph)
+        turns[name] += 1
+        return True
+
+    def _compare(self, subject: Subject, call: Call, actual: Outcome, graph: Hashable, in_full: bool) -> None:
+        gradients = in_full and bool(actual.signature)
+        eager = call.eagerly(subject.call, gradients=gradients)
+        suspects = _beyond(_differences(actual, eager), call.bound)
+        if gradients and not (call.is_random and (suspects or graph in self._history.draws_otherwise)):
+            with torch.compiler.set_stance("eager_on_recompile"):
+                again = call.compiled(subject.call, gradients=True)
+            if again.signature != actual.signature:
+                again = self._with_eager_draws(subject, call, eager, gradients)
+            suspects = _beyond(_differences(Outcome(actual.outputs, gradients=again.gradients), eager), call.bound)
+        if call.is_random and (suspects or (in_full and graph in self._history.draws_otherwise)):
+            self._history.draws_otherwise.add(graph)
+            suspects = _beyond(_differences(self._with_eager_draws(subject, call, eager, gradients), eager), call.bound)
+        if suspects and (worst := self._unexplained(subject, call, eager, suspects)):
+            self._fail(subject, *worst)
+        else:
+            self._tally.counts["compilation", "calls match eager execution"] += 1
+            self._tally.counts["compilation", "graphs match in their gradients"] += gradients
+
+    def _with_eager_draws(self, subject: Subject, call: Call, eager: Outcome, gradients: bool) -> Outcome:
+        with torch_private.eager_draws(), torch_private.tolerant_checkpoints():
+            outcome = call.compiled(self._history.twin(subject), gradients=gradients)
+        if outcome.draws not in (eager.draws, call.draws_before):
+            raise Unreplayable("its back end cannot be made to draw the same random numbers")
+        return outcome
+
+    def _unexplained(
+        self, subject: Subject, call: Call, eager: Outcome, suspects: dict[str, float]
+    ) -> tuple[str, float, float] | None:
+        """The first difference, with its bound, that rounding cannot explain.
+
+        A router's choice, a ReLU at zero or a gradient that cancels to nothing magnifies rounding without limit. Eager
+        execution on slightly wrong inputs shows by how much.
+        """
+        bounds = dict.fromkeys(suspects, call.bound)
+        for seed, sign in itertools.product(range(_SHAKES), (1, -1)):
+            shake = 100 * seed, sign * call.bound / 2
+            noise = _differences(call.eagerly(subject.call, gradients=bool(eager.gradients), shake=shake), eager)
+            bounds = {name: max(bound, call.bound + 2 * noise.get(name, 0.0)) for name, bound in bounds.items()}
+            if all(size <= bounds[name] for name, size in suspects.items()):
+                return None
+        beyond = [(name, size, bounds[name]) for name, size in suspects.items() if size > bounds[name]]
+        return min(beyond, key=lambda found: (not found[0].startswith("output "), found[0].startswith("input "), -found[1]))
+
+    def _fail(self, subject: Subject, name: str, size: float, bound: float) -> None:
+        is_parameter = not name.startswith(("output ", "input "))
+        parameter = f"{subject.name}.{name}".removeprefix("model." * (subject.name == "model")) if is_parameter else None
+        what = name if name.startswith("output ") else f"the gradient of {parameter or name}"
+        problem = (
+            f"Compiled, {what} differs from eager execution by {size:.3g} of its size. Rounding explains {bound:.3g}."
+        )
+        cause = "a fault in the compiler or in a custom kernel, or code that takes another path when compiled."
+        advice = 'compile with backend="aot_eager" to tell tracing from code generation, or leave this module uncompiled.'
+        self._tally.findings.append(
+            Finding("compilation", problem, cause, advice, subject.name, parameter, get_world().rank, size)
+        )
+
+
+def _differences(got: Outcome, want: Outcome) -> dict[str, float]:
+    pairs = {f"output {at}": pair for at, pair in enumerate(zip(got.outputs, want.outputs, strict=False))}
+    pairs |= {name: (got.gradients[name], want.gradients[name]) for name in got.gradients if name in want.gradients}
+    with torch_private.unobserved():
+        return {name: relative_difference(*pair, floor=_underflow(pair[1])) for name, pair in pairs.items()}
+
+
+def _underflow(values: Tensor) -> float:
+    """Eager fp16 loses what is smaller than this after every operation, and compiled code only at the end."""
+    return torch.finfo(torch.float16).tiny / 16 if values.dtype == torch.float16 else 0.0
+
+
+def _beyond(differences: dict[str, float], bound: float) -> dict[str, float]:
+    return {name: size for name, size in differences.items() if size > bound}

@@ -1,0 +1,109 @@
+"""What the audit finds, and how it tells: a table, a message for each finding, and JSON."""
+
+import dataclasses
+import json
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from truezero import log
+
+# In the order of causes before effects: wrong weights also make a recomputation differ.
+CHECKS = ("weights", "recomputation", "gradients", "compilation", "learning")
+DEFAULT_OUTPUT = "truezero-audit.json"
+_MOST_SHOWN = 3
+# All engines of this process that write to one file share it.
+_written: dict[Path, list[dict[str, Any]]] = {}
+
+
+@dataclass
+class Finding:
+    check: str
+    problem: str
+    cause: str
+    advice: str
+    module: str
+    parameter: str | None = None
+    # None if it concerns all ranks alike.
+    rank: int | None = None
+    difference: float | None = None
+    severity: str = "failure"
+
+    def describe(self, step: int) -> str:
+        where = [f"step {step}", "all ranks" if self.rank is None else f"rank {self.rank}", f"module {self.module}"]
+        where += [f"parameter {self.parameter}"] * bool(self.parameter)
+        return (
+            f"{self.check}: {', '.join(where)}\n  {self.problem}\n  Likely cause: {self.cause}\n  Try: {self.advice}"
+        )
+
+
+def module_of(parameter: str) -> str:
+    return parameter.rpartition(".")[0] or "model"
+
+
+@dataclass
+class Tally:
+    """The outcome of one step's checks, on one rank or on all."""
+
+    findings: list[Finding] = field(default_factory=list)
+    # By check and by what was counted.
+    counts: Counter[tuple[str, str]] = field(default_factory=Counter)
+
+    def add(self, other: "Tally") -> None:
+        self.findings += other.findings
+        self.counts.update(other.counts)
+
+    def of(self, severity: str) -> list[Finding]:
+        chosen = (finding for finding in self.findings if finding.severity == severity)
+        return sorted(chosen, key=lambda finding: CHECKS.index(finding.check))
+
+    def result(self, check: str) -> str:
+        severities = {finding.severity for finding in self.findings if finding.check == check}
+        if severities:
+            return "FAILED" if "failure" in severities else "warning"
+        return "ok" if self.counted(check) else "-"
+
+    def counted(self, check: str) -> dict[str, int]:
+        return {what: count for (name, what), count in self.counts.items() if name == check and count}
+
+
+def table(step: int, tally: Tally) -> str:
+    lines = [f"Audit of step {step}: {'FAILED' if tally.of('failure') else 'passed'}"]
+    for check in CHECKS:
+        counted = ", ".join(f"{count:,} {what}" for what, count in tally.counted(check).items())
+        lines.append(f"  {check:<14} {tally.result(check):<8} {counted or 'nothing to check'}")
+    return "\n".join(lines)
+
+
+def summarize(step: int, findings: Sequence[Finding]) -> str:
+    """The first few in full, preferring different causes."""
+    shown = list({finding.cause: finding for finding in reversed(findings)}.values())
+    shown = sorted(shown, key=findings.index)[:_MOST_SHOWN]
+    others = [finding for finding in findings if finding not in shown]
+    names = list(dict.fromkeys(finding.parameter or finding.module for finding in others))
+    more = f"{len(others)} more like this: {', '.join(names[:_MOST_SHOWN])}{', ...' * (len(names) > _MOST_SHOWN)}"
+    return "\n".join([finding.describe(step) for finding in shown] + [more] * bool(others))
+
+
+def write(path: Path, step: int, tally: Tally) -> None:
+    """A report that cannot be written must neither stop a good run nor hide a failure."""
+    record = {
+        "step": step,
+        "passed": not tally.of("failure"),
+        "checks": {check: {"result": tally.result(check), "counts": tally.counted(check)} for check in CHECKS},
+        "findings": [{"step": step, **dataclasses.asdict(each)} for each in tally.of("failure") + tally.of("warning")],
+    }
+    # JSON has no infinity.
+    steps = _written.setdefault(path, [])
+    steps.append(json.loads(json.dumps(record), parse_constant=lambda _: None))
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        report = {"passed": all(each["passed"] for each in steps), "steps": steps}
+        partial.write_text(json.dumps(report, indent=1) + "\n")
+        partial.replace(path)
+    except OSError as error:
+        log.warn_once(f"Cannot write the audit's report to {path} ({error.strerror}). Set audit.output to another file.")

@@ -1,0 +1,122 @@
+"""Every trainable parameter got a gradient and moved, and the ranks had different data. These only warn."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from truezero.audit.findings import Finding, Tally, module_of
+from truezero.audit.gradients import GradientCheck
+from truezero.audit.sketch import digest, tensors_in
+from truezero.audit.weights import WeightCheck
+from truezero.sharding.registry import Slot
+from truezero.transport.world import World
+
+# A plain step of this many roundings of the largest weight moves it under any optimizer.
+_VISIBLE = 256 * torch.finfo(torch.float32).eps
+
+
+class LearningCheck:
+    def __init__(self, slots: Sequence[Slot], world: World, tally: Tally) -> None:
+        self._slots, self._world, self._tally = slots, world, tally
+        # The modules that ran with gradients on, in a checkpoint function or not.
+        self._ran: set[str] = set()
+        self._batches: list[int] = []
+        self._before: dict[Slot, tuple[int, float]] = {}
+
+    def module_ran(self, name: str) -> None:
+        self._ran.add(name)
+
+    def batch_given(self, inputs: Any) -> None:
+        self._batches += [digest(tensor) for tensor in tensors_in(inputs) if not isinstance(tensor, nn.Parameter)]
+
+    def before_update(self, weights: WeightCheck, gradients: GradientCheck, groups: Sequence[Mapping[str, Any]]) -> None:
+        """All ranks call this, before the gradients are concluded."""
+        for slot in self._trainable():
+            largest = float(slot.local_weight().abs().max()) if slot.piece.numel else 0.0
+            self._before[slot] = weights.last_digest(slot), largest
+        numbers = [{key: repr(value) for key, value in group.items() if _is_setting(value)} for group in groups]
+        mine = tuple(self._batches) or None, gradients.digest(), numbers
+        reports = self._world.exchange("auditing the batches", mine)
+        self._check_settings(numbers, reports[0][2])
+        for rank, (batches, produced, _) in enumerate(reports[: self._world.rank]):
+            if (batches and batches == mine[0]) or (produced and not batches and produced == mine[1]):
+                self._warn(
+                    "model",
+                    f"This rank got the same batches as rank {rank}, so the batch is smaller than it seems.",
+                    "a loader with no DistributedSampler, or data drawn from the same seed on every rank.",
+                    "use the loader that initialize() returns, or seed the data with the rank.",
+                    rank=self._world.rank,
+                )
+                break
+
+    def _check_settings(self, mine: list[dict[str, str]], first: list[dict[str, str]]) -> None:
+        """Each rank updates its own shard, so above stage 0 nothing else would show this."""
+        for index, (group, theirs) in enumerate(zip(mine, first, strict=False)):
+            for key in (key for key in group.keys() & theirs.keys() if group[key] != theirs[key]):
+                problem = f"The optimizer's {key} of group {index} is {group[key]} here and {theirs[key]} on rank 0."
+                cause = "a schedule that follows this rank's own loss, or that only some ranks step."
+                advice = "step the schedule on every rank, with a metric that is averaged over the ranks."
+                self._tally.findings.append(Finding("weights", problem, cause, advice, "model", rank=self._world.rank))
+
+    def after_update(self, weights: WeightCheck, gradients: GradientCheck, rates: Mapping[Slot, float | None]) -> None:
+        """All ranks call this. `rates` has the optimizer's slots, with None where a learning rate of 0 is no surprise."""
+        mine = [(weights.last_digest(slot) != before, largest) for slot, (before, largest) in self._before.items()]
+        by_name = dict(zip((slot.name for slot in self._before), mine, strict=True))
+        reports = self._world.exchange("auditing the update", (by_name, self._ran))
+        if self._world.rank:
+            return
+        ran = set().union(*(names for _, names in reports))
+        pieces = {slot: [found[slot.name] for found, _ in reports if slot.name in found] for slot in self._before}
+        largest = {slot: max(size for _, size in found) for slot, found in pieces.items()}
+        # Whatever lies behind a matrix or a gate that starts at zero, as LoRA's B does, has no gradient yet.
+        closed_gate = any(not size and not slot.name.endswith("bias") for slot, size in largest.items())
+        for slot, found in pieces.items():
+            size = gradients.typical_size(slot) if gradients.reached(slot) else None
+            rate, moved = rates.get(slot), any(changed for changed, _ in found)
+            if slot not in rates:
+                advice = "add it to the optimizer, or set requires_grad to False."
+                cause = "the optimizer was built before the parameter was added or thawed, or from a filtered list."
+                self._warn(slot, "This parameter is trainable, but is not in the optimizer.", cause, advice)
+            elif size is None and ".experts." in f".{slot.name}" and module_of(slot.name) not in ran:
+                self._tally.counts["learning", "of experts that got no token"] += 1
+            elif size is None:
+                self._warn(slot, "This parameter got no gradient on any rank.", *_why_no_gradient(slot, ran))
+            elif size == 0 and not closed_gate and not slot.name.endswith("bias") and slot.shape.numel() > 1:
+                cause = "a rounding or comparison with no gradient, labels that are all ignored, or an underflow."
+                self._warn(slot, "This parameter's gradient is zero throughout.", cause, "check the loss and labels.")
+            elif rate == 0 and not moved:
+                advice = "give its group a learning rate, or set requires_grad to False."
+                self._warn(slot, "This parameter did not move.", "its learning rate is 0.", advice)
+            elif rate and not moved and rate * min(size, 1.0) > _VISIBLE * largest[slot]:
+                cause = "the optimizer skips it, or writes to a copy of its own."
+                self._warn(slot, "This parameter has a gradient, but did not move.", cause, "try a torch optimizer.")
+            else:
+                self._tally.counts["learning", "parameters moved" if moved else "had no reason to move yet"] += 1
+
+    def _trainable(self) -> list[Slot]:
+        return [slot for slot in self._slots if getattr(slot.param, "requires_grad", False) and slot.shape.numel()]
+
+    def _warn(self, where: Slot | str, problem: str, cause: str, advice: str, rank: int | None = None) -> None:
+        module, parameter = (where, None) if isinstance(where, str) else (module_of(where.name), where.name)
+        self._tally.findings.append(
+            Finding("learning", problem, cause, advice, module, parameter, rank, severity="warning")
+        )
+
+
+def _is_setting(value: object) -> bool:
+    return all(map(_is_setting, value)) if isinstance(value, tuple) else isinstance(value, float)
+
+
+def _why_no_gradient(slot: Slot, ran: set[str]) -> tuple[str, str]:
+    if module_of(slot.name) in ran:
+        return (
+            "its module ran, but outside the graph: behind a reentrant checkpoint whose inputs need no gradient, under "
+            "no_grad or detach, or with a result that the loss does not use.",
+            "pass use_reentrant=False to the checkpoint, or call model.enable_input_require_grads().",
+        )
+    return (
+        "its module is not used, or is behind a reentrant checkpoint whose inputs need no gradient.",
+        "freeze it if it is not meant to be used. Otherwise pass use_reentrant=False to the checkpoint.",
+    )

@@ -1,0 +1,286 @@
+"""Each recomputation reproduces its forward, whoever wrote the checkpoint function. There are two kinds.
+
+One hides saved tensors behind hooks and computes them again when backward unpacks one, as torch's non-reentrant
+checkpoint does. Every tensor that comes out must be the one that went in.
+
+The other is an autograd function whose backward runs the forward again and starts a pass of its own. The roots of that
+pass must be the function's outputs, and a module that gets the same inputs again must give the same outputs.
+
+A graph may run through several engines, so there is one watch for the process.
+"""
+
+import contextlib
+import functools
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from truezero import torch_private
+from truezero.audit import probes, replay
+from truezero.audit.findings import Finding, Tally
+from truezero.audit.sketch import Sketch, is_plain, rounding_bound, tensors_in
+from truezero.transport.world import get_world
+
+# These kernels save workspaces that they fill only in part.
+_WITH_WORKSPACE = re.compile("Rnn|Lstm|Ctc|EmbeddingBag|Attention|Rrelu|Cudnn|Miopen")
+_NAMES_A_CHECKPOINT = re.compile("checkpoint|ckpt|recomput|remat", re.IGNORECASE)
+_KEY = "truezero.audit"
+
+
+class Difference(NamedTuple):
+    # The place in the forward pass. The first difference is the cause of the rest.
+    order: int
+    module: str
+    size: float
+    drew: bool
+
+
+@dataclass(eq=False)
+class Span:
+    """One run of a checkpointed function."""
+
+    draws_before: Any
+    draws_after: Any = None
+    recomputed: bool = False
+    differences: list[Difference] = field(default_factory=list)
+    # For an autograd function: its outputs, and the modules that ran in it, with their inputs and outputs.
+    outputs: list[Sketch] = field(default_factory=list)
+    calls: dict[nn.Module, list[tuple[int, list[Sketch], list[Sketch], Any]]] = field(default_factory=dict)
+    module: str = ""
+    # The passes that its backward started, with the difference of their roots.
+    passes: list[Difference | None] = field(default_factory=list)
+
+    @property
+    def drew(self) -> bool:
+        return self.draws_after is not None and self.draws_before != self.draws_after
+
+
+class Watch:
+    def __init__(self) -> None:
+        self._tallies: list[Tally] = []
+        self._patches = contextlib.ExitStack()
+        self._order = itertools.count()
+        self._applying: list[Span] = []
+        self._unpacking: list[Span] = []
+        self._recomputed: dict[Span, None] = {}
+        # A norm's running statistics are saved for backward, change with every call, and do not enter the gradient.
+        self._statistics: set[torch.Size] = set()
+        self._met_compiled_code = False
+        # The bound of the narrowest dtype seen in use. An fp32 tensor may have been computed from such.
+        self._coarsest = 0.0
+        self.on_compiled_code: list[Callable[[], None]] = []
+
+    def start(self, model: nn.Module, tally: Tally) -> None:
+        for norm in filter(torch_private.keeps_running_statistics, model.modules()):
+            self._statistics.update(buffer.shape for buffer in norm.buffers())
+        if not self._tallies:
+            self._coarsest, self._met_compiled_code = 0.0, False
+            for function in (self._apply, self._run_backward):
+                torch_private.transparent(function)
+            self._patches.enter_context(torch_private.around_autograd(self._apply, self._run_backward))
+            enter = saved_tensors_hooks.__enter__
+            self._patches.callback(setattr, saved_tensors_hooks, "__enter__", enter)
+            saved_tensors_hooks.__enter__ = torch_private.never_compiled(lambda hooks: self._enter(enter, hooks))  # type: ignore[method-assign, assignment]
+        self._tallies.append(tally)
+        for dtype in {param.dtype for param in model.parameters()}:
+            self._coarsest = max(self._coarsest, rounding_bound(dtype, get_world().device))
+
+    def stop(self, tally: Tally) -> None:
+        self._tallies = [other for other in self._tallies if other is not tally]
+        if not self._tallies:
+            self._patches.close()
+            self._recomputed.clear()
+
+    def conclude(self, tally: Tally) -> None:
+        """The first engine to step reports what has been seen."""
+        spans, self._recomputed = self._recomputed, {}
+        for span in spans:
+            # Several passes mean something else than a checkpoint: a solver, or work in tiles.
+            found = span.differences + [each for each in span.passes if each and len(span.passes) == 1]
+            if found:
+                tally.findings.append(_finding(min(found)))
+            else:
+                tally.counts["recomputation", "reproduced their forward"] += 1
+
+    # Saved-tensor hooks.
+
+    def _enter(self, enter: Callable[[Any], None], hooks: saved_tensors_hooks) -> None:
+        pack, unpack = hooks.pack_hook, hooks.unpack_hook
+        if self._unpacking:
+            self._unpacking[-1].recomputed = True  # Hooks that only offload or compress never come here.
+        elif not replay.under_way() and not isinstance(pack, nn.Module):  # The compiler inlines hooks that are graphs.
+            span = Span(replay.draws())
+            hooks.pack_hook = functools.partial(self._pack, span, pack)
+            hooks.unpack_hook = functools.partial(self._unpack, span, unpack)
+        try:
+            enter(hooks)
+        finally:
+            hooks.pack_hook, hooks.unpack_hook = pack, unpack
+
+    @torch_private.never_compiled
+    def _pack(self, span: Span, pack: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+        note = None
+        if self._tallies and is_plain(tensor) and self._is_worth_comparing(tensor):
+            span.draws_after = replay.draws()
+            note = Sketch(tensor), tensor.requires_grad, next(self._order), _running_module()
+        return note, pack(tensor)
+
+    def _is_worth_comparing(self, tensor: Tensor) -> bool:
+        if isinstance(torch_private.view_base(tensor), nn.Parameter):
+            return False  # Weights have a check of their own.
+        is_seed = not tensor.is_floating_point() and tensor.numel() <= 2 and not tensor.is_cpu
+        return tensor.requires_grad or not (is_seed or tensor.shape in self._statistics)
+
+    @torch_private.never_compiled
+    def _unpack(self, span: Span, unpack: Callable[[Any], Tensor], packed: Any) -> Tensor:
+        note, packed = packed
+        node = torch_private.running_node()
+        self._unpacking.append(span)
+        try:
+            tensor = unpack(packed)
+        finally:
+            self._unpacking.pop()
+        if note and span.recomputed and self._tallies and is_plain(tensor):
+            sketch, differentiable, order, module = note
+            self._recomputed[span] = None
+            is_workspace = not differentiable and node is not None and _WITH_WORKSPACE.search(node.name())
+            size = None if is_workspace else sketch.difference(tensor)
+            if size is not None and (self._repeats_exactly(tensor) or size > self._bound(tensor)):
+                span.differences.append(Difference(order, module, size, span.drew))
+        return tensor
+
+    def _repeats_exactly(self, tensor: Tensor) -> bool:
+        """Whether the same kernels ran twice, with no race between threads."""
+        in_order = torch.are_deterministic_algorithms_enabled() or torch.get_num_threads() == 1
+        return tensor.is_cpu and in_order and not self._met_compiled_code
+
+    def _bound(self, tensor: Tensor) -> float:
+        bound = rounding_bound(tensor.dtype, tensor.device)
+        return max(bound, self._coarsest) if bound else 0.0
+
+    # Autograd functions.
+
+    def _apply(self, proceed: Callable[..., Any], cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        depth = len(self._applying)
+        try:
+            span = self._before_function(cls)
+            result = proceed(*args, **kwargs)
+            self._after_function(span, cls, args, result)
+            return result
+        finally:
+            del self._applying[depth:]
+
+    @torch_private.never_compiled
+    def _before_function(self, cls: type) -> Span | None:
+        if replay.under_way():
+            return None
+        if cls.__name__ == "CompiledFunction":
+            self._met_compiled_code = True
+            for listener in self.on_compiled_code:
+                listener()
+            return None
+        if not torch.is_grad_enabled():
+            return None
+        self._applying.append(Span(replay.draws(), module=_running_module()))
+        return self._applying[-1]
+
+    @torch_private.never_compiled
+    def _after_function(self, span: Span | None, cls: type, args: tuple[Any, ...], result: Any) -> None:
+        outputs = [tensor for tensor in tensors_in(result) if tensor.grad_fn is not None] if span else []
+        if span is None or not outputs:
+            return
+        span.draws_after = replay.draws()
+        # A function that differentiates another formula than it computed, such as a surrogate, has none of these marks.
+        if span.drew or any(map(callable, args)) or _NAMES_A_CHECKPOINT.search(cls.__name__):
+            span.outputs = [Sketch(tensor) for tensor in outputs]
+        outputs[0].grad_fn.metadata[_KEY] = span  # type: ignore[union-attr, index]
+
+    def _run_backward(self, proceed: Callable[..., Any], roots: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
+        self._check_roots(roots, gradients)
+        return proceed(roots, gradients, *args, **kwargs)
+
+    @torch_private.never_compiled
+    def _check_roots(self, roots: Sequence[Any], gradients: Sequence[Tensor | None]) -> None:
+        if (span := self._span_in_backward()) is None:
+            return
+        found = []
+        for root, gradient in zip(roots, gradients, strict=False):
+            # A sum that only serves to start the pass is not an output.
+            if is_plain(root) and (root.ndim or gradient is None or gradient != 1):
+                sizes = [sketch.difference(root) or 0.0 for sketch in span.outputs if sketch.fits(root)]
+                if sizes:
+                    self._recomputed[span] = None
+                    if min(sizes) > self._bound(root):
+                        found.append(Difference(next(self._order), span.module, min(sizes), span.drew))
+        span.passes.append(min(found, default=None))
+
+    def _span_in_backward(self) -> Span | None:
+        node = torch_private.running_node()
+        is_function = isinstance(node, torch.autograd.function.BackwardCFunction)
+        return node.metadata.get(_KEY) if is_function and not replay.under_way() and not self._unpacking else None
+
+    def module_called(self, probe: probes.Probe, inputs: Any) -> list[probes.Ending]:
+        device = get_world().device
+        if torch.is_autocast_enabled(device.type):
+            self._coarsest = max(self._coarsest, rounding_bound(torch.get_autocast_dtype(device.type), device))
+        if self._unpacking:
+            self._unpacking[-1].recomputed = True
+            return []
+        span = self._applying[-1] if self._applying else self._span_in_backward()
+        if span is None:
+            return []
+        ending = self._note_call if self._applying else self._compare_call
+        if self._applying and not span.calls and len(probes.running) > 1 and probes.running[-2].name == span.module:
+            span.module = probe.name
+        return [functools.partial(ending, span, probe, [Sketch(each) for each in tensors_in(inputs)], replay.draws())]
+
+    def _note_call(self, span: Span, probe: probes.Probe, inputs: list[Sketch], before: Any, result: Any) -> None:
+        outputs = [Sketch(tensor) for tensor in tensors_in(result)]
+        draws = before, replay.draws()
+        span.calls.setdefault(probe.module, []).append((next(self._order), inputs, outputs, draws))
+
+    def _compare_call(self, span: Span, probe: probes.Probe, inputs: list[Sketch], before: Any, result: Any) -> None:
+        outputs, found = list(tensors_in(result)), []
+        for order, earlier_inputs, earlier_outputs, draws in span.calls.get(probe.module, []):
+            if len(inputs) == len(earlier_inputs) and all(map(Sketch.same_bits, inputs, earlier_inputs)):
+                # Where the draws are known to be others, no difference is put down to rounding.
+                redrew = draws[0] != draws[1] and draws != (before, replay.draws())
+                pairs = [pair for pair in zip(earlier_outputs, outputs, strict=False) if pair[0].fits(pair[1])]
+                sizes = [(sketch.difference(got) or 0.0, 0.0 if redrew else self._bound(got)) for sketch, got in pairs]
+                size = max((size for size, bound in sizes if size > bound), default=0.0)
+                found.append(Difference(order, probe.name, size, draws[0] != draws[1]))
+        if found:
+            self._recomputed[span] = None
+            if all(each.size for each in found):
+                span.differences.append(min(found))
+
+
+def _running_module() -> str:
+    return probes.running[-1].name if probes.running else "model"
+
+
+def _finding(difference: Difference) -> Finding:
+    problem = "The recomputation did not reproduce the forward pass, so the gradients belong to another computation. "
+    problem += f"It is off by {difference.size:.3g} of the values' size." if difference.size else "A last bit differs."
+    if difference.drew:
+        cause = (
+            "it drew other random numbers, such as another dropout mask: preserve_rng_state=False, a checkpoint "
+            "function that does not restore the generator, or a forward that was compiled and a recomputation that was not."
+        )
+        advice = "use torch.utils.checkpoint with use_reentrant=False and preserve_rng_state=True."
+    else:
+        cause = (
+            "the checkpointed code draws from a generator of its own, which no checkpoint restores, or state that it "
+            "reads changed in between: a buffer, an attribute, train or eval mode, autocast or a weight."
+        )
+        advice = "draw from torch's default generator or outside the checkpoint, and change state only after backward."
+    return Finding("recomputation", problem, cause, advice, difference.module, None, get_world().rank, difference.size)
+
+
+watch = Watch()

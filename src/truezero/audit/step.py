@@ -1,0 +1,123 @@
+"""One audited step: puts the checks in place, passes on what it sees, and takes them away again."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from truezero import torch_private
+from truezero.audit import probes, replay
+from truezero.audit.compilation import CompilationCheck, History, Subject
+from truezero.audit.findings import Tally
+from truezero.audit.gradients import GradientCheck
+from truezero.audit.learning import LearningCheck
+from truezero.audit.recomputation import watch
+from truezero.audit.weights import WeightCheck
+from truezero.compile import Region
+from truezero.config import Settings
+from truezero.sharding.registry import Slot, slot_of
+from truezero.sharding.units import UnitPlan
+from truezero.sharding.window import Window
+from truezero.transport.world import get_world
+
+# A replay holds a module's weights and two sets of gradients, which only a unit is sure to have room for.
+_LARGEST_OF_SEVERAL_UNITS = 2 * 10**8
+
+
+class AuditedStep:
+    def __init__(
+        self, units: Sequence[UnitPlan], slots: Sequence[Slot], settings: Settings, window: Window, history: History
+    ) -> None:
+        world, self._model = get_world(), units[0].module
+        blocks = {unit.module for unit in units}
+        self._above_units = {each for each in self._model.modules() if len(blocks.intersection(each.modules())) > 1}
+        self.tally = Tally()
+        self.weights = WeightCheck(slots, world, self.tally)
+        self.gradients = GradientCheck(slots, settings, world, window, self.tally)
+        self.learning = LearningCheck(slots, world, self.tally)
+        self._compilation = CompilationCheck(history, self.tally)
+        self._history = history
+        self._probes = probes.Probes(self._model, self)
+        self._regions: list[Region] = []
+        # How many compiled calls that will be compared are running.
+        self._comparing = 0
+        self._cleanup = contextlib.ExitStack()
+        watch.start(self._model, self.tally)
+        watch.on_compiled_code.append(self._met_compiled_code)
+        self._cleanup.callback(watch.on_compiled_code.remove, self._met_compiled_code)
+        self._cleanup.callback(watch.stop, self.tally)
+        self._cleanup.callback(self.gradients.close)
+        self._cleanup.callback(self._probes.close)
+        self.refresh()
+
+    def close(self) -> None:
+        self._cleanup.close()
+        for region in self._regions:
+            region.observer = None
+
+    def refresh(self) -> None:
+        self._probes.refresh()
+        for module in self._model.modules():
+            for key, region in vars(module).items():
+                if isinstance(region, Region) and region.observer is None:
+                    region.observer = functools.partial(self._run_region, region, module if key == "forward" else None)
+                    self._regions.append(region)
+
+    def module_called(self, probe: probes.Probe, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[probes.Ending]:
+        module = probe.module
+        if not torch_private.saved_hooks_allowed():  # Inside a `torch.func` transform.
+            return []
+        if len(probes.running) == 1 and not torch_private.in_backward():
+            if module is self._model:
+                self.refresh()
+            if torch.is_grad_enabled():
+                with torch_private.unobserved():
+                    self.learning.batch_given((args, kwargs))
+        self.learning.module_ran(probe.name)
+        entry = probes.compiled_entry(module)
+        self._see_weights(module, whole=entry is not None)
+        endings = watch.module_called(probe, (args, kwargs))
+        if entry and module in self._above_units and _size(module) > _LARGEST_OF_SEVERAL_UNITS:
+            self._compilation.skip(probe.name, "it is compiled as a whole. Use engine.compile(), which goes by blocks")
+        elif entry or type(module) in self._history.with_compiled_parts:
+            endings += self._compilation.called(Subject(probe.name, module, probe.call, entry), args, kwargs)
+        return endings
+
+    def _run_region(self, region: Region, module: nn.Module | None, *args: Any, **kwargs: Any) -> Any:
+        compiled = region.compiled
+        assert compiled is not None
+        if replay.under_way():
+            return compiled(*args, **kwargs)
+        if module is not None:
+            self._see_weights(module, whole=True)
+        endings = self._compilation.called(Subject(region.name, module, compiled, compiled), args, kwargs)
+        self._comparing += 1
+        try:
+            result = compiled(*args, **kwargs)
+        finally:
+            self._comparing -= 1
+        for ending in endings:
+            ending(result)
+        return result
+
+    def _see_weights(self, module: nn.Module, *, whole: bool) -> None:
+        """Weights that are gathered are seen as they come and go."""
+        for param in module.parameters(recurse=whole):
+            if (slot := slot_of(param)) and not slot.flat.gatherer:
+                self.weights.in_use(slot)
+
+    def _met_compiled_code(self) -> None:
+        """A module that calls a compiled function is compared from its next call on, as are others of its class."""
+        if self._comparing or any(probes.compiled_entry(probe.module) for probe in probes.running):
+            return
+        if probes.running and probes.running[-1].module not in self._above_units:
+            self._history.with_compiled_parts.add(type(probes.running[-1].module))
+        elif not torch_private.in_backward():
+            self.tally.counts["compilation", "compiled outside the model's blocks and not checked"] += 1
+
+
+def _size(module: nn.Module) -> int:
+    return sum(param.numel() for param in module.parameters())

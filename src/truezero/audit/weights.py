@@ -1,0 +1,181 @@
+"""The weights that were computed with are those of the masters, and replicas agree.
+
+Every rank takes the digest of each owner's piece of each parameter that it uses. At the step, owners publish the
+digests of their masters, rounded or quantised as the copies should be. One flipped bit shows.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from truezero import torch_private
+from truezero.audit.findings import Finding, Tally, module_of
+from truezero.audit.sketch import digest, real, relative_difference
+from truezero.sharding.hidden import raw_data
+from truezero.sharding.registry import Slot
+from truezero.transport import quantize
+from truezero.transport.world import World
+
+_SUMS = 16
+
+
+class Print(NamedTuple):
+    digest: int
+    # Of equal stretches. They serve only to say how large a difference is.
+    sums: list[float]
+
+    @classmethod
+    def of(cls, values: Tensor) -> "Print":
+        stretches = real(values).tensor_split(_SUMS if values.numel() > _SUMS**3 else 1)
+        return cls(digest(values), torch.stack([part.sum(dtype=torch.float64) for part in stretches]).tolist())
+
+    def distance(self, other: "Print") -> float:
+        gaps = torch.tensor(self.sums, dtype=torch.float64) - torch.tensor(other.sums, dtype=torch.float64)
+        return float(gaps.abs().max())
+
+
+class Master(NamedTuple):
+    """One rank's piece of a weight: as it is kept, and as its copies should be."""
+
+    dtype: torch.dtype
+    kept: Print
+    exact: Print
+    quantized: Print | None
+
+
+class Use(NamedTuple):
+    exact: bool
+    digests: tuple[int, ...]
+
+
+class WeightCheck:
+    def __init__(self, slots: Sequence[Slot], world: World, tally: Tally) -> None:
+        self._world, self._tally = world, tally
+        # One entry for each time that a slot was written during this step.
+        self._masters: dict[Slot, list[Master]] = {slot: [self._read_master(slot)] for slot in slots}
+        self._uses: dict[Slot, list[dict[Use, list[Print]]]] = {slot: [{}] for slot in slots}
+
+    def in_use(self, slot: Slot) -> None:
+        copy, param = slot.flat.shown, slot.param
+        if copy is None or param is None or copy.version != slot.flat.version or slot not in self._uses:
+            return
+        uses = self._uses[slot][-1]
+        if uses and not (torch.is_grad_enabled() or torch_private.in_backward()):
+            return  # Generation would pay for every token.
+        with torch_private.unobserved():
+            values = raw_data.__get__(param).reshape(-1)
+            pieces = [values[slot.flat.layout.piece(slot.index, peer).in_tensor] for peer in range(slot.flat.group.size)]
+            use = Use(copy.exact, tuple(map(digest, pieces)))
+            if use not in uses and not _edited(slot):
+                uses[use] = [Print.of(piece) for piece in pieces]
+
+    def rewritten(self, slot: Slot, *, from_copy: bool) -> None:
+        if from_copy:
+            self._uses[slot][-1].clear()  # The copy was ahead of the master, and rightly so.
+        self._masters[slot].append(self._read_master(slot))
+        self._uses[slot].append({})
+
+    def last_digest(self, slot: Slot) -> int:
+        return self._masters[slot][-1].kept.digest
+
+    def conclude(self, slots: Iterable[Slot] | None = None) -> None:
+        """All ranks call this, once edits are settled."""
+        chosen = list(self._masters if slots is None else slots)
+        for slot in chosen:
+            with torch.enable_grad():
+                self.in_use(slot)
+            self._check_at_rest(slot)
+        published = self._world.exchange("auditing the weights", [self._masters[slot] for slot in chosen])
+        for position, slot in enumerate(chosen):
+            masters = [of_rank[position] for of_rank in published]
+            self._check_replica(slot, masters[self._world.rank][-1], masters[slot.flat.group.index][-1])
+            for epoch, uses in enumerate(self._uses[slot]):
+                for use, prints in uses.items():
+                    self._check_use(slot, use, prints, [masters[owner][epoch] for owner in slot.flat.group.ranks])
+            self._masters[slot], self._uses[slot] = self._masters[slot][-1:], [{}]
+
+    def _read_master(self, slot: Slot) -> Master:
+        with torch_private.unobserved():
+            kept = slot.local_weight()
+            exact, of_kept = kept.to(slot.flat.device, slot.flat.dtype), Print.of(kept)
+            quantized = Print.of(self._through_int8(slot, exact)) if slot.flat.quantized else None
+            same = exact.dtype == kept.dtype and exact.device == kept.device
+            return Master(kept.dtype, of_kept, of_kept if same else Print.of(exact), quantized)
+
+    def _through_int8(self, slot: Slot, exact: Tensor) -> Tensor:
+        if not exact.numel():
+            return exact
+        blocks = torch.nn.functional.pad(exact, (0, -exact.numel() % quantize.BLOCK)).view(-1, quantize.BLOCK)
+        restored = quantize.from_int8(quantize.to_int8(blocks)).view_as(blocks)
+        # Half a step of 1/127 of the block's largest value, with the step rounded up to bfloat16.
+        bound = blocks.abs().amax(1, keepdim=True).float() * (0.5 / 127 * 1.02) + torch.finfo(torch.float32).tiny
+        if ((restored - blocks).abs() > bound).any():
+            self._fail(
+                slot,
+                "Quantising this weight to int8 errs by more than half a step.",
+                relative_difference(restored, blocks),
+                "a faulty kernel or device.",
+                "switch off zero_quantized_weights and zero_quantized_nontrainable_weights.",
+            )
+        return restored.view(-1)[: exact.numel()].to(exact.dtype)
+
+    def _check_at_rest(self, slot: Slot) -> None:
+        master, now = self._masters[slot][-1], slot.local_weight()
+        if now.dtype == master.dtype and digest(now) != master.kept.digest:
+            self._fail(
+                slot,
+                "The master weight changed with no update, load or edit, so every cache of it is stale.",
+                Print.of(now).distance(master.kept),
+                "a kernel that writes outside its own memory, a write through a raw pointer, or faulty memory.",
+                "write weights only by load_state_dict or in-place torch operations. If none does, test this device.",
+            )
+
+    def _check_replica(self, slot: Slot, mine: Master, first: Master) -> None:
+        if mine.kept.digest != first.kept.digest:
+            self._fail(
+                slot,
+                f"The master weight differs from its replica on rank {slot.flat.group.index}.",
+                mine.kept.distance(first.kept),
+                "the ranks have drifted apart: an optimizer that draws random numbers or has another state on each "
+                "rank, or faulty memory.",
+                "seed the optimizer alike on all ranks and resume from a checkpoint, or use ZeRO stage 1 or higher.",
+            )
+
+    def _check_use(self, slot: Slot, use: Use, prints: list[Print], masters: list[Master]) -> None:
+        self._tally.counts["weights", "copies equal their masters"] += 1
+        for owner, used, master in zip(slot.flat.group.ranks, prints, masters, strict=True):
+            wanted = master.exact if use.exact or master.quantized is None else master.quantized
+            if used.digest != wanted.digest:
+                cause, advice = _suspect(slot)
+                problem = f"This rank computed with other values than those of the master on rank {owner}."
+                self._fail(slot, problem, used.distance(wanted), cause, advice)
+                self._tally.counts["weights", "copies equal their masters"] -= 1
+                return
+
+    def _fail(self, slot: Slot, problem: str, size: float, cause: str, advice: str) -> None:
+        problem += f" The difference is {size:.3g}."
+        self._tally.findings.append(
+            Finding("weights", problem, cause, advice, module_of(slot.name), slot.name, self._world.rank, size)
+        )
+
+
+def _edited(slot: Slot) -> bool:
+    """Whether the script has written to the copy in a way that the engine will find."""
+    copy, param = slot.flat.shown, slot.param
+    assert copy is not None and param is not None
+    lent = copy.lent.get(slot.index)
+    in_place = torch_private.version_of(param) != slot.seen_version
+    return in_place or (lent is not None and lent.digest != digest(copy.views[slot.index]))
+
+
+def _suspect(slot: Slot) -> tuple[str, str]:
+    flat = slot.flat
+    if flat.secondary:
+        cause = "hpZ's copy within the node is stale or damaged."
+        return cause, "set zero_hpz_partition_size to 1. If the audit then passes, the fault is in that copy."
+    if flat.rounded:
+        return "the offloaded copy is stale or damaged.", "run without offloading, and test the disk or host memory."
+    cause = "the whole copy of the weights is stale, or was damaged in transit or by a kernel or a raw write."
+    return cause, "look for code that writes to weights through raw pointers. If there is none, test this device and link."

@@ -1,0 +1,206 @@
+"""On a run that is right, the audit raises no alarm and changes no bit."""
+
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import truezero
+from support import auditing
+from support.auditing import Block, Net, dropout, passes_unnoticed
+from support.training import GLOO, TRANSPORTS, adamw, both_transports, config, on_ranks, squared, trainable
+
+CHECKPOINTS = {
+    "reentrant": auditing.reentrant,
+    "non-reentrant": auditing.non_reentrant,
+    "hand-written": auditing.hand_written,
+    "hand-written with hooks": auditing.hand_written_with_hooks,
+}
+PLACES = {
+    "inside": lambda checkpoint: functools.partial(Net, lambda: Block(checkpoint, dropout)),
+    "around": lambda checkpoint: functools.partial(Net, lambda: Block(noise=dropout), checkpoint),
+}
+
+
+@both_transports
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_every_stage(tmp_path, env, stage):
+    def run():
+        counts = passes_unnoticed(Net, config(stage, accumulation=2, clip=0.1), tmp_path, optimizer=adamw)
+        assert counts["learning"] == {"parameters moved": 16}
+        assert sum(counts["gradients"].values()) >= 16
+        assert sum(counts["weights"].values()) >= 16 * 3
+
+    on_ranks(run, 3, env=env)
+
+
+@pytest.mark.parametrize(
+    ("settings", "transport"),
+    [
+        pytest.param(config(3, precision="bf16", accumulation=2), "shared", id="bf16"),
+        pytest.param(config(2, precision="fp16", clip=1.0), "gloo", id="fp16"),
+        pytest.param(config(2) | {"communication_data_type": "bf16"}, "gloo", id="narrow wire"),
+        pytest.param(config(3, zero_hpz_partition_size=2, zero_quantized_weights=True), "gloo", id="hpZ and qwZ"),
+        pytest.param(config(3, accumulation=2, zero_quantized_gradients=True), "gloo", id="qgZ"),
+        pytest.param(config(3, mics_shard_size=2, zero_quantized_gradients=True), "gloo", id="MiCS and qgZ"),
+    ],
+)
+def test_precisions_and_zero_plus_plus(tmp_path, settings, transport):
+    ranks = 4 if any(key.startswith(("zero_", "mics")) for key in settings["zero_optimization"]) else 2
+    on_ranks(lambda: passes_unnoticed(Net, settings, tmp_path), ranks, per_node=2, env=TRANSPORTS[transport])
+
+
+def test_offload(tmp_path):
+    disk = {"device": "nvme", "nvme_path": str(tmp_path)}
+    settings = config(3, precision="bf16", offload_param=disk, offload_optimizer=disk)
+    on_ranks(lambda: passes_unnoticed(Net, settings, tmp_path, optimizer=adamw))
+
+
+def test_one_rank_and_an_optimizer_of_whole_tensors(tmp_path):
+    def adafactor(model):
+        return torch.optim.Adafactor(trainable(model))
+
+    for ranks in (1, 2):
+        on_ranks(lambda: passes_unnoticed(Net, config(3, clip=0.1), tmp_path, optimizer=adafactor), ranks)
+
+
+@both_transports
+def test_ranks_on_different_paths(tmp_path, env):
+    def loss_of(engine, rank, step):
+        return squared(engine, rank, step, path=[[0, 1, 1], [2], [2, 0]][(rank + step) % 3])
+
+    build = PLACES["inside"](auditing.non_reentrant)
+    on_ranks(lambda: passes_unnoticed(build, config(3), tmp_path, loss_of), 3, env=env)
+
+
+@both_transports
+@pytest.mark.parametrize("place", PLACES)
+def test_checkpoints(tmp_path, env, place):
+    def run():
+        for name, checkpoint in CHECKPOINTS.items():
+            counts = passes_unnoticed(PLACES[place](checkpoint), config(3), tmp_path / name, steps=2)
+            assert counts["recomputation"] == {"reproduced their forward": 6}, name
+
+    on_ranks(run, env=env)
+
+
+class Normed(Block):
+    def __init__(self, run=None):
+        super().__init__(run, dropout)
+        self.norm = nn.BatchNorm1d(11)
+
+    def inner(self, x):
+        return self.norm(super().inner(x))
+
+
+def compile_regions(engine):
+    engine.compile(backend="aot_eager")
+
+
+def compile_blocks(engine):
+    for block in engine.module.blocks:
+        block.compile(backend="aot_eager")
+
+
+@pytest.mark.parametrize(
+    ("build", "prepare", "transport"),
+    [
+        pytest.param(lambda: Net(lambda: Normed(auditing.non_reentrant)), compile_regions, "gloo", id="inside"),
+        pytest.param(lambda: Net(Normed, auditing.non_reentrant), compile_blocks, "gloo", id="around"),
+        pytest.param(lambda: Net(Normed, auditing.reentrant), compile_regions, "shared", id="reentrant"),
+    ],
+)
+def test_compiled_blocks_with_dropout_buffers_and_checkpoints(tmp_path, build, prepare, transport):
+    def run():
+        counts = passes_unnoticed(build, config(3), tmp_path, prepare=prepare)["compilation"]
+        assert counts["calls match eager execution"] >= 6
+        assert counts["graphs match in their gradients"] >= 2
+
+    on_ranks(run, env=TRANSPORTS[transport])
+
+
+def test_replays_leave_no_trace_in_the_scripts_own_state(tmp_path):
+    penalties = []
+
+    class Stateful(Block):
+        def __init__(self):
+            super().__init__()
+            self.generator, self.weight_of_noise = torch.Generator().manual_seed(1), 0.1
+            self.register_buffer("calls", torch.zeros(()))
+
+        def forward(self, x):
+            self.calls += 1
+            penalties.append(x.square().mean() * self.calls)
+            return self.inner(x) + self.weight_of_noise * torch.rand(x.shape, generator=self.generator)
+
+    def loss_of(engine, rank, step):
+        loss = squared(engine, rank, step) + sum(penalties)
+        penalties.clear()
+        return loss
+
+    on_ranks(lambda: passes_unnoticed(lambda: Net(Stateful), config(2), tmp_path, loss_of, prepare=compile_regions))
+
+
+@both_transports
+def test_a_scripts_own_work_on_gradients_and_weights(tmp_path, env):
+    def run():
+        model = Net()
+        engine = auditing.training.start(model, auditing.audited(config(3), tmp_path, first_steps=3))
+        model.head.weight.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
+        for step in range(3):
+            engine.backward(squared(engine, dist.get_rank(), 10 + step))
+            model.zero_grad()
+            loss = squared(engine, dist.get_rank(), step)
+            torch.autograd.grad(loss, [model.head.weight], retain_graph=True)
+            loss.backward(retain_graph=True)
+            engine.backward(loss)
+            nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+            model.stem.bias.grad = torch.ones(11)
+            truezero.utils.safe_set_full_grad(model.head.bias, torch.ones(3))
+            engine.step()
+            model.stem.weight.data.clamp_(-0.2, 0.2)
+        assert auditing.findings(tmp_path) == []
+        assert auditing.report(tmp_path)["steps"][0]["checks"]["gradients"]["counts"]["changed by the script"] == 16
+
+    on_ranks(run, env=env)
+
+
+def test_functions_and_hooks_that_are_no_checkpoints(tmp_path):
+    class Surrogate(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.sign()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            with torch.enable_grad():
+                x = ctx.saved_tensors[0].detach().requires_grad_()
+                return torch.autograd.grad(x.tanh(), x, gradient)
+
+    def compressed(function, x):
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.bfloat16(), lambda tensor: tensor.float()):
+            return function(x)
+
+    on_ranks(lambda: passes_unnoticed(lambda: Net(lambda: Block(compressed, Surrogate.apply)), config(2), tmp_path), 1)
+
+
+def test_an_adapter_that_starts_at_zero_and_a_warm_up(tmp_path):
+    def build():
+        model = Net()
+        nn.init.zeros_(model.blocks[1].down.weight)
+        return model
+
+    def warming_up(model):
+        return torch.optim.AdamW(trainable(model), lr=0.0, weight_decay=0.0)
+
+    def prepare(engine):
+        engine.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(engine.optimizer.optimizer, float)
+
+    def run():
+        passes_unnoticed(build, config(3), tmp_path / "zero")
+        passes_unnoticed(build, config(3), tmp_path / "warm", optimizer=warming_up, prepare=prepare)
+
+    on_ranks(run, env=GLOO)
