@@ -5,8 +5,9 @@ import torch.distributed as dist
 
 from support.checkpoints import Tiny, assert_same, own_batch, tiny_engine
 from support.ranks import run_ranks
-from support.training import GLOO, adamw, both_transports, config, masters, start, train, weights
+from support.training import GLOO, adamw, both_transports, config, masters, seeded, start, train, weights
 from truezero.cli.export import export
+from truezero.errors import CheckpointError
 from truezero.utils import zero_to_fp32
 
 
@@ -54,6 +55,27 @@ def test_the_files_that_lightning_opens_give_the_stage_and_the_client_state(tmp_
     run_ranks(lambda: tiny_engine(config(2)).save_checkpoint(tmp_path, "checkpoint", {"epoch": 3}), 1)
     stage = torch.load(zero_to_fp32.get_optim_files(tmp_path / "checkpoint")[0])["optimizer_state_dict"]["zero_stage"]
     assert (stage, torch.load(zero_to_fp32.get_model_state_file(tmp_path / "checkpoint", stage))) == (2, {"epoch": 3})
+
+
+@pytest.mark.slow
+def test_quantised_weights_load_only_onto_the_same_scales(tmp_path):
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+
+    def build(seed, base_seed):
+        base = seeded(lambda: bitsandbytes.nn.Linear4bit(64, 64, compute_dtype=torch.float32).to("cpu"), base_seed)
+        return start(
+            torch.nn.Sequential(seeded(lambda: torch.nn.Linear(64, 64), seed), base.requires_grad_(False)), config(3)
+        )
+
+    def main():
+        engine, other = build(0, 0), build(1, 0)
+        engine.save_checkpoint(tmp_path)
+        other.load_checkpoint(tmp_path)
+        assert_same(other(torch.ones(2, 64)), engine(torch.ones(2, 64)))
+        with pytest.raises(CheckpointError, match=r"1\.weight\.absmax differs"):
+            build(0, 1).load_checkpoint(tmp_path)
+
+    run_ranks(main, env=GLOO)
 
 
 def small_llama():

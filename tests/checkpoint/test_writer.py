@@ -1,6 +1,9 @@
+import errno
 import os
 import resource
 import signal
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -9,7 +12,7 @@ import torch.distributed as dist
 
 from support.checkpoints import assert_same, read_tensors, sample_tensors, write_tensors
 from support.ranks import run_ranks
-from truezero.checkpoint import folder, tensor_file, writer
+from truezero.checkpoint import folder, stream, tensor_file, writer
 from truezero.errors import CheckpointError
 
 
@@ -41,6 +44,24 @@ def test_data_reaches_the_disk_before_the_manifest_and_the_manifest_before_lates
         *("sync root", f"sync {tmp_path.name[:9]}", "sync rank00000", "name rank00000", "sync tag"),
         *("sync .manifest", "name manifest.", "sync tag", "sync .latest.p", "name latest", "sync root"),
     ]
+
+
+@pytest.mark.parametrize("size", [0, 4095, 4096, 3 * 4096, 30_001])
+@pytest.mark.parametrize("refuses_direct", [False, True])
+def test_a_stream_of_any_length_arrives_whole(tmp_path, monkeypatch, size, refuses_direct):
+    def write(descriptor, data, write=os.write):
+        if refuses_direct and file._direct:
+            raise OSError(errno.EINVAL, "unaligned")
+        return write(descriptor, data)
+
+    monkeypatch.setattr(stream, "BUFFER_BYTES", 4096)
+    monkeypatch.setattr(os, "write", write)
+    data, file = os.urandom(size), stream.Stream(tmp_path / "file")
+    for start in range(0, size, 5000):
+        file.write(memoryview(data[start : start + 5000]))
+    file.flush()
+    file.close()
+    assert (tmp_path / "file").read_bytes() == data
 
 
 def limit_file_size(size):
@@ -108,6 +129,25 @@ def test_ranks_that_do_not_share_the_folder_are_refused(tmp_path):
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 
 
+def test_a_rank_that_is_interrupted_after_writing_leaves_its_file_for_the_commit(tmp_path):
+    def main():
+        together = writer.together
+
+        def interrupted(label, work):
+            together(label, work)
+            raise KeyboardInterrupt
+
+        if dist.get_rank() == 0:
+            return write_tensors(tmp_path, "a", sample_tensors(1))
+        writer.together = interrupted
+        with pytest.raises(KeyboardInterrupt):
+            write_tensors(tmp_path, "a", sample_tensors(1))
+        return writer.on_first_rank("committing a checkpoint", print)
+
+    run_ranks(main)
+    assert_same(read_tensors(tmp_path), sample_tensors(1))
+
+
 def test_two_jobs_cannot_save_one_tag_at_once(tmp_path):
     def main():
         release = folder.lock(tmp_path)
@@ -155,6 +195,27 @@ def test_a_failed_background_save_fails_the_process_at_exit(tmp_path, capfd):
     assert run_ranks(main) == [[1], [1]]
     assert "was not saved" in capfd.readouterr().err
     assert not (tmp_path / "latest").exists()
+
+
+ENDS_WHILE_SAVING = """
+import resource, signal, sys, torch, truezero
+config = {"train_batch_size": 1, "checkpoint": {"async_save": True}}
+engine = truezero.initialize(model=torch.nn.Linear(4000, 4000), config=config)[0]
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[2]), resource.RLIM_INFINITY))
+engine.save_checkpoint(sys.argv[1])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("room", "status"), [(10**9, 0), (3 * 10**7, 1)])
+def test_a_script_that_ends_during_a_background_save_finishes_it_or_fails(tmp_path, room, status):
+    result = subprocess.run([sys.executable, "-c", ENDS_WHILE_SAVING, tmp_path, str(room)], capture_output=True)
+    assert result.returncode == status and b"Exception ignored" not in result.stderr, result.stderr
+    if status:
+        assert b"File too large" in result.stderr and not (tmp_path / "latest").exists()
+    else:
+        assert read_tensors(tmp_path)["weight/weight"].shape == (4000, 4000)
 
 
 def test_keep_last_removes_only_older_checkpoints_of_the_same_series(tmp_path):

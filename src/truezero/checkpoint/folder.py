@@ -106,12 +106,12 @@ def sweep(folder: Path, keep: set[str]) -> None:
             disk.remove(path)
 
 
-def sweep_uncommitted(folder: Path) -> None:
+def sweep_uncommitted(folder: Path, spared: set[str]) -> None:
     if not os.path.lexists(folder / manifest.NAME):
-        sweep(folder, set())
+        sweep(folder, spared)
     else:
         with contextlib.suppress(CheckpointError):  # an unreadable manifest may need any of the files
-            sweep(folder, {file.name for file in manifest.read(folder / manifest.NAME).files})
+            sweep(folder, spared | {file.name for file in manifest.read(folder / manifest.NAME).files})
 
 
 def prune(folder: Path, keep_last: int) -> None:

@@ -2,6 +2,7 @@
 
 import bisect
 import os
+import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,6 +37,7 @@ class NativeCheckpoint(Checkpoint):
         self.folder = folder
         self._manifest = manifest.read(folder / manifest.NAME)
         self._descriptors: dict[int, int] = {}
+        weakref.finalize(self, _close_all, self._descriptors)
         self._scratch = memoryview(bytearray(BLOCK_BYTES))
         self.identity = self._manifest.files[0].name
         self.ranks = len(self._manifest.files)
@@ -44,11 +46,7 @@ class NativeCheckpoint(Checkpoint):
         try:
             self.run = RunRecord.model_validate(self._value(RUN))
         except ValidationError as error:
-            self.close()
             raise CheckpointError(f"The record of the run in {folder} is invalid: {error}") from None
-        except BaseException:
-            self.close()
-            raise
 
     def check_files(self, rank: int = 0, ranks: int = 1) -> None:
         for index in range(rank, self.ranks, ranks):
@@ -83,8 +81,7 @@ class NativeCheckpoint(Checkpoint):
         return self._value(rank_key(rank, RANDOM_STATE))
 
     def close(self) -> None:
-        while self._descriptors:
-            os.close(self._descriptors.popitem()[1])
+        _close_all(self._descriptors)
 
     def _value(self, key: str) -> Any:
         if key not in self.tensors:
@@ -139,7 +136,14 @@ class NativeCheckpoint(Checkpoint):
                     raise CheckpointError(f"{path} has {size:,} bytes, but {entry.size:,} were saved. {_ADVICE}")
                 if manifest.checksum(os.pread(descriptor, entry.header_size, 0)) != entry.header_checksum:
                     raise CheckpointError(f"{path} is damaged or belongs to another checkpoint. {_ADVICE}")
+                if hasattr(os, "posix_fadvise"):
+                    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_SEQUENTIAL)
         except BaseException:
             os.close(descriptor)
             raise
         return descriptor
+
+
+def _close_all(descriptors: dict[int, int]) -> None:
+    while descriptors:
+        os.close(descriptors.popitem()[1])

@@ -52,8 +52,10 @@ def write(destination: Destination, pieces: Sequence[Piece], ties: dict[str, str
             copies = together("copying a checkpoint", lambda: [_copied(piece) for piece in pieces])
         else:
             together("writing a checkpoint", lambda: save.write_part(pieces))
-    except BaseException:
-        save.abandon()  # safe: rank 0 cannot have committed before all ranks got past this point
+    except BaseException as error:
+        # All ranks get a CheckpointError. After any other, rank 0 may be committing, and only it knows.
+        if save.rank == 0 or isinstance(error, CheckpointError):
+            save.abandon()
         raise
     if background:
         _running.append(_BackgroundSave(save, copies))
@@ -80,6 +82,7 @@ class _Save:
         self.folder = destination.root.absolute() / destination.tag  # the script may change its directory meanwhile
         self.rank, self.ranks = get_world().rank, get_world().size
         self.files: list[Path] = []
+        self._older_files: set[str] = set()
         self._held = contextlib.ExitStack()
 
     def prepare(self) -> None:
@@ -92,7 +95,8 @@ class _Save:
         with disk.explained("save to", self.folder):
             disk.make_folder(self.folder)
             self._held.callback(folder.lock(self.folder))
-            folder.sweep_uncommitted(self.folder)
+            folder.sweep_uncommitted(self.folder, spared=set())
+            self._older_files = set(os.listdir(self.folder))
         return secrets.token_hex(6)
 
     def _create_file(self) -> None:
@@ -155,8 +159,8 @@ class _Save:
         with self._held:
             try:
                 self._write_manifest()
-            except BaseException:
-                folder.sweep_uncommitted(self.folder)
+            except BaseException:  # perhaps after the rename, which may then not have reached the disk
+                folder.sweep_uncommitted(self.folder, spared=self._older_files)
                 raise
             if self.destination.save_latest:
                 folder.write_latest(self.folder.parent, self.folder.name)

@@ -40,7 +40,8 @@ class Slot:
         self.handed_out = False
         # What `.data` and `detach()` gave out. These must keep their values when `.data` is rebound.
         self.aliases: list[weakref.ref[Tensor]] = []
-        self._param: weakref.ref[nn.Parameter] | None = weakref.ref(param, lambda _: _slots.pop(key, None))
+        forget = _slots.pop  # Bound now: at exit, the module's globals may go before the parameter.
+        self._param: weakref.ref[nn.Parameter] | None = weakref.ref(param, lambda _: forget(key, None))
         if earlier:
             earlier.vacate()
         _slots[key] = self
