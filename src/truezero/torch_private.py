@@ -17,8 +17,14 @@ SavedHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 subclasses_off = torch._C.DisableTorchFunctionSubclass
 # The `__torch_function__` of a subclass that works through `__torch_dispatch__` alone.
 no_torch_function = torch._C._disabled_torch_function_impl
-# Identifies the storage that a tensor views; 0 if it has none.
-storage_id: Callable[[Tensor], int] = torch._C._storage_id
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Identifies the storage that a tensor views; 0 if it has none."""
+    try:
+        return torch._C._storage_id(tensor)
+    except NotImplementedError:
+        return 0
 
 
 def version_of(tensor: Tensor) -> int:
@@ -63,6 +69,18 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+def calls_under_way(module: torch.nn.Module) -> int:
+    """How many calls of `module` are on this thread's stack."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return sum(frame.f_code.co_name == "_call_impl" and frame.f_locals.get("self") is module for frame in frames)
+
+
+def inside_autocast() -> bool:
+    """Also within an operation whose arguments autocast has cast, where `is_autocast_enabled` says no."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting() > 0
+
+
 def profiling() -> bool:
     return torch.autograd._profiler_enabled()
 
@@ -74,6 +92,18 @@ def in_backward() -> bool:
 def call_after_backward(callback: Callable[[], None]) -> None:
     """Call `callback` when the running backward pass ends, unless it ends in an exception."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def surround_backward(context: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+    """From now on, run every `backward()` and `autograd.grad()` inside `context()`. Torch has no hook for a failure."""
+    run = torch.autograd.graph._engine_run_backward
+
+    @functools.wraps(run)
+    def surrounded(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return run(*args, **kwargs)
+
+    torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = surrounded
 
 
 def saved_hooks_allowed() -> bool:
@@ -135,6 +165,28 @@ def is_compiler_failure(error: BaseException) -> bool:
     import torch._dynamo
 
     return isinstance(error, torch._dynamo.exc.TorchDynamoException)
+
+
+def fake_tensors() -> Any:
+    """A context in which new tensors have a device but no memory, and operators choose their usual kernels."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def watching_results(notice: Callable[[Tensor], Any]) -> Any:
+    """A context in which every tensor that an operator returns is shown to `notice`, in backward too."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            results = func(*args, **(kwargs or {}))
+            for result in results if isinstance(results, tuple | list) else (results,):
+                if isinstance(result, Tensor):
+                    notice(result)
+            return results
+
+    return Watching()
 
 
 def map_instances(kind: type, action: Callable[[Any], Any], nested: Any) -> Any:

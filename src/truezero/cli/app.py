@@ -1,10 +1,8 @@
 """The commands of `truezero`."""
 
-import importlib
-
 import typer
 
-from truezero.cli import launch, report, switch
+from truezero.cli import check, export, launch, plan, report, switch
 from truezero.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -29,8 +27,5 @@ def run(context: typer.Context) -> None:
     raise typer.Exit(launch.run(context.args))
 
 
-for name in ("check", "plan", "export"):
-    if importlib.util.find_spec(f"truezero.cli.{name}"):
-        app.command()(getattr(importlib.import_module(f"truezero.cli.{name}"), name))
-for command in (switch.enable, switch.disable, report.report):
+for command in (check.check, plan.plan, export.export, switch.enable, switch.disable, report.report):
     app.command()(command)

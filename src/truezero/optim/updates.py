@@ -1,4 +1,4 @@
-"""Runs the user's optimizer on the masters. The optimizer does its own maths, on stand-ins for its parameters.
+"""Runs the user's optimizer on the masters. The optimizer does its own maths.
 
 One that is known to treat each element alone gets this rank's pieces. Any other gets whole tensors, each on one rank.
 Between updates, the optimizer's groups and state name the model's own parameters.
@@ -12,13 +12,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
+from truezero import log
 from truezero.errors import UsageError
 from truezero.optim.lamb import Lamb
 from truezero.optim.lion import Lion
 from truezero.optim.muon import Muon
+from truezero.optim.trial import seeing_only, treats_tensors_alone
 from truezero.sharding.gradients import FlatGradient
 from truezero.sharding.places import Filed, Place, copy_to, fetch, move_to, prefetch
 from truezero.sharding.registry import Slot, slot_of
@@ -135,8 +137,9 @@ class Updater:
         saved = [{key: group[key] for key in ("params", *overrides)} for group in groups]
         for group in groups:
             group.update(params=[], **overrides)
-        # Optimizers may keep entries of their own beside those of the parameters.
-        optimizer.state = defaultdict(dict, {key: value for key, value in state.items() if not isinstance(key, Tensor)})
+        # Unknown optimizers may keep entries of their own beside those of the parameters.
+        entries = state.items() if self.whole_tensors else ()
+        optimizer.state = defaultdict(dict, {key: value for key, value in entries if not isinstance(key, Tensor)})
         for slot, stand_in in stand_ins.items():
             if slot.flat.observer and stand_in.grad is not None:
                 slot.flat.observer.gradient_handed_over(slot, stand_in.grad, getattr(optimizer, "grad_scale", None))
@@ -150,8 +153,8 @@ class Updater:
             optimizer.step()
         finally:
             results, optimizer.state = optimizer.state, state
-            for group, entries in zip(groups, saved, strict=True):
-                group.update(entries)
+            for group, before in zip(groups, saved, strict=True):
+                group.update(before)
         state.update({key: value for key, value in results.items() if not isinstance(key, Tensor)})
         for slot, stand_in in stand_ins.items():
             kept, given, new = self.state_of(slot), lent[slot], results[stand_in]
@@ -220,7 +223,7 @@ class PieceUpdater(Updater):
 
 
 class WholeUpdater(Updater):
-    """Calls `step` once, since an unknown optimizer may count its calls."""
+    """Calls `step` once, and on the parameters themselves: an unknown optimizer may count calls and know them by id."""
 
     whole_tensors = True
 
@@ -228,9 +231,25 @@ class WholeUpdater(Updater):
         super().__init__(optimizer)
         self._holders: dict[Slot, int] = {}
         self._loads: dict[int, int] = defaultdict(int)
+        # If not, one rank of those that share the masters runs the optimizer exactly as one process would.
+        self._divided = True
+
+    def adopt_state(self, members: Members) -> None:
+        if not _steps_like(self.optimizer, (*_TENSOR_WISE, torch.optim.SparseAdam)):
+            world, sharded = get_world(), any(slot.flat.group.size > 1 for slot in members)
+            verdict = sharded and treats_tensors_alone(self.optimizer, world.device)
+            self._divided = all(world.exchange("sharding the optimizer", verdict))
+            if sharded and not self._divided:
+                log.warn(
+                    f"{type(self.optimizer).__name__} needs to see all parameters at once, so rank 0 keeps all of its "
+                    "state and does all of its work. If it clips by a global norm, use gradient_clipping instead."
+                )
+        super().adopt_state(members)
 
     def holder_of(self, slot: Slot) -> int:
         """The index, in the group that shares the masters, of the rank that updates this parameter."""
+        if not self._divided:
+            return 0
         if slot not in self._holders:
             params = (param for group in self.optimizer.param_groups for param in group["params"])
             unassigned = [new for param in params if (new := slot_of(param)) and new not in self._holders]
@@ -250,32 +269,55 @@ class WholeUpdater(Updater):
             self._update_at_once({slot: members[slot] for slot in slots}, divisor)
 
     def _update_at_once(self, members: Members, divisor: float) -> None:
-        stand_ins: dict[Slot, Tensor] = {}
+        held: dict[Slot, tuple[Tensor, Tensor]] = {}
         for slots in by_flat(members).values():
             gradient = _gradient_of(slots[0])
             for slot in slots:
                 weight = assemble(slot, slot.local_weight(), on=self.holder_of(slot))
                 total = assemble(slot, gradient.piece(slot), on=self.holder_of(slot))
                 if weight is not None and total is not None:
-                    stand_ins[slot] = stand_in = nn.Parameter(weight)
-                    vars(stand_in).update(vars(slot.param))  # Marks that the optimizer may look for.
                     total.div_(divisor)
-                    stand_in.grad = total.to_sparse(1) if isinstance(self.optimizer, torch.optim.SparseAdam) else total
+                    sparse = isinstance(self.optimizer, torch.optim.SparseAdam)
+                    held[slot] = weight, total.to_sparse(1) if sparse else total
             gradient.clear()
-        self._step({slot: stand_ins[slot] for slot in members if slot in stand_ins}, members)
-        self._check_groups_agree()
+        with get_world().failing_together("running the optimizer"):
+            weights = self._step_on(held) if self._divided or held else {}
+        held.clear()
+        self._reconcile_groups()
         for slots, master in rewrite(members):
             for slot in slots:
-                whole = stand_ins.pop(slot).detach() if slot in stand_ins else None
-                scatter(slot, whole, self.holder_of(slot), master[slot.piece.in_shard])
+                scatter(slot, weights.pop(slot, None), self.holder_of(slot), master[slot.piece.in_shard])
 
-    def _check_groups_agree(self) -> None:
-        """An optimizer that derives one number from all parameters would see only some of them on each rank."""
-        mine = [
-            {key: value for key, value in group.items() if isinstance(value, float)}
-            for group in self.optimizer.param_groups
-        ]
+    def _step_on(self, held: Mapping[Slot, tuple[Tensor, Tensor]]) -> dict[Slot, Tensor]:
+        """The new weights, given the old ones and their gradients."""
+        kept, lent = {slot: dict(self.state_of(slot)) for slot in held}, {}
+        with contextlib.ExitStack() as stack:
+            params = {slot: stack.enter_context(slot.detached(*tensors)) for slot, tensors in held.items()}
+            if self._divided:
+                stack.enter_context(seeing_only(self.optimizer, set(params.values())))
+            for slot, state in kept.items():
+                lent[slot] = {name: fetch(v).to(slot.flat.device) for name, v in state.items() if _is_bulky(v)}
+                self.state_of(slot).update(lent[slot])
+            try:
+                self.optimizer.step()
+            except Exception as error:
+                raise UsageError(f"{type(self.optimizer).__name__}.step() raised {error!r}") from error
+            weights = {slot: param.data for slot, param in params.items()}
+        for slot, old in kept.items():
+            new = self.state_of(slot).items()
+            self.set_state(slot, {name: _written_back(old.get(name), lent[slot].get(name), v) for name, v in new})
+        return weights
+
+    def _reconcile_groups(self) -> None:
+        """An optimizer may write into its groups, such as a step size that it derives from all parameters."""
+        groups = self.optimizer.param_groups
+        kinds = float if self._divided else int | float
+        mine = [{key: value for key, value in group.items() if isinstance(value, kinds)} for group in groups]
         everyone = get_world().exchange("running the optimizer", mine)
+        if not self._divided:
+            for group, values in zip(groups, everyone[0], strict=True):
+                group.update(values)
+            return
         for theirs in everyone:
             for first, other in zip(everyone[0], theirs, strict=True):
                 if keys := [key for key in first.keys() & other.keys() if repr(first[key]) != repr(other[key])]:

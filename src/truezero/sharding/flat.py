@@ -207,7 +207,7 @@ class Flat:
         self.shown = None
 
     def views_of(self, copy: Copy) -> list[Tensor]:
-        """Each has a storage object of its own, so that saving or copying one parameter does not take the flat along."""
+        """Each has a storage object of its own, so that saving or copying a parameter does not take the flat along."""
         copy.wait()
         if not copy.views:
             storage, size = copy.buffer.untyped_storage(), self.dtype.itemsize

@@ -12,7 +12,6 @@ from truezero import torch_private
 from truezero.config import Settings
 from truezero.errors import UsageError
 from truezero.sharding import accessors, calls, edits, hooks
-from truezero.sharding.backward import tracker
 from truezero.sharding.build import build_flat
 from truezero.sharding.flat import Flat
 from truezero.sharding.gatherer import Gatherer, Limits
@@ -30,7 +29,7 @@ from truezero.transport import reduce, shared
 from truezero.transport.world import World
 
 # A larger bucket would only start the reduction later.
-_LARGEST_BUCKET = 1 << 21
+LARGEST_BUCKET = 1 << 21
 _living: "weakref.WeakSet[ShardedModel]" = weakref.WeakSet()
 
 
@@ -100,7 +99,6 @@ class ShardedModel:
         """Meet the other ranks with `value`. Afterwards the masters hold every edit, and with `gradients`, the totals
         hold every gradient."""
         self.check_open()
-        tracker.join()
         calls.release_stranded()
         if gradients:
             self.gradients.ask_for_all()
@@ -205,7 +203,7 @@ class ShardedModel:
             replicas,
             replica_sum,
             self.window,
-            bucket=min(settings.zero.reduce_bucket_size, _LARGEST_BUCKET),
+            bucket=min(settings.zero.reduce_bucket_size, LARGEST_BUCKET),
             once_per_step=settings.zero.stage < 2,
             needs_scaled_loss=settings.fp16.enabled,
             wire_dtype=settings.communication_dtype,

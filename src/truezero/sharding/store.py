@@ -92,6 +92,12 @@ def assemble(slot: Slot, piece: Tensor, on: int | None = None) -> Tensor | None:
     """The whole of a tensor that is cut like the slot's weight, on all ranks or `on` one index of its group."""
     flat, group = slot.flat, slot.flat.group
     piece = piece.to(flat.device)
+    if on is None and group.is_large:
+        # More bytes than a swap, but no connection between every two ranks.
+        buffer = piece.new_empty(flat.layout.numel)
+        buffer[flat.layout.shard(group.index)][slot.piece.in_shard] = piece
+        group.all_gather(buffer)()
+        return buffer[flat.layout.span(slot.index)].view(slot.shape).clone()
     nothing = piece[:0]
     outgoing = [piece if on in (None, peer) else nothing for peer in range(group.size)]
     if on not in (None, group.index):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from truezero.transport.group import Group
+from truezero.transport.group import Group, Wait
 
 _FRAME_BYTES = 256
 _HEADER_BYTES = 8
@@ -35,6 +35,8 @@ class Channel:
         return receive
 
     def _start_frames(self, message: bytes, width: int) -> Callable[[], list[bytes]]:
+        if self._group.is_large:
+            return self._start_doubling(message[:width].ljust(width, b"\0"))
         frames = bytearray(width * self._group.size)
         start, sent = width * self._group.index, message[:width]
         frames[start : start + len(sent)] = sent
@@ -44,5 +46,29 @@ class Channel:
             wait()
             received = bytes(frames)
             return [received[at : at + width] for at in range(0, len(received), width)]
+
+        return receive
+
+    def _start_doubling(self, frame: bytes) -> Callable[[], list[bytes]]:
+        """Bruck's all-gather: 10 hops for 1,024 ranks, where gloo's ring takes 1,023."""
+        size, index, width = self._group.size, self._group.index, len(frame)
+        frames = bytearray(frame) * size
+        rows = torch.frombuffer(frames, dtype=torch.uint8).view(size, width)
+
+        def hop(known: int) -> Wait:
+            count = min(known, size - known)
+            return self._group.shift(rows[:count], rows[known : known + count], known)
+
+        wait_for_first = hop(1)
+
+        def receive() -> list[bytes]:
+            wait_for_first()
+            for power in range(1, (size - 1).bit_length()):
+                hop(1 << power)()
+            if frames.count(frame) == size:
+                return [frame] * size
+            received = bytes(frames)
+            from_here_on = [received[at : at + width] for at in range(0, len(received), width)]
+            return from_here_on[size - index :] + from_here_on[: size - index]
 
         return receive

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from truezero.errors import RankError
 from truezero.torch_private import unobserved
 from truezero.transport.watch import Watch
 
@@ -31,13 +32,20 @@ class Transfer:
 
     def __init__(self, phases: Iterator[None]) -> None:
         self._phases = phases
+        self._failure: BaseException | None = None
         self.done = False
         self.advance()
 
     def advance(self) -> None:
+        if self._failure:  # A generator that has raised would look finished.
+            raise RankError("These weights or gradients never arrived, because of an earlier error.") from self._failure
         if not self.done:
-            with unobserved():
-                self.done = next(self._phases, self) is self
+            try:
+                with unobserved():
+                    self.done = next(self._phases, self) is self
+            except BaseException as error:
+                self._failure = error
+                raise
 
     def finish(self) -> None:
         while not self.done:
@@ -50,6 +58,7 @@ class Group:
         self.ranks = ranks
         self.size = len(ranks)
         self.index = ranks.index(rank)
+        self.is_large = self.size > _DIRECT_RANKS
         self.is_gloo = handle is None or dist.get_backend(handle) == "gloo"
         self._watch = watch
 
@@ -59,7 +68,7 @@ class Group:
             return _nothing
         parts = whole.view(self.size, -1)
         own = parts[self.index]
-        if self.is_gloo and (self.size <= _DIRECT_RANKS or not whole.is_cpu):
+        if self.is_gloo and not (self.is_large and whole.is_cpu):
             # gloo's own all-gather goes through a temporary.
             return self.swap([own] * self.size, parts.unbind())
         return self._start(own.nbytes * (self.size - 1), _all_gather, whole.view(-1), own)
@@ -79,6 +88,14 @@ class Group:
         with self._watch.communicating():
             works = [self.handle.recv([part], peer, 0) for peer, part in enumerate(incoming) if part.numel()]
             works += [self.handle.send([part], peer, 0) for peer, part in enumerate(outgoing) if part.numel()]
+        return self._waiting(works, (outgoing, incoming))
+
+    def shift(self, outgoing: Tensor, incoming: Tensor, distance: int) -> Wait:
+        """Send to the rank `distance` before this one, and receive from the one as far after it. On the host only."""
+        self._watch.sent_bytes += outgoing.nbytes
+        with self._watch.communicating():
+            works = [self.handle.recv([incoming], (self.index + distance) % self.size, 0)]
+            works += [self.handle.send([outgoing], (self.index - distance) % self.size, 0)]
         return self._waiting(works, (outgoing, incoming))
 
     def reduce_scatter(self, own: Tensor, whole: Tensor) -> Wait:

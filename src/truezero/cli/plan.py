@@ -1,0 +1,88 @@
+"""`truezero plan`: what each stage and offload choice would hold and send."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import pydantic
+import typer
+from rich.console import Console
+from rich.table import Column, Table
+
+from truezero.config import load_settings, read_config
+from truezero.errors import UsageError
+
+if TYPE_CHECKING:
+    from truezero.planning.choices import Choice
+
+_PARTS = ("weights", "gradients", "optimizer", "buffers", "activations", "peak")
+
+
+def plan(
+    model: Annotated[str, typer.Argument(help="A transformers model: its name on the Hub, or its folder.")],
+    ranks: Annotated[int, typer.Option(min=1, help="The number of GPUs.")],
+    config: Annotated[Path | None, typer.Option(help="A DeepSpeed config. Without one: bf16 and Adam.")] = None,
+    memory: Annotated[str, typer.Option(help="The memory of one GPU.")] = "80GB",
+    tokens: Annotated[int, typer.Option(min=1, help="Tokens in one micro-batch on one rank.")] = 2048,
+) -> None:
+    """Estimate memory and traffic per rank, and recommend a config. Exits with 1 if none fits."""
+    from truezero.planning.choices import USABLE_SHARE, choices, fastest_that_fits
+    from truezero.planning.pretrained import load_on_meta, traces_of
+
+    capacity = _parse_bytes(memory)
+    raw = read_config(config) if config else {"bf16": {"enabled": True}}
+    settings = load_settings(raw)
+    accumulation = settings.batch(ranks).accumulation
+    module = load_on_meta(model)
+    traces = traces_of(module, settings, tokens)
+    found = list(choices(module, raw, ranks, traces))
+
+    typer.echo(
+        f"{type(module).__name__}, {sum(param.numel() for param in module.parameters()):,} parameters, "
+        f"{str(settings.dtype).removeprefix('torch.')}, {settings.optimizer.type if settings.optimizer else 'Adam'}; "
+        f"{ranks:,} ranks x {tokens:,} tokens x {accumulation} accumulated. In GB per rank:\n"
+    )
+    Console(width=200).print(_table(found, capacity))
+    typer.echo(f"\n* is over {USABLE_SHARE:.0%} of {capacity / 1e9:.4g} GB. The rest is for the allocator and NCCL.")
+    if not traces[False]:
+        typer.echo("Activations are not counted: leave room for them.")
+    best = fastest_that_fits(found, capacity)
+    if best is None:
+        typer.echo("Nothing fits. Use fewer tokens in a micro-batch, and accumulate more of them.")
+        raise typer.Exit(1)
+    recomputing = ", with gradient checkpointing" if best.checkpointing else ""
+    typer.echo(f"Fastest that fits: {best.name}{recomputing} (peak {_gigabytes(best.estimate.peak)} GB).\n")
+    typer.echo(json.dumps({"zero_optimization": best.block}))
+
+
+def _parse_bytes(text: str) -> int:
+    try:
+        nbytes = int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(text))
+    except pydantic.ValidationError:
+        nbytes = 0
+    if not nbytes or not text.strip()[-1].isalpha():
+        raise UsageError(f"--memory is {text!r}. Give a size with its unit, such as 80GB or 24GiB.")
+    return nbytes
+
+
+def _gigabytes(nbytes: int) -> str:
+    return "-" if not nbytes else f"{nbytes / 1e9:,.{3 if nbytes < 1e8 else 2 if nbytes < 1e10 else 1}f}"
+
+
+def _table(found: "list[Choice]", capacity: int) -> Table:
+    def peak(choice: "Choice") -> str:
+        return "*" * (not choice.fits(capacity)) + _gigabytes(choice.estimate.peak)
+
+    titles = (*map(str.capitalize, _PARTS), "Checkpointed", "Host", "Disk", "Sent")
+    table = Table("", *(Column(title, justify="right") for title in titles), box=None, padding=(0, 1, 0, 0))
+    checkpointed = {choice.name: peak(choice) for choice in found if choice.checkpointing}
+    for choice in (choice for choice in found if not choice.checkpointing):
+        estimate = choice.estimate
+        table.add_row(
+            choice.name,
+            *(_gigabytes(getattr(estimate, part)) for part in _PARTS[:-1]),
+            peak(choice),
+            checkpointed.get(choice.name, "-"),
+            *map(_gigabytes, (estimate.host, estimate.disk, estimate.sent)),
+        )
+    return table

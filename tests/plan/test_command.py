@@ -1,0 +1,69 @@
+import json
+import re
+
+import pytest
+import transformers
+from typer.testing import CliRunner
+
+from truezero.cli.app import app
+from truezero.config import load_settings
+from truezero.errors import ConfigError, UsageError
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """2.1 billion parameters in two blocks: 34 GB of training state, if any of it were allocated."""
+    folder = tmp_path_factory.mktemp("model [a]")
+    shape = {"hidden_size": 8192, "intermediate_size": 21504, "num_hidden_layers": 2, "num_attention_heads": 64}
+    transformers.LlamaConfig(**shape, architectures=["LlamaForCausalLM"]).save_pretrained(folder)
+    return folder
+
+
+def plan(*arguments):
+    return CliRunner().invoke(app, ["plan", *map(str, arguments)], catch_exceptions=False)
+
+
+def row(output, name):
+    return re.search(rf"^{name}  +(.*)", output, re.MULTILINE)[1].split()
+
+
+@pytest.mark.parametrize(
+    ("ranks", "memory", "fastest"), [(8, "80GB", "stage [12] "), (1, "24 GiB", "stage ., optimizer on cpu")]
+)
+def test_recommends_a_config_that_loads(folder, ranks, memory, fastest):
+    result = plan(folder, "--ranks", ranks, "--memory", memory)
+    assert result.exit_code == 0
+    assert "2,118,164,480 parameters" in result.stdout
+    assert re.search(f"Fastest that fits: {fastest}", result.stdout)
+    assert load_settings(json.loads(result.stdout.splitlines()[-1])).zero.stage > 0
+    per_copy = 4 * 2.118 / ranks
+    assert list(map(float, row(result.stdout, "stage 3")[:3])) == pytest.approx([per_copy, per_copy, 2 * per_copy], 0.01)
+
+
+def test_a_config_sets_the_precision_and_the_optimizer_and_gets_a_row(folder, tmp_path):
+    (tmp_path / "config.json").write_text(
+        '{"optimizer": {"type": "SGD", "params": {"lr": "auto"}}, "train_batch_size": "auto",'
+        ' "zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}},}'
+    )
+    result = plan(folder, "--ranks", 2, "--config", tmp_path / "config.json", "--memory", "1GB")
+    weights, gradients, optimizer, *_, host, _, _ = row(result.stdout, "your config")
+    assert (weights, gradients, optimizer, host) == ("8.47", "-", "-", "8.47")
+    assert result.exit_code == 1 and "Nothing fits" in result.stdout
+
+
+def test_a_model_that_does_not_take_tokens_is_planned_without_activations(tmp_path):
+    transformers.ViTConfig(num_hidden_layers=1).save_pretrained(tmp_path)
+    result = plan(tmp_path, "--ranks", 2)
+    assert result.exit_code == 0 and "Activations are not counted" in result.stdout
+
+
+def test_bad_input_is_named(folder, tmp_path):
+    for size in ("80", "lots", "0GB", "-1GB"):
+        with pytest.raises(UsageError, match="such as 80GB"):
+            plan(folder, "--ranks", 8, "--memory", size)
+    with pytest.raises(UsageError, match="Cannot read a model's config"):
+        plan(tmp_path, "--ranks", 8)
+    (tmp_path / "batch.json").write_text('{"train_batch_size": 12}')
+    with pytest.raises(ConfigError, match="train_batch_size is 12"):
+        plan(folder, "--ranks", 8, "--config", tmp_path / "batch.json")
+    assert plan(folder, "--ranks", 0).exit_code == 2
