@@ -16,9 +16,10 @@ from torch import Tensor, nn
 from truezero import torch_private
 from truezero.errors import UsageError
 from truezero.sharding import calls
+from truezero.sharding.backward import tracker
 from truezero.sharding.build import build_flat
 from truezero.sharding.edits import lend
-from truezero.sharding.gradient_view import GradientView
+from truezero.sharding.gradient_view import GradientView, gradient_of
 from truezero.sharding.guard import Deferred, gathered
 from truezero.sharding.hidden import Hidden, raw_data, raw_grad
 from truezero.sharding.registry import Slot, slot_of
@@ -29,6 +30,7 @@ def _alias(slot: Slot, make: Any) -> Any:
     with gathered([slot]) if not slot.gathered else contextlib.nullcontext():
         lend(slot)
         alias = make(slot.param)
+    slot.handed_out = True
     slot.aliases = [*(earlier for earlier in slot.aliases if earlier() is not None), weakref.ref(alias)]
     return alias
 
@@ -80,7 +82,7 @@ def _overwrite(slot: Slot, values: Tensor) -> None:
         for alias in (reference() for reference in slot.aliases):
             if alias is not None and torch_private.storage_id(alias) == torch_private.storage_id(view):
                 alias.data = before.as_strided(alias.shape, alias.stride(), alias.storage_offset())
-        slot.aliases = []
+        slot.aliases, slot.handed_out = [], True
         view.copy_(values.clone() if torch_private.storage_id(values) == torch_private.storage_id(view) else values)
 
 
@@ -107,8 +109,7 @@ def _get_grad(param: nn.Parameter) -> Tensor | None:
         return raw_grad.__get__(param)
     with torch_private.subclasses_off():
         own = raw_grad.__get__(param)
-    gradient = slot.flat.gradient
-    return GradientView(slot, gradient.generation) if own is None and gradient and gradient.has(slot) else own
+    return gradient_of(slot) if own is None else own
 
 
 def _set_grad(param: nn.Parameter, values: Tensor | None) -> None:
@@ -132,6 +133,14 @@ def _set_grad(param: nn.Parameter, values: Tensor | None) -> None:
         gradient.contribute(slot, values, gradient.loss_scale)
 
 
+_plain_new = nn.Parameter.__new__
+
+
+def _new(cls: Any, data: Tensor | None = None, requires_grad: bool = True) -> Any:
+    """`nn.Parameter(partitioned)`, as in weight normalisation. A copy, since an alias would keep the source whole."""
+    return _plain_new(cls, data.detach().clone() if isinstance(data, Hidden) else data, requires_grad)
+
+
 @functools.cache
 def install() -> None:
     for name, accessor in {
@@ -139,8 +148,10 @@ def install() -> None:
         "grad": property(_get_grad, _set_grad, lambda param: _set_grad(param, None)),
         "detach": _detach,
         "numpy": _numpy,
+        "__new__": staticmethod(_new),
     }.items():
         setattr(nn.Parameter, name, accessor)
+    torch_private.surround_backward(tracker.watch)
 
 
 @functools.cache

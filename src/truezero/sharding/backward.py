@@ -4,7 +4,6 @@ There is one tracker for the process, since one graph may run through several en
 """
 
 import contextlib
-import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -33,25 +32,38 @@ class _Tracker:
         self.scaling = LossScaling()
         self._running = False
         self._at_end: dict[Callable[[], None], None] = {}
-        # Autograd drops its callback uncalled when the pass ends in an exception.
-        self._callback: weakref.ref[Callable[[], None]] | None = None
+        self._watching = False
+        # Backward passes that have reached an engine on this rank.
+        self.passes = 0
 
     def join(self, at_end: Callable[[], None] | None = None) -> bool:
         """Whether a backward pass is running. If so, `at_end` is called once when it ends."""
         inside = torch_private.in_backward()
-        if self._callback and (not inside or self._callback() is None):
-            self._end_after_failure()
         if inside and not self._running:
             self._begin(LossScaling())
-
-            def callback() -> None:
-                self._end(None)
-
-            self._callback = weakref.ref(callback)
-            torch_private.call_after_backward(callback)
+            if not self._watching:  # Started from C++.
+                torch_private.call_after_backward(lambda: self._end(None))
         if inside and at_end:
             self._at_end[at_end] = None
         return inside
+
+    @contextlib.contextmanager
+    def watch(self) -> Iterator[None]:
+        """Around any backward pass. It ends the scope that `join` may begin, also if the pass fails."""
+        if self._running or self._watching:
+            yield
+            return
+        self._watching, error = True, None
+        try:
+            yield
+        except BaseException as raised:
+            error = raised
+            raise
+        finally:
+            self._watching = False
+            if self._running:
+                self._end(error)
+            del error  # Its traceback holds this frame, and through it the graph.
 
     @contextlib.contextmanager
     def run(self, scaling: LossScaling, at_end: Callable[[], None]) -> Iterator[None]:
@@ -78,11 +90,12 @@ class _Tracker:
 
     def _begin(self, scaling: LossScaling) -> None:
         self._running, self.scaling = True, scaling
+        self.passes += 1
         get_world().agreement.enter(Stance.AFTER_BACKWARD, "running a backward pass")
 
     def _end(self, error: BaseException | None) -> None:
         actions, self._at_end = self._at_end, {}
-        self._running, self._callback = False, None
+        self._running = False
         try:
             for action in actions:
                 action()
@@ -91,15 +104,6 @@ class _Tracker:
             raise
         finally:
             get_world().agreement.leave(error)
-
-    def _end_after_failure(self) -> None:
-        actions, self._at_end = self._at_end, {}
-        self._running, self._callback = False, None
-        try:
-            for action in actions:
-                action()
-        finally:
-            get_world().agreement.abandon()
 
 
 tracker = _Tracker()

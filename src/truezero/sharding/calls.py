@@ -55,14 +55,24 @@ class Call:
     def pack(self, tensor: Tensor) -> Any:
         if handle := self._handle_for(tensor):
             flat = handle.slot.flat
-            if flat not in self.backward_needs:
-                self.backward_needs = {**self.backward_needs, flat: flat.shown.exact if flat.shown else True}
+            if not flat.shown:  # Borrowed from a unit that is not running, and needed for this one operation only.
+                return _Borrowed(Call(None, {flat: handle.exact}, self), handle)
+            if flat not in self.backward_needs or handle.exact > self.backward_needs[flat]:
+                self.backward_needs = {**self.backward_needs, flat: handle.exact}
             return handle
         if self.outer_hooks:
             return self.outer_hooks[0](tensor)
         return _Saved(tensor.detach(), torch_private.version_of(tensor))
 
+    def pass_on(self, tensor: Tensor) -> Any:
+        """Give all to the enclosing hooks. A checkpoint counts what it gets, which thus must not depend on whether a
+        weight happened to be whole. It would keep a frozen parameter itself, which is about to be hidden."""
+        assert self.outer_hooks is not None
+        return self.outer_hooks[0](Tensor.detach(tensor) if slot_of(tensor) else tensor)
+
     def unpack(self, packed: Any) -> Tensor:
+        if isinstance(packed, _Borrowed):
+            return packed.call.unpack(packed.handle)
         if not (_reopened and next(reversed(_reopened)) is self):
             if not tracker.join(_close_reopened):
                 with using(self.backward_needs, "reading saved tensors"):
@@ -80,10 +90,10 @@ class Call:
         if isinstance(tensor, Hidden):
             slot = slot_of(tensor)
             return _Handle.of(slot, None) if slot else None
-        slot = shown_slots.get(torch_private.storage_id(tensor))
+        slot = shown_slots.get(torch_private.storage_id(tensor)) or _viewed_slot(tensor)
         if slot is not None:
             return _Handle.of(slot, tensor) if tensor.dtype == slot.flat.dtype and not tensor.is_conj() else None
-        if not self.outer_hooks and torch.is_autocast_enabled(tensor.device.type):
+        if tensor.dtype.itemsize == 2 and not self.outer_hooks and torch_private.inside_autocast():
             slot = self._cast_from(torch_private.view_base(tensor))
         return _Handle.of(slot, tensor) if slot else None
 
@@ -91,17 +101,33 @@ class Call:
         """The weight of which autocast made `tensor`. Saved whole, such casts would add up to the whole model."""
         if tensor.dtype != torch.get_autocast_dtype(tensor.device.type) or tensor.layout != torch.strided:
             return None
+        if torch_private.version_of(tensor):
+            return None
         if (node := tensor.grad_fn) is not None:
             source = node.next_functions[0][0] if node.name() == "ToCopyBackward0" else None
             slot = slot_of(getattr(source, "variable", None))
             return slot if slot and slot.flat in self.needs and tensor.is_contiguous() else None
         # The cast of a frozen weight leaves no trace in the graph, and can only be known by its values.
-        for slot in (slot for flat in self.needs if not flat.trainable for slot in flat.slots):
-            if slot.shape == tensor.shape and (param := slot.param) is not None and tensor.is_contiguous():
+        for slot in (slot for flat in self.needs for slot in flat.slots if slot.shape == tensor.shape):
+            if (param := slot.param) is not None and not param.requires_grad and tensor.is_contiguous():
                 with torch_private.unobserved():
                     if torch.equal(tensor, param.to(tensor.dtype)):
                         return slot
         return None
+
+
+def _viewed_slot(tensor: Tensor) -> Slot | None:
+    """For a view, such as `other.weight.T`, whose parameter has been hidden again since it was taken."""
+    base = torch_private.view_base(tensor)
+    slot = slot_of(base) if isinstance(base, Hidden) else None
+    if slot is None or (copy := slot.flat.current_copy()) is None or not copy.views:
+        return None
+    return slot if torch_private.storage_id(copy.views[slot.index]) == torch_private.storage_id(tensor) else None
+
+
+class _Borrowed(NamedTuple):
+    call: Call
+    handle: _Handle
 
 
 class _Saved(NamedTuple):
@@ -117,6 +143,8 @@ class _Handle(NamedTuple):
     slot: Slot
     param: Tensor
     version: int
+    # False if forward computed with quantised values.
+    exact: bool
     # dtype, shape, strides and offset of the saved view; None for the parameter itself.
     view: tuple[torch.dtype, torch.Size, tuple[int, ...], int] | None
 
@@ -125,12 +153,16 @@ class _Handle(NamedTuple):
         param = slot.param
         assert param is not None
         view = None if tensor is None else (tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
-        return cls(slot, param, torch_private.version_of(param), view)
+        copy = slot.flat.shown if tensor is None else slot.flat.copy
+        return cls(slot, param, torch_private.version_of(param), not copy or copy.exact, view)
 
     def restore(self) -> Tensor:
         _check_unchanged(self.param, self.version, self.slot.name)
         assert self.slot.flat.shown is not None
         values = self.slot.flat.shown.views[self.slot.index]
+        if self.slot.flat.shown.exact and not self.exact:  # The script has since asked for the exact ones.
+            with torch_private.unobserved():
+                values = self.slot.flat.as_quantized(self.slot.index)
         if self.view is None:
             return values
         with torch_private.unobserved():
@@ -232,6 +264,7 @@ def using(needs: Needs, doing: str) -> Iterator[None]:
 
 def hold_for_script(flats: Iterable[Flat], doing: str) -> None:
     """Make flats whole and exact, until they are released."""
+    get_world().agreement.await_others(doing)
     with scope(Stance.AFTER_USE, doing):
         _hold(dict.fromkeys(flats, True), None)
 
@@ -267,7 +300,14 @@ def leave(unit: Unit, error: BaseException | None = None) -> None:
 
 
 def is_running(unit: Unit) -> bool:
-    return bool(_running) and _running[-1].unit is unit
+    """Not if a checkpoint has begun since: its recomputation will enter the unit anew, and must save the same."""
+    if not _running or _running[-1].unit is not unit:
+        return False
+    return not unit.needs or _call_of(torch_private.current_saved_hooks()) is _running[-1]
+
+
+def runs_of(unit: Unit) -> int:
+    return sum(call.unit is unit for call in _running)
 
 
 def _innermost() -> Call | None:
@@ -276,33 +316,40 @@ def _innermost() -> Call | None:
 
 def _start(call: Call, visit: Visit | None) -> None:
     _hold(call.needs, visit)
+    for flat, exact in call.needs.items():
+        if not exact and flat.shown and flat.shown.exact:  # The script holds them, and backward must see the same.
+            call.backward_needs = {**call.backward_needs, flat: True}
     if not torch_private.saved_hooks_allowed():  # Inside a `torch.func` transform.
         _stranded.append(call.needs)
         return
-    if call.unit is None and torch.is_grad_enabled() and torch_private.in_backward():
-        _reopened[call] = call.needs  # A recomputation may keep the parameter itself for the backward that follows.
-    else:
-        call.cleanup.callback(release, call.needs, call.phase if call.unit else "use")
+    call.cleanup.callback(release, call.needs, call.phase if call.unit else "use")
     if torch.is_autocast_cache_enabled():  # It would hold every weight's cast until the autocast block ends.
         torch.set_autocast_cache_enabled(False)
         call.cleanup.callback(torch.set_autocast_cache_enabled, True)
     outer = torch_private.current_saved_hooks()
-    outer_call = getattr(outer and outer[0], "__self__", None)
-    call.outer_hooks = outer_call.outer_hooks if isinstance(outer_call, Call) else outer
-    torch_private.push_saved_hooks((call.pack, call.unpack))
+    outer_call = _call_of(outer)
+    call.outer_hooks = outer_call.outer_hooks if outer_call else outer
+    if outer and not outer_call and call.unit is None:
+        torch_private.push_saved_hooks((call.pass_on, outer[1]))
+    else:
+        torch_private.push_saved_hooks((call.pack, call.unpack))
     call.cleanup.callback(torch_private.pop_saved_hooks)
+
+
+def _call_of(hooks: torch_private.SavedHooks | None) -> Call | None:
+    owner = getattr(hooks and hooks[0], "__self__", None)
+    return owner if isinstance(owner, Call) else None
 
 
 @contextlib.contextmanager
 def without_handles() -> Iterator[None]:
     """Lift our saved-tensor hooks, for a `torch.func` transform inside a unit. The unit then stays whole."""
     lifted = []
-    while (hooks := torch_private.current_saved_hooks()) and isinstance(getattr(hooks[0], "__self__", None), Call):
+    while (hooks := torch_private.current_saved_hooks()) and (call := _call_of(hooks)):
         torch_private.pop_saved_hooks()
         lifted.append(hooks)
-        needs = hooks[0].__self__.needs  # type: ignore[attr-defined]
-        _hold(needs, None)
-        _stranded.append(needs)
+        _hold(call.needs, None)
+        _stranded.append(call.needs)
     try:
         yield
     finally:

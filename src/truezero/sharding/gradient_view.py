@@ -26,9 +26,12 @@ def whole_gradient(slot: Slot) -> Tensor:
     agreement, gradient = get_world().agreement, slot.flat.gradient
     assert gradient is not None
     _deliveries[slot] = None
-    with calls.scope(Stance.AFTER_USE, f"reading the gradient of {slot.name}"):
+    doing = f"reading the gradient of {slot.name}"
+    agreement.await_others(doing)
+    with calls.scope(Stance.AFTER_USE, doing):
         agreement.ask(Verb.READ_GRADIENT, gradient.number, slot.index)
         agreement.insist()
+    gradient.reach()
     whole = _deliveries.pop(slot)
     assert whole is not None
     return whole
@@ -44,6 +47,32 @@ def _serve_read(gradient: FlatGradient, indexes: list[int]) -> None:
         whole = assemble(slot, gradient.piece(slot))
         if slot in _deliveries and whole is not None:
             _deliveries[slot] = whole.div_(gradient.divisor)
+
+
+def gradient_of(slot: Slot) -> Tensor | None:
+    """What the parameter's `.grad` is."""
+    gradient = slot.flat.gradient
+    if gradient is None or not gradient.has(slot):
+        return None
+    if slot.index in gradient.had_graph:
+        return _GraphLost.apply(torch.empty(0, requires_grad=True), slot, gradient.generation)
+    return GradientView(slot, gradient.generation)
+
+
+class _GraphLost(torch.autograd.Function):
+    """Stands where the graph of a gradient was, which would otherwise silently count as a constant."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, slot: Slot, generation: int) -> Tensor:
+        ctx.parameter_name = slot.name
+        return GradientView(slot, generation)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> None:
+        raise UsageError(
+            f"The .grad of {ctx.parameter_name} is a sum over ranks and cannot be differentiated. "
+            "Use torch.autograd.grad(loss, params, create_graph=True), which gives this rank's gradients."
+        )
 
 
 class GradientView(Tensor):

@@ -7,7 +7,7 @@ worthwhile, and a sweep takes the rest. Totals are plain sums: the update alone 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,16 +23,13 @@ from truezero.sharding.hidden import raw_grad
 from truezero.sharding.layout import ALIGNMENT
 from truezero.sharding.places import Kept, Place, beside_compute, fetch, move_to, staging
 from truezero.sharding.registry import Slot
+from truezero.sharding.sums import Sum, sum_of_squares
 from truezero.sharding.window import Window
 from truezero.transport.agreement import Verb, serves
 from truezero.transport.group import Group, Transfer
 from truezero.transport.reduce import Contribution, Reducer, ReplicaSum
 from truezero.transport.world import get_world
 
-# On CPU, sums go through pieces of this many elements, which stay in the cache from one term to the next.
-_CPU_CHUNK = 1 << 17
-# cuBLAS counts elements in 32 bits.
-_DEVICE_CHUNK = 1 << 30
 # A flat that lacks some gradients is reduced as it is once backward has moved this many flats on.
 _MOST_INCOMPLETE = 4
 
@@ -73,8 +70,31 @@ class FlatGradient:
         self.present: set[int] = set()
         self._squares: Tensor | None = None
         self._reductions = 0
-        # Counts a script's changes to the total, which must be the same on all ranks.
+        # Grows with each of a script's changes to the total, and by more the later it came. Alike on all ranks.
         self.edits = 0
+        # Slots whose gradients came from a backward pass with `create_graph`.
+        self.had_graph: set[int] = set()
+        self._passes_at_clear = tracker.passes
+
+    def reset(self) -> None:
+        """`clear` by the script."""
+        if self.flat.observer:
+            self.flat.observer.gradients_dropped(self.flat.slots)
+        if self._ahead:
+            self.waiting.clear()
+        else:
+            edits = self.edits + (1 + self._reductions) * bool(self.present)
+            self.clear()
+            self.edits = edits
+
+    def reach(self) -> None:
+        """Note that this rank has caught up with the others, though it may have run no backward pass."""
+        self._passes_at_clear = -1
+
+    @property
+    def _ahead(self) -> bool:
+        """Whether the total comes only from ranks that are ahead of this one, whose script must not see it yet."""
+        return self._passes_at_clear == tracker.passes
 
     @property
     def update_follows(self) -> bool:
@@ -94,7 +114,11 @@ class FlatGradient:
         return self._owner.reduction.window.steps
 
     def has(self, slot: Slot) -> bool:
-        return slot.index in self.present or slot.index in self.waiting
+        self._owner.catch_up()
+        return slot.index in self.waiting or self._in_total(slot)
+
+    def _in_total(self, slot: Slot) -> bool:
+        return slot.index in self.present and not self._ahead
 
     def contribute(self, slot: Slot, gradient: Tensor, factor: float = 1.0) -> None:
         if gradient.layout != torch.strided:
@@ -129,19 +153,21 @@ class FlatGradient:
         fetch(self.total)[stop : stop + -stop % ALIGNMENT].zero_()
         self.present.add(slot.index)
         self._squares = None
-        self.edits += 1
+        self.edits += 1 + self._reductions
+        self.reach()
 
     def zero(self, slot: Slot) -> None:
         if self.flat.observer:
             self.flat.observer.gradients_dropped([slot])
         if slot.index in self.waiting:
             self.waiting[slot.index] = torch.zeros_like(self.waiting[slot.index])
-        if slot.index in self.present:
+        if self._in_total(slot):
             self.replace_piece(slot, 0.0)
 
     def discard(self, slot: Slot) -> None:
         self.waiting.pop(slot.index, None)
-        if slot.index in self.present:
+        self.had_graph.discard(slot.index)
+        if self._in_total(slot):
             self.replace_piece(slot, 0.0)
             self.present.remove(slot.index)
             if not self.present:
@@ -151,7 +177,7 @@ class FlatGradient:
         """The sum of the squares of this rank's shard, in float64."""
         if self._squares is None:
             assert self.total is not None
-            self._squares = _sum_of_squares(fetch(self.total))
+            self._squares = sum_of_squares(fetch(self.total))
         return self._squares
 
     def request(self) -> tuple[int, bool]:
@@ -179,19 +205,19 @@ class FlatGradient:
     def _summing(self, mine: Contribution) -> Iterator[None]:
         reduction, shape = self._owner.reduction, (self.flat.layout.shard_numel,)
         if reduction.replicas.size == 1 and self.place.device == self.flat.device:
-            yield from reduction.reducer(mine, _Sum(self._claim_total).add)
+            yield from reduction.reducer(mine, Sum(self._claim_total).add)
             self._squares = None
             if reduction.window.closes:
                 self.squares()  # Now, while the total is in the cache.
             return
         increment = mine.empty(shape[0], self.dtype)
-        yield from reduction.reducer(mine, _Sum(lambda: (increment, True)).add)
+        yield from reduction.reducer(mine, Sum(lambda: (increment, True)).add)
         mine.parts.clear()
         if reduction.replicas.size > 1:
             yield from reduction.replica_sum(increment, mine.seed)
         arrived, arrived_in, squares = increment, self.flat.placement.on_device, None
         if self.place.device != self.flat.device:
-            squares = _sum_of_squares(increment) if self.total is None else None  # Saves the host a pass.
+            squares = sum_of_squares(increment) if self.total is None else None  # Saves the host a pass.
             arrived_in = staging(self.flat.device)
             arrived = fetch(arrived_in.empty(shape, self.dtype))
             with beside_compute(self.flat.device, "download") as download:
@@ -202,7 +228,7 @@ class FlatGradient:
         if self.total is None and self.place == arrived_in:
             self.total = arrived
         else:
-            _Sum(self._claim_total).add(0, [arrived])
+            Sum(self._claim_total).add(0, [arrived])
 
     def _claim_total(self) -> tuple[Tensor, bool]:
         """The total, and whether it is new and so holds nothing yet. It is allocated only when gradients arrive."""
@@ -212,31 +238,6 @@ class FlatGradient:
         elif self.place.device == self.flat.device:
             self.total = move_to(self.place, self.total)  # `offload_states` may have taken it away.
         return fetch(self.total), fresh
-
-
-class _Sum:
-    """Adds one reduction's terms to a total, which it claims when the first ones arrive."""
-
-    def __init__(self, claim: Callable[[], tuple[Tensor, bool]]) -> None:
-        self._claim = functools.cache(claim)
-
-    def add(self, start: int, terms: Sequence[Tensor]) -> None:
-        total, fresh = self._claim()
-        target = total[start : start + terms[0].numel()]
-        for part, first, *others in zip(_chunks(target), *map(_chunks, terms), strict=True):
-            (part.copy_ if fresh else part.add_)(first)
-            for term in others:
-                part.add_(term)
-
-
-def _chunks(values: Tensor) -> Sequence[Tensor]:
-    size = _CPU_CHUNK * torch.get_num_threads() if values.is_cpu else _DEVICE_CHUNK
-    return values.split(size) if values.numel() > size else (values,)
-
-
-def _sum_of_squares(values: Tensor) -> Tensor:
-    sums = [torch.vdot(part, part).real for part in _chunks(values)]
-    return sums[0].double() if len(sums) == 1 else torch.stack(sums).double().sum()
 
 
 @serves(Verb.REDUCE)
@@ -250,6 +251,7 @@ class Gradients:
     def __init__(self, flats: Iterable[Flat], reduction: Reduction) -> None:
         self.reduction = reduction
         self._agreement = get_world().agreement
+        self.catch_up = self._agreement.catch_up
         self.of_flats = [
             FlatGradient(flat, self) for flat in flats if flat.dtype.is_floating_point or flat.dtype.is_complex
         ]
@@ -287,11 +289,10 @@ class Gradients:
 
     def discard(self, *, set_to_none: bool = True) -> None:
         """What a script's `zero_grad` does."""
+        self.catch_up()
         for gradient in self.of_flats:
-            edits = gradient.edits + bool(gradient.present)
             if set_to_none:
-                gradient.clear()
-                gradient.edits = edits
+                gradient.reset()
             else:
                 for slot in gradient.flat.slots:
                     gradient.zero(slot)
@@ -327,6 +328,7 @@ class Gradients:
         self._missing.clear()
         self._ready.clear()
         for gradient in self.of_flats:
+            gradient.reach()
             if gradient.waiting:
                 self._agreement.ask(Verb.REDUCE, gradient.number, gradient.request())
 
@@ -346,8 +348,13 @@ class Gradients:
             values = raw_grad.__get__(param)
             raw_grad.__set__(param, None)
         tracker.join(self.after_backward)
+        if slot.flat.observer:
+            slot.flat.observer.gradient_arrived(slot, values)
         if values is not None:
-            gradient.contribute(slot, values.detach() if values.requires_grad else values, self._correction())
+            if values.requires_grad:
+                values = values.detach().clone()  # The graph may still need them as they are.
+                gradient.had_graph.add(slot.index)
+            gradient.contribute(slot, values, self._correction())
         if self._communicates:
             self._ask_when_worthwhile(gradient, slot)
 

@@ -80,6 +80,8 @@ def _on_use(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
     with gathered([slot for param in params if (slot := slot_of(param))]):
         if any(isinstance(value, Deferred) for value in hidden):
             args, kwargs = map_instances(Deferred, lambda value: value.source.detach(), (args, kwargs))
+        if name == "__dlpack__":  # The capsule would refer to the parameter, which is about to drop these values.
+            args = (Tensor.detach(args[0]), *args[1:])
         return func(*args, **kwargs)
 
 

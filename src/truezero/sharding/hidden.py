@@ -33,6 +33,9 @@ class Hidden:
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return Hidden.on_use(lambda gathered: gathered.__deepcopy__(memo), (self,), {})
 
+    def as_subclass(self, cls: type) -> Any:
+        return Hidden.on_use(lambda gathered: gathered.as_subclass(cls), (self,), {})
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return Hidden.on_use(lambda gathered: gathered.__reduce_ex__(protocol), (self,), {})
 

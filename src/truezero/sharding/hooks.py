@@ -11,7 +11,7 @@ from torch import nn
 
 from truezero.sharding import calls
 from truezero.sharding.calls import Unit
-from truezero.torch_private import never_compiled
+from truezero.torch_private import calls_under_way, never_compiled
 from truezero.transport.agreement import Stance
 
 _units: weakref.WeakKeyDictionary[nn.Module, tuple[Unit, list[Any]]] = weakref.WeakKeyDictionary()
@@ -19,8 +19,9 @@ _units: weakref.WeakKeyDictionary[nn.Module, tuple[Unit, list[Any]]] = weakref.W
 
 def attach(module: nn.Module, unit: Unit) -> None:
     detach(module)
-    before = module.register_forward_pre_hook(_enter, prepend=True)
-    _units[module] = unit, [before, module.register_forward_hook(_leave, always_call=True)]
+    # Through the class, since TorchScript modules hide these methods, though a call from Python runs their hooks.
+    before = nn.Module.register_forward_pre_hook(module, _enter, prepend=True)
+    _units[module] = unit, [before, nn.Module.register_forward_hook(module, _leave, always_call=True)]
 
 
 def detach(module: nn.Module) -> None:
@@ -35,6 +36,8 @@ def unit_of(module: nn.Module) -> Unit | None:
 @never_compiled
 def _enter(module: nn.Module, args: Any) -> None:
     if unit := unit_of(module):
+        if unit.flats_below and (runs := calls.runs_of(unit)) and runs >= calls_under_way(module):
+            calls.leave(unit, KeyboardInterrupt())  # An interrupt that no engine saw has left it open.
         calls.enter(unit)
 
 

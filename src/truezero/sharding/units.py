@@ -167,5 +167,5 @@ class _Chooser:
 
 
 def _is_called(module: nn.Module) -> bool:
-    """False for containers, whose hooks would never run."""
-    return type(module).forward is not nn.Module.forward
+    """False where hooks may never run: for containers, and in TorchScript."""
+    return not isinstance(module, torch.jit.ScriptModule) and type(module).forward is not nn.Module.forward

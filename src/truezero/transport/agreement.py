@@ -27,7 +27,9 @@ class Stance(enum.IntEnum):
     AFTER_USE = 1
     AFTER_FORWARD = 2
     AFTER_BACKWARD = 3
-    MEETING = 4
+    # Before something that all ranks usually do at the same place, though one may do it alone.
+    AWAITING = 4
+    MEETING = 5
 
 
 class Verb(enum.IntEnum):
@@ -64,6 +66,9 @@ class Agreement:
         self._followed: list[Transfer] = []
         self._scopes: list[_Scope] = []
         self._engaged = False
+        self._interrupted: Stance | None = None
+        # A round has raised on all ranks, wherever each was. They then return to the script together.
+        self._refused = False
         self.rounds = 0
 
     def enroll(self, target: Any) -> int:
@@ -113,13 +118,18 @@ class Agreement:
 
     def meet(self, doing: str, value: Any = None) -> list[Any]:
         """Serve the others until all are here, and return every rank's `value`."""
+        self.catch_up()
         with self._doing(doing):
-            self.conclude()
-            while True:
-                self._post(Stance.MEETING, (doing, value))
-                stances, notes = self._serve_round()
-                if min(stances) == Stance.MEETING:
-                    break
+            try:
+                self.conclude()
+                while True:
+                    self._post(Stance.MEETING, (doing, value))
+                    stances, notes = self._serve_round()
+                    if min(stances) == Stance.MEETING:
+                        break
+            finally:
+                if self._refused and not self._scopes:
+                    self._pause(Stance.AFTER_USE)
         if any(other != doing for other, _ in notes):
             raise RankError(
                 f"The ranks are doing different things:{describe_ranks([other for other, _ in notes])}\n"
@@ -135,6 +145,7 @@ class Agreement:
     def enter(self, stance: Stance, doing: str) -> None:
         """Start a stretch of work, such as a forward pass. Only the outermost one ends in a pause."""
         if not self._scopes:
+            self.catch_up()
             self._engaged, self._watch.doing = False, doing
         self._scopes.append(_Scope(stance, doing))
 
@@ -146,12 +157,22 @@ class Agreement:
         """End a scope. A rank that raised still serves the others, so that the script can catch the error."""
         scope = self._scopes.pop()
         hopeless = isinstance(error, RankError) or (error is not None and not isinstance(error, Exception))
-        if not self._scopes and self._engaged and not hopeless:
-            self._pause(scope.stance)
+        if not self._scopes and self._engaged:
+            if hopeless:
+                self._interrupted = scope.stance
+            else:
+                self._pause(scope.stance)
 
-    def abandon(self) -> None:
-        """End a scope from which control has already returned to the script."""
-        self._scopes.pop()
+    def catch_up(self) -> None:
+        """Make the pause that an interrupt skipped, so that nothing from before it is still on its way."""
+        if self._interrupted and not self._scopes:
+            stance, self._interrupted = self._interrupted, None
+            self._pause(stance)
+
+    def await_others(self, doing: str) -> None:
+        """Serve the others until each awaits or meets. Ranks that have more passes to run thus run them first."""
+        with self.scope(Stance.AWAITING, doing):
+            self.engage()
 
     @contextlib.contextmanager
     def scope(self, stance: Stance, doing: str) -> Iterator[None]:
@@ -164,11 +185,21 @@ class Agreement:
         self.leave()
 
     def _pause(self, stance: Stance) -> None:
-        self.conclude()
+        refusal: TruezeroError | None = None
         while True:
-            self._post(stance)
-            if min(self._serve_round()[0]) == stance:
-                return
+            try:
+                self.conclude()
+                stance = Stance.AFTER_USE if self._refused else stance
+                self._post(stance)
+                if min(self._serve_round()[0]) == stance:
+                    break
+            except RankError:
+                raise
+            except TruezeroError as error:
+                refusal = refusal or error
+        self._refused = False
+        if refusal:
+            raise refusal
 
     @contextlib.contextmanager
     def _doing(self, doing: str) -> Iterator[None]:
@@ -195,7 +226,7 @@ class Agreement:
         self._advance_transfers()
         for (verb, number), details in sorted(union.items(), key=lambda request: request[0][0]):
             try:
-                with unobserved():
+                with self._watch.all_or_none(), unobserved():
                     _servers[verb](self.target(number), details)
             except RankError:
                 raise
@@ -204,12 +235,14 @@ class Agreement:
         if Stance.WORKING not in stances:
             self.finish_transfers()
         if refusal:
+            self._refused = self._engaged = True
             raise refusal
         return stances, notes
 
     def _advance_transfers(self) -> None:
         for transfer in self._followed:
-            transfer.advance()
+            with self._watch.all_or_none():
+                transfer.advance()
         self._followed = [transfer for transfer in self._followed if not transfer.done]
 
     def target(self, number: int) -> Any:
