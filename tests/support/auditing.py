@@ -120,7 +120,12 @@ def failure(engine, folder, loss_of=training.squared, steps=(0,)):
     written = report(folder)
     assert not written["passed"]
     first = written["steps"][-1]["findings"][0]
-    for part in (f"step {first['step']}", f"rank {first['rank']}", first["parameter"] or first["module"], first["cause"]):
+    for part in (
+        f"step {first['step']}",
+        f"rank {first['rank']}",
+        first["parameter"] or first["module"],
+        first["cause"],
+    ):
         assert part in str(caught.value)
     return first | {"message": str(caught.value)}
 
@@ -136,7 +141,7 @@ def state_after(build, settings, loss_of, optimizer, steps, prepare):
 
 
 def passes_unnoticed(build, settings, folder, loss_of=training.squared, optimizer=training.sgd, steps=3, prepare=None):
-    """The audit must find nothing, and change no bit of any loss, weight, buffer or generator. Gives step 1's counts."""
+    """The audit must find nothing, and change no bit of a loss, weight, buffer or generator. Gives step 1's counts."""
     got = state_after(build, audited(settings, folder), loss_of, optimizer, steps, prepare)
     want = state_after(build, settings, loss_of, optimizer, steps, prepare)
     torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)

@@ -148,6 +148,10 @@ class Auditor:
             else:
                 self._edited_meanwhile = True
 
+    def gradient_arrived(self, slot: Slot, values: Tensor | None) -> None:
+        if self._step:
+            self._step.gradients.arrived(slot, values)
+
     def gradients_dropped(self, slots: Iterable[Slot]) -> None:
         if self._step and not self._updating:
             self._step.gradients.dropped(slots)

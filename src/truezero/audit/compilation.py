@@ -5,11 +5,12 @@ step, by replaying both ways with the same random gradient of the outputs. Compi
 eager code, so a unit that draws any is compiled a second time, with eager's draws, and that is judged.
 """
 
+import contextlib
 import functools
 import itertools
 import types
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,8 +78,19 @@ class CompilationCheck:
             return []
         self._seen.add(key)
         source = subject.compiled and torch_private.compiled_from(subject.compiled)
-        call = Call(subject.module, source and source[0], args, kwargs)
-        return [functools.partial(self._check, subject, call)]
+        with self._harmless(subject):
+            return [functools.partial(self._check, subject, Call(subject.module, source and source[0], args, kwargs))]
+        return []
+
+    @contextlib.contextmanager
+    def _harmless(self, subject: Subject) -> Iterator[None]:
+        """The run's own call works, so an error in here is the replay's, and must not end the run."""
+        try:
+            yield
+        except RankError:
+            raise
+        except Exception as error:
+            self.skip(subject.name, str(error) if isinstance(error, Unreplayable) else f"a replay raised {error!r}")
 
     def skip(self, name: str, reason: str) -> None:
         self._tally.counts["compilation", "not checked"] += 1
@@ -89,15 +101,10 @@ class CompilationCheck:
         graph = actual.signature, type(subject.module), tuple(output.shape for output in actual.outputs)
         in_full = self._takes_turn(graph, subject.name)
         if graph in self._history.draws_otherwise and not in_full:
-            self._tally.counts["compilation", "random ones share a graph that does"] += 1
+            self._tally.counts["compilation", "with random draws were judged by their graph"] += 1
             return
-        try:
-            with call.replaying():
-                self._compare(subject, call, actual, graph, in_full)
-        except RankError:
-            raise
-        except Exception as error:  # The run itself has just made this call, so the fault is the replay's.
-            self.skip(subject.name, str(error) if isinstance(error, Unreplayable) else f"a replay raised {error!r}")
+        with self._harmless(subject), call.replaying():
+            self._compare(subject, call, actual, graph, in_full)
 
     def _takes_turn(self, graph: Hashable, name: str) -> bool:
         turns = self._history.turns.setdefault(graph, Counter())
@@ -150,17 +157,23 @@ class CompilationCheck:
             if all(size <= bounds[name] for name, size in suspects.items()):
                 return None
         beyond = [(name, size, bounds[name]) for name, size in suspects.items() if size > bounds[name]]
-        return min(beyond, key=lambda found: (not found[0].startswith("output "), found[0].startswith("input "), -found[1]))
+        return min(
+            beyond, key=lambda found: (not found[0].startswith("output "), found[0].startswith("input "), -found[1])
+        )
 
     def _fail(self, subject: Subject, name: str, size: float, bound: float) -> None:
         is_parameter = not name.startswith(("output ", "input "))
-        parameter = f"{subject.name}.{name}".removeprefix("model." * (subject.name == "model")) if is_parameter else None
+        parameter = (
+            f"{subject.name}.{name}".removeprefix("model." * (subject.name == "model")) if is_parameter else None
+        )
         what = name if name.startswith("output ") else f"the gradient of {parameter or name}"
         problem = (
             f"Compiled, {what} differs from eager execution by {size:.3g} of its size. Rounding explains {bound:.3g}."
         )
         cause = "a fault in the compiler or in a custom kernel, or code that takes another path when compiled."
-        advice = 'compile with backend="aot_eager" to tell tracing from code generation, or leave this module uncompiled.'
+        advice = (
+            'compile with backend="aot_eager" to tell tracing from code generation, or leave this module uncompiled.'
+        )
         self._tally.findings.append(
             Finding("compilation", problem, cause, advice, subject.name, parameter, get_world().rank, size)
         )

@@ -35,9 +35,7 @@ class Finding:
     def describe(self, step: int) -> str:
         where = [f"step {step}", "all ranks" if self.rank is None else f"rank {self.rank}", f"module {self.module}"]
         where += [f"parameter {self.parameter}"] * bool(self.parameter)
-        return (
-            f"{self.check}: {', '.join(where)}\n  {self.problem}\n  Likely cause: {self.cause}\n  Try: {self.advice}"
-        )
+        return f"{self.check}: {', '.join(where)}\n  {self.problem}\n  Likely cause: {self.cause}\n  Try: {self.advice}"
 
 
 def module_of(parameter: str) -> str:
@@ -106,4 +104,6 @@ def write(path: Path, step: int, tally: Tally) -> None:
         partial.write_text(json.dumps(report, indent=1) + "\n")
         partial.replace(path)
     except OSError as error:
-        log.warn_once(f"Cannot write the audit's report to {path} ({error.strerror}). Set audit.output to another file.")
+        log.warn_once(
+            f"Cannot write the audit's report to {path} ({error.strerror}). Set audit.output to another file."
+        )

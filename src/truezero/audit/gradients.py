@@ -21,7 +21,6 @@ from truezero.audit.findings import Finding, Tally, module_of
 from truezero.audit.sketch import digest, real, signs
 from truezero.config import Settings
 from truezero.sharding.backward import tracker
-from truezero.sharding.hidden import raw_grad
 from truezero.sharding.registry import Slot
 from truezero.sharding.window import Window
 from truezero.transport import quantize
@@ -32,6 +31,15 @@ _ELEMENTS_AT_ONCE = 1 << 17
 # The rows of an account: signed sums, sums of magnitudes, norms of int4's steps, the script's part of the signed sums,
 # and in every column the number of terms.
 _SUMS, _SIZES, _STEPS, _EDITS, _TERMS = _ROWS = range(5)
+_ON_PURPOSE = "to change a gradient on purpose, use param.register_hook; to drop it, set requires_grad to False."
+_MISHAPS = {
+    "stranded": (
+        "the engine's hook on this parameter is gone.",
+        "look for code that removes hooks from parameters or swaps their tensors after initialize().",
+    ),
+    "taken": ("a post-accumulate hook set .grad to None.", _ON_PURPOSE),
+    "changed": ("a post-accumulate hook changed or reduced .grad before the engine took it.", _ON_PURPOSE),
+}
 
 
 class Stretches:
@@ -79,7 +87,10 @@ class GradientCheck:
         self._stretches = functools.cache(Stretches)
         self._accounts: dict[Slot, Tensor] = {}
         self._dropped: Counter[str] = Counter()
-        self._taken_by_hook: set[str] = set()
+        # The digests of what autograd has produced and the engine has yet to take.
+        self._on_the_way: dict[Slot, int] = {}
+        # What this rank knows to have happened to a parameter's gradient, as a key of `_MISHAPS`.
+        self._mishaps: dict[str, str] = {}
         # For each slot, after the ranks' accounts are added up: the sums that the total must have, and within what.
         self._expected: dict[Slot, tuple[Tensor, Tensor]] = {}
         self._divisor = 1.0
@@ -113,6 +124,12 @@ class GradientCheck:
             scaling, window = tracker.scaling, self._window
             share = 1 / window.length if scaling.wants_average else 1.0
             self._book(slot, gradients[0], window.loss_scale * share / scaling.applied)
+            self._on_the_way[slot] = _digest(gradients[0])
+
+    def arrived(self, slot: Slot, values: Tensor | None) -> None:
+        produced = self._on_the_way.pop(slot, None)
+        if produced is not None and (values is None or _digest(values) != produced):
+            self._mishaps[slot.name] = "taken" if values is None else "changed"
 
     def _book(self, slot: Slot, values: Tensor, factor: float, *, by_script: bool = False) -> None:
         with torch_private.unobserved():
@@ -146,7 +163,7 @@ class GradientCheck:
             self._withdraw(slot)
             self._book(slot, values, self._window.loss_scale, by_script=True)
         elif torch_private.in_backward():
-            self._taken_by_hook.add(slot.name)
+            self._mishaps[slot.name] = "taken"
         else:
             self.dropped([slot])
 
@@ -177,9 +194,9 @@ class GradientCheck:
 
     def conclude(self) -> None:
         """All ranks call this, once every gradient has been reduced."""
-        stranded = {slot.name for slot in self._slots if _is_stranded(slot)}
+        self._mishaps |= {slot.name: "stranded" for slot in self._on_the_way}
         known = [slot.name for slot in self._slots if slot in self._accounts or _has_total(slot)]
-        reports = self._world.exchange("auditing the gradients", (known, stranded, self._taken_by_hook, self._dropped))
+        reports = self._world.exchange("auditing the gradients", (known, self._mishaps, self._dropped))
         names = {name for report in reports for name in report[0]}
         slots = [slot for slot in self._slots if slot.name in names]
         if not slots:
@@ -190,13 +207,13 @@ class GradientCheck:
         for slot, account in zip(slots, summed.split([each.shape[1] for each in mine], dim=1), strict=True):
             self._expected[slot] = account[_SUMS], self._bound(slot, account)
             if slot.piece.numel:
-                self._check_total(slot, account, reports)
+                self._check_total(slot, account, [report[1].get(slot.name) for report in reports])
             if self._world.rank == 0:
-                self._note_edits(slot, account, [report[3][slot.name] for report in reports])
+                self._note_edits(slot, account, [report[2][slot.name] for report in reports])
         self._accounts.clear()
 
     def _bound(self, slot: Slot, account: Tensor) -> Tensor:
-        """Each term may cost a rounding in the sum and one in the scaling, and on a narrow wire one more for each rank."""
+        """A term may be rounded when it is scaled and when it is added, and on a narrow wire once for each rank."""
         assert slot.flat.gradient is not None
         terms, length = account[_TERMS], self._stretches(slot).length
         summing = torch.finfo(slot.flat.gradient.dtype)
@@ -215,7 +232,7 @@ class GradientCheck:
         shards, per_sum = slot.flat.group.size, 1 if self._world.node_size == self._world.size else 2
         return per_sum * (shards > 1) + (per_sum + 1) * (shards < self._world.size)
 
-    def _check_total(self, slot: Slot, account: Tensor, reports: list[Any]) -> None:
+    def _check_total(self, slot: Slot, account: Tensor, mishaps: list[str | None]) -> None:
         assert slot.flat.gradient is not None
         stretches = self._stretches(slot)
         own = stretches.columns[slot.flat.group.index]
@@ -231,17 +248,12 @@ class GradientCheck:
             steps = account[_STEPS, own] * (_grown(hops) * math.sqrt(hops))
             slack = (bound - steps * min(math.sqrt(hops * stretches.length), 4)).norm()
             agrees = bool((got - want).norm() <= steps.norm() / 2 + 7 * steps.max() + slack)
-        if agrees:
+        if agrees and not (slot.piece.in_tensor.start == 0 and "changed" in mishaps):
             self._tally.counts["gradients", "pieces arrived as autograd made them"] += 1
             return
-        stranded = [rank for rank, report in enumerate(reports) if slot.name in report[1]]
-        taken = [rank for rank, report in enumerate(reports) if slot.name in report[2]]
         problem, cause, advice = _diagnose(got, want, bound, stretches.length, slot.piece.in_tensor.start)
-        if stranded:
-            cause, advice = "the engine's hook on this parameter is gone.", _LOST_HOOK
-        elif taken:
-            cause, advice = "a hook set .grad to None during backward.", _HOOK_ADVICE
-        self._fail(slot, problem, cause, advice, got, want, (stranded + taken + [self._world.rank])[0])
+        rank = next((rank for rank, mishap in enumerate(mishaps) if mishap), self._world.rank)
+        self._fail(slot, problem, *_MISHAPS.get(mishaps[rank] or "", (cause, advice)), got, want, rank)
 
     def _note_edits(self, slot: Slot, account: Tensor, drops: list[int]) -> None:
         """A script may do with its gradients as it likes, but these changes look like leftovers from DDP."""
@@ -303,10 +315,6 @@ class GradientCheck:
         )
 
 
-_LOST_HOOK = "look for code that removes hooks from parameters or swaps their tensors after initialize()."
-_HOOK_ADVICE = "to change a gradient on purpose, use param.register_hook; to drop it, set requires_grad to False."
-
-
 def _enter(account: Tensor, sums: Tensor, factor: float, by_script: bool) -> None:
     account[_SUMS].add_(sums[0], alpha=factor)
     account[_SIZES].add_(sums[1], alpha=abs(factor))
@@ -324,24 +332,25 @@ def _has_total(slot: Slot) -> bool:
     return slot.flat.gradient is not None and slot.index in slot.flat.gradient.present
 
 
-def _is_stranded(slot: Slot) -> bool:
-    with torch_private.subclasses_off():
-        return slot.param is not None and raw_grad.__get__(slot.param) is not None
+def _digest(gradient: Tensor) -> int:
+    with torch_private.unobserved():
+        return digest(gradient.to_dense())
 
 
 def _diagnose(got: Tensor, want: Tensor, bound: Tensor, length: int, start: int | None) -> tuple[str, str, str]:
     """The problem, its likely cause and the advice, from the shape of the difference."""
     wrong = (~((got - want).abs() <= bound)).nonzero().view(-1)
-    hook = "a post-accumulate hook that runs before the engine's"
-    if not got.any():
-        return "No gradient reached the reduction.", f"{hook} took it, or the engine lost it.", _HOOK_ADVICE
-    if 0 < len(wrong) <= len(got) // 8 or len(wrong) == 1:
-        place = "" if start is None else f", first at or soon after element {start + int(wrong[0]) * length}"
-        problem = f"A few values of the gradient are not what autograd produced{place}."
-        return problem, "damage in transit or in memory.", "run again. If it recurs on this rank, test its device and link."
+    advice = "run again, and with another transport or ZeRO stage. If it recurs on this rank, test its device and link."
     factor = float(got @ want / (want @ want))
+    if not got.any():
+        return "No gradient reached the reduction.", "it was lost between autograd and the sum over ranks.", advice
+    if len(wrong) <= max(1, len(got) // 8):
+        near = start is not None and len(wrong)
+        place = f", first at or soon after element {(start or 0) + int(wrong[0]) * length}" if near else ""
+        cause = "damage in memory, or in transit from any rank to this one, which owns these values."
+        return f"A few values of the gradient are not what autograd produced{place}.", cause, advice
     if math.isfinite(factor) and ((got - factor * want).abs() <= bound * max(1.0, abs(factor))).all():
-        problem = f"The gradient is {factor:.4g} times what autograd produced."
-        return problem, f"it was reduced or scaled twice, or not at all, for example by {hook}.", _HOOK_ADVICE
-    cause = f"one rank's or micro-batch's part is missing, doubled or replaced: by {hook}, or in transit."
-    return "The gradient is not the sum of what the ranks' autograd produced.", cause, _HOOK_ADVICE
+        cause = "it was reduced or scaled twice, or not at all."
+        return f"The gradient is {factor:.4g} times what autograd produced.", cause, advice
+    cause = "the part of one rank or micro-batch is missing, doubled or replaced."
+    return "The gradient is not the sum of what the ranks' autograd produced.", cause, advice

@@ -31,7 +31,9 @@ class LearningCheck:
     def batch_given(self, inputs: Any) -> None:
         self._batches += [digest(tensor) for tensor in tensors_in(inputs) if not isinstance(tensor, nn.Parameter)]
 
-    def before_update(self, weights: WeightCheck, gradients: GradientCheck, groups: Sequence[Mapping[str, Any]]) -> None:
+    def before_update(
+        self, weights: WeightCheck, gradients: GradientCheck, groups: Sequence[Mapping[str, Any]]
+    ) -> None:
         """All ranks call this, before the gradients are concluded."""
         for slot in self._trainable():
             largest = float(slot.local_weight().abs().max()) if slot.piece.numel else 0.0
@@ -61,7 +63,7 @@ class LearningCheck:
                 self._tally.findings.append(Finding("weights", problem, cause, advice, "model", rank=self._world.rank))
 
     def after_update(self, weights: WeightCheck, gradients: GradientCheck, rates: Mapping[Slot, float | None]) -> None:
-        """All ranks call this. `rates` has the optimizer's slots, with None where a learning rate of 0 is no surprise."""
+        """All ranks call this. `rates` has the optimizer's slots, with None where a rate of 0 is no surprise."""
         mine = [(weights.last_digest(slot) != before, largest) for slot, (before, largest) in self._before.items()]
         by_name = dict(zip((slot.name for slot in self._before), mine, strict=True))
         reports = self._world.exchange("auditing the update", (by_name, self._ran))

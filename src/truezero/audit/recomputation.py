@@ -52,7 +52,11 @@ class Span:
     # For an autograd function: its outputs, and the modules that ran in it, with their inputs and outputs.
     outputs: list[Sketch] = field(default_factory=list)
     calls: dict[nn.Module, list[tuple[int, list[Sketch], list[Sketch], Any]]] = field(default_factory=dict)
+    # Its place in the forward pass, and the modules that it calls itself. If that is just one, it goes by that name.
     module: str = ""
+    depth: int = 0
+    end: int = 0
+    called: set[str] = field(default_factory=set)
     # The passes that its backward started, with the difference of their roots.
     passes: list[Difference | None] = field(default_factory=list)
 
@@ -100,13 +104,15 @@ class Watch:
     def conclude(self, tally: Tally) -> None:
         """The first engine to step reports what has been seen."""
         spans, self._recomputed = self._recomputed, {}
+        firsts = []
         for span in spans:
             # Several passes mean something else than a checkpoint: a solver, or work in tiles.
             found = span.differences + [each for each in span.passes if each and len(span.passes) == 1]
             if found:
-                tally.findings.append(_finding(min(found)))
+                firsts.append(min(found))
             else:
                 tally.counts["recomputation", "reproduced their forward"] += 1
+        tally.findings += map(_finding, sorted(firsts))
 
     # Saved-tensor hooks.
 
@@ -187,7 +193,7 @@ class Watch:
             return None
         if not torch.is_grad_enabled():
             return None
-        self._applying.append(Span(replay.draws(), module=_running_module()))
+        self._applying.append(Span(replay.draws(), module=_running_module(), depth=len(probes.running)))
         return self._applying[-1]
 
     @torch_private.never_compiled
@@ -195,7 +201,9 @@ class Watch:
         outputs = [tensor for tensor in tensors_in(result) if tensor.grad_fn is not None] if span else []
         if span is None or not outputs:
             return
-        span.draws_after = replay.draws()
+        span.draws_after, span.end = replay.draws(), next(self._order)
+        if len(span.called) == 1:
+            span.module = span.called.pop()
         # A function that differentiates another formula than it computed, such as a surrogate, has none of these marks.
         if span.drew or any(map(callable, args)) or _NAMES_A_CHECKPOINT.search(cls.__name__):
             span.outputs = [Sketch(tensor) for tensor in outputs]
@@ -217,7 +225,7 @@ class Watch:
                 if sizes:
                     self._recomputed[span] = None
                     if min(sizes) > self._bound(root):
-                        found.append(Difference(next(self._order), span.module, min(sizes), span.drew))
+                        found.append(Difference(span.end, span.module, min(sizes), span.drew))
         span.passes.append(min(found, default=None))
 
     def _span_in_backward(self) -> Span | None:
@@ -236,8 +244,8 @@ class Watch:
         if span is None:
             return []
         ending = self._note_call if self._applying else self._compare_call
-        if self._applying and not span.calls and len(probes.running) > 1 and probes.running[-2].name == span.module:
-            span.module = probe.name
+        if self._applying and len(probes.running) == span.depth + 1:
+            span.called.add(probe.name)
         return [functools.partial(ending, span, probe, [Sketch(each) for each in tensors_in(inputs)], replay.draws())]
 
     def _note_call(self, span: Span, probe: probes.Probe, inputs: list[Sketch], before: Any, result: Any) -> None:
@@ -271,7 +279,8 @@ def _finding(difference: Difference) -> Finding:
     if difference.drew:
         cause = (
             "it drew other random numbers, such as another dropout mask: preserve_rng_state=False, a checkpoint "
-            "function that does not restore the generator, or a forward that was compiled and a recomputation that was not."
+            "function that restores no generator or not this one, or a forward that was compiled and a recomputation "
+            "that was not. If none of these applies, state that it reads changed in between."
         )
         advice = "use torch.utils.checkpoint with use_reentrant=False and preserve_rng_state=True."
     else:

@@ -100,7 +100,9 @@ class Call:
             with torch_private.unobserved():
                 self._values |= {id(param): _Copy(raw_data.__get__(param), param) for param in params}
 
-    def eagerly(self, function: Callable[..., Any], *, gradients: bool, shake: tuple[int, float] | None = None) -> Outcome:
+    def eagerly(
+        self, function: Callable[..., Any], *, gradients: bool, shake: tuple[int, float] | None = None
+    ) -> Outcome:
         """`shake` is a seed and a size, for random relative errors in the inputs."""
         private: dict[torch.Generator, Tensor] = {}
 

@@ -117,7 +117,7 @@ def _column_sums(values: Tensor) -> Tensor:
 def rounding_bound(dtype: torch.dtype, device: torch.device) -> float:
     """By how much two right ways of computing a block's result may differ, as a share of that result.
 
-    A 16-bit result is off by a few roundings, since its sums are formed in fp32. A wider one carries those of long sums.
+    A 16-bit result is off by a few roundings, since sums are formed in fp32. A wider one carries those of long sums.
     """
     if not (dtype.is_floating_point or dtype.is_complex):
         return 0.0

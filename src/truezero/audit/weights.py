@@ -66,7 +66,9 @@ class WeightCheck:
             return  # Generation would pay for every token.
         with torch_private.unobserved():
             values = raw_data.__get__(param).reshape(-1)
-            pieces = [values[slot.flat.layout.piece(slot.index, peer).in_tensor] for peer in range(slot.flat.group.size)]
+            pieces = [
+                values[slot.flat.layout.piece(slot.index, peer).in_tensor] for peer in range(slot.flat.group.size)
+            ]
             use = Use(copy.exact, tuple(map(digest, pieces)))
             if use not in uses and not _edited(slot):
                 uses[use] = [Print.of(piece) for piece in pieces]
@@ -91,9 +93,10 @@ class WeightCheck:
         for position, slot in enumerate(chosen):
             masters = [of_rank[position] for of_rank in published]
             self._check_replica(slot, masters[self._world.rank][-1], masters[slot.flat.group.index][-1])
-            for epoch, uses in enumerate(self._uses[slot]):
-                for use, prints in uses.items():
-                    self._check_use(slot, use, prints, [masters[owner][epoch] for owner in slot.flat.group.ranks])
+            # Counted from the last write, since a rank that saw an edit coming has watched for longer.
+            for age in range(1, min(map(len, masters)) + 1):
+                for use, prints in self._uses[slot][-age].items():
+                    self._check_use(slot, use, prints, [masters[owner][-age] for owner in slot.flat.group.ranks])
             self._masters[slot], self._uses[slot] = self._masters[slot][-1:], [{}]
 
     def _read_master(self, slot: Slot) -> Master:
@@ -178,4 +181,7 @@ def _suspect(slot: Slot) -> tuple[str, str]:
     if flat.rounded:
         return "the offloaded copy is stale or damaged.", "run without offloading, and test the disk or host memory."
     cause = "the whole copy of the weights is stale, or was damaged in transit or by a kernel or a raw write."
-    return cause, "look for code that writes to weights through raw pointers. If there is none, test this device and link."
+    return (
+        cause,
+        "look for code that writes to weights through raw pointers. If there is none, test this device and link.",
+    )

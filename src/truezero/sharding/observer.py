@@ -18,6 +18,9 @@ class Observer(Protocol):
     def weights_rewritten(self, slots: Sequence[Slot], *, from_copy: bool) -> None:
         """The masters have new values. `from_copy` says that a script wrote them into the whole weights first."""
 
+    def gradient_arrived(self, slot: Slot, values: Tensor | None) -> None:
+        """The engine has taken this from the parameter's `.grad`."""
+
     def gradients_dropped(self, slots: Iterable[Slot]) -> None:
         """The script clears or zeroes these gradients."""
 
