@@ -5,8 +5,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from truezero import torch_private
+from truezero.compat.adapter_saving import keeping_adapters_whole
+from truezero.engine import DeepSpeedEngine
 from truezero.optim.sharded import ShardedOptimizer
 from truezero.sharding.registry import slot_of
 
@@ -50,6 +53,17 @@ class _PartitionedAttribute:
         return _READERS[self.name](param, slot_of(param))
 
 
+class _SavedWeightStatus:
+    """trl's fused losses ask the weight that they saved for its status. Backward gets it as a whole, plain tensor."""
+
+    def __get__(self, tensor: Tensor | None, owner: type | None = None) -> Any:
+        if tensor is None:
+            return self
+        if not torch_private.in_backward():
+            raise AttributeError("ds_status exists only on parameters that ZeRO stage 3 has partitioned")
+        return ZeroParamStatus.AVAILABLE
+
+
 class _ModuleWithoutHooks:
     def named_parameters(self, recurse: bool = True) -> Iterator[tuple[str, nn.Parameter]]:
         return iter(())
@@ -78,4 +92,7 @@ def add_attributes() -> None:
         return
     for name in _READERS:
         setattr(nn.Parameter, name, _PartitionedAttribute(name))
+    Tensor.ds_status = _SavedWeightStatus()  # type: ignore[attr-defined]
     ShardedOptimizer.parameter_offload = property(lambda self: _ParameterOffload())  # type: ignore[attr-defined]
+    consolidate = keeping_adapters_whole(DeepSpeedEngine._zero3_consolidated_16bit_state_dict)
+    DeepSpeedEngine._zero3_consolidated_16bit_state_dict = consolidate  # type: ignore[method-assign]
