@@ -155,7 +155,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("choice", choices=CHOICES)
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the layers and the vocabulary")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--folder", type=Path, default=Path("output"), help="on the disk to measure")
     args = parser.parse_args()
     os.environ["DS_ACCELERATOR"] = "cpu"

@@ -13,14 +13,14 @@ import torch.distributed as dist
 from support.checkpoints import assert_same, own_batch, read_tensors, tiny_engine, whole_state
 from support.ranks import run_ranks
 from support.training import config, train
-from truezero.checkpoint import folder, stream
+from truezero.checkpoint import folder
 from truezero.checkpoint.formats import open_checkpoint
 from truezero.errors import TruezeroError
 from truezero.transport import watch
 
 CHANGES = (os.fsync, os.replace, os.unlink, os.mkdir, os.rmdir)
-# Of the many writes to a data file, these are kill points: the first two, and one further on.
-WRITES = {0, 1, 4}
+# Of the many writes to a data file, these are kill points: the header, the first tensor, and one further on.
+WRITES = {0, 1, 9}
 
 
 def die_at(point):
@@ -70,7 +70,6 @@ def kill_everywhere(saves, tmp_path, victim, tag, **checkpoint):
 
     def save(root, point):
         watch._REPORT_SECONDS = 0  # the survivor need not wait for the dead rank's report
-        stream.BUFFER_BYTES = 4096  # so that these small files take several writes
         engine = engine_after(1, **checkpoint)
         if dist.get_rank() == victim:
             die_at(point)

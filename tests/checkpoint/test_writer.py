@@ -1,4 +1,3 @@
-import errno
 import os
 import resource
 import signal
@@ -12,7 +11,7 @@ import torch.distributed as dist
 
 from support.checkpoints import assert_same, read_tensors, sample_tensors, write_tensors
 from support.ranks import run_ranks
-from truezero.checkpoint import folder, stream, tensor_file, writer
+from truezero.checkpoint import folder, tensor_file, writer
 from truezero.errors import CheckpointError
 
 
@@ -44,24 +43,6 @@ def test_data_reaches_the_disk_before_the_manifest_and_the_manifest_before_lates
         *("sync root", f"sync {tmp_path.name[:9]}", "sync rank00000", "name rank00000", "sync tag"),
         *("sync .manifest", "name manifest.", "sync tag", "sync .latest.p", "name latest", "sync root"),
     ]
-
-
-@pytest.mark.parametrize("size", [0, 4095, 4096, 3 * 4096, 30_001])
-@pytest.mark.parametrize("refuses_direct", [False, True])
-def test_a_stream_of_any_length_arrives_whole(tmp_path, monkeypatch, size, refuses_direct):
-    def write(descriptor, data, write=os.write):
-        if refuses_direct and file._direct:
-            raise OSError(errno.EINVAL, "unaligned")
-        return write(descriptor, data)
-
-    monkeypatch.setattr(stream, "BUFFER_BYTES", 4096)
-    monkeypatch.setattr(os, "write", write)
-    data, file = os.urandom(size), stream.Stream(tmp_path / "file")
-    for start in range(0, size, 5000):
-        file.write(memoryview(data[start : start + 5000]))
-    file.flush()
-    file.close()
-    assert (tmp_path / "file").read_bytes() == data
 
 
 def limit_file_size(size):

@@ -136,8 +136,6 @@ class NativeCheckpoint(Checkpoint):
                     raise CheckpointError(f"{path} has {size:,} bytes, but {entry.size:,} were saved. {_ADVICE}")
                 if manifest.checksum(os.pread(descriptor, entry.header_size, 0)) != entry.header_checksum:
                     raise CheckpointError(f"{path} is damaged or belongs to another checkpoint. {_ADVICE}")
-                if hasattr(os, "posix_fadvise"):
-                    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_SEQUENTIAL)
         except BaseException:
             os.close(descriptor)
             raise

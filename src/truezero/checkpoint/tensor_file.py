@@ -1,13 +1,13 @@
 """Writes a safetensors file as a stream. The safetensors library wants all of a file's tensors in memory at once."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
 
 from truezero.checkpoint.contents import TensorInfo
-from truezero.checkpoint.stream import BUFFER_BYTES, Stream
 from truezero.errors import CheckpointError
 
 DTYPES = {
@@ -30,6 +30,8 @@ DTYPES = {
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
+_WRITEBACK_BYTES = 16 << 20
+
 
 def byte_view(tensor: torch.Tensor) -> memoryview:
     """The memory of a contiguous host tensor."""
@@ -50,26 +52,35 @@ class TensorFile:
     def __init__(self, path: Path, tensors: Mapping[str, TensorInfo]) -> None:
         self.header, self.offsets, self.size = _lay_out(tensors)
         self._path = path
+        self._written = self._handed_over = 0
 
     def __enter__(self) -> "TensorFile":
-        self._stream = Stream(self._path)
+        self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o666)
         try:
             self.write(memoryview(self.header))
         except BaseException:
-            self._stream.close()
+            os.close(self._descriptor)
             raise
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._stream.close()
+        os.close(self._descriptor)
 
     def write(self, data: memoryview) -> None:
-        self._stream.write(data)
+        while data:
+            count = os.write(self._descriptor, data)
+            self._written += count
+            data = data[count:]
+        if self._written - self._handed_over >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
+            # Linux answers by starting to write these pages out, so the disk works while we copy the next ones.
+            length = self._written - self._handed_over
+            os.posix_fadvise(self._descriptor, self._handed_over, length, os.POSIX_FADV_DONTNEED)
+            self._handed_over = self._written
 
     def finish(self) -> None:
-        if (written := self._stream.written) != self.size:
-            raise CheckpointError(f"{self._path} was given {written} bytes, not the {self.size} that it declares.")
-        self._stream.flush()
+        if self._written != self.size:
+            raise CheckpointError(f"{self._path} was given {self._written} bytes, not the {self.size} it declares.")
+        os.fsync(self._descriptor)
 
 
 def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
@@ -78,7 +89,7 @@ def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
         raise CheckpointError(f"{others[0]} is not a tensor, so safetensors cannot hold it. Save to a .bin file.")
     with TensorFile(path, {name: TensorInfo(tuple(t.shape), t.dtype) for name, t in tensors.items()}) as file:
         for name in file.offsets:
-            for chunk in host_chunks(tensors[name], BUFFER_BYTES):
+            for chunk in host_chunks(tensors[name], _WRITEBACK_BYTES):
                 file.write(chunk)
         file.finish()
 
