@@ -6,6 +6,7 @@ step, which do not depend on the width, and a check of the plan at that number o
 """
 
 import argparse
+import functools
 import itertools
 import logging
 import os
@@ -84,11 +85,17 @@ def _all_to_all(incoming, outgoing, group, async_op):
     return dist.all_reduce(incoming[0], group=group, async_op=async_op)
 
 
-def planned(build, config, ranks, loss_of):
+def planned(build, config, loss_of):
+    """A function from the number of ranks to the estimate."""
     settings = load_settings(config)
     with torch.device("meta"):
         model = build()
-    return estimate(model, settings, ranks, trace_activations(model, settings, loss_of))
+    return functools.partial(estimate, model, settings, trace=trace_activations(model, settings, loss_of))
+
+
+@functools.cache
+def planner(size, narrower, tokens):
+    return planned(lambda: llama(size, narrower), stage_3(narrower), lambda model: language_loss(model, tokens))
 
 
 def _quiet_moment():
@@ -145,7 +152,6 @@ def timed(build, config, loss_of):
         plain.zero_grad()
 
     alone = step_seconds(plain_step)
-    del plain
     start = time.perf_counter()
     with truezero.zero.Init(config=config):
         model = build()
@@ -163,7 +169,7 @@ def timed(build, config, loss_of):
 
 
 def simulate(size, ranks):
-    full = planned(lambda: llama(size), stage_3(), ranks, lambda model: language_loss(model, TOKENS))
+    full = planner(size, 1, TOKENS)(ranks)
     narrower = SHAPES[size]["hidden_size"] // 128
     narrow = (lambda: llama(size, narrower)), stage_3(narrower)
 
@@ -178,7 +184,7 @@ def simulate(size, ranks):
         "Ranks": f"{ranks:,}",
         "Model state, GB": f"{(full.weights + full.gradients + full.optimizer) / 1e9:.1f}",
         "Peak, GB": f"{full.peak / 1e9:.1f}",
-        "Narrow peak, plan / engine": f"{planned(*narrow, ranks, loss_of).peak / peak:.2f}",
+        "Narrow peak, plan / engine": f"{planner(size, narrower, 8)(ranks).peak / peak:.2f}",
         "Start-up, s": f"{start_up:.1f}",
         "Python per step, ms": f"{1000 * cost:.0f}",
         "Rounds per step": str(rounds),

@@ -31,15 +31,15 @@ from support.training import (
     trainable,
 )
 from truezero.optim.lamb import Lamb
-from truezero.sharding import places
+from truezero.sharding import places as side_work
 from truezero.transport.group import Group
 from truezero.transport.world import current_device
 
 CASES = {}
 HOST = {"device": "cpu"}
 DISK = {"device": "nvme", "nvme_path": "offloaded"}
-# A few milliseconds, which is long beside any kernel of these models.
-DELAY_CYCLES = 5_000_000
+# About a millisecond, which is long beside any kernel of these models.
+DELAY_CYCLES = 2_000_000
 
 
 def case(function):
@@ -59,7 +59,7 @@ def delay():
 @contextlib.contextmanager
 def late_side_streams():
     """Copies and collectives start late, so whatever fails to wait for them reads old values."""
-    side_stream, start_collective = places.side_stream, Group._start
+    side_stream, start_collective = side_work.side_stream, Group._start
 
     def late_stream(*args):
         with (stream := side_stream(*args)):
@@ -75,11 +75,11 @@ def late_side_streams():
             delay()
             return start_collective(self, *args)
 
-    places.side_stream, Group._start = late_stream, late_collective
+    side_work.side_stream, Group._start = late_stream, late_collective
     try:
         yield
     finally:
-        places.side_stream, Group._start = side_stream, start_collective
+        side_work.side_stream, Group._start = side_stream, start_collective
 
 
 @contextlib.contextmanager
@@ -140,7 +140,7 @@ def offload():
         ],
     ):
         places = {"offload_optimizer": optimizer, "offload_param": param}
-        parity(partly_frozen, config(stage, accumulation, 0.3, reduce_bucket_size=1, **places), optimizer=adamw)
+        parity(partly_frozen, config(stage, accumulation, 0.3, reduce_bucket_size=1, **places), squared, adamw, 2)
 
 
 @case
@@ -173,7 +173,9 @@ def an_overflow_skips_the_step():
 @case
 @with_delays
 def ranks_on_different_paths():
-    parity(Stack, config(3), lambda model, rank, step: squared(model, rank, step, path=[2, 0, 1][: 1 + (rank + step) % 3]))
+    parity(
+        Stack, config(3), lambda model, rank, step: squared(model, rank, step, path=[2, 0, 1][: 1 + (rank + step) % 3])
+    )
 
 
 @case

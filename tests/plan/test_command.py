@@ -37,7 +37,9 @@ def test_recommends_a_config_that_loads(folder, ranks, memory, fastest):
     assert re.search(f"Fastest that fits: {fastest}", result.stdout)
     assert load_settings(json.loads(result.stdout.splitlines()[-1])).zero.stage > 0
     per_copy = 4 * 2.118 / ranks
-    assert list(map(float, row(result.stdout, "stage 3")[:3])) == pytest.approx([per_copy, per_copy, 2 * per_copy], 0.01)
+    assert list(map(float, row(result.stdout, "stage 3")[:3])) == pytest.approx(
+        [per_copy, per_copy, 2 * per_copy], 0.01
+    )
 
 
 def test_a_config_sets_the_precision_and_the_optimizer_and_gets_a_row(folder, tmp_path):

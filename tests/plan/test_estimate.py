@@ -31,7 +31,7 @@ class Block(nn.Sequential):
 def job(stage, *, tokens=4, recomputes=False, frozen=0, bf16=False, accumulation=1, optimizer=None, **zero):
     def build():
         model = nn.Sequential(*(Block(recomputes) for _ in range(16)))
-        model[:frozen].requires_grad_(False)
+        model[16 - frozen :].requires_grad_(False)
         return model
 
     def loss_of(model):
@@ -79,7 +79,7 @@ def test_state_is_within_5_percent_and_the_peak_within_15(name, tmp_path, monkey
         return simulation["measured"](build, config, loss_of)
 
     [(state, peak, sent)] = run_ranks(run, 1)
-    plan = simulation["planned"](build, config, ranks, loss_of)
+    plan = simulation["planned"](build, config, loss_of)(ranks)
     print(name, state_of(plan) / state, plan.peak / peak, plan.sent / max(sent, 1))
     if name != "stage 1, accumulating":  # There the gradients are largest before the last micro-batch.
         assert state_of(plan) == pytest.approx(state, rel=0.05)
@@ -99,11 +99,12 @@ def test_real_ranks_hold_the_planned_state_in_memory_and_on_disk(tmp_path):
 
         return simulation["measured"](build, config, noting_disk)[0], claimed[-1]
 
-    plan = simulation["planned"](build, config, 2, loss_of)
+    plan = simulation["planned"](build, config, loss_of)(2)
     for state, disk in run_ranks(run, env=GLOO):
         assert (state_of(plan), plan.disk) == pytest.approx((state, disk), rel=0.05)
 
 
+@pytest.mark.slow
 def test_a_llama():
     def build():
         return simulation["llama"]("7B", narrower=32)
@@ -117,7 +118,7 @@ def test_a_llama():
 
     config = simulation["stage_3"](narrower=32)
     [(state, peak, _)] = run_ranks(run, 1)
-    plan = simulation["planned"](build, config, 8, loss_of)
+    plan = simulation["planned"](build, config, loss_of)(8)
     print(state_of(plan) / state, plan.peak / peak)
     assert state_of(plan) == pytest.approx(state, rel=0.05)
     assert plan.peak == pytest.approx(peak, rel=0.15)

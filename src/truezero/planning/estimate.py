@@ -179,7 +179,8 @@ class _Rank:
         zero, shards, passes = self._zero, self._shards, 2 * self._accumulation
         sent = sum(self._bytes(plan) for plan in self._trained if plan.resident) * _to_others(shards)
         room, distance = zero.max_live_parameters, 0
-        for plan in sorted(reversed(self._gathered), key=lambda plan: plan.name != self._units[0].name):
+        # What forward used last is needed again soonest, after the root's weights, which it never lets go.
+        for plan in sorted(self._gathered[::-1], key=lambda plan: plan.name != self._units[0].name):
             numel = self._layouts[plan].numel
             is_kept = bool(zero.max_reuse_distance) and distance <= zero.max_reuse_distance and numel <= room
             room, distance = room - numel * is_kept, distance + 2 * numel
