@@ -92,6 +92,9 @@ def test_hpz_gathers_leave_the_node_only_for_weights_that_have_changed():
         assert [flats_from_the_other_node() for _ in range(4)] == [(3, 0), (0, 0), (2, 0), (0, 0)]
         utils.safe_set_full_fp32_param(engine.blocks[1][0].bias, torch.ones(17))
         assert flats_from_the_other_node() == (3, 0)
+        with GatheredParameters(engine.parameters(), modifier_rank=0):
+            pass
+        assert flats_from_the_other_node() == (0, 0)
 
     on_two_nodes(run)
 

@@ -106,7 +106,8 @@ def _settle(flat: Flat, declared: Sequence[int] = ()) -> None:
         slot, reports = flat.slots[index], {rank: claim[index] for rank, claim in enumerate(claims) if index in claim}
         editors = [rank for rank, (_, wrote) in reports.items() if wrote]
         if usable and all(found.get(index) == digests[world.rank][index] for found in digests):
-            accepted[slot] = usable[index]
+            if editors:  # A block that only read leaves the caches valid.
+                accepted[slot] = usable[index]
             continue
         source = _source(flat, {modifier for modifier, _ in reports.values()}, editors)
         if source is None or index not in digests[source]:
@@ -118,7 +119,7 @@ def _settle(flat: Flat, declared: Sequence[int] = ()) -> None:
         accepted[slot] = usable[index] if usable else torch.empty(slot.shape, dtype=flat.dtype, device=flat.device)
         world.group("gather").broadcast(accepted[slot], source)()
 
-    for _, master in rewrite([flat.slots[index] for index in indexes], tell_autograd=False):
+    for _, master in rewrite([*accepted, *refused], tell_autograd=False):
         for slot, values in accepted.items():
             _write_changes(master[slot.piece.in_shard], values.view(-1)[slot.piece.in_tensor].to(master.device))
     if flat.region:
