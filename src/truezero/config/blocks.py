@@ -96,7 +96,7 @@ class ActivationCheckpointing(Block):
 
 
 class Checkpoint(Block):
-    use_node_local_storage: bool = works(False, "Each machine saves to a disk of its own.")
+    use_node_local_storage: bool = works(False, "Saves only to a folder that all ranks see; refused otherwise.")
     tag_validation: Annotated[Literal["warn", "ignore", "fail"], LOWERCASE] = works(
         "warn", "`warn`, `ignore` or `fail` when ranks save under different tags."
     )
