@@ -240,7 +240,9 @@ class Check:
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"default: parity 7B {' '.join(CONTENDERS)}")
-    parser.add_argument("--sequences", type=int, default=4, help="of 2,048 tokens, in the 1B batch; lower it on a small card")
+    parser.add_argument(
+        "--sequences", type=int, default=4, help="of 2,048 tokens, in the 1B batch; lower it on a small card"
+    )
     parser.add_argument("--seconds", type=float, default=470, help="the time for everything")
     parser.add_argument("--dry-run", action="store_true", help="toy models on CPU, to check this script")
     parser.add_argument("--part", help=argparse.SUPPRESS)

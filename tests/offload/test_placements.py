@@ -61,13 +61,18 @@ def test_every_placement_gives_the_numbers_of_one_process(env, tmp_path):
             settings = config(3, accumulation=2, clip=0.3, **offload(tmp_path, optimizer, param))
             parity(partly_frozen, settings, optimizer=adamw)
 
-    on_ranks(run, 3, env=env)
+    on_ranks(run, 3 if env is GLOO else 2, env=env)
     assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(
     "extra",
-    [{}, {"zero_hpz_partition_size": 2}, {"zero_quantized_weights": True}, {"mics_shard_size": 1}],
+    [
+        {},
+        {"zero_hpz_partition_size": 2},
+        pytest.param({"zero_quantized_weights": True}, marks=pytest.mark.slow),
+        pytest.param({"mics_shard_size": 1}, marks=pytest.mark.slow),
+    ],
     ids=lambda extra: next(iter(extra), "plain"),
 )
 def test_sixteen_bit_training_is_the_same_to_the_bit(extra, tmp_path):

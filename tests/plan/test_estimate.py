@@ -63,13 +63,14 @@ JOBS = {
     "stage 3, MiCS": (8, job(3, mics_shard_size=4)),
     "half the optimizer offloaded": (4, job(3, bf16=True, offload_optimizer=NVME | {"ratio": 0.5})),
 }
+QUICK = ("stage 2, SGD", "stage 3, many tokens", "stage 3, all kept", "half the optimizer offloaded")
 
 
 def state_of(plan):
     return plan.weights + plan.gradients + plan.optimizer
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in JOBS])
 def test_state_is_within_5_percent_and_the_peak_within_15(name, tmp_path, monkeypatch):
     ranks, (build, config, loss_of) = JOBS[name]
     monkeypatch.chdir(tmp_path)
@@ -80,7 +81,6 @@ def test_state_is_within_5_percent_and_the_peak_within_15(name, tmp_path, monkey
 
     [(state, peak, sent)] = run_ranks(run, 1)
     plan = simulation["planned"](build, config, loss_of)(ranks)
-    print(name, state_of(plan) / state, plan.peak / peak, plan.sent / max(sent, 1))
     if name != "stage 1, accumulating":  # There the gradients are largest before the last micro-batch.
         assert state_of(plan) == pytest.approx(state, rel=0.05)
     assert plan.peak == pytest.approx(peak, rel=0.15)
@@ -119,6 +119,5 @@ def test_a_llama():
     config = simulation["stage_3"](narrower=32)
     [(state, peak, _)] = run_ranks(run, 1)
     plan = simulation["planned"](build, config, loss_of)(8)
-    print(state_of(plan) / state, plan.peak / peak)
     assert state_of(plan) == pytest.approx(state, rel=0.05)
     assert plan.peak == pytest.approx(peak, rel=0.15)

@@ -180,7 +180,8 @@ class _Rank:
         sent = sum(self._bytes(plan) for plan in self._trained if plan.resident) * _to_others(shards)
         room, distance = zero.max_live_parameters, 0
         # What forward used last is needed again soonest, after the root's weights, which it never lets go.
-        for plan in sorted(self._gathered[::-1], key=lambda plan: plan.name != self._units[0].name):
+        of_root = [plan for plan in self._gathered if plan.name == self._units[0].name]
+        for plan in dict.fromkeys([*of_root, *reversed(self._gathered)]):
             numel = self._layouts[plan].numel
             is_kept = bool(zero.max_reuse_distance) and distance <= zero.max_reuse_distance and numel <= room
             room, distance = room - numel * is_kept, distance + 2 * numel

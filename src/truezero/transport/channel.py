@@ -26,6 +26,8 @@ class Channel:
 
         def receive() -> list[Any]:
             frames = receive_frames()
+            if len(message) <= _FRAME_BYTES and frames.count(frames[0]) == len(frames):
+                return [pickle.loads(payload)] * len(frames)
             longest = _HEADER_BYTES + max(int.from_bytes(frame[:_HEADER_BYTES], "little") for frame in set(frames))
             if longest > _FRAME_BYTES:
                 frames = self._start_frames(message, longest)()
@@ -65,7 +67,7 @@ class Channel:
             wait_for_first()
             for power in range(1, (size - 1).bit_length()):
                 hop(1 << power)()
-            if frames.count(frame) == size:
+            if frames == frame * size:
                 return [frame] * size
             received = bytes(frames)
             from_here_on = [received[at : at + width] for at in range(0, len(received), width)]
