@@ -58,10 +58,12 @@ class DeepSpeedEngine(SettingsGetters, StateOffloading, CheckpointMethods, nn.Mo
         if self.settings.fp16.enabled and self.settings.fp16.auto_cast:
             args, kwargs = torch_private.map_instances(Tensor, _to_half, (args, kwargs))
         dtype = self.settings.autocast_dtype
-        autocast = torch.autocast(self.device.type, dtype) if dtype else contextlib.nullcontext()
-        if torch.compiler.is_compiling():
-            with autocast:
+        if torch.compiler.is_compiling():  # After a graph break, the compiler resumes only in so plain a `with`.
+            if not dtype:
                 return self.module(*args, **kwargs)
+            with torch.autocast(self.device.type, dtype):
+                return self.module(*args, **kwargs)
+        autocast = torch.autocast(self.device.type, dtype) if dtype else contextlib.nullcontext()
         if self._before_forward:
             self._before_forward()
         with self._progress.phase("forward"), autocast, hooks.unwinding(self.module):

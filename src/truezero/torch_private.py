@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -106,6 +107,18 @@ def surround_backward(context: Callable[[], contextlib.AbstractContextManager[No
     torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = surrounded
 
 
+def wrap_recomputations(wrap: Callable[[Callable[..., None]], Callable[..., None]]) -> None:
+    """From now on, each non-reentrant checkpoint hands `wrap` the function that will recompute it, as it begins."""
+    frame = torch.utils.checkpoint._CheckpointFrame
+    begin = frame.__init__
+
+    @never_compiled
+    def begin_wrapped(self: Any, recompute_fn: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        begin(self, wrap(recompute_fn), *args, **kwargs)
+
+    frame.__init__ = begin_wrapped  # type: ignore[method-assign]
+
+
 def saved_hooks_allowed() -> bool:
     return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
 
@@ -159,6 +172,11 @@ def tolerant_checkpoints() -> Any:
     import torch._dynamo
 
     return torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+
+
+def compiler_is_looking() -> bool:
+    """Whether the caller is the compiler itself, at work on some frame."""
+    return torch._guards.CompileContext.try_get() is not None
 
 
 def is_compiler_failure(error: BaseException) -> bool:
@@ -223,8 +241,6 @@ def transparent(function: Function) -> Function:
 
 def compiled_from(function: Any) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
     """For a function or method that `torch.compile` returned: the original and the back end. Otherwise None."""
-    import torch._dynamo
-
     wrapper = getattr(function, "__func__", function)
     if getattr(wrapper, "_torchdynamo_wrapper_id", None) != id(wrapper) or not inspect.isfunction(wrapper):
         return None

@@ -31,6 +31,10 @@ COMPILERS = {
     "compiled forward": compile_forward,
 }
 
+by_each_compiler = pytest.mark.parametrize(
+    "compiler", [pytest.param(name, marks=[pytest.mark.slow] * (name != "engine.compile")) for name in COMPILERS]
+)
+
 
 def compiled_parity(build, loss_of=fit, prepare=None, stage=3):
     torch.compiler.reset()
@@ -52,27 +56,28 @@ def with_own_blocks(build=Stack):
     return model
 
 
-@pytest.mark.parametrize("compiler", COMPILERS)
+@by_each_compiler
 @on_gloo
 def test_ranks_on_different_paths(compiler):
     paths = along(lambda rank, step: [0, 1, 2] if rank else [2, 1, 1])
     compiled_parity(with_own_blocks, paths, COMPILERS[compiler])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", [2, 3])
 @on_gloo
 def test_a_model_compiled_before_initialize(stage):
     compiled_parity(lambda: torch.compile(with_own_blocks(), **BACKEND), stage=stage)
 
 
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("stage", [pytest.param(2, marks=pytest.mark.slow), 3])
 @on_gloo
 def test_torch_compile_of_the_engine(stage):
     wrapped = functools.cache(lambda model: torch.compile(model, **BACKEND) if hasattr(model, "module") else model)
     compiled_parity(with_own_blocks, lambda model, rank, step: fit(wrapped(model), rank, step), stage=stage)
 
 
-@pytest.mark.parametrize("compiler", COMPILERS)
+@by_each_compiler
 @on_gloo
 def test_weights_used_outside_their_block(compiler):
     class Borrower(Block):
@@ -92,7 +97,7 @@ def test_weights_used_outside_their_block(compiler):
 
 
 @pytest.mark.parametrize("reentrant", [False, True], ids=["non-reentrant", "reentrant"])
-@pytest.mark.parametrize("compiler", COMPILERS)
+@by_each_compiler
 @on_gloo
 def test_checkpointed_blocks(compiler, reentrant):
     def forward(model, x):
@@ -142,6 +147,7 @@ def test_a_recomputation_runs_the_compiled_code_that_forward_ran(call):
     assert torch.equal(inputs[0].grad, inputs[1].grad)
 
 
+@pytest.mark.slow
 @on_gloo
 def test_an_exception_in_a_compiled_block_leaves_the_engine_usable():
     def prepare(engine):

@@ -83,7 +83,7 @@ def compare_with_one_process(blocks, paths, settings, optimizer):
 
 
 @pytest.mark.parametrize(
-    ("examples", "rank_counts"), [(40, [2, 3, 1]), pytest.param(400, [2, 3, 4, 1], marks=pytest.mark.slow)]
+    ("examples", "rank_counts"), [(25, [2, 3, 1]), pytest.param(400, [2, 3, 4, 1], marks=pytest.mark.slow)]
 )
 def test_drawn_runs_equal_one_process(examples, rank_counts):
     @settings(max_examples=examples, derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)

@@ -60,7 +60,7 @@ USES = {
 }
 
 
-@pytest.mark.parametrize("where", ["in forward", "outside forward"])
+@pytest.mark.parametrize("where", ["in forward", pytest.param("outside forward", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("use", USES)
 @on_gloo
 def test_use_outside_its_block(use, where):

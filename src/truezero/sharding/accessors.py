@@ -152,6 +152,7 @@ def install() -> None:
     }.items():
         setattr(nn.Parameter, name, accessor)
     torch_private.surround_backward(tracker.watch)
+    torch_private.wrap_recomputations(calls.reopening)
 
 
 @functools.cache

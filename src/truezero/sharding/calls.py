@@ -8,7 +8,7 @@ returned, and a recomputation inside the unit sees the same plain parameters as 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -218,6 +218,20 @@ def _reopen(call: Call) -> None:
         release(_reopened.pop(other), "backward")
     _hold(call.backward_needs, call.unit and Visit("backward", call.unit))
     _reopened[call] = call.backward_needs
+
+
+def reopening(recompute: Callable[..., None]) -> Callable[..., None]:
+    """A checkpoint with no tensor arguments saves nothing that would bring backward back to the running unit."""
+    if not _running:
+        return recompute
+    call = _running[-1]
+
+    def run(*args: Any) -> None:
+        if tracker.join(_close_reopened):
+            _reopen(call)
+        recompute(*args)
+
+    return run
 
 
 def _close_reopened() -> None:

@@ -68,6 +68,9 @@ def _on_use(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
         with torch_private.subclasses_off():
             return func(*args, **kwargs)
     if name in _LAYOUT:
+        if torch_private.compiler_is_looking():  # Its guards read the placeholder's strides directly.
+            with torch_private.subclasses_off():
+                return func(*args, **kwargs)
         return func(torch.empty(args[0].shape, device="meta"), *args[1:], **kwargs)
     if name in _CONVERSIONS and isinstance(args[0], Hidden) and (answer := _converts_nothing(func, args, kwargs)):
         return answer[0]

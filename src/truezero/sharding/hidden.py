@@ -27,6 +27,7 @@ class Hidden:
     on_use: ClassVar[Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]]
 
     @classmethod
+    @torch_private.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return Hidden.on_use(func, args, kwargs or {})
 
