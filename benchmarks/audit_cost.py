@@ -6,7 +6,6 @@ Every third step is audited, so that both kinds meet the same machine. The step 
 time is charged to the audited step.
 """
 
-import logging
 import statistics
 import sys
 import tempfile
@@ -54,7 +53,6 @@ def measure(case, folder):
 
 
 if __name__ == "__main__":
-    logging.getLogger("truezero").setLevel(logging.WARNING)
     with tempfile.TemporaryDirectory() as scratch:
         for name in sys.argv[1:] or ["eager"]:
             measure(name, scratch)

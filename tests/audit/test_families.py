@@ -50,7 +50,7 @@ def test_no_false_alarm(tmp_path, warm_compiler, name, precision, mode):
             )
             assert name in {"wav2vec2", "llava"}, finding
         counts = auditing.report(tmp_path)["steps"][0]["checks"]["compilation"]["counts"]
-        assert (mode == "compiled") == ("graphs match in their gradients" in counts)
+        assert (mode == "compiled") == ("in their gradients too" in counts)
         assert "not checked" not in counts
 
     # What is compared when compiled stays on one rank, and each rank compiles for itself.

@@ -118,9 +118,26 @@ def test_compiled_blocks_with_dropout_buffers_and_checkpoints(tmp_path, warm_com
     def run():
         counts = passes_unnoticed(build, config(3), tmp_path, prepare=prepare)["compilation"]
         assert counts["calls match eager execution"] >= 6
-        assert counts["graphs match in their gradients"] >= 2
+        assert counts["in their gradients too"] >= 2
 
     on_ranks(run, env=TRANSPORTS[transport])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_model_or_an_engine_compiled_as_a_whole(tmp_path, warm_compiler, stage):
+    def through_the_compiler(engine, rank, step):
+        return squared(torch.compile(engine, backend="aot_eager"), rank, step)
+
+    def run():
+        counts = passes_unnoticed(lambda: torch.compile(Net(), backend="aot_eager"), config(stage), tmp_path / "model")
+        assert counts["compilation"]["in their gradients too"] == 1
+        got = auditing.state_after(Net, auditing.audited(config(stage), tmp_path), through_the_compiler, adamw, 2, None)
+        want = auditing.state_after(Net, config(stage), through_the_compiler, adamw, 2, None)
+        torch.testing.assert_close(got, want, rtol=0, atol=0)
+        assert auditing.findings(tmp_path) == []
+
+    on_ranks(run, 1)
 
 
 def test_replays_leave_no_trace_in_the_scripts_own_state(tmp_path, warm_compiler):

@@ -10,6 +10,9 @@ from torch import nn
 import truezero.audit.auditor  # noqa: F401  Loaded before ranks are forked.
 from support import training
 from truezero.errors import AuditError
+from truezero.sharding.registry import slot_of
+
+VICTIM = "blocks.1.up.weight"
 
 
 class Block(nn.Module):
@@ -149,3 +152,32 @@ def passes_unnoticed(build, settings, folder, loss_of=training.squared, optimize
     checks = report(folder)["steps"][0]["checks"]
     assert not any("not checked" in what for what in checks["compilation"]["counts"]), checks["compilation"]
     return {name: check["counts"] for name, check in checks.items()}
+
+
+def engine_for(folder, settings, build=Net, before=None, optimizer=training.sgd):
+    """`before(param)` gets the victim before the engine does."""
+    model = training.seeded(build)
+    if before:
+        before(model.get_parameter(VICTIM))
+    engine = training.start(model, audited(settings, folder), optimizer)
+    torch.manual_seed(dist.get_rank())
+    return engine
+
+
+def victim(engine):
+    return slot_of(engine.module.get_parameter(VICTIM))
+
+
+def where(finding):
+    return finding["check"], finding["step"], finding["rank"], finding["parameter"] or finding["module"]
+
+
+def second_is(special, **others):
+    """A model whose middle block is `special`."""
+
+    def build():
+        model = Net(**others)
+        model.blocks[1] = special()
+        return model
+
+    return build

@@ -27,6 +27,8 @@ from truezero.transport.world import get_world
 
 # Pairs of opposite errors with which a suspect's inputs are shaken, to learn how much it magnifies rounding.
 _SHAKES = 3
+# A unit of so few parameters is cheap enough to be replayed in full even if another shares its graph.
+_SMALL = 1 << 18
 
 
 @dataclass
@@ -99,7 +101,7 @@ class CompilationCheck:
     def _check(self, subject: Subject, call: Call, result: Any) -> None:
         actual = call.outcome(result)
         graph = actual.signature, type(subject.module), tuple(output.shape for output in actual.outputs)
-        in_full = self._takes_turn(graph, subject.name)
+        in_full = self._takes_turn((graph, _is_small(subject.module) and subject.name), subject.name)
         if graph in self._history.draws_otherwise and not in_full:
             self._tally.counts["compilation", "with random draws were judged by their graph"] += 1
             return
@@ -132,7 +134,7 @@ class CompilationCheck:
             self._fail(subject, *worst)
         else:
             self._tally.counts["compilation", "calls match eager execution"] += 1
-            self._tally.counts["compilation", "graphs match in their gradients"] += gradients
+            self._tally.counts["compilation", "in their gradients too"] += gradients
 
     def _with_eager_draws(self, subject: Subject, call: Call, eager: Outcome, gradients: bool) -> Outcome:
         with torch_private.eager_draws(), torch_private.tolerant_checkpoints():
@@ -177,6 +179,10 @@ class CompilationCheck:
         self._tally.findings.append(
             Finding("compilation", problem, cause, advice, subject.name, parameter, get_world().rank, size)
         )
+
+
+def _is_small(module: nn.Module | None) -> bool:
+    return module is None or sum(param.numel() for param in module.parameters()) <= _SMALL
 
 
 def _differences(got: Outcome, want: Outcome) -> dict[str, float]:

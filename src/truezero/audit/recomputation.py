@@ -205,7 +205,8 @@ class Watch:
         if len(span.called) == 1:
             span.module = span.called.pop()
         # A function that differentiates another formula than it computed, such as a surrogate, has none of these marks.
-        if span.drew or any(map(callable, args)) or _NAMES_A_CHECKPOINT.search(cls.__name__):
+        has_code = span.calls or any(callable(arg) or isinstance(arg, torch.Generator) for arg in args)
+        if span.drew or has_code or _NAMES_A_CHECKPOINT.search(cls.__name__):
             span.outputs = [Sketch(tensor) for tensor in outputs]
         outputs[0].grad_fn.metadata[_KEY] = span  # type: ignore[union-attr, index]
 

@@ -104,9 +104,8 @@ class AuditedStep:
         return result
 
     def _see_weights(self, module: nn.Module, *, whole: bool) -> None:
-        """Weights that are gathered are seen as they come and go."""
         for param in module.parameters(recurse=whole):
-            if (slot := slot_of(param)) and not slot.flat.gatherer:
+            if slot := slot_of(param):
                 self.weights.in_use(slot)
 
     def _met_compiled_code(self) -> None:

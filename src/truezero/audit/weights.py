@@ -5,12 +5,14 @@ digests of their masters, rounded or quantised as the copies should be. One flip
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from truezero import torch_private
+from truezero.audit import probes
 from truezero.audit.findings import Finding, Tally, module_of
 from truezero.audit.sketch import digest, real, relative_difference
 from truezero.sharding.hidden import raw_data
@@ -50,12 +52,21 @@ class Use(NamedTuple):
     digests: tuple[int, ...]
 
 
+@dataclass
+class Seen:
+    prints: list[Print]
+    # Whether the script had written to the copy, which may then be ahead of the master.
+    edited: bool
+    # Whether a pass that gives gradients used these values.
+    trains: bool = False
+
+
 class WeightCheck:
     def __init__(self, slots: Sequence[Slot], world: World, tally: Tally) -> None:
         self._world, self._tally = world, tally
         # One entry for each time that a slot was written during this step.
         self._masters: dict[Slot, list[Master]] = {slot: [self._read_master(slot)] for slot in slots}
-        self._uses: dict[Slot, list[dict[Use, list[Print]]]] = {slot: [{}] for slot in slots}
+        self._uses: dict[Slot, list[dict[Use, Seen]]] = {slot: [{}] for slot in slots}
 
     def in_use(self, slot: Slot) -> None:
         copy, param = slot.flat.shown, slot.param
@@ -64,18 +75,20 @@ class WeightCheck:
         uses = self._uses[slot][-1]
         if uses and not (torch.is_grad_enabled() or torch_private.in_backward()):
             return  # Generation would pay for every token.
+        trains = torch_private.in_backward() or (bool(probes.running) and torch.is_grad_enabled())
         with torch_private.unobserved():
             values = raw_data.__get__(param).reshape(-1)
             pieces = [
                 values[slot.flat.layout.piece(slot.index, peer).in_tensor] for peer in range(slot.flat.group.size)
             ]
             use = Use(copy.exact, tuple(map(digest, pieces)))
-            if use not in uses and not _edited(slot):
-                uses[use] = [Print.of(piece) for piece in pieces]
+            if use not in uses:
+                uses[use] = Seen([Print.of(piece) for piece in pieces], _edited(slot))
+            uses[use].trains |= trains
 
     def rewritten(self, slot: Slot, *, from_copy: bool) -> None:
-        if from_copy:
-            self._uses[slot][-1].clear()  # The copy was ahead of the master, and rightly so.
+        for seen in self._uses[slot][-1].values():
+            seen.edited |= from_copy
         self._masters[slot].append(self._read_master(slot))
         self._uses[slot].append({})
 
@@ -90,14 +103,42 @@ class WeightCheck:
                 self.in_use(slot)
             self._check_at_rest(slot)
         published = self._world.exchange("auditing the weights", [self._masters[slot] for slot in chosen])
+        passing_edits: dict[Slot, float] = {}
+        trained: set[str] = set()
         for position, slot in enumerate(chosen):
             masters = [of_rank[position] for of_rank in published]
             self._check_replica(slot, masters[self._world.rank][-1], masters[slot.flat.group.index][-1])
             # Counted from the last write, since a rank that saw an edit coming has watched for longer.
-            for age in range(1, min(map(len, masters)) + 1):
-                for use, prints in self._uses[slot][-age].items():
-                    self._check_use(slot, use, prints, [masters[owner][-age] for owner in slot.flat.group.ranks])
+            ages = range(1, min(map(len, masters)) + 1)
+            owners = {age: [masters[owner][-age] for owner in slot.flat.group.ranks] for age in ages}
+            for age in ages:
+                for use, seen in self._uses[slot][-age].items():
+                    if seen.trains:
+                        trained.add(slot.name)
+                    gap = _gap(use, seen, owners[age])
+                    if gap is None:
+                        self._tally.counts["weights", "copies equal their masters"] += 1
+                    elif not seen.edited:
+                        owner = slot.flat.group.ranks[gap[0]]
+                        problem = f"This rank computed with other values than those of the master on rank {owner}."
+                        self._fail(slot, problem, gap[1], *_suspect(slot))
+                    elif seen.trains and all(_gap(use, seen, later) for later in owners.values()):
+                        passing_edits[slot] = gap[1]
             self._masters[slot], self._uses[slot] = self._masters[slot][-1:], [{}]
+        self._check_passing_edits(passing_edits, trained)
+
+    def _check_passing_edits(self, edits: dict[Slot, float], trained: set[str]) -> None:
+        """A script may train with changed weights and then put the old ones back, but not on some ranks only."""
+        unedited = self._world.exchange("auditing the weights", trained - {slot.name for slot in edits})
+        for slot, size in edits.items():
+            if others := [rank for rank, names in enumerate(unedited) if slot.name in names]:
+                self._fail(
+                    slot,
+                    f"This rank trained with other values than the master's, which rank {others[0]} used.",
+                    size,
+                    "a hook or a kernel changed the weight on this rank only, and put it back afterwards.",
+                    "look for writes to this parameter during forward or backward.",
+                )
 
     def _read_master(self, slot: Slot) -> Master:
         with torch_private.unobserved():
@@ -146,22 +187,20 @@ class WeightCheck:
                 "seed the optimizer alike on all ranks and resume from a checkpoint, or use ZeRO stage 1 or higher.",
             )
 
-    def _check_use(self, slot: Slot, use: Use, prints: list[Print], masters: list[Master]) -> None:
-        self._tally.counts["weights", "copies equal their masters"] += 1
-        for owner, used, master in zip(slot.flat.group.ranks, prints, masters, strict=True):
-            wanted = master.exact if use.exact or master.quantized is None else master.quantized
-            if used.digest != wanted.digest:
-                cause, advice = _suspect(slot)
-                problem = f"This rank computed with other values than those of the master on rank {owner}."
-                self._fail(slot, problem, used.distance(wanted), cause, advice)
-                self._tally.counts["weights", "copies equal their masters"] -= 1
-                return
-
     def _fail(self, slot: Slot, problem: str, size: float, cause: str, advice: str) -> None:
         problem += f" The difference is {size:.3g}."
         self._tally.findings.append(
             Finding("weights", problem, cause, advice, module_of(slot.name), slot.name, self._world.rank, size)
         )
+
+
+def _gap(use: Use, seen: Seen, masters: list[Master]) -> tuple[int, float] | None:
+    """The first owner whose piece was not as used, and by how much."""
+    for owner, (used, master) in enumerate(zip(seen.prints, masters, strict=True)):
+        wanted = master.exact if use.exact or master.quantized is None else master.quantized
+        if used.digest != wanted.digest:
+            return owner, used.distance(wanted)
+    return None
 
 
 def _edited(slot: Slot) -> bool:

@@ -1,0 +1,120 @@
+"""Faults in the gradients, planted for real. The audit must stop all ranks in the same step, and say where."""
+
+import pytest
+import torch.distributed as dist
+from torch import nn
+
+from support import auditing
+from support.auditing import VICTIM, engine_for, failure, flip_bit, victim, where
+from support.training import GLOO, both_transports, config, on_ranks, train
+from truezero.sharding.places import fetch
+from truezero.transport import quantize, reduce
+
+
+def after_backward(engine, action):
+    """Do `action` between backward and the step."""
+    step = engine.step
+    engine.step = lambda: (action(), step())
+
+
+@both_transports
+@pytest.mark.parametrize("stage", [1, 3])
+def test_gradient_that_never_reaches_the_reduction(tmp_path, env, stage):
+    def run():
+        engine = engine_for(tmp_path, config(stage))
+        if dist.get_rank() == 1:
+            victim(engine).param._post_accumulate_grad_hooks.clear()
+        found = failure(engine, tmp_path)
+        assert where(found) == ("gradients", 1, 1, VICTIM)
+        assert "hook on this parameter is gone" in found["cause"]
+
+    on_ranks(run, env=env)
+
+
+def test_hooks_that_take_or_reduce_a_gradient(tmp_path):
+    def take(param):
+        param.register_post_accumulate_grad_hook(lambda param: setattr(param, "grad", None))
+
+    def flip_lowest_bit(param):
+        param.register_post_accumulate_grad_hook(lambda param: flip_bit(param.grad))
+
+    def reduce_too(param):
+        param.register_post_accumulate_grad_hook(lambda param: dist.all_reduce(param.grad) and None)
+
+    def run():
+        found = failure(engine_for(tmp_path, config(2), before=take), tmp_path)
+        assert (found["parameter"], found["problem"][:34]) == (VICTIM, "No gradient reached the reduction.")
+        found = failure(engine_for(tmp_path, config(2), before=reduce_too), tmp_path)
+        assert (found["parameter"], found["problem"][:23]) == (VICTIM, "The gradient is 2 times")
+        engine = engine_for(tmp_path, config(2))
+        if dist.get_rank() == 1:
+            take(victim(engine).param)
+        assert where(failure(engine, tmp_path)) == ("gradients", 1, 1, VICTIM)
+        engine = engine_for(tmp_path, config(2), before=flip_lowest_bit if dist.get_rank() == 1 else None)
+        assert where(failure(engine, tmp_path)) == ("gradients", 1, 1, VICTIM)
+
+    on_ranks(run)
+
+
+@both_transports
+def test_bit_of_a_gradient_in_transit(tmp_path, env, monkeypatch):
+    fill = reduce.Contribution.fill
+
+    def damaging(self, buffer, start=0):
+        filled = fill(self, buffer, start)
+        if dist.get_rank() == 1 and filled.numel():
+            flip_bit(filled, element=3, bit=6)
+        return filled
+
+    monkeypatch.setattr(reduce.Contribution, "fill", damaging)
+
+    def run():
+        found = failure(engine_for(tmp_path, config(2)), tmp_path)
+        assert where(found) == ("gradients", 1, 0, "stem.weight")
+        assert "element 3" in found["problem"]
+
+    on_ranks(run, env=env)
+
+
+def test_bit_of_a_total_is_not_hidden_by_the_scripts_clipping(tmp_path):
+    def run():
+        engine = engine_for(tmp_path, config(3))
+
+        def damage_and_clip():
+            if dist.get_rank() == 0:
+                flip_bit(fetch(victim(engine).flat.gradient.total), victim(engine).piece.in_shard.start, bit=12)
+            nn.utils.clip_grad_norm_(engine.module.parameters(), 0.01)
+
+        after_backward(engine, damage_and_clip)
+        assert where(failure(engine, tmp_path)) == ("gradients", 1, 0, VICTIM)
+
+    on_ranks(run, env=GLOO)
+
+
+def test_micro_batch_that_is_lost(tmp_path):
+    def run():
+        engine = engine_for(tmp_path, config(1, accumulation=2))
+        train(engine, [0])
+        victim(engine).flat.gradient.waiting.pop(victim(engine).index)
+        assert where(failure(engine, tmp_path, steps=[1])) == ("gradients", 1, 0, VICTIM)
+
+    on_ranks(run)
+
+
+def test_update_that_forgets_to_average(tmp_path):
+    def run():
+        engine = engine_for(tmp_path, config(2), optimizer=auditing.training.adamw)
+        update = engine.optimizer.updater.update
+        engine.optimizer.updater.update = lambda members, divisor: update(members, divisor / 2)
+        assert "As the optimizer got it: The gradient is 2 times" in failure(engine, tmp_path)["problem"]
+
+    on_ranks(run)
+
+
+def test_quantised_gradients_from_which_a_rank_is_missing(tmp_path, monkeypatch):
+    monkeypatch.setattr(quantize, "from_int4", lambda payload, unpack=quantize.from_int4: 0 * unpack(payload))
+
+    def run():
+        assert failure(engine_for(tmp_path, config(2, zero_quantized_gradients=True)), tmp_path)["check"] == "gradients"
+
+    on_ranks(run, env=GLOO)

@@ -1,0 +1,89 @@
+"""Faults in the recomputation, planted for real. The audit must stop all ranks in the same step, and say where."""
+
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from support import auditing
+from support.auditing import Block, Net, dropout, engine_for, failure, flip_bit, second_is, where
+from support.training import both_transports, config, on_ranks, squared
+
+
+class OwnGenerator:
+    def __init__(self):
+        self.generator = torch.Generator().manual_seed(0)
+
+    def __call__(self, values):
+        return values * (torch.rand(values.shape, generator=self.generator) > 0.3)
+
+
+def other_draws(graph, inputs):
+    """Like inductor, this back end draws other numbers from the same state than eager code does."""
+    return lambda *args: (torch.rand(1), graph(*args))[1]
+
+
+@pytest.mark.parametrize("backend", [other_draws, pytest.param("inductor", marks=pytest.mark.slow)])
+def test_hand_written_checkpoint_around_compiled_dropout(tmp_path, warm_compiler, backend):
+    def run():
+        engine = engine_for(tmp_path, config(1), second_is(lambda: Block(auditing.hand_written, dropout)))
+        engine.module.blocks[1].compile(backend=backend)  # This reaches the function's forward, but not its backward.
+        found = failure(engine, tmp_path)
+        assert where(found) == ("recomputation", 1, 0, "blocks.1")
+        assert "another dropout mask" in found["cause"]
+
+    on_ranks(run)
+
+
+@both_transports
+def test_recomputations_that_draw_anew(tmp_path, env):
+    forgetful = [
+        functools.partial(kind, preserve_rng_state=False) for kind in (auditing.reentrant, auditing.non_reentrant)
+    ]
+    careful = [auditing.reentrant, auditing.non_reentrant, auditing.hand_written]
+    cases = [(checkpoint, dropout, "other random numbers") for checkpoint in forgetful]
+    cases += [(checkpoint, OwnGenerator(), "generator of its own") for checkpoint in careful]
+
+    def run():
+        for checkpoint, noise, cause in cases:
+            inside = second_is(functools.partial(Block, checkpoint, noise))
+            around = second_is(functools.partial(Block, None, noise), around=checkpoint)
+            for build in (inside, around):
+                found = failure(engine_for(tmp_path, config(3), build), tmp_path)
+                assert (found["check"], found["module"], cause in found["cause"]) == ("recomputation", "blocks.1", True)
+
+    on_ranks(run, env=env)
+
+
+@pytest.mark.parametrize("checkpoint", [auditing.reentrant, auditing.hand_written_with_hooks])
+def test_state_changes_between_forward_and_backward(tmp_path, checkpoint):
+    def run():
+        temperature = torch.ones(())
+        engine = engine_for(
+            tmp_path, config(2), second_is(lambda: Block(checkpoint, lambda x: (x / temperature).tanh()))
+        )
+
+        def loss_of(*args):
+            loss = squared(*args)
+            temperature.data.mul_(1.01 if dist.get_rank() == 1 else 1)
+            return loss
+
+        assert where(failure(engine, tmp_path, loss_of)) == ("recomputation", 1, 1, "blocks.1")
+
+    on_ranks(run)
+
+
+def test_lowest_bit_of_a_recomputed_activation(tmp_path):
+    def run():
+        engine, calls = engine_for(tmp_path, config(3), lambda: Net(around=auditing.non_reentrant)), []
+
+        def damage_the_second_time(module, args):
+            calls.append(module)
+            if len(calls) == 2 and dist.get_rank() == 1:
+                flip_bit(args[0])
+
+        engine.module.blocks[1].down.register_forward_pre_hook(damage_the_second_time)
+        assert where(failure(engine, tmp_path)) == ("recomputation", 1, 1, "blocks.1")
+
+    on_ranks(run)

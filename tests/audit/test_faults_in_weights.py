@@ -1,0 +1,128 @@
+"""Faults in the weights, planted for real. The audit must stop all ranks in the same step, and say where."""
+
+import torch
+import torch.distributed as dist
+
+from support.auditing import VICTIM, Net, engine_for, failure, flip_bit, victim, where
+from support.training import GLOO, both_transports, config, masters, on_ranks, seeded, squared, train
+from truezero.sharding.flat import Flat
+from truezero.transport import quantize
+
+
+def test_hpz_cache_left_stale_by_a_load(tmp_path):
+    def run():
+        engine = engine_for(tmp_path, config(3, zero_hpz_partition_size=2))
+        train(engine, range(3))
+        squared(engine, 0, 0)
+        flat = victim(engine).flat
+        stale = flat.secondary
+        engine.module.load_state_dict(seeded(Net, seed=1).state_dict())
+        engine._sharded.synchronize("settling the load")
+        flat.secondary, stale.version = stale, flat.version
+        found = failure(engine, tmp_path)
+        assert where(found) == ("weights", 4, 0, VICTIM)
+        assert "hpZ" in found["cause"]
+
+    on_ranks(run, 4, per_node=2, env=GLOO)
+
+
+def test_lowest_bit_of_a_gathered_weight(tmp_path):
+    def run():
+        engine = engine_for(tmp_path, config(3))
+        before = masters(engine.module)
+
+        def damage(module, args):
+            if dist.get_rank() == 1:
+                flip_bit(module.weight, element=5)
+
+        engine.module.blocks[1].up.register_forward_pre_hook(damage)
+        found = failure(engine, tmp_path)
+        assert where(found) == ("weights", 1, 1, VICTIM)
+        assert 0 < found["difference"] < 1e-7
+        torch.testing.assert_close(masters(engine.module), before, rtol=0, atol=0)
+
+    on_ranks(run, env=GLOO)
+
+
+@both_transports
+def test_bit_in_the_16_bit_copy(tmp_path, env):
+    def run():
+        engine = engine_for(tmp_path, config(1, precision="bf16"))
+        slot = victim(engine)
+        if dist.get_rank() == 0:
+            flat = slot.flat
+            flip_bit(flat.region.shared if flat.region else flat.copy.buffer, flat.layout.offsets[slot.index])
+        dist.barrier()
+        assert where(failure(engine, tmp_path)) == ("weights", 1, 0, VICTIM)
+
+    on_ranks(run, env=env)
+
+
+@both_transports
+def test_weight_changed_on_one_rank_for_one_forward(tmp_path, env):
+    def run():
+        engine = engine_for(tmp_path, config(3))
+        block = engine.module.blocks[1]
+
+        def negate(*_):
+            if dist.get_rank() == 1:
+                block.up.weight.data[0].neg_()
+
+        block.register_forward_pre_hook(negate)
+        block.down.register_forward_pre_hook(negate)
+        assert where(failure(engine, tmp_path)) == ("weights", 1, 1, VICTIM)
+
+    on_ranks(run, env=env)
+
+
+def test_bit_in_an_offloaded_master_too_low_to_reach_its_copies(tmp_path):
+    def run():
+        disk = {"device": "nvme", "nvme_path": str(tmp_path)}
+        engine = engine_for(tmp_path, config(3, precision="bf16", offload_optimizer=disk))
+        if dist.get_rank() == 0:
+            flip_bit(victim(engine).local_weight())
+        found = failure(engine, tmp_path)
+        assert where(found) == ("weights", 1, 0, VICTIM)
+        assert "master weight changed" in found["problem"]
+
+    on_ranks(run, env=GLOO)
+
+
+def test_resident_copy_that_the_update_does_not_refresh(tmp_path, monkeypatch):
+    monkeypatch.setattr(Flat, "refresh_resident_copy", lambda flat, *_: setattr(flat.copy, "version", flat.version))
+    on_ranks(lambda: failure(engine_for(tmp_path, config(2)), tmp_path), env=GLOO)
+
+
+def test_quantisation_beyond_its_bound(tmp_path, monkeypatch):
+    step_size = quantize.step_size
+    monkeypatch.setattr(quantize, "step_size", lambda values, bits: 2 * step_size(values, bits))
+
+    def run():
+        found = failure(engine_for(tmp_path, config(3, zero_quantized_weights=True)), tmp_path)
+        assert "half a step" in found["problem"]
+
+    on_ranks(run, env=GLOO)
+
+
+def test_replicas_drift_under_an_optimizer_that_draws(tmp_path):
+    class Noisy(torch.optim.SGD):
+        def step(self):
+            for param in self.param_groups[0]["params"]:
+                param.data.add_(param.grad + 1e-6 * torch.randn_like(param), alpha=-0.1)
+
+    def run():
+        engine = engine_for(tmp_path, config(0), optimizer=lambda model: Noisy(model.parameters()))
+        found = failure(engine, tmp_path)
+        assert where(found) == ("weights", 1, 1, "stem.weight")
+        assert "drifted" in found["cause"]
+
+    on_ranks(run)
+
+
+def test_learning_rates_differ_between_ranks(tmp_path):
+    def run():
+        engine = engine_for(tmp_path, config(2))
+        engine.optimizer.param_groups[0]["lr"] /= 1 + dist.get_rank()
+        assert "lr of group 0 is 0.025 here and 0.05 on rank 0" in failure(engine, tmp_path)["problem"]
+
+    on_ranks(run)
