@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from support.auditing import VICTIM, Block, dropout, engine_for, failure, flip_bit, second_is, where
+from support.auditing import VICTIM, Block, Net, dropout, engine_for, failure, flip_bit, second_is, where
 from support.training import GLOO, config, on_ranks
 
 

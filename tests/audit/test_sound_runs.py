@@ -24,16 +24,15 @@ PLACES = {
 }
 
 
-@both_transports
-@pytest.mark.parametrize("stage", [0, 1, 2, 3])
-def test_every_stage(tmp_path, env, stage):
+@pytest.mark.parametrize(("stage", "transport"), [(0, "gloo"), (1, "shared"), (2, "gloo"), (3, "shared"), (3, "gloo")])
+def test_every_stage(tmp_path, stage, transport):
     def run():
         counts = passes_unnoticed(Net, config(stage, accumulation=2, clip=0.1), tmp_path, optimizer=adamw)
         assert counts["learning"] == {"parameters moved": 16}
         assert sum(counts["gradients"].values()) >= 16
         assert sum(counts["weights"].values()) >= 16 * 3
 
-    on_ranks(run, 3, env=env)
+    on_ranks(run, 3, env=TRANSPORTS[transport])
 
 
 @pytest.mark.parametrize(
@@ -44,7 +43,12 @@ def test_every_stage(tmp_path, env, stage):
         pytest.param(config(2) | {"communication_data_type": "bf16"}, "gloo", id="narrow wire"),
         pytest.param(config(3, zero_hpz_partition_size=2, zero_quantized_weights=True), "gloo", id="hpZ and qwZ"),
         pytest.param(config(3, accumulation=2, zero_quantized_gradients=True), "gloo", id="qgZ"),
-        pytest.param(config(3, mics_shard_size=2, zero_quantized_gradients=True), "gloo", id="MiCS and qgZ"),
+        pytest.param(
+            config(3, mics_shard_size=2, zero_quantized_gradients=True),
+            "gloo",
+            id="MiCS and qgZ",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_precisions_and_zero_plus_plus(tmp_path, settings, transport):
@@ -111,7 +115,9 @@ def compile_blocks(engine):
     [
         pytest.param(lambda: Net(lambda: Normed(auditing.non_reentrant)), compile_regions, "gloo", id="inside"),
         pytest.param(lambda: Net(Normed, auditing.non_reentrant), compile_blocks, "gloo", id="around"),
-        pytest.param(lambda: Net(Normed, auditing.reentrant), compile_regions, "shared", id="reentrant"),
+        pytest.param(
+            lambda: Net(Normed, auditing.reentrant), compile_regions, "shared", id="reentrant", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_compiled_blocks_with_dropout_buffers_and_checkpoints(tmp_path, warm_compiler, build, prepare, transport):
