@@ -54,5 +54,5 @@ def measure(case, folder):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        for name in sys.argv[1:] or ["eager"]:
+        for name in [word for word in sys.argv[1:] if not word.startswith("--local_rank")] or ["eager"]:
             measure(name, scratch)

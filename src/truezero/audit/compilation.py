@@ -100,7 +100,7 @@ class CompilationCheck:
 
     def _check(self, subject: Subject, call: Call, result: Any) -> None:
         actual = call.outcome(result)
-        graph = actual.signature, type(subject.module), tuple(output.shape for output in actual.outputs)
+        graph: Any = actual.signature, type(subject.module), tuple(output.shape for output in actual.outputs)
         in_full = self._takes_turn((graph, _is_small(subject.module) and subject.name), subject.name)
         if graph in self._history.draws_otherwise and not in_full:
             self._tally.counts["compilation", "with random draws were judged by their graph"] += 1

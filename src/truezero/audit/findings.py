@@ -71,7 +71,8 @@ class Tally:
 def table(step: int, tally: Tally) -> str:
     lines = [f"Audit of step {step}: {'FAILED' if tally.of('failure') else 'passed'}"]
     for check in CHECKS:
-        counted = ", ".join(f"{count:,} {what}" for what, count in tally.counted(check).items())
+        counts = tally.counted(check) | dict(Counter("found" for each in tally.findings if each.check == check))
+        counted = ", ".join(f"{count:,} {what}" for what, count in counts.items())
         lines.append(f"  {check:<14} {tally.result(check):<8} {counted or 'nothing to check'}")
     return "\n".join(lines)
 

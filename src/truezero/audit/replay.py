@@ -143,7 +143,8 @@ class Call:
         mode: Any,
         retain_graph: bool = False,
     ) -> Outcome:
-        leaves, stand_ins = {}, {}
+        leaves: dict[str, Tensor] = {}
+        stand_ins: dict[int, Tensor] = {}
         for position, (key, values) in enumerate(self._values.items()):
             leaf, stand_ins[key] = values.stand_in(self._wanted[key], shake and (shake[0] + position, shake[1]))
             if leaf.requires_grad:

@@ -28,7 +28,8 @@ _LARGEST_FAR_TENSOR = 1 << 24
 _LIBRARIES = sys.stdlib_module_names | {"torch", "truezero", "numpy"}
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
 
-Read, Write = Callable[[], Any], Callable[[Any], object]
+Read = Callable[[], Any]
+Write = Callable[[Any], object]
 
 
 def _is_library(module_name: str | None) -> bool:
