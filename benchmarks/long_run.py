@@ -15,7 +15,7 @@ from pydoc_data.topics import topics
 
 MODEL = "google/bert_uncased_L-2_H-128_A-2"
 ROWS, LENGTH, MASKED, TEXT_ROWS, LEARNING_RATE = 4, 32, 5, 256, 2e-3
-SEEDS = {f"eager, seed {seed}": ("eager", seed) for seed in range(4)}
+SEEDS = {f"eager, seed {seed}": ("eager", seed) for seed in range(3)}
 RUNS = SEEDS | {
     "checkpointing": ("checkpoint", 4),
     "checkpointing, compiled": ("compiled", 5),
@@ -83,7 +83,7 @@ def train(name, steps, report):
 
 
 def losses_of(name, args):
-    report = args.output / f"run{list(RUNS).index(name)}-{args.steps}.json"
+    report = args.output / f"run{RUNS[name][1]}-{args.steps}.json"
     if not report.exists():
         args.output.mkdir(parents=True, exist_ok=True)
         launcher = [sys.executable, "-m", "truezero", "run", "--nproc-per-node=2", __file__]
@@ -100,7 +100,7 @@ def draw(curves, path):
     for name, losses in curves.items():
         ends = range(100, len(losses) + 1, 100)
         style = {"color": "lightgray", "linewidth": 3} if name in SEEDS else {}
-        label = name if name not in SEEDS else "eager, 4 seeds" if name == next(iter(SEEDS)) else None
+        label = name if name not in SEEDS else "eager, 3 seeds" if name == next(iter(SEEDS)) else None
         panel.plot(ends, [statistics.fmean(losses[end - 100 : end]) for end in ends], label=label, **style)
     panel.set(xlabel="step", ylabel="loss, mean of 100 steps", yscale="log")
     panel.legend()

@@ -23,7 +23,7 @@ no_torch_function = torch._C._disabled_torch_function_impl
 def storage_id(tensor: Tensor) -> int:
     """Identifies the storage that a tensor views; 0 if it has none."""
     try:
-        return torch._C._storage_id(tensor)
+        return torch._C._storage_id(tensor)  # type: ignore[attr-defined]
     except NotImplementedError:
         return 0
 

@@ -216,7 +216,7 @@ def _reopen(call: Call) -> None:
     lineage = set(call.lineage())
     for other in [other for other in _reopened if other not in lineage]:
         release(_reopened.pop(other), "backward")
-    _hold(call.backward_needs, call.unit and Visit("backward", call.unit))
+    _hold(call.backward_needs, Visit("backward", call.unit) if call.unit else None)
     _reopened[call] = call.backward_needs
 
 

@@ -215,7 +215,8 @@ class Flat:
                 for slot in self.slots:
                     span = self.layout.span(slot.index)
                     view = copy.buffer.new_empty(0)
-                    copy.views.append(view.set_(storage[span.start * size : span.stop * size], 0, slot.shape))
+                    own_storage = storage[span.start * size : span.stop * size]
+                    copy.views.append(view.set_(own_storage, 0, slot.shape))  # type: ignore[call-overload]
         return copy.views
 
     def as_quantized(self, index: int) -> Tensor:

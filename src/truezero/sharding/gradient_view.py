@@ -82,13 +82,13 @@ class GradientView(Tensor):
     slot: Slot
     generation: int
     # Takes the whole gradient to this view of it; None if this is the whole.
-    narrow: Callable[[Tensor], Tensor] | None
+    selection: Callable[[Tensor], Tensor] | None
 
     @staticmethod
-    def __new__(cls: Any, slot: Slot, generation: int, narrow: Callable[[Tensor], Tensor] | None = None) -> Any:
+    def __new__(cls: Any, slot: Slot, generation: int, selection: Callable[[Tensor], Tensor] | None = None) -> Any:
         like = torch.empty(slot.shape, dtype=slot.flat.dtype, device="meta")
-        view = torch_private.hollow_tensor(cls, narrow(like) if narrow else like, slot.flat.device)
-        view.slot, view.generation, view.narrow = slot, generation, narrow
+        view = torch_private.hollow_tensor(cls, selection(like) if selection else like, slot.flat.device)
+        view.slot, view.generation, view.selection = slot, generation, selection
         return view
 
     def _gradient(self) -> FlatGradient:
@@ -98,7 +98,7 @@ class GradientView(Tensor):
         return gradient
 
     def _of(self, whole: Tensor) -> Tensor:
-        return self.narrow(whole) if self.narrow else whole
+        return self.selection(whole) if self.selection else whole
 
     def _viewed(self, action: Callable[[Tensor], Any]) -> Any:
         parts = action(self._of(torch.empty(self.slot.shape, dtype=self.slot.flat.dtype, device="meta")))
@@ -110,10 +110,10 @@ class GradientView(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first = kwargs or {}, args[0]
         if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
-            return GradientView(first.slot, first.generation, first.narrow)
+            return GradientView(first.slot, first.generation, first.selection)
         if func.is_view and isinstance(first, GradientView):
             return first._viewed(lambda tensor: func(tensor, *args[1:], **kwargs))
-        if func is torch.ops.aten.zero_.default and first.narrow is None:
+        if func is torch.ops.aten.zero_.default and first.selection is None:
             first._gradient().zero(first.slot)
             return first
 
@@ -145,7 +145,7 @@ class GradientView(Tensor):
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        if not (isinstance(values, GradientView) and values.slot is self.slot and values.narrow is self.narrow):
+        if not (isinstance(values, GradientView) and values.slot is self.slot and values.selection is self.selection):
             self.copy_(values)
 
     def numpy(self, *, force: bool = False) -> Any:
@@ -156,7 +156,7 @@ class GradientView(Tensor):
     def tolist(self) -> Any:
         return self.clone().tolist()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.clone())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:

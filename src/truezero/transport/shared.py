@@ -81,7 +81,7 @@ def open_segment(world: World, nbytes: int) -> Segment | None:
             problem = f"{FOLDER} cannot hold {nbytes / 2**20:,.0f} MiB ({error.strerror}; in Docker, raise --shm-size)"
         address = world.exchange("setting up shared memory", address)[0]
         try:
-            segment = address and _attach(*address, nbytes)
+            segment = _attach(address[0], address[1], nbytes) if address else None
         except OSError as error:
             problem = f"rank {world.rank} cannot map rank 0's memory ({error})"
         problems = [found for found in world.exchange("setting up shared memory", problem) if found]
