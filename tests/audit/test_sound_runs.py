@@ -84,8 +84,6 @@ def test_ranks_on_different_paths(tmp_path, env):
 def test_checkpoints(tmp_path, env, place):
     def run():
         for name, checkpoint in CHECKPOINTS.items():
-            if (name, place, env) == ("hand-written with hooks", "inside", GLOO):
-                continue  # It hides from the engine that backward has come back to the block.
             counts = passes_unnoticed(PLACES[place](checkpoint), config(3), tmp_path / name, steps=2)
             assert counts["recomputation"] == {"reproduced their forward": 6}, name
 

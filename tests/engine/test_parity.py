@@ -60,7 +60,9 @@ def mixed_precision_gradients(master, dtype, scale, micro_steps):
     return [total / scale / dist.get_world_size() for total in sums], losses
 
 
-@pytest.mark.parametrize(("ranks", "transport"), [(1, "gloo"), (3, "gloo"), (2, "shared")])
+@pytest.mark.parametrize(
+    ("ranks", "transport"), [(1, "gloo"), (2, "gloo"), (2, "shared"), pytest.param(3, "gloo", marks=pytest.mark.slow)]
+)
 def test_gradients_are_summed_in_fp32_at_every_precision(ranks, transport):
     def run():
         for stage, precision, accumulation in itertools.product(STAGES, DTYPES, (1, 2)):

@@ -359,7 +359,8 @@ def test_engines_leak_nothing(stage, ending):
         return weakref.ref(engine.module)
 
     def census():
-        gc.collect()
+        while gc.collect():  # A flat becomes garbage only once its parameters have been collected.
+            pass
         alive = sum(issubclass(type(each), (torch.Tensor, Flat)) for each in gc.get_objects())
         with open("/proc/self/maps") as maps:
             mappings = sum("/dev/shm" in line or "memfd" in line for line in maps)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import sys
 import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -40,8 +41,13 @@ class Slot:
         self.handed_out = False
         # What `.data` and `detach()` gave out. These must keep their values when `.data` is rebound.
         self.aliases: list[weakref.ref[Tensor]] = []
-        forget = _slots.pop  # Bound now: at exit, the module's globals may go before the parameter.
-        self._param: weakref.ref[nn.Parameter] | None = weakref.ref(param, lambda _: forget(key, None))
+        exiting = sys.is_finalizing  # Bound now: at exit, the module's globals may go before the parameter.
+
+        def forget(_: object) -> None:
+            if not exiting() and (slot := _slots.pop(key, None)):
+                slot.flat.free_if_vacant()
+
+        self._param: weakref.ref[nn.Parameter] | None = weakref.ref(param, forget)
         if earlier:
             earlier.vacate()
         _slots[key] = self
