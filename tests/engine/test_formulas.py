@@ -35,7 +35,6 @@ def bytes_in_tensors():
 @pytest.mark.parametrize(("stage", "bytes_per_parameter"), [(0, 2 + 16), (1, 2 + 16 / RANKS), (3, 16 / RANKS)])
 def test_bytes_held_between_backward_and_step(stage, bytes_per_parameter):
     def run():
-        gc.freeze()
         model = build()
         engine = start(model, config(stage, precision="bf16", **NOTHING_KEPT), adamw)
         train(engine, range(1))

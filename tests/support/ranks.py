@@ -1,5 +1,6 @@
 """Runs a function on several ranks, forked from the test process so that torch is imported only once."""
 
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch._dynamo.utils import counters
 
 
 def free_port():
@@ -26,6 +28,8 @@ def _rank_main(function, folder, rank, ranks, per_node, env):
     os.environ.update(LOCAL_RANK=str(rank % per_node), LOCAL_WORLD_SIZE=str(per_node))
     code = 1
     try:
+        gc.freeze()  # A collection would touch, and so copy, every page that the test process has.
+        counters.clear()  # Whatever the test process has compiled is not this rank's.
         torch.set_num_threads(1)
         dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=ranks)
         (folder / f"result{rank}").write_bytes(pickle.dumps(function()))
