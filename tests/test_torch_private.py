@@ -68,6 +68,14 @@ def test_unobserved_work_escapes_inference_mode_and_dispatch_modes():
     assert not (seen or made.is_inference() or made.requires_grad)
 
 
+@pytest.mark.parametrize("enabled", [True, False])
+def test_unobserved_work_leaves_the_gradient_mode_as_it_was(enabled):
+    with torch.set_grad_enabled(enabled):
+        with torch_private.unobserved():
+            assert not torch.is_grad_enabled()
+        assert torch.is_grad_enabled() == enabled
+
+
 def test_backward_is_known_and_calls_back_at_its_end():
     events, leaf = [], torch.ones(1, requires_grad=True)
 

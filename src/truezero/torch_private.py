@@ -61,12 +61,9 @@ def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, An
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """For the engine's own tensor work: hidden from autograd, inference mode, dispatch modes and `torch.func`."""
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch._C._DisableTorchDispatch(),  # type: ignore[attr-defined]
-        torch._C._DisableFuncTorch(),
-    ):
+    # The public wrappers cost twice as much, and a step enters this a thousand times.
+    with torch._C._InferenceMode(False), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():  # type: ignore[attr-defined]
+        torch._C._set_grad_enabled(False)  # The first guard puts it back.
         yield
 
 

@@ -39,7 +39,8 @@ class Halves:
         weights, low = self._weights[part], self._low[part]
         master = torch.empty_like(weights, dtype=torch.float32)
         for values, high, rest in zip(master.split(_CHUNK), weights.split(_CHUNK), low.split(_CHUNK), strict=True):
-            values.copy_(high).view(torch.int32).add_(rest)
+            bits = values.copy_(high).view(torch.int32).numpy()
+            bits += rest.numpy()  # torch would first widen `rest` into a temporary.
         positions = self._halfway - (part.start or 0)
         inside = (positions >= 0) & (positions < master.numel())
         master[positions[inside]] = self._halfway_values[inside]
