@@ -61,6 +61,15 @@ def test_subclasses_can_be_switched_off():
         loud.numel()
 
 
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="a CPU build of torch cannot forbid a read")
+def test_forbidden_memory_raises_through_any_view():
+    tensor = torch.ones(3)
+    torch_private.forbid_access(tensor, "keep out")
+    assert tensor.expand(2, 3).detach().shape == (2, 3)
+    with pytest.raises(RuntimeError, match="keep out"):
+        tensor[1:].sum()
+
+
 def test_unobserved_work_escapes_inference_mode_and_dispatch_modes():
     seen = []
     with torch.inference_mode(), torch_private.watching_results(seen.append), torch_private.unobserved():

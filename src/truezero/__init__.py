@@ -6,6 +6,7 @@ Names load on first use, so that `import truezero`, and with it the launcher, st
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from truezero import compat
 from truezero.version import __version__
 
 if TYPE_CHECKING:
@@ -36,6 +37,9 @@ def __getattr__(name: str) -> Any:
     elif name in _NAMES:
         value = getattr(importlib.import_module(f"truezero.{_NAMES[name]}"), name)
     else:
-        return importlib.import_module("truezero.compat").lookup(name)
+        return compat.lookup(name)
     globals()[name] = value
     return value
+
+
+compat.modules.add_finder()  # For `from truezero.ops.adam import FusedAdam` and the like.

@@ -44,6 +44,12 @@ def other_users_of_storage(tensor: Tensor) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 2
 
 
+def forbid_access(tensor: Tensor, message: str) -> None:
+    """From now on, whatever asks for the address of this tensor's memory raises. Only GPU builds of torch can do so."""
+    if forbid := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
+        forbid(tensor.untyped_storage()._cdata, message)
+
+
 def hollow_tensor(cls: Any, like: Tensor, device: torch.device) -> Any:
     """An instance of the tensor subclass `cls` with the metadata of `like` and no memory."""
     return Tensor._make_wrapper_subclass(cls, like.shape, strides=like.stride(), dtype=like.dtype, device=device)

@@ -5,6 +5,7 @@ import importlib
 import importlib.metadata
 import importlib.util
 import operator
+import subprocess
 import sys
 import types
 
@@ -67,9 +68,13 @@ def test_truezero_itself_has_the_names():
     run_ranks(check, 1)
 
 
+def test_a_deep_path_can_be_the_first_import():
+    script = "from truezero.ops.adam import FusedAdam; import torch; assert hasattr(torch.nn.Parameter, 'ds_id')"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_a_real_deepspeed_in_the_same_process_is_left_alone():
     def check():
-        truezero.compat.install()
         sys.modules["deepspeed"] = types.ModuleType("deepspeed")
         sys.modules["deepspeed"].__path__ = []
         assert importlib.util.find_spec("deepspeed.comm") is None

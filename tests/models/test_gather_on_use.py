@@ -232,6 +232,18 @@ def test_ways_around_torch_function():
     close(taken, dict.fromkeys(taken, up(plain, 1)), 0)
 
 
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="a CPU build of torch cannot forbid a read")
+@pytest.mark.filterwarnings("ignore")
+@on_gloo
+def test_what_cannot_gather_raises_and_names_the_parameter():
+    engine = start(seeded(Stack).requires_grad_(False), config(3), None)
+    name = next(name for name, param in engine.module.named_parameters() if param is up(engine.module, 1))
+    for take in BYPASSES.values():
+        with pytest.raises(RuntimeError, match=f"{name} is partitioned.*GatheredParameters"):
+            take(up(engine.module, 1)).sum().item()
+    close(engine(batch(0, 0)), seeded(Stack)(batch(0, 0)), 0)
+
+
 def wide():
     return chain(lambda: nn.Linear(64, 64), depth=8)()
 

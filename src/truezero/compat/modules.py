@@ -114,8 +114,14 @@ def explain_absence(path: str) -> str:
     return f"deepspeed.{path} is not available: {reason}. A script that needs it must run on DeepSpeed itself."
 
 
+def add_attributes() -> None:
+    """Code that uses DeepSpeed's names also expects its `ds_*` attributes. This imports torch."""
+    importlib.import_module("truezero.compat.attributes").add_attributes()
+
+
 def populate(module: ModuleType, path: str) -> None:
     """Give `module` the names of `deepspeed.<path>`. Its submodules load when first touched."""
+    add_attributes()
     exported: dict[str, Any] = {}
     for source_name, names in MODULES[path].items():
         source = importlib.import_module(source_name)

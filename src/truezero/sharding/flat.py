@@ -190,7 +190,7 @@ class Flat:
             if (param := slot.param) is not None:
                 if self.shown:
                     self.undo_rebinding(slot)
-                hide(param, slot.shape, self.dtype, self.device, slot.plain_class)
+                hide(param, slot.placeholder, slot.plain_class)
         self._forget_shown()
 
     def undo_rebinding(self, slot: Slot) -> None:

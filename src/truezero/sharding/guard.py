@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from truezero import torch_private
 from truezero.sharding import calls
 from truezero.sharding.edits import lend
-from truezero.sharding.hidden import Hidden, placeholder
+from truezero.sharding.hidden import Hidden
 from truezero.sharding.registry import Slot, slot_of
 from truezero.sharding.store import is_aliased
 from truezero.torch_private import map_instances
@@ -40,7 +40,7 @@ class Deferred(Hidden, Tensor):
 
     @staticmethod
     def of(slot: Slot) -> Tensor:
-        deferred = placeholder(slot.shape, slot.flat.dtype, slot.flat.device).detach()
+        deferred = slot.placeholder.detach()
         deferred.__class__ = Deferred
         deferred.source = slot.param  # type: ignore[attr-defined]
         return deferred

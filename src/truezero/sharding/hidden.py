@@ -1,8 +1,8 @@
 """What a parameter is while its values are spread over the ranks.
 
-It keeps its identity, shape and dtype. Its data is one NaN stretched to that shape, and its class is a subclass that
-hands every use to `on_use`. When gathered it is of its own class again, so eager code pays nothing and the compiler
-sees nothing.
+It keeps its identity, shape and dtype. Its class is a subclass that hands every use to `on_use`, and its data is one NaN
+stretched to that shape. When gathered it is of its own class again, so eager code pays nothing and the compiler sees
+nothing.
 """
 
 import functools
@@ -47,11 +47,16 @@ def _hidden_class(plain: type[nn.Parameter]) -> type:
     return type(plain)(plain.__name__, (Hidden, plain), {"__slots__": ()})  # type: ignore[misc]
 
 
-@functools.cache
-def placeholder(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+def new_placeholder(name: str, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
     filler = float("nan") if dtype.is_floating_point or dtype.is_complex else 0
     with torch_private.unobserved():
-        return torch.full((), filler, dtype=dtype, device=device).expand(shape)
+        placeholder = torch.full((), filler, dtype=dtype, device=device).expand(shape)
+    torch_private.forbid_access(
+        placeholder,
+        f"{name} is partitioned over the ranks, and was read in a way that cannot gather it, such as torch.tensor(p), "
+        "DLPack, TorchScript or a C++ extension. Pass p.data, or use it inside zero.GatheredParameters.",
+    )
+    return placeholder
 
 
 def point_at(param: nn.Parameter, values: Tensor, plain: type[nn.Parameter]) -> None:
@@ -59,8 +64,6 @@ def point_at(param: nn.Parameter, values: Tensor, plain: type[nn.Parameter]) -> 
     raw_data.__set__(param, values)
 
 
-def hide(
-    param: nn.Parameter, shape: torch.Size, dtype: torch.dtype, device: torch.device, plain: type[nn.Parameter]
-) -> None:
-    point_at(param, placeholder(shape, dtype, device), plain)
+def hide(param: nn.Parameter, placeholder: Tensor, plain: type[nn.Parameter]) -> None:
+    point_at(param, placeholder, plain)
     param.__class__ = _hidden_class(plain)

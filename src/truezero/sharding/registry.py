@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor, nn
 
 from truezero.sharding.halves import Halves
-from truezero.sharding.hidden import point_at, raw_data, raw_grad
+from truezero.sharding.hidden import new_placeholder, point_at, raw_data, raw_grad
 from truezero.sharding.places import fetch
 from truezero.torch_private import subclasses_off, version_of
 
@@ -41,6 +41,7 @@ class Slot:
         self.handed_out = False
         # What `.data` and `detach()` gave out. These must keep their values when `.data` is rebound.
         self.aliases: list[weakref.ref[Tensor]] = []
+        self._placeholder: Tensor | None = None
         exiting = sys.is_finalizing  # Bound now: at exit, the module's globals may go before the parameter.
 
         def forget(_: object) -> None:
@@ -56,6 +57,13 @@ class Slot:
     def param(self) -> nn.Parameter | None:
         """None once the parameter has been deleted, or has moved elsewhere."""
         return self._param() if self._param else None
+
+    @property
+    def placeholder(self) -> Tensor:
+        """The parameter's data while it is hidden."""
+        if self._placeholder is None or self._placeholder.dtype != self.flat.dtype:
+            self._placeholder = new_placeholder(self.name, self.shape, self.flat.dtype, self.flat.device)
+        return self._placeholder
 
     @property
     def partitioned(self) -> bool:

@@ -4,5 +4,4 @@ import sys
 
 import truezero.compat.modules
 
-truezero.compat.install()
 truezero.compat.modules.populate(sys.modules[__name__], "")
