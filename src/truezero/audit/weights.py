@@ -20,18 +20,13 @@ from truezero.sharding.registry import Slot
 from truezero.transport import quantize
 from truezero.transport.world import World
 
-_SUMS = 16
+_MOST_SUMS, _SHORTEST_STRETCH = 16, 1 << 16
 
 
 class Print(NamedTuple):
     digest: int
     # Of equal stretches. They serve only to say how large a difference is.
     sums: list[float]
-
-    @classmethod
-    def of(cls, values: Tensor) -> "Print":
-        stretches = real(values).tensor_split(_SUMS if values.numel() > _SUMS**3 else 1)
-        return cls(digest(values), torch.stack([part.sum(dtype=torch.float64) for part in stretches]).tolist())
 
     def distance(self, other: "Print") -> float:
         gaps = torch.tensor(self.sums, dtype=torch.float64) - torch.tensor(other.sums, dtype=torch.float64)
@@ -64,6 +59,7 @@ class Seen:
 class WeightCheck:
     def __init__(self, slots: Sequence[Slot], world: World, tally: Tally) -> None:
         self._world, self._tally = world, tally
+        self._prints: dict[tuple[int, torch.dtype], Print] = {}
         # One entry for each time that a slot was written during this step.
         self._masters: dict[Slot, list[Master]] = {slot: [self._read_master(slot)] for slot in slots}
         self._uses: dict[Slot, list[dict[Use, Seen]]] = {slot: [{}] for slot in slots}
@@ -83,7 +79,7 @@ class WeightCheck:
             ]
             use = Use(copy.exact, tuple(map(digest, pieces)))
             if use not in uses:
-                uses[use] = Seen([Print.of(piece) for piece in pieces], _edited(slot))
+                uses[use] = Seen(list(map(self._print, pieces, use.digests)), _edited(slot))
             uses[use].trains |= trains
 
     def rewritten(self, slot: Slot, *, from_copy: bool) -> None:
@@ -140,13 +136,22 @@ class WeightCheck:
                     "look for writes to this parameter during forward or backward.",
                 )
 
+    def _print(self, values: Tensor, known_digest: int | None = None) -> Print:
+        """Copies mostly have the bits of a master, so the sums, which cost the most, are formed once."""
+        key = digest(values) if known_digest is None else known_digest, values.dtype
+        if key not in self._prints:
+            stretches = real(values).tensor_split(min(values.numel() // _SHORTEST_STRETCH + 1, _MOST_SUMS))
+            sums = torch.stack([part.sum(dtype=torch.float64) for part in stretches])
+            self._prints[key] = Print(key[0], sums.tolist())
+        return self._prints[key]
+
     def _read_master(self, slot: Slot) -> Master:
         with torch_private.unobserved():
             kept = slot.local_weight()
-            exact, of_kept = kept.to(slot.flat.device, slot.flat.dtype), Print.of(kept)
-            quantized = Print.of(self._through_int8(slot, exact)) if slot.flat.quantized else None
+            exact, of_kept = kept.to(slot.flat.device, slot.flat.dtype), self._print(kept)
+            quantized = self._print(self._through_int8(slot, exact)) if slot.flat.quantized else None
             same = exact.dtype == kept.dtype and exact.device == kept.device
-            return Master(kept.dtype, of_kept, of_kept if same else Print.of(exact), quantized)
+            return Master(kept.dtype, of_kept, of_kept if same else self._print(exact), quantized)
 
     def _through_int8(self, slot: Slot, exact: Tensor) -> Tensor:
         if not exact.numel():
@@ -171,7 +176,7 @@ class WeightCheck:
             self._fail(
                 slot,
                 "The master weight changed with no update, load or edit, so every cache of it is stale.",
-                Print.of(now).distance(master.kept),
+                self._print(now).distance(master.kept),
                 "a kernel that writes outside its own memory, a write through a raw pointer, or faulty memory.",
                 "write weights only by load_state_dict or in-place torch operations. If none does, test this device.",
             )
