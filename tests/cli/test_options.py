@@ -181,7 +181,7 @@ def test_cores_are_shared_out(monkeypatch):
 @pytest.mark.parametrize(("before", "after"), [({}, "4"), ({"OMP_NUM_THREADS": "7"}, "7")])
 def test_threads_are_divided_unless_set(folder, monkeypatch, before, after):
     monkeypatch.setattr(os, "environ", dict(before))
-    monkeypatch.setattr(machine, "usable_cores", lambda: 12)
+    monkeypatch.setattr(node, "usable_cores", lambda: 12)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 12)
     node._set_environment(parse("plain.py"), 3, folder)
     assert os.environ["OMP_NUM_THREADS"] == after

@@ -31,7 +31,7 @@ from support.training import (
 )
 from truezero.optim.lamb import Lamb
 from truezero.optim.muon import Muon
-from truezero.sharding import gradients, placement
+from truezero.sharding import placement, totals
 from truezero.sharding.places import Filed, Memory
 
 
@@ -206,7 +206,7 @@ def test_the_path_that_gradients_take_from_an_accelerator_to_the_host():
         )
         placement._use_host_cores = lambda ranks: None
         for pinned, stage, accumulation in itertools.product((True, False), (0, 2, 3), (1, 2)):
-            gradients.staging = lambda device, pinned=pinned: host if pinned else Memory(device)
+            totals.staging = lambda device, pinned=pinned: host if pinned else Memory(device)
             settings = config(stage, accumulation, clip=0.3, offload_optimizer={"device": "cpu"})
             engine = parity(Stack, settings, steps=2)
             engine.set_gradient_accumulation_boundary(True)

@@ -7,37 +7,33 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import pydantic
 import torch
 
 from truezero.checkpoint import disk
 from truezero.checkpoint.contents import WEIGHT, Checkpoint, TensorInfo
 from truezero.checkpoint.tensor_file import TensorFile, byte_view
+from truezero.config.blocks import DTYPES, short_dtype_name
 from truezero.errors import CheckpointError, UsageError
 
 CONFIG = "config.json"
 
 _CHUNK_BYTES = 8 << 20
 _MODEL_FILE = re.compile(r"(model|pytorch_model)(-\d{5}-of-\d{5})?\.(safetensors|bin)(\.index\.json)?")
-_DTYPES = {
-    **dict.fromkeys(("float32", "fp32", "float"), torch.float32),
-    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
-    **dict.fromkeys(("float16", "fp16", "half"), torch.float16),
-}
-_UNITS = {"": 1, "B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12, "KIB": 2**10, "MIB": 2**20, "GIB": 2**30}
 
 
 def parse_dtype(dtype: str | torch.dtype) -> torch.dtype:
-    name = str(dtype).lower().removeprefix("torch.")
-    if name not in _DTYPES:
+    name = short_dtype_name(dtype)
+    if name not in DTYPES:
         raise UsageError(f"Cannot export as {dtype!r}. Choose float32, bfloat16 or float16.")
-    return _DTYPES[name]
+    return DTYPES[name]
 
 
 def parse_size(size: str | int) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([A-Z]*)", str(size).strip().upper())
-    if not match or match[2] not in _UNITS or not float(match[1]):
-        raise UsageError(f"{size!r} is not a file size. Write it like 5GB or 500MB.")
-    return int(float(match[1]) * _UNITS[match[2]])
+    with contextlib.suppress(pydantic.ValidationError):
+        if (nbytes := int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(size))) > 0:
+            return nbytes
+    raise UsageError(f"{size!r} is not a file size. Write it like 5GB or 500MB.")
 
 
 class ModelView:
@@ -133,7 +129,7 @@ def write_config(model: ModelView, out: Path) -> bool:
         source = checkpoint.folder if checkpoint.run.model_config_json else beside[0]
         raise CheckpointError(f"The model's config in {source} is not a JSON object: {error}") from error
     floats = {info.dtype for name, info in model.infos.items() if model.keys[name].startswith(WEIGHT)}
-    if floats := floats & set(_DTYPES.values()):
+    if floats := floats & set(DTYPES.values()):
         # from_pretrained casts to this, so it must not be narrower than what the files hold.
         _set_dtype(config, str(floats.pop() if len(floats) == 1 else torch.float32).removeprefix("torch."))
     disk.write_durably(out / CONFIG, (json.dumps(config, indent=2) + "\n").encode())

@@ -31,7 +31,7 @@ from truezero.checkpoint.tensor_file import host_chunks
 from truezero.checkpoint.together import gathered, together
 from truezero.errors import CheckpointError
 from truezero.log import warn
-from truezero.sharding.places import Filed, fetch
+from truezero.sharding.places import fetch, is_bulky
 from truezero.sharding.registry import Slot
 from truezero.transport.world import get_world
 
@@ -128,7 +128,7 @@ class _Snapshot:
             state = optimizer.updater.state_of(slot)
             if share is None or not state:
                 continue
-            bulky = {key: value for key, value in state.items() if _is_bulky(value)}
+            bulky = {key: value for key, value in state.items() if is_bulky(value)}
             for key, kept in bulky.items():
                 if optimizer.updater.whole_tensors:
                     info = TensorInfo(tuple(kept.shape), kept.dtype)
@@ -197,10 +197,6 @@ def _shared_out(piece: Piece, shards: int) -> Piece:
     return dataclasses.replace(
         piece, start=piece.start + low, stop=piece.start + high, fetch=lambda: piece.fetch().reshape(-1)[low:high]
     )
-
-
-def _is_bulky(value: Any) -> bool:
-    return isinstance(value, Filed) or (isinstance(value, Tensor) and value.ndim > 0)
 
 
 def _dense(entry: live.Entry) -> Tensor:

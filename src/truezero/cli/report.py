@@ -9,8 +9,8 @@ from importlib import metadata
 import torch
 import torch.distributed as dist
 
-from truezero.cli.launch.machine import usable_cores
 from truezero.compat import alias
+from truezero.cores import usable_cores
 from truezero.version import __version__
 
 _LIBRARIES = ("transformers", "accelerate", "peft", "trl", "bitsandbytes", "lightning", "triton", "deepspeed")

@@ -35,6 +35,7 @@ from torch.distributed import (
 
 from truezero import init_distributed
 from truezero.compat.accelerate_ranks import supply_backend
+from truezero.transport.group import all_gather_single, reduce_scatter_single
 
 __all__ = [
     "P2POp",
@@ -104,12 +105,10 @@ def get_all_ranks_from_group(group: ProcessGroup | None = None) -> list[int]:
     return dist.get_process_group_ranks(group or get_world_group())
 
 
-# torch 2.13 renamed the next two and deprecated the names that DeepSpeed scripts use.
 def all_gather_into_tensor(
     output_tensor: torch.Tensor, tensor: torch.Tensor, group: ProcessGroup | None = None, async_op: bool = False
 ) -> Any:
-    collective = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-    return collective(output_tensor, tensor, group=group, async_op=async_op)
+    return all_gather_single(output_tensor, tensor, group=group, async_op=async_op)
 
 
 def reduce_scatter_tensor(
@@ -119,5 +118,4 @@ def reduce_scatter_tensor(
     group: ProcessGroup | None = None,
     async_op: bool = False,
 ) -> Any:
-    collective = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
-    return collective(output_tensor, tensor, op=op, group=group, async_op=async_op)
+    return reduce_scatter_single(output_tensor, tensor, op=op, group=group, async_op=async_op)

@@ -21,16 +21,17 @@ from truezero.config.keys import (
 )
 from truezero.errors import ConfigError
 
+DEFAULT_TIMEOUT_SECONDS = 1800.0
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _LONG_NAMES = {"float32": "fp32", "float": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
 
 
-def _short_dtype_name(dtype: Any) -> str:
+def short_dtype_name(dtype: Any) -> str:
     name = str(dtype).lower().removeprefix("torch.")
     return _LONG_NAMES.get(name, name)
 
 
-DtypeName = Annotated[Literal["fp32", "fp16", "bf16"], BeforeValidator(_short_dtype_name)]
+DtypeName = Annotated[Literal["fp32", "fp16", "bf16"], BeforeValidator(short_dtype_name)]
 
 _FP32_STATE = "Master weights and optimizer state are always fp32. Remove the key."
 
@@ -67,7 +68,7 @@ class Bf16(Block):
 
 class TorchAutocast(Block):
     enabled: bool = works(False, "Run forward under `torch.autocast`.")
-    dtype: Annotated[Literal["fp16", "bf16"], BeforeValidator(_short_dtype_name)] | None = works(
+    dtype: Annotated[Literal["fp16", "bf16"], BeforeValidator(short_dtype_name)] | None = works(
         None, "`bf16` or `fp16`; without it, torch's default for the device."
     )
 
@@ -135,7 +136,7 @@ class Audit(Block):
 
 
 def _default_rank_timeout() -> float:
-    text = os.environ.get("TRUEZERO_RANK_TIMEOUT") or "1800"
+    text = os.environ.get("TRUEZERO_RANK_TIMEOUT") or str(DEFAULT_TIMEOUT_SECONDS)
     try:
         if 0 < float(text) < float("inf"):
             return float(text)

@@ -155,10 +155,6 @@ class Zero(Block):
         refused("zeropp_loco_param", "LoCo error feedback is not supported. Remove the block to use plain qgZ."),
     )
 
-    @property
-    def overlap_comm(self) -> bool:
-        return True
-
     @classmethod
     def declared_keys(cls, given: Mapping[str, Any]) -> list[Key]:
         keys = super().declared_keys(given)

@@ -12,8 +12,11 @@ from torch.optim import Optimizer
 
 from truezero import torch_private
 from truezero.errors import UsageError
+from truezero.optim.kinds import ELEMENT_WISE, steps_like
+from truezero.optim.pieces import PieceUpdater
 from truezero.optim.scaler import LossScaler
-from truezero.optim.updates import Updater, updater_for
+from truezero.optim.updates import Updater
+from truezero.optim.whole import WholeUpdater
 from truezero.sharding.model import ShardedModel
 from truezero.sharding.places import Filed
 from truezero.sharding.registry import Slot, slot_of
@@ -40,8 +43,9 @@ class ShardedOptimizer(Optimizer):
         self.grad_norm: float | None = None
         # The audit's.
         self.around_update: Callable[[ShardedOptimizer], contextlib.AbstractContextManager[None]] | None = None
-        self._updater = None if optimizer is None else updater_for(optimizer)
+        self._updater: Updater | None = None
         if optimizer is not None:
+            self._updater = (PieceUpdater if steps_like(optimizer, ELEMENT_WISE) else WholeUpdater)(optimizer)
             self.updater.adopt_state(self.members())
             model.placement.reserve(self.updater.room_for_state(self.members()))
             guard = optimizer.register_step_pre_hook(_refuse_direct_step)

@@ -8,7 +8,7 @@ from torch import nn
 
 from truezero.config import Settings
 from truezero.optim.build import build_optimizer
-from truezero.optim.updates import state_copies, updater_for
+from truezero.optim.kinds import ELEMENT_WISE, state_copies, steps_like
 from truezero.planning.activations import Trace
 from truezero.sharding.holdings import Home, Medium, holdings, master_homes
 from truezero.sharding.layout import Layout
@@ -215,4 +215,4 @@ def _optimizer_state(model: nn.Module, settings: Settings) -> tuple[dict[nn.Para
     copies: dict[nn.Parameter, int] = {}
     for group in optimizer.param_groups:
         copies |= dict.fromkeys(group["params"], state_copies(optimizer, group))
-    return copies, updater_for(optimizer).whole_tensors
+    return copies, not steps_like(optimizer, ELEMENT_WISE)

@@ -63,5 +63,4 @@ def _fill_shard(shard: Tensor, params: Sequence[nn.Parameter], layout: Layout, p
         elif 0 in group.ranks:
             group.swap(nothing, [own, *nothing[1:]])()
     if not all(map(slot_of, params)):
-        replicas = world.group("reduce", world.size // group.size, group.size)
-        replicas.broadcast(shard, replicas.ranks[0])()
+        placement.replicas.broadcast(shard, placement.replicas.ranks[0])()

@@ -17,10 +17,10 @@ from torch import Tensor
 
 from truezero import torch_private
 from truezero.sharding.backward import tracker
-from truezero.sharding.flat import Flat, shown_slots, traced
+from truezero.sharding.flat import Flat, traced
 from truezero.sharding.gatherer import Gatherer, Needs, Visit
-from truezero.sharding.hidden import Hidden
-from truezero.sharding.registry import Slot, slot_of
+from truezero.sharding.handles import Handle, Saved, handle_for
+from truezero.sharding.registry import slot_of
 from truezero.transport.agreement import Stance
 from truezero.transport.world import get_world
 
@@ -53,7 +53,7 @@ class Call:
             call = call.parent
 
     def pack(self, tensor: Tensor) -> Any:
-        if handle := self._handle_for(tensor):
+        if handle := handle_for(tensor, {} if self.outer_hooks else self.needs):
             flat = handle.slot.flat
             if not flat.shown:  # Borrowed from a unit that is not running, and needed for this one operation only.
                 return _Borrowed(Call(None, {flat: handle.exact}, self), handle)
@@ -62,7 +62,7 @@ class Call:
             return handle
         if self.outer_hooks:
             return self.outer_hooks[0](tensor)
-        return _Saved(tensor.detach(), torch_private.version_of(tensor))
+        return Saved(tensor.detach(), torch_private.version_of(tensor))
 
     def pass_on(self, tensor: Tensor) -> Any:
         """Give all to the enclosing hooks. A checkpoint counts what it gets, which thus must not depend on whether a
@@ -81,101 +81,15 @@ class Call:
         return self._restore(packed)
 
     def _restore(self, packed: Any) -> Tensor:
-        if isinstance(packed, _Handle | _Saved):
+        if isinstance(packed, Handle | Saved):
             return packed.restore()
         assert self.outer_hooks is not None
         return self.outer_hooks[1](packed)
 
-    def _handle_for(self, tensor: Tensor) -> _Handle | None:
-        if isinstance(tensor, Hidden):
-            slot = slot_of(tensor)
-            return _Handle.of(slot, None) if slot else None
-        slot = shown_slots.get(torch_private.storage_id(tensor)) or _viewed_slot(tensor)
-        if slot is not None:
-            return _Handle.of(slot, tensor) if tensor.dtype == slot.flat.dtype and not tensor.is_conj() else None
-        if tensor.dtype.itemsize == 2 and not self.outer_hooks and torch_private.inside_autocast():
-            slot = self._cast_from(torch_private.view_base(tensor))
-        return _Handle.of(slot, tensor) if slot else None
-
-    def _cast_from(self, tensor: Tensor) -> Slot | None:
-        """The weight of which autocast made `tensor`. Saved whole, such casts would add up to the whole model."""
-        if tensor.dtype != torch.get_autocast_dtype(tensor.device.type) or tensor.layout != torch.strided:
-            return None
-        if torch_private.version_of(tensor):
-            return None
-        if (node := tensor.grad_fn) is not None:
-            source = node.next_functions[0][0] if node.name() == "ToCopyBackward0" else None
-            slot = slot_of(getattr(source, "variable", None))
-            return slot if slot and slot.flat in self.needs and tensor.is_contiguous() else None
-        # The cast of a frozen weight leaves no trace in the graph, and can only be known by its values.
-        for slot in (slot for flat in self.needs for slot in flat.slots if slot.shape == tensor.shape):
-            if (param := slot.param) is not None and not param.requires_grad and tensor.is_contiguous():
-                with torch_private.unobserved():
-                    if torch.equal(tensor, param.to(tensor.dtype)):
-                        return slot
-        return None
-
-
-def _viewed_slot(tensor: Tensor) -> Slot | None:
-    """For a view, such as `other.weight.T`, whose parameter has been hidden again since it was taken."""
-    base = torch_private.view_base(tensor)
-    slot = slot_of(base) if isinstance(base, Hidden) else None
-    if slot is None or (copy := slot.flat.current_copy()) is None or not copy.views:
-        return None
-    return slot if torch_private.storage_id(copy.views[slot.index]) == torch_private.storage_id(tensor) else None
-
 
 class _Borrowed(NamedTuple):
     call: Call
-    handle: _Handle
-
-
-class _Saved(NamedTuple):
-    tensor: Tensor
-    version: int
-
-    def restore(self) -> Tensor:
-        _check_unchanged(self.tensor, self.version, f"a tensor of shape {list(self.tensor.shape)}")
-        return self.tensor
-
-
-class _Handle(NamedTuple):
-    slot: Slot
-    param: Tensor
-    version: int
-    # False if forward computed with quantised values.
-    exact: bool
-    # dtype, shape, strides and offset of the saved view; None for the parameter itself.
-    view: tuple[torch.dtype, torch.Size, tuple[int, ...], int] | None
-
-    @classmethod
-    def of(cls, slot: Slot, tensor: Tensor | None) -> _Handle:
-        param = slot.param
-        assert param is not None
-        view = None if tensor is None else (tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
-        copy = slot.flat.shown if tensor is None else slot.flat.copy
-        return cls(slot, param, torch_private.version_of(param), not copy or copy.exact, view)
-
-    def restore(self) -> Tensor:
-        _check_unchanged(self.param, self.version, self.slot.name)
-        assert self.slot.flat.shown is not None
-        values = self.slot.flat.shown.views[self.slot.index]
-        if self.slot.flat.shown.exact and not self.exact:  # The script has since asked for the exact ones.
-            with torch_private.unobserved():
-                values = self.slot.flat.as_quantized(self.slot.index)
-        if self.view is None:
-            return values
-        with torch_private.unobserved():
-            return values.to(self.view[0]).as_strided(*self.view[1:])
-
-
-def _check_unchanged(tensor: Tensor, version: int, name: str) -> None:
-    """Saved-tensor hooks switch off autograd's own check."""
-    if torch_private.version_of(tensor) != version:
-        raise RuntimeError(
-            "one of the variables needed for gradient computation has been modified by an inplace operation: "
-            f"{name} has changed since the forward pass. Run backward before the step or edit that changes it."
-        )
+    handle: Handle
 
 
 _running: list[Call] = []

@@ -28,7 +28,7 @@ from truezero.transport.shared import Region
 
 if TYPE_CHECKING:
     from truezero.sharding.gatherer import Gatherer
-    from truezero.sharding.gradients import FlatGradient
+    from truezero.sharding.totals import FlatGradient
 
 # The slots of partitioned flats that are whole just now, by the storage of their values.
 shown_slots: dict[int, Slot] = {}

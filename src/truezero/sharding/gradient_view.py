@@ -11,9 +11,9 @@ from torch import Tensor
 from truezero import torch_private
 from truezero.errors import UsageError
 from truezero.sharding import calls
-from truezero.sharding.gradients import FlatGradient
 from truezero.sharding.registry import Slot
 from truezero.sharding.store import assemble
+from truezero.sharding.totals import FlatGradient
 from truezero.transport.agreement import Stance, Verb, serves
 from truezero.transport.world import get_world
 

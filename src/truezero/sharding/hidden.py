@@ -1,8 +1,8 @@
 """What a parameter is while its values are spread over the ranks.
 
-It keeps its identity, shape and dtype. Its class is a subclass that hands every use to `on_use`, and its data is one NaN
-stretched to that shape. When gathered it is of its own class again, so eager code pays nothing and the compiler sees
-nothing.
+It keeps its identity, shape and dtype. Its data is one NaN stretched to that shape, and its class is a subclass that
+hands every use to `on_use`. When gathered it is of its own class again, so eager code pays nothing and the compiler
+sees nothing.
 """
 
 import functools

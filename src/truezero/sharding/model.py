@@ -15,7 +15,7 @@ from truezero.sharding import accessors, calls, edits, hooks
 from truezero.sharding.build import build_flat
 from truezero.sharding.flat import Flat
 from truezero.sharding.gatherer import Gatherer, Limits
-from truezero.sharding.gradients import Gradients, Reduction
+from truezero.sharding.gradients import Gradients
 from truezero.sharding.hidden import point_at, raw_grad
 from truezero.sharding.holdings import Home, holdings, master_homes
 from truezero.sharding.inspection import check_model
@@ -23,6 +23,7 @@ from truezero.sharding.layout import Layout
 from truezero.sharding.placement import place
 from truezero.sharding.places import Disk, Place
 from truezero.sharding.registry import Slot, slot_of
+from truezero.sharding.totals import Reduction
 from truezero.sharding.units import FlatPlan, plan_flats, plan_units
 from truezero.sharding.window import Window
 from truezero.transport import reduce, shared
@@ -150,7 +151,9 @@ class ShardedModel:
         layouts = [Layout([param.numel() for _, param in plan.params], world.size) for plan in plans]
         largest_shard = max(layout.shard_numel for layout in layouts)
         weights = (layout.numel * plan.dtype.itemsize for layout, plan in zip(layouts, plans, strict=True))
-        nbytes = sum(map(shared.padded, weights)) + reduce.ThroughSharedMemory.bytes_needed(world.size, largest_shard)
+        nbytes = sum(map(shared.whole_pages, weights)) + reduce.ThroughSharedMemory.bytes_needed(
+            world.size, largest_shard
+        )
         return shared.open_segment(world, nbytes), largest_shard
 
     def _claim_places(self, plans: list[FlatPlan], trains: bool) -> list[Place]:
@@ -194,7 +197,7 @@ class ShardedModel:
             reducer = (
                 reduce.AllToAll(group) if group.is_gloo else reduce.ReduceScatter(group, settings.communication_dtype)
             )
-        replicas = world.group("reduce", world.size // shards, shards)
+        replicas = self.placement.replicas
         replica_sum: reduce.ReplicaSum = reduce.AllReduce(replicas)
         if settings.zero.quantized_gradients:
             replica_sum = reduce.QuantizedAllReduce(replicas, self._in_two_hops(replicas.size, stride=shards))

@@ -1,7 +1,6 @@
 """Turns settings into placements: what is sharded over which group, and kept where. A stage is nothing more."""
 
 import ctypes
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 
 from truezero import log
 from truezero.config import Settings
+from truezero.cores import usable_cores
 from truezero.errors import ConfigError
 from truezero.sharding.places import Disk, Memory, Place
 from truezero.transport.group import Group
@@ -36,6 +36,11 @@ class Placement:
     @property
     def on_device(self) -> Memory:
         return Memory(self.world.device)
+
+    @property
+    def replicas(self) -> Group:
+        """The ranks that own the same shard as this one. All ranks ask for it together the first time."""
+        return self.world.group("reduce", self.world.size // self.shards.size, self.shards.size)
 
     @property
     def disks(self) -> list[Disk]:
@@ -108,8 +113,7 @@ def _return_freed_memory() -> None:
 
 def _use_host_cores(ranks_on_node: int) -> None:
     """Launchers leave each rank one thread, on which the update of a large model takes many seconds."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if torch.get_num_threads() == 1 and (threads := cores // ranks_on_node) > 1:
+    if torch.get_num_threads() == 1 and (threads := usable_cores() // ranks_on_node) > 1:
         torch.set_num_threads(threads)
         log.inform(f"The offloaded update runs on {threads} threads in each rank. To choose, set OMP_NUM_THREADS > 1.")
 

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from truezero.errors import OffloadError
 from truezero.sharding.halves import Halves
+from truezero.transport.shared import whole_pages
 
 _OPEN_FILES = 1 << 16
 
@@ -51,6 +52,11 @@ def fetch(kept: Kept) -> Tensor:
     if isinstance(kept, Tensor):
         return kept
     return kept.map() if isinstance(kept, Filed) else kept.read()
+
+
+def is_bulky(value: object) -> bool:
+    """Whether an entry of an optimizer's state is kept in a place, unlike a counter."""
+    return isinstance(value, Filed) or (isinstance(value, Tensor) and value.ndim > 0)
 
 
 def prefetch(kept: object) -> None:
@@ -101,7 +107,7 @@ class Disk:
         size = torch.Size(shape)
         if not size.numel():
             return torch.empty(shape, dtype=dtype, device=self.device)
-        nbytes = _whole_pages(size.numel() * dtype.itemsize)
+        nbytes = whole_pages(size.numel() * dtype.itemsize)
         try:
             start = self._free[nbytes].pop() if self._free.get(nbytes) else self._grow(nbytes)
         except OffloadError as error:
@@ -116,7 +122,7 @@ class Disk:
 
     def reserve(self, sizes: Sequence[int]) -> None:
         """Claim room for tensors of these sizes in bytes: for all of them, or for none."""
-        if extents := [_whole_pages(nbytes) for nbytes in sizes if nbytes]:
+        if extents := [whole_pages(nbytes) for nbytes in sizes if nbytes]:
             start = self._grow(sum(extents))
             for nbytes in extents:
                 self._take_back(start, nbytes)
@@ -143,10 +149,6 @@ class Disk:
             ) from error
         self._end += nbytes
         return self._end - nbytes
-
-
-def _whole_pages(nbytes: int) -> int:
-    return -(-nbytes // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY
 
 
 Place = Memory | Disk

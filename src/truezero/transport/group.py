@@ -19,8 +19,9 @@ from truezero.transport.watch import Watch
 Wait = Callable[[], None]
 # Beyond this many ranks, one collective call beats a Python call for each peer.
 _DIRECT_RANKS = 8
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+# torch 2.13 renamed these two and deprecated the old names.
+all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 def _nothing() -> None:
@@ -71,7 +72,7 @@ class Group:
         if self.is_gloo and not (self.is_large and whole.is_cpu):
             # gloo's own all-gather goes through a temporary.
             return self.swap([own] * self.size, parts.unbind())
-        return self._start(own.nbytes * (self.size - 1), _all_gather, whole.view(-1), own)
+        return self._start(own.nbytes * (self.size - 1), all_gather_single, whole.view(-1), own)
 
     def swap(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> Wait:
         """Send `outgoing[i]` to rank i and receive `incoming[i]` from it. This rank's own entries are ignored."""
@@ -99,7 +100,7 @@ class Group:
         return self._waiting(works, (outgoing, incoming))
 
     def reduce_scatter(self, own: Tensor, whole: Tensor) -> Wait:
-        return self._start(whole.nbytes - own.nbytes, _reduce_scatter, own, whole)
+        return self._start(whole.nbytes - own.nbytes, reduce_scatter_single, own, whole)
 
     def all_reduce(self, tensor: Tensor) -> Wait:
         return self._start(2 * tensor.nbytes * (self.size - 1) // self.size, dist.all_reduce, tensor)

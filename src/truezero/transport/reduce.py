@@ -12,7 +12,7 @@ from torch import Tensor
 
 from truezero.transport import quantize
 from truezero.transport.group import Group, Wait
-from truezero.transport.shared import Segment, padded
+from truezero.transport.shared import Segment, whole_pages
 
 
 @dataclass
@@ -186,7 +186,7 @@ class ThroughSharedMemory:
 
     @classmethod
     def _lane_size(cls, ranks: int, largest_shard: int) -> int:
-        return padded(min(4 * largest_shard, cls._MOST_TRAY_BYTES // (ranks - 1)))
+        return whole_pages(min(4 * largest_shard, cls._MOST_TRAY_BYTES // (ranks - 1)))
 
     @classmethod
     def bytes_needed(cls, ranks: int, largest_shard: int) -> int:

@@ -34,7 +34,7 @@ class Segment:
 
     def take(self, numel: int, dtype: torch.dtype) -> "Region":
         """The next whole pages. All ranks take the same regions in the same order."""
-        start, self._used = self._used, self._used + padded(numel * dtype.itemsize)
+        start, self._used = self._used, self._used + whole_pages(numel * dtype.itemsize)
         return Region(self._shared, self._private, start, numel, dtype)
 
 
@@ -46,17 +46,17 @@ class Region:
 
     def privately_written_pages(self) -> np.ndarray:
         """The pages that this process has written by whatever means, as the kernel knows."""
-        first, count = self.private.data_ptr() // PAGE_BYTES, padded(self.private.nbytes) // PAGE_BYTES
+        first, count = self.private.data_ptr() // PAGE_BYTES, whole_pages(self.private.nbytes) // PAGE_BYTES
         with open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
             flags = np.frombuffer(os.pread(pagemap.fileno(), 8 * count, 8 * first), np.uint64) >> np.uint64(61)
         # The three bits say: in memory, swapped out, belongs to the file.
         return np.flatnonzero((flags == 0b100) | (flags == 0b010))
 
     def forget_private_writes(self) -> None:
-        self._private.madvise(mmap.MADV_DONTNEED, self._start, padded(self.private.nbytes))
+        self._private.madvise(mmap.MADV_DONTNEED, self._start, whole_pages(self.private.nbytes))
 
 
-def padded(nbytes: int) -> int:
+def whole_pages(nbytes: int) -> int:
     return -(-nbytes // PAGE_BYTES) * PAGE_BYTES
 
 

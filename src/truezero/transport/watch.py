@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from datetime import timedelta
 
 from truezero import torch_private
+from truezero.config.blocks import DEFAULT_TIMEOUT_SECONDS
 from truezero.errors import RankError, TruezeroError
 
-DEFAULT_TIMEOUT_SECONDS = 1800.0
 # When one rank gives up, its connections close and the other waiting ranks follow within this time.
 _REPORT_SECONDS = 3.0
 

@@ -11,11 +11,12 @@ import torch
 import torch.distributed as dist
 
 from truezero import torch_private
+from truezero.config.blocks import DEFAULT_TIMEOUT_SECONDS
 from truezero.errors import ConfigError, TruezeroError
 from truezero.transport.agreement import Agreement
 from truezero.transport.channel import Channel
 from truezero.transport.group import Group
-from truezero.transport.watch import DEFAULT_TIMEOUT_SECONDS, Watch
+from truezero.transport.watch import Watch
 
 # Where Open MPI and Slurm keep RANK, WORLD_SIZE and LOCAL_RANK.
 _FOREIGN_LAUNCHERS = (

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from truezero.errors import UsageError
+from truezero.optim.kinds import COUNTERS
 from truezero.optim.sharded import updater_of
-from truezero.optim.updates import COUNTERS, Updater
+from truezero.optim.updates import Updater
 from truezero.sharding import edits
 from truezero.sharding.gradient_view import whole_gradient
 from truezero.sharding.places import Filed, fetch
@@ -71,9 +72,7 @@ def _set_weight(slot: Slot, piece: Tensor) -> None:
 
 def _as_on_first_replica(slot: Slot, piece: Tensor) -> Tensor:
     """Ranks that own the same shard must never come to differ."""
-    world, shards = slot.flat.placement.world, slot.flat.group
-    replicas = world.group("reduce", world.size // shards.size, shards.size)
-    piece = piece.to(world.device).contiguous()
+    piece, replicas = piece.to(slot.flat.device).contiguous(), slot.flat.placement.replicas
     replicas.broadcast(piece, replicas.ranks[0])()
     return piece
 

@@ -2,10 +2,10 @@
 
 import os
 import re
-from pathlib import Path
 
 import torch
 
+from truezero.cores import allowed_cores
 from truezero.errors import UsageError
 
 _VISIBILITY_VARIABLES = {
@@ -38,19 +38,6 @@ def restrict_devices(devices: list[str]) -> None:
     if (variable := _visibility_variable()) is None:
         raise UsageError("Devices of this kind cannot be picked one by one. Use --num_gpus.")
     os.environ[variable] = ",".join(devices)
-
-
-def allowed_cores() -> list[int]:
-    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
-
-
-def usable_cores() -> int:
-    """Threads beyond a container's CPU quota only get in each other's way."""
-    cores = len(allowed_cores())
-    quota = Path("/sys/fs/cgroup/cpu.max")
-    if quota.exists() and (limit := re.match(r"(\d+) (\d+)", quota.read_text())):
-        cores = min(cores, max(1, int(limit[1]) // int(limit[2])))
-    return cores
 
 
 def share_out_cores(core_list: str | None, ranks: int) -> list[list[int]]:

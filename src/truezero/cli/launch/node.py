@@ -20,6 +20,7 @@ from torch.distributed.elastic.utils import macros
 
 from truezero.cli.launch import failures, hosts, machine, worker
 from truezero.compat import alias
+from truezero.cores import usable_cores
 from truezero.errors import RankError, UsageError
 
 
@@ -65,7 +66,7 @@ def _set_environment(args: argparse.Namespace, ranks: int, errors: Path) -> None
     if args.audit:
         os.environ["TRUEZERO_AUDIT"] = "1"
     cores = None
-    threads = max(1, min(machine.usable_cores(), torch.get_num_threads()) // ranks)
+    threads = max(1, min(usable_cores(), torch.get_num_threads()) // ranks)
     if args.bind_cores_to_rank or args.bind_core_list:
         if args.no_python:
             raise UsageError("Only Python ranks can be pinned to cores. Leave out --no_python, or use taskset.")

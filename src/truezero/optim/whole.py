@@ -1,0 +1,124 @@
+"""The update by any other optimizer: each parameter is put together on one rank, updated there and sent back."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from truezero import log
+from truezero.errors import UsageError
+from truezero.optim.kinds import TENSOR_WISE, steps_like
+from truezero.optim.trial import seeing_only, treats_tensors_alone
+from truezero.optim.updates import Members, Updater, gradient_of, written_back
+from truezero.sharding.places import fetch, is_bulky
+from truezero.sharding.registry import Slot, slot_of
+from truezero.sharding.store import assemble, by_flat, rewrite, scatter
+from truezero.transport.world import get_world
+
+
+class WholeUpdater(Updater):
+    """Calls `step` once, and on the parameters themselves: an unknown optimizer may count calls and know them by id."""
+
+    whole_tensors = True
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        super().__init__(optimizer)
+        self._holders: dict[Slot, int] = {}
+        self._loads: dict[int, int] = defaultdict(int)
+        # If not, one rank of those that share the masters runs the optimizer exactly as one process would.
+        self._divided = True
+
+    def adopt_state(self, members: Members) -> None:
+        if not steps_like(self.optimizer, (*TENSOR_WISE, torch.optim.SparseAdam)):
+            world, sharded = get_world(), any(slot.flat.group.size > 1 for slot in members)
+            verdict = sharded and treats_tensors_alone(self.optimizer, world.device)
+            self._divided = all(world.exchange("sharding the optimizer", verdict))
+            if sharded and not self._divided:
+                log.warn(
+                    f"{type(self.optimizer).__name__} needs to see all parameters at once, so rank 0 keeps all of its "
+                    "state and does all of its work. If it clips by a global norm, use gradient_clipping instead."
+                )
+        super().adopt_state(members)
+
+    def holder_of(self, slot: Slot) -> int:
+        """The index, in the group that shares the masters, of the rank that updates this parameter."""
+        if not self._divided:
+            return 0
+        if slot not in self._holders:
+            params = (param for group in self.optimizer.param_groups for param in group["params"])
+            unassigned = [new for param in params if (new := slot_of(param)) and new not in self._holders]
+            for new in sorted(unassigned, key=lambda new: -new.shape.numel()):
+                self._holders[new] = holder = min(range(new.flat.group.size), key=self._loads.__getitem__)
+                self._loads[holder] += new.shape.numel()
+        return self._holders[slot]
+
+    def share_of(self, slot: Slot) -> slice | None:
+        return slice(0, slot.shape.numel()) if self.holder_of(slot) == slot.flat.group.index else None
+
+    def update(self, members: Members, divisor: float) -> None:
+        flats = by_flat(members)
+        offloaded = any(flat.master_place != flat.placement.on_device for flat in flats)
+        # Where that changes nothing, offloaded state passes through the device one flat at a time.
+        for slots in flats.values() if offloaded and steps_like(self.optimizer, TENSOR_WISE) else [members]:
+            self._update_at_once({slot: members[slot] for slot in slots}, divisor)
+
+    def _update_at_once(self, members: Members, divisor: float) -> None:
+        held: dict[Slot, tuple[Tensor, Tensor]] = {}
+        for slots in by_flat(members).values():
+            gradient = gradient_of(slots[0])
+            for slot in slots:
+                weight = assemble(slot, slot.local_weight(), on=self.holder_of(slot))
+                total = assemble(slot, gradient.piece(slot), on=self.holder_of(slot))
+                if weight is not None and total is not None:
+                    total.div_(divisor)
+                    sparse = isinstance(self.optimizer, torch.optim.SparseAdam)
+                    held[slot] = weight, total.to_sparse(1) if sparse else total
+            gradient.clear()
+        with get_world().failing_together("running the optimizer"):
+            weights = self._step_on(held) if self._divided or held else {}
+        held.clear()
+        self._reconcile_groups()
+        for slots, master in rewrite(members):
+            for slot in slots:
+                scatter(slot, weights.pop(slot, None), self.holder_of(slot), master[slot.piece.in_shard])
+
+    def _step_on(self, held: Mapping[Slot, tuple[Tensor, Tensor]]) -> dict[Slot, Tensor]:
+        """The new weights, given the old ones and their gradients."""
+        kept, lent = {slot: dict(self.state_of(slot)) for slot in held}, {}
+        with contextlib.ExitStack() as stack:
+            params = {slot: stack.enter_context(slot.detached(*tensors)) for slot, tensors in held.items()}
+            if self._divided:
+                stack.enter_context(seeing_only(self.optimizer, set(params.values())))
+            for slot, state in kept.items():
+                lent[slot] = {name: fetch(v).to(slot.flat.device) for name, v in state.items() if is_bulky(v)}
+                self.state_of(slot).update(lent[slot])
+            try:
+                self.optimizer.step()
+            except Exception as error:
+                raise UsageError(f"{type(self.optimizer).__name__}.step() raised {error!r}") from error
+            weights = {slot: param.data for slot, param in params.items()}
+        for slot, old in kept.items():
+            new = self.state_of(slot).items()
+            self.set_state(slot, {name: written_back(old.get(name), lent[slot].get(name), v) for name, v in new})
+        return weights
+
+    def _reconcile_groups(self) -> None:
+        """An optimizer may write into its groups, such as a step size that it derives from all parameters."""
+        groups = self.optimizer.param_groups
+        kinds = float if self._divided else int | float
+        mine = [{key: value for key, value in group.items() if isinstance(value, kinds)} for group in groups]
+        everyone = get_world().exchange("running the optimizer", mine)
+        if not self._divided:
+            for group, values in zip(groups, everyone[0], strict=True):
+                group.update(values)
+            return
+        for theirs in everyone:
+            for first, other in zip(everyone[0], theirs, strict=True):
+                if keys := [key for key in first.keys() & other.keys() if repr(first[key]) != repr(other[key])]:
+                    raise UsageError(
+                        f"{type(self.optimizer).__name__} has another {min(keys)!r} on each rank. If it computes that "
+                        "from all parameters at once, it cannot be sharded: use ZeRO stage 0."
+                    )
