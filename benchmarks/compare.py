@@ -43,14 +43,16 @@ def peak_mib(action):
     return peak[0] / 2**20 + int(rollup["Pss_Shmem"].split()[0]) / 2**10
 
 
-def measure_on_this_rank(engine, workload, tokens, report):
+def measure_on_this_rank(engine, workload, tokens, products, report):
     import contenders
     import torch
     import torch.distributed as dist
+    import wide_products
 
     dist.init_process_group("gloo")
     work = contenders.WORKLOADS[workload]
     work = dataclasses.replace(work, tokens=int(tokens) or work.tokens)
+    _kernels = wide_products.install() if products == "fp32" and work.dtype == torch.bfloat16 else None
     step = contenders.build_step(engine, work)
     steps = WARM_UP_STEPS + work.timed_steps + 1
     *windows, last = contenders.load_batches(work, steps * work.accumulation).split(work.accumulation)
@@ -75,7 +77,8 @@ def measure(engine, workload, args):
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.json")
         launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-        job = [f"--nproc-per-node={args.ranks}", __file__, "--as-rank", engine, workload, str(args.tokens), str(report)]
+        task = [engine, workload, str(args.tokens), "fp32" if args.wide_products else "native", str(report)]
+        job = [f"--nproc-per-node={args.ranks}", __file__, "--as-rank", *task]
         done = subprocess.run(launcher + job, env=os.environ | env, capture_output=True, text=True)
         if not report.exists():
             sys.exit(f"{engine} failed on {workload}:\n{done.stderr[-3000:]}")
@@ -103,8 +106,9 @@ def main():
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=0, help="tokens in a row, in place of the workload's")
+    parser.add_argument("--wide-products", action="store_true", help="for a CPU without bf16: multiply in fp32")
     parser.add_argument("--chart", type=Path, help="write a bar chart here")
-    parser.add_argument("--as-rank", nargs=4, help=argparse.SUPPRESS)
+    parser.add_argument("--as-rank", nargs=5, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.as_rank:
         measure_on_this_rank(*args.as_rank)
