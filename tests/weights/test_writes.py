@@ -205,10 +205,12 @@ def by_another_rank_than_declared(twins):
 
 
 def outside_the_list(twins):
-    with refused("blocks.1.0.bias"), GatheredParameters(inner(twins.model).weight, modifier_rank=0):
-        bias = inner(twins.model).bias.data
-        if dist.get_rank() == 0:
-            bias.add_(1)
+    with refused("blocks.1.0.bias"):
+        with GatheredParameters(inner(twins.model).weight, modifier_rank=0):
+            bias = inner(twins.model).bias.data
+            if dist.get_rank() == 0:
+                bias.add_(1)
+        masters(twins.model)  # A persistent bias lies in another flat than the listed weight.
 
 
 def different_on_each_rank(twins):
