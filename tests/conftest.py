@@ -3,10 +3,17 @@ import os
 # Set before torch loads: ranks are forked, and a forked thread pool hangs.
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+# Forked ranks cannot use CUDA. tests/gpu gives the cards back to the processes that it starts.
+os.environ.setdefault("HIDDEN_CUDA_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest
 
 # Every optimizer imports this on first use; loaded here, forked ranks inherit it.
-import torch._dynamo  # noqa: F401
+import torch._dynamo
+
+# Autograd counts devices at its first pass. After a compilation a CUDA build would find a fake one, start a thread for
+# it, and refuse to run in any rank that is forked later.
+torch.ones(1, requires_grad=True).backward()
 
 pytest.register_assert_rewrite("support")

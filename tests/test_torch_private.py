@@ -70,6 +70,41 @@ def test_forbidden_memory_raises_through_any_view():
         tensor[1:].sum()
 
 
+def test_a_cast_of_a_module_is_recognised_when_it_reads_a_gradient():
+    class Telling(torch.nn.Parameter):
+        @property
+        def grad(self):
+            answers.append(torch_private.read_by_module_cast())
+
+    answers, module = [], torch.nn.Module()
+    module.weight = Telling(torch.ones(1))
+    module.double()
+    assert module.weight.grad is None and answers == [True, False]
+
+
+def test_a_function_that_starts_no_graph_is_left_alone_with_its_callees():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    def callee(x):
+        return x.sin()
+
+    def left_alone(x):
+        return callee(x.cos())
+
+    def outer(x):
+        return left_alone(x)
+
+    torch_private.starts_no_graph(left_alone)
+    torch.compile(torch_private.transparent(outer), backend=backend)(torch.ones(1))
+    assert not graphs
+    torch.compile(lambda x: left_alone(x), backend=backend, fullgraph=True)(torch.ones(1))
+    assert len(graphs) == 1
+
+
 def test_unobserved_work_escapes_inference_mode_and_dispatch_modes():
     seen = []
     with torch.inference_mode(), torch_private.watching_results(seen.append), torch_private.unobserved():

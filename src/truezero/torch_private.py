@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -73,10 +74,15 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-def calls_under_way(module: torch.nn.Module) -> int:
-    """How many calls of `module` are on this thread's stack."""
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return sum(frame.f_code.co_name == "_call_impl" and frame.f_locals.get("self") is module for frame in frames)
+def calls_under_way(module: torch.nn.Module | None = None) -> int:
+    """How many calls of `module`, or of any module, are on this thread's stack."""
+    calls = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()) if frame.f_code.co_name == "_call_impl")
+    return sum(module is None or frame.f_locals.get("self") is module for frame in calls)
+
+
+def read_by_module_cast() -> bool:
+    """Whether the caller's caller is the loop behind `Module.to`, `float` and their like."""
+    return sys._getframe(2).f_code is torch.nn.Module._apply.__code__
 
 
 def inside_autocast() -> bool:
@@ -168,6 +174,17 @@ def keeps_running_statistics(module: torch.nn.Module) -> bool:
 def never_compiled(function: Function) -> Function:
     """Like `torch.compiler.disable`, but without importing the compiler until the function is first called."""
     return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def starts_no_graph(function: Function) -> Function:
+    """Where the compiler meets a call of this outside a graph, it leaves that call and all below it alone.
+
+    Unlike `never_compiled`, this costs nothing for each call, and does not break a graph that is being traced.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def tolerant_checkpoints() -> Any:

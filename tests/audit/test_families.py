@@ -26,7 +26,7 @@ def test_no_false_alarm(tmp_path, warm_compiler, name, precision, mode):
     family.load()
 
     def loss_of(engine, rank, step):
-        torch.manual_seed(1000 * step + rank)
+        torch.manual_seed(1000 * step + rank + 1)  # With 0, LayerDrop skips all of Whisper's decoder: a true alarm.
         dtype, batch = engine.settings.dtype, family.batch(rank, step)
         cast = {
             key: value.to(dtype) if torch.is_tensor(value) and value.is_floating_point() else value
@@ -43,12 +43,12 @@ def test_no_false_alarm(tmp_path, warm_compiler, name, precision, mode):
             engine.compile(backend="inductor" if name in WITH_INDUCTOR else "aot_eager")
         train(engine, range(2), loss_of)
         for finding in auditing.findings(tmp_path):
-            # True of these models: a layer that is dropped at random, or a module that this task does not use.
+            # True of this model, which takes its features from before the last layer of its vision tower.
             assert (finding["severity"], finding["problem"]) == (
                 "warning",
                 "This parameter got no gradient on any rank.",
             )
-            assert name in {"wav2vec2", "llava"}, finding
+            assert name == "llava", finding
         counts = auditing.report(tmp_path)["steps"][0]["checks"]["compilation"]["counts"]
         assert (mode == "compiled") == ("in their gradients too" in counts)
         assert "not checked" not in counts

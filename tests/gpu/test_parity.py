@@ -14,8 +14,19 @@ import torch
 
 SCRIPT = Path(__file__).with_name("cases.py")
 DRY_RUN = os.environ.get("GPU_CHECK_DRY_RUN") == "1"
-# Unlike `is_available`, this leaves CUDA untouched, so that other tests can still fork.
-CARDS = 0 if DRY_RUN else torch.cuda.device_count()
+WITH_CARDS = os.environ | {"CUDA_VISIBLE_DEVICES": os.environ["HIDDEN_CUDA_DEVICES"]}
+if WITH_CARDS["CUDA_VISIBLE_DEVICES"] == "all":
+    del WITH_CARDS["CUDA_VISIBLE_DEVICES"]
+
+
+def count_cards():
+    if DRY_RUN or not torch.backends.cuda.is_built():
+        return 0
+    script = "import torch; print(torch.cuda.device_count())"
+    return int(subprocess.check_output([sys.executable, "-c", script], env=WITH_CARDS))
+
+
+CARDS = count_cards()
 # The back end, the ranks, and the cards that they need.
 LAUNCHES = {
     "one NCCL rank": ("nccl", 1, 1),
@@ -31,7 +42,7 @@ MOST_STARTS = 4
 def run_until_a_failure(backend, ranks, names, folder):
     """Each rank's output."""
     paths = [str(SCRIPT.parents[1]), *(os.path.abspath(path) for path in sys.path)]
-    env = os.environ | {"WORLD_SIZE": str(ranks), "PYTHONPATH": os.pathsep.join(paths), "TRUEZERO_TRANSPORT": "gloo"}
+    env = WITH_CARDS | {"WORLD_SIZE": str(ranks), "PYTHONPATH": os.pathsep.join(paths), "TRUEZERO_TRANSPORT": "gloo"}
     env |= {"DS_ACCELERATOR": "cpu" if DRY_RUN else "cuda", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
     command = [sys.executable, SCRIPT, backend, folder / "store", *names]
     logs, workers = [folder / f"rank{rank}.log" for rank in range(ranks)], []

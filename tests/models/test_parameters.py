@@ -1,5 +1,6 @@
 """Parameters of any kind train like one process."""
 
+import functools
 import warnings
 
 import pytest
@@ -9,6 +10,7 @@ from models.kit import chain, fit, variant
 from models.pool import everywhere, everywhere_on_three, on_gloo
 from torch import nn
 from torch.nn.utils import prune
+from torch.utils.checkpoint import checkpoint
 
 import truezero
 from support.training import (
@@ -17,6 +19,7 @@ from support.training import (
     batch,
     close,
     config,
+    masters,
     parity,
     same_weights,
     seeded,
@@ -176,6 +179,44 @@ def test_mixed_16_and_32_bit_parameters(stage):
     got, want = weights(engine.module), dict(plain.named_parameters())
     torch.testing.assert_close(got.pop("gain"), want.pop("gain"))
     close(got, want)
+
+
+class Router(nn.Linear):
+    """Computes in fp32 whatever the model's dtype: by casting itself, as Switch Transformers do, or its weights."""
+
+    def __init__(self, casts_itself):
+        super().__init__(11, 11)
+        self.casts_itself = casts_itself
+
+    def forward(self, x):
+        if self.casts_itself:
+            self.to(torch.float32)
+        return nn.functional.linear(x.float(), self.weight.float(), self.bias.float()).to(x.dtype)
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+@everywhere
+def test_a_module_that_casts_itself_to_fp32_in_forward(stage, checkpointed):
+    def trained(casts_itself):
+        def build():
+            model = Stack()
+            model.blocks[1] = Router(casts_itself)
+            if checkpointed:
+                model.blocks[1].forward = functools.partial(checkpoint, model.blocks[1].forward, use_reentrant=False)
+            return model
+
+        engine = start(seeded(build), config(stage, accumulation=2, precision="bf16"))
+        before = masters(engine.module)
+        train(engine, range(6))
+        assert all(param.dtype == torch.bfloat16 for param in engine.parameters())
+        with pytest.raises(UsageError, match="while an engine trains it"):
+            engine.blocks[1].float()
+        return {name: master - before[name] for name, master in masters(engine.module).items()}
+
+    # They differ by one bf16 rounding of the router's gradient, which casting itself spares it.
+    got, want = trained(True), trained(False)
+    for name, change in want.items():
+        assert (got[name] - change).norm() <= 4 * torch.finfo(torch.bfloat16).eps * change.norm(), name
 
 
 @pytest.mark.parametrize("change", ["added", "replaced", "on one rank"])

@@ -1,5 +1,6 @@
 """Every trainable parameter got a gradient and moved, and the ranks had different data. These only warn."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,8 +19,8 @@ _VISIBLE = 256 * torch.finfo(torch.float32).eps
 
 
 class LearningCheck:
-    def __init__(self, slots: Sequence[Slot], world: World, tally: Tally) -> None:
-        self._slots, self._world, self._tally = slots, world, tally
+    def __init__(self, model: nn.Module, slots: Sequence[Slot], world: World, tally: Tally) -> None:
+        self._model, self._slots, self._world, self._tally = model, slots, world, tally
         # The modules that ran with gradients on, in a checkpoint function or not.
         self._ran: set[str] = set()
         self._batches: list[int] = []
@@ -74,6 +75,9 @@ class LearningCheck:
         largest = {slot: max(size for _, size in found) for slot, found in pieces.items()}
         # Whatever lies behind a matrix or a gate that starts at zero, as LoRA's B does, has no gradient yet.
         closed_gate = any(not size and not slot.name.endswith("bias") for slot, size in largest.items())
+        # A layer that is dropped at random is excused by its like in another layer.
+        excused = {_in_any_layer(slot) for slot in pieces if gradients.reached(slot)}
+        excused = excused if _drops_layers(self._model) else set()
         for slot, found in pieces.items():
             size = gradients.typical_size(slot) if gradients.reached(slot) else None
             rate, moved = rates.get(slot), any(changed for changed, _ in found)
@@ -83,6 +87,8 @@ class LearningCheck:
                 self._warn(slot, "This parameter is trainable, but is not in the optimizer.", cause, advice)
             elif size is None and ".experts." in f".{slot.name}" and module_of(slot.name) not in ran:
                 self._tally.counts["learning", "of experts that got no token"] += 1
+            elif size is None and _in_any_layer(slot) in excused:
+                self._tally.counts["learning", "of layers that LayerDrop left out"] += 1
             elif size is None:
                 self._warn(slot, "This parameter got no gradient on any rank.", *_why_no_gradient(slot, ran))
             elif size == 0 and not closed_gate and not slot.name.endswith("bias") and slot.shape.numel() > 1:
@@ -105,6 +111,15 @@ class LearningCheck:
         self._tally.findings.append(
             Finding("learning", problem, cause, advice, module, parameter, rank, severity="warning")
         )
+
+
+def _drops_layers(model: nn.Module) -> bool:
+    holders = (holder for module in model.modules() for holder in (module, vars(module).get("config")))
+    return any(isinstance(rate := getattr(holder, "layerdrop", None), float) and rate > 0 for holder in holders)
+
+
+def _in_any_layer(slot: Slot) -> str:
+    return re.sub(r"\.\d+\.", ".", slot.name, count=1)
 
 
 def _is_setting(value: object) -> bool:

@@ -56,8 +56,8 @@ class Call:
     def __init__(self, module: nn.Module | None, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """`target` is what is called, if that is not the `module`."""
         self._module, self._arguments = module, (args, dict(kwargs))
-        self._before = Snapshot(set(module.modules()) if module else (), (self._arguments, target))
-        self._names = {id(param): name for name, param in module.named_parameters()} if module else {}
+        self._before = Snapshot(() if module is None else set(module.modules()), (self._arguments, target))
+        self._names = {} if module is None else {id(param): name for name, param in module.named_parameters()}
         others = [tensor for tensor in self._before.tensors if not isinstance(tensor, nn.Parameter)]
         # A tensor that the real call changes in place gets another node.
         self._boundary = {tensor.grad_fn for tensor in others}

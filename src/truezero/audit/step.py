@@ -37,7 +37,7 @@ class AuditedStep:
         self.tally = Tally()
         self.weights = WeightCheck(slots, world, self.tally)
         self.gradients = GradientCheck(slots, settings, world, window, self.tally)
-        self.learning = LearningCheck(slots, world, self.tally)
+        self.learning = LearningCheck(self._model, slots, world, self.tally)
         self._compilation = CompilationCheck(history, self.tally)
         self._history = history
         self._probes = probes.Probes(self._model, self)

@@ -73,7 +73,7 @@ class WeightCheck:
             return  # Generation would pay for every token.
         trains = torch_private.in_backward() or (bool(probes.running) and torch.is_grad_enabled())
         with torch_private.unobserved():
-            values = raw_data.__get__(param).reshape(-1)
+            values = raw_data.__get__(param).to(slot.flat.dtype).reshape(-1)
             pieces = [
                 values[slot.flat.layout.piece(slot.index, peer).in_tensor] for peer in range(slot.flat.group.size)
             ]

@@ -35,11 +35,13 @@ def _alias(slot: Slot, make: Any) -> Any:
     return alias
 
 
+@torch_private.starts_no_graph
 def _get_data(param: nn.Parameter) -> Tensor:
     slot = slot_of(param)
     return _alias(slot, raw_data.__get__) if slot else raw_data.__get__(param)
 
 
+@torch_private.starts_no_graph
 def _detach(param: nn.Parameter) -> Tensor:
     slot = None if torch.compiler.is_compiling() else slot_of(param)
     # Inside a pass, torch's checkpoint detaches all that it saves, and writes to none of it.
@@ -50,12 +52,14 @@ def _detach(param: nn.Parameter) -> Tensor:
     return _alias(slot, Tensor.detach)
 
 
+@torch_private.starts_no_graph
 def _numpy(param: nn.Parameter, *, force: bool = False) -> Any:
     if (slot := slot_of(param)) and slot.gathered:
         lend(slot)
     return Tensor.numpy(param, force=force)
 
 
+@torch_private.starts_no_graph
 def _set_data(param: nn.Parameter, values: Tensor) -> None:
     if values is param:
         return
@@ -65,9 +69,22 @@ def _set_data(param: nn.Parameter, values: Tensor) -> None:
     if slot is None:
         raw_data.__set__(param, values)
     elif (values.shape, values.dtype, values.device) == (slot.shape, slot.flat.dtype, slot.flat.device):
+        slot.flat.undo_rebinding(slot)
         _overwrite(slot, values)
+    elif _widens_in_forward(slot, values):
+        lend(slot)
+        raw_data.__set__(param, values)
+        slot.flat.widened.add(slot)
     else:
         _change_kind(slot, values)
+
+
+def _widens_in_forward(slot: Slot, values: Tensor) -> bool:
+    """As routers do that call `self.classifier.to(torch.float32)` each time they run."""
+    flat = slot.flat
+    wider = values.dtype == torch.float32 and flat.dtype in (torch.float16, torch.bfloat16)
+    fits = slot.gathered and (values.shape, values.device) == (slot.shape, flat.device)
+    return wider and fits and (torch_private.in_backward() or torch_private.calls_under_way() > 0)
 
 
 def _overwrite(slot: Slot, values: Tensor) -> None:
@@ -103,15 +120,18 @@ def _change_kind(slot: Slot, values: Tensor) -> None:
         build_flat(slot.name, [(slot.name, param)], values.dtype, values.dtype, flat.placement, flat.gatherer)
 
 
+@torch_private.starts_no_graph
 def _get_grad(param: nn.Parameter) -> Tensor | None:
     slot = slot_of(param)
     if slot is None:
         return raw_grad.__get__(param)
     with torch_private.subclasses_off():
         own = raw_grad.__get__(param)
-    return gradient_of(slot) if own is None else own
+    # Totals keep their dtype and place whatever a module is cast to, and reading one would communicate.
+    return gradient_of(slot) if own is None and not torch_private.read_by_module_cast() else own
 
 
+@torch_private.starts_no_graph
 def _set_grad(param: nn.Parameter, values: Tensor | None) -> None:
     slot = slot_of(param)
     if slot is None or (gradient := slot.flat.gradient) is None:

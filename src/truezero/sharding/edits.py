@@ -37,6 +37,8 @@ def lend(slot: Slot) -> None:
 def edited(flat: Flat) -> set[int]:
     """The slots that this rank has written to since the flat was last settled."""
     found = set()
+    for slot in list(flat.widened):
+        flat.undo_rebinding(slot)
     for slot in flat.slots:
         if (param := slot.param) is not None and torch_private.version_of(param) != slot.seen_version:
             flat.undo_rebinding(slot)
