@@ -26,7 +26,9 @@ def bytes_in_tensors():
     gc.collect()
     with torch._C.DisableTorchFunctionSubclass():
         storages = [each.untyped_storage() for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
-    total = end = 0
+    # A hidden parameter's one element may refuse to tell its address.
+    total, end = sum(each.nbytes() for each in set(storages) if each.nbytes() <= 4), 0
+    storages = [each for each in storages if each.nbytes() > 4]
     for first, last in sorted((each.data_ptr(), each.data_ptr() + each.nbytes()) for each in storages):
         total, end = total + max(0, last - max(first, end)), max(end, last)
     return total
