@@ -296,21 +296,40 @@ def dispatch_mode(run: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) ->
 
 
 @contextlib.contextmanager
-def around_autograd(apply: Callable[..., Any], run_backward: Callable[..., Any]) -> Iterator[None]:
-    """Send each custom function through `apply(proceed, cls, args, kwargs)`, and each pass of `backward` or `grad`
-    through `run_backward(proceed, roots, gradients, ...)`."""
-    # Beneath `Function.apply`, so that `checkpoint = MyFunction.apply` is seen too, and the compiler sees no change.
-    base: Any = torch.autograd.function._SingleLevelFunction
+def around_autograd(run_forward: Callable[..., Any], run_backward: Callable[..., Any]) -> Iterator[None]:
+    """Send the `forward` of each custom function through `run_forward(proceed, cls, node, args, kwargs)`, and each
+    pass of `backward` or `grad` through `run_backward(proceed, roots, gradients, ...)`.
+
+    `node` is None if the call does not enter the graph.
+    """
+    # `checkpoint = MyFunction.apply` escapes any patch of `apply`. But each call makes a node and then looks up
+    # `forward`, so the node's constructor replaces that for one call, which also hides it from the compiler.
+    nodes: Any = torch.autograd.function.BackwardCFunction
     run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
 
-    @transparent
-    def applying(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        return apply(super(base, cls).apply, cls, args, kwargs)
+    @starts_no_graph
+    def intercept(node: Any) -> None:
+        cls, recorded = node._forward_cls, torch.is_grad_enabled()
+        forward, defined = cls.forward, vars(cls).get("forward")
 
-    base.apply = classmethod(applying)
+        @starts_no_graph
+        def put_back() -> None:
+            if defined is None:
+                del cls.forward
+            else:
+                cls.forward = defined
+
+        @transparent
+        def once(*args: Any, **kwargs: Any) -> Any:
+            put_back()
+            return run_forward(forward, cls, node if recorded and any(node.needs_input_grad) else None, args, kwargs)
+
+        cls.forward = staticmethod(once)
+
+    nodes.__init__ = intercept
     torch.autograd._engine_run_backward = functools.partial(run_backward, run)  # type: ignore[attr-defined]
     try:
         yield
     finally:
-        del base.apply
+        del nodes.__init__
         torch.autograd._engine_run_backward = run  # type: ignore[attr-defined]

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import re
 import runpy
 import weakref
@@ -30,7 +31,7 @@ def traces(model):
     return (
         [torch_private.calls_through(module) for module in model.modules()],
         [len(param._backward_hooks or ()) for param in model.parameters()],
-        (hooks.__enter__, torch.autograd._engine_run_backward, "apply" in vars(torch.autograd.Function.__base__)),
+        (hooks.__enter__, torch.autograd._engine_run_backward, torch.autograd.function.BackwardCFunction.__init__),
     )
 
 
@@ -121,11 +122,37 @@ def test_torch_still_marks_compiled_functions_as_expected():
 
     module = nn.Linear(2, 2)
     module.compile(backend=backend)
-    assert torch_private.compiled_from(torch_private.calls_through(module))[0] == torch_private.uncompiled_call(module)
+    original, _ = torch_private.compiled_from(torch_private.calls_through(module))
+    assert inspect.unwrap(original) == torch_private.uncompiled_call(module)
     assert torch_private.compiled_from(torch.compile(module, backend=backend).forward) is not None
     assert torch_private.compiled_from(torch.compile(squared, backend=backend))[1].compiler_fn is backend
     assert torch_private.compiled_from(torch.compiler.disable(squared)) is None
     assert torch_private.compiled_from(squared) is None
+
+
+@pytest.mark.parametrize("inherited", [False, True])
+def test_custom_functions_are_seen_through_an_earlier_alias_and_left_as_they_were(inherited):
+    class Twice(torch.autograd.Function):
+        forward = staticmethod(lambda x: 2 * x)
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+        backward = staticmethod(lambda ctx, gradient: 2 * gradient)
+
+    def run_forward(proceed, cls, node, args, kwargs):
+        seen.append(node)
+        return proceed(*args, **kwargs)
+
+    function = type("Heir", (Twice,), {}) if inherited else Twice
+    twice, members, seen = function.apply, dict(vars(function)), []
+    x = torch.ones(1, requires_grad=True)
+    with torch_private.around_autograd(run_forward, lambda proceed, *args, **kwargs: proceed(*args, **kwargs)):
+        result = twice(x)
+        twice(x.detach())
+        with torch.no_grad():
+            twice(x)
+        result.backward()
+    twice(x)
+    assert seen == [result.grad_fn, None, None]
+    assert x.grad == 2 and vars(function) == members
 
 
 def test_the_example(tmp_path, monkeypatch, capfd):

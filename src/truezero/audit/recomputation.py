@@ -85,9 +85,9 @@ class Watch:
             self._statistics.update(buffer.shape for buffer in norm.buffers())
         if not self._tallies:
             self._coarsest, self._met_compiled_code = 0.0, False
-            for function in (self._apply, self._run_backward):
+            for function in (self._run_forward, self._run_backward):
                 torch_private.transparent(function)
-            self._patches.enter_context(torch_private.around_autograd(self._apply, self._run_backward))
+            self._patches.enter_context(torch_private.around_autograd(self._run_forward, self._run_backward))
             enter = saved_tensors_hooks.__enter__
             self._patches.callback(setattr, saved_tensors_hooks, "__enter__", enter)
             saved_tensors_hooks.__enter__ = torch_private.never_compiled(lambda hooks: self._enter(enter, hooks))  # type: ignore[method-assign, assignment]
@@ -172,18 +172,19 @@ class Watch:
 
     # Autograd functions.
 
-    def _apply(self, proceed: Callable[..., Any], cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run_forward(self, proceed: Callable[..., Any], cls: type, node: Any, args: Any, kwargs: Any) -> Any:
         depth = len(self._applying)
         try:
-            span = self._before_function(cls)
+            span = self._before_function(cls, node)
             result = proceed(*args, **kwargs)
-            self._after_function(span, cls, args, result)
+            if span is not None:
+                self._after_function(span, cls, args, result)
             return result
         finally:
             del self._applying[depth:]
 
     @torch_private.never_compiled
-    def _before_function(self, cls: type) -> Span | None:
+    def _before_function(self, cls: type, node: Any) -> Span | None:
         if replay.under_way():
             return None
         if cls.__name__ == "CompiledFunction":
@@ -191,24 +192,21 @@ class Watch:
             for listener in self.on_compiled_code:
                 listener()
             return None
-        if not torch.is_grad_enabled():
+        if node is None:
             return None
-        self._applying.append(Span(replay.draws(), module=_running_module(), depth=len(probes.running)))
-        return self._applying[-1]
+        span = node.metadata[_KEY] = Span(replay.draws(), module=_running_module(), depth=len(probes.running))
+        self._applying.append(span)
+        return span
 
     @torch_private.never_compiled
-    def _after_function(self, span: Span | None, cls: type, args: tuple[Any, ...], result: Any) -> None:
-        outputs = [tensor for tensor in tensors_in(result) if tensor.grad_fn is not None] if span else []
-        if span is None or not outputs:
-            return
+    def _after_function(self, span: Span, cls: type, args: tuple[Any, ...], result: Any) -> None:
         span.draws_after, span.end = replay.draws(), next(self._order)
         if len(span.called) == 1:
             span.module = span.called.pop()
         # A function that differentiates another formula than it computed, such as a surrogate, has none of these marks.
         has_code = span.calls or any(callable(arg) or isinstance(arg, torch.Generator) for arg in args)
         if span.drew or has_code or _NAMES_A_CHECKPOINT.search(cls.__name__):
-            span.outputs = [Sketch(tensor) for tensor in outputs]
-        outputs[0].grad_fn.metadata[_KEY] = span  # type: ignore[union-attr, index]
+            span.outputs = [Sketch(tensor) for tensor in tensors_in(result) if tensor.is_floating_point()]
 
     def _run_backward(self, proceed: Callable[..., Any], roots: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
         self._check_roots(roots, gradients)
