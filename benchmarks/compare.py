@@ -17,7 +17,8 @@ import threading
 import time
 from pathlib import Path
 
-ENGINES = ("floor", "deepspeed", "fsdp2", "truezero+gloo", "truezero")
+ENGINES = ("floor", "deepspeed", "fsdp2", "truezero+gloo", "truezero", "floor+compile", "truezero+compile")
+MORE_ENGINES = {"lora": ("deepspeed+compile", "fsdp2+compile", "truezero+gloo+compile")}
 WARM_UP_STEPS = 3
 # glibc then keeps freed memory, as a GPU's allocator does. Otherwise page faults would be most of what is timed.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_ARENA_MAX": "1"}
@@ -89,20 +90,22 @@ def draw(results, path):
     import matplotlib.pyplot as plt
 
     plt.rcParams["svg.fonttype"] = "none"
-    figure, panels = plt.subplots(1, len(results), figsize=(3 * len(results) + 1, 3), squeeze=False, layout="tight")
-    for panel, (workload, rows) in zip(panels[0], results.items(), strict=True):
-        names = list(rows)[::-1]
+    columns = min(len(results), 2)
+    shape = -(-len(results) // columns), columns
+    figure = plt.figure(figsize=(5 * columns, 3 * shape[0]), layout="tight")
+    for place, (workload, rows) in enumerate(results.items(), 1):
+        names = sorted(rows, key=lambda name: ("+compile" in name, rows[name]["seconds"]), reverse=True)
         colours = ["tab:blue" if name.startswith("truezero") else "tab:gray" for name in names]
-        panel.bar_label(panel.barh(names, [rows[name]["seconds"] for name in names], color=colours), fmt="%.2f")
-        panel.set(title=workload, xlabel="seconds per step")
-        panel.margins(x=0.25)
+        panel = figure.add_subplot(*shape, place, title=workload, xlabel="seconds per step")
+        panel.bar_label(panel.barh(names, [rows[name]["seconds"] for name in names], color=colours), fmt="%.3g")
+        panel.margins(x=0.2)
     figure.savefig(path)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=["full", "accum", "lora", "bert"])
-    parser.add_argument("--engines", nargs="+", default=ENGINES)
+    parser.add_argument("--engines", nargs="+", help=f"by default {' '.join(ENGINES)}, and more for lora")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=0, help="tokens in a row, in place of the workload's")
@@ -117,13 +120,14 @@ def main():
     results = {}
     print("| Workload | Engine | s/step | Ratio to the first | MiB/rank | Loss |\n|---|---|---|---|---|---|")
     for workload in args.workloads:
-        rounds = [{engine: measure(engine, workload, args) for engine in args.engines} for _ in range(args.rounds)]
+        engines = args.engines or ENGINES + MORE_ENGINES.get(workload, ())
+        rounds = [{engine: measure(engine, workload, args) for engine in engines} for _ in range(args.rounds)]
         rows = results[workload] = {
             engine: {key: statistics.median(each[engine][key] for each in rounds) for key in rounds[0][engine]}
-            for engine in args.engines
+            for engine in engines
         }
         for engine, row in rows.items():
-            ratio = row["seconds"] / rows[args.engines[0]]["seconds"]
+            ratio = row["seconds"] / rows[engines[0]]["seconds"]
             cells = f"{row['seconds']:.3f} | {ratio:.2f} | {row['mib']:.0f} | {row['loss']:.3f}"
             print(f"| {workload} | {engine} | {cells} |", flush=True)
     if args.chart:
