@@ -1,6 +1,7 @@
 import errno
 import os
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from support.ranks import run_ranks
 from support.training import TRANSPORTS, Stack, adamw, config, on_ranks, parity, start, train
 from truezero.errors import ConfigError, RankError
+from truezero.sharding.sums import Sum
 from truezero.transport import reduce, shared
 
 SHARED = TRANSPORTS["shared"]
@@ -19,6 +21,18 @@ def test_gradients_larger_than_a_tray_go_through_in_turns(monkeypatch):
 
     def run():
         assert parity(lambda: Stack(width=90), config(2, 2, reduce_bucket_size=1))._sharded.shares_memory
+
+    on_ranks(run, 3, env=SHARED)
+
+
+@pytest.mark.parametrize("bucket", [1, 10**6], ids=["a round for each flat", "many flats in a round"])
+@pytest.mark.parametrize(("owner", "method"), [(reduce.Contribution, "fill"), (Sum, "add")])
+def test_no_tray_is_read_early_or_overwritten_while_a_rank_lags(owner, method, bucket):
+    def run():
+        prompt = getattr(owner, method)
+        if dist.get_rank() == 1:
+            setattr(owner, method, lambda *args: time.sleep(0.005) or prompt(*args))
+        assert parity(lambda: Stack(width=90), config(3, reduce_bucket_size=bucket))._sharded.shares_memory
 
     on_ranks(run, 3, env=SHARED)
 

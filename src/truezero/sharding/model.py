@@ -190,7 +190,7 @@ class ShardedModel:
         group = world.group("reduce", shards)
         reducer: reduce.Reducer
         if segment:
-            reducer = reduce.ThroughSharedMemory(group, segment, largest_shard)
+            reducer = reduce.ThroughSharedMemory(group, world.agreement, segment, largest_shard)
         elif settings.zero.quantized_gradients and shards > 1:
             reducer = self._in_two_hops(shards)
         else:

@@ -69,6 +69,7 @@ class Agreement:
         self._interrupted: Stance | None = None
         # A round has raised on all ranks, wherever each was. They then return to the script together.
         self._refused = False
+        # Those that every rank is known to have posted.
         self.rounds = 0
 
     def enroll(self, target: Any) -> int:
@@ -213,12 +214,12 @@ class Agreement:
     def _post(self, stance: Stance, note: Any = None) -> None:
         requests, self._queued = tuple(self._queued.items()), {}
         self._posted = self._channel.start((int(stance), requests, note))
-        self.rounds += 1
 
     def _serve_round(self) -> tuple[list[int], list[Any]]:
         assert self._posted is not None
         receive, self._posted = self._posted, None
         stances, requests, notes = map(list, zip(*receive(), strict=True))
+        self.rounds += 1
         union: dict[tuple[int, int], list[Any]] = {}
         for key, detail in itertools.chain.from_iterable(dict.fromkeys(requests)):
             union.setdefault(key, []).append(detail)

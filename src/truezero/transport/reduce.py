@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from truezero.transport import quantize
+from truezero.transport.agreement import Agreement
 from truezero.transport.group import Group, Wait
 from truezero.transport.shared import Segment, whole_pages
 
@@ -169,14 +170,14 @@ class QuantizedAllReduce:
 class ThroughSharedMemory:
     """Each rank leaves its peers' parts in one of two trays, from which they sum directly.
 
-    A rank signals that a tray is full only after it has summed from the other one, so one signal serves both to say
-    "you may read this" and "you may overwrite that".
+    A rank fills a tray only after it has summed from the other one, so its next message says both "you may read this"
+    and "you may overwrite that". Usually that is the next round of the agreement, which costs nothing more.
     """
 
     _MOST_TRAY_BYTES = 4 << 20
 
-    def __init__(self, group: Group, segment: Segment, largest_shard: int) -> None:
-        self._group = group
+    def __init__(self, group: Group, agreement: Agreement, segment: Segment, largest_shard: int) -> None:
+        self._group, self._agreement = group, agreement
         self._lane_bytes = self._lane_size(group.size, largest_shard)
         trays = segment.take(self.bytes_needed(group.size, largest_shard), torch.uint8).shared
         # [tray, sender, receiver counted on from the sender, byte]
@@ -213,10 +214,11 @@ class ThroughSharedMemory:
         lanes = self._trays[self._turn].view(mine.dtype)[..., :numel]
         for peer in peers:
             mine.fill(lanes[index, (peer - index) % size - 1], peer * shard + at)
-        wait_for_signals = self._group.all_gather(mine.empty(size, torch.uint8).zero_())
+        filled_in_round = self._agreement.rounds
 
         def finish() -> None:
-            wait_for_signals()
+            if self._agreement.rounds == filled_in_round:
+                self._group.all_gather(mine.empty(size, torch.uint8).zero_())()
             others = [lanes[peer, (index - peer) % size - 1] for peer in peers]
             _add_with_own(mine, index * shard, at, numel, others, add)
 
