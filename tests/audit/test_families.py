@@ -26,7 +26,7 @@ def test_no_false_alarm(tmp_path, warm_compiler, name, precision, mode):
     family.load()
 
     def loss_of(engine, rank, step):
-        torch.manual_seed(1000 * step + rank + 1)  # With 0, LayerDrop skips all of Whisper's decoder: a true alarm.
+        torch.manual_seed(1000 * step + rank)
         dtype, batch = engine.settings.dtype, family.batch(rank, step)
         cast = {
             key: value.to(dtype) if torch.is_tensor(value) and value.is_floating_point() else value

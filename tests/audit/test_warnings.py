@@ -1,5 +1,6 @@
 """What may be meant only warns, and the run goes on."""
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -64,6 +65,20 @@ def test_unused_module_and_zero_gradient(tmp_path):
         assert "not used" in found["blocks.2.up.weight"]
         assert "zero throughout" in found["blocks.0.up.weight"]
         assert not any(name.startswith(("blocks.1", "head", "stem")) for name in found)
+
+    on_ranks(run)
+
+
+@pytest.mark.parametrize(("rate", "path", "warns"), [(0.1, [0, 2], False), (0.1, [], False), (0.0, [], True)])
+def test_layers_that_are_dropped_at_random(tmp_path, rate, path, warns):
+    def build():
+        model = Net()
+        model.layerdrop = rate
+        return model
+
+    def run():
+        found = warnings_of(tmp_path, build, loss_of=lambda *args: squared(*args, path=path))
+        assert ("blocks.1.up.weight" in found) == bool(found) == warns
 
     on_ranks(run)
 

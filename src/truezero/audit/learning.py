@@ -1,7 +1,7 @@
 """Every trainable parameter got a gradient and moved, and the ranks had different data. These only warn."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -75,9 +75,7 @@ class LearningCheck:
         largest = {slot: max(size for _, size in found) for slot, found in pieces.items()}
         # Whatever lies behind a matrix or a gate that starts at zero, as LoRA's B does, has no gradient yet.
         closed_gate = any(not size and not slot.name.endswith("bias") for slot, size in largest.items())
-        # A layer that is dropped at random is excused by its like in another layer.
-        excused = {_in_any_layer(slot) for slot in pieces if gradients.reached(slot)}
-        excused = excused if _drops_layers(self._model) else set()
+        excused = _left_out_at_random(self._model, pieces, gradients, [names for _, names in reports])
         for slot, found in pieces.items():
             size = gradients.typical_size(slot) if gradients.reached(slot) else None
             rate, moved = rates.get(slot), any(changed for changed, _ in found)
@@ -87,8 +85,8 @@ class LearningCheck:
                 self._warn(slot, "This parameter is trainable, but is not in the optimizer.", cause, advice)
             elif size is None and ".experts." in f".{slot.name}" and module_of(slot.name) not in ran:
                 self._tally.counts["learning", "of experts that got no token"] += 1
-            elif size is None and _in_any_layer(slot) in excused:
-                self._tally.counts["learning", "of layers that LayerDrop left out"] += 1
+            elif size is None and slot in excused:
+                self._tally.counts["learning", "were left out by LayerDrop"] += 1
             elif size is None:
                 self._warn(slot, "This parameter got no gradient on any rank.", *_why_no_gradient(slot, ran))
             elif size == 0 and not closed_gate and not slot.name.endswith("bias") and slot.shape.numel() > 1:
@@ -113,9 +111,25 @@ class LearningCheck:
         )
 
 
-def _drops_layers(model: nn.Module) -> bool:
-    holders = (holder for module in model.modules() for holder in (module, vars(module).get("config")))
-    return any(isinstance(rate := getattr(holder, "layerdrop", None), float) and rate > 0 for holder in holders)
+def _left_out_at_random(
+    model: nn.Module, slots: Collection[Slot], gradients: GradientCheck, ran_by_rank: Sequence[set[str]]
+) -> set[Slot]:
+    """The slots of which LayerDrop explains a missing gradient."""
+    holders = {name: module for name, module in model.named_modules() if _drops_layers(module)}
+    for holder, module in holders.items():
+        for name, stack in module.named_children():
+            if isinstance(stack, nn.ModuleList) and len(stack):
+                layers = {f"{holder}.{name}.{index}".lstrip(".") for index in range(len(stack))}
+                # Skipping a whole decoder also cuts off the encoder.
+                if any((holder or "model") in ran and layers.isdisjoint(ran) for ran in ran_by_rank):
+                    return set(slots)
+    reached = {_in_any_layer(slot) for slot in slots if holders and gradients.reached(slot)}
+    return {slot for slot in slots if _in_any_layer(slot) in reached}
+
+
+def _drops_layers(module: nn.Module) -> bool:
+    rates = (getattr(holder, "layerdrop", None) for holder in (module, vars(module).get("config")))
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)
 
 
 def _in_any_layer(slot: Slot) -> str:
