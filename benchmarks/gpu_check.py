@@ -262,7 +262,7 @@ def main():
     for part in parts:
         share = 1.0 if part == parts[-1] else 0.5  # So that a part that hangs leaves time for the others.
         if part == "parity":
-            check.run(part, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/gpu", share=share)
+            check.run(part, "-m", "pytest", "-qs", "-p", "no:cacheprovider", "tests/gpu", share=share)
         else:
             results |= check.measure(part, share)
     check.report(results)

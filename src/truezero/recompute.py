@@ -4,6 +4,8 @@ Both functions are thin calls of torch's non-reentrant checkpoint. The compiler 
 recomputation draws the dropout mask of its forward.
 """
 
+import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +14,7 @@ import torch.utils.checkpoint
 
 from truezero.config import load_settings
 from truezero.torch_private import current_saved_hooks, unobserved
+from truezero.transport.world import current_device
 
 __all__ = ["checkpoint", "configure", "is_configured", "non_reentrant_checkpoint", "reset"]
 
@@ -21,10 +24,18 @@ _inputs_on_cpu = False
 
 def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call `function`, keeping only its arguments for backward, which calls it again."""
-    if _inputs_on_cpu and not torch.compiler.is_compiling():
-        with _saving_on_host():
-            return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False, **kwargs)
-    return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False, **kwargs)
+    if torch.compiler.is_compiling():
+        return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False, **kwargs)
+    device = current_device()
+    if device.type != "cpu" and not any(torch.is_tensor(arg) and arg.device == device for arg in args):
+        # torch restores the generators only of devices that it finds among the positional arguments.
+        function, args = functools.partial(_without_first, function), (torch.empty(0, device=device), *args)
+    with _saving_on_host() if _inputs_on_cpu else contextlib.nullcontext():
+        return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False, **kwargs)
+
+
+def _without_first(function: Callable[..., Any], first: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
 
 
 def _saving_on_host() -> torch.autograd.graph.saved_tensors_hooks:

@@ -1,6 +1,7 @@
 """On a run that is right, the audit raises no alarm and changes no bit."""
 
 import functools
+import itertools
 
 import pytest
 import torch
@@ -142,6 +143,25 @@ def test_a_model_or_an_engine_compiled_as_a_whole(tmp_path, warm_compiler, stage
         assert auditing.findings(tmp_path) == []
 
     on_ranks(run, 1)
+
+
+def test_a_kernel_that_saves_an_unset_seed(tmp_path):
+    """As CUDA's memory-efficient attention does when it has no dropout."""
+    leftovers = itertools.count()
+
+    class Doubling(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(torch.tensor(next(leftovers)))
+            return 2 * x
+
+        @staticmethod
+        def backward(ctx, gradient):
+            assert ctx.saved_tensors
+            return 2 * gradient
+
+    build = functools.partial(Net, lambda: Block(noise=Doubling.apply), auditing.non_reentrant)
+    on_ranks(lambda: passes_unnoticed(build, config(3), tmp_path), 1)
 
 
 def test_replays_leave_no_trace_in_the_scripts_own_state(tmp_path, warm_compiler):

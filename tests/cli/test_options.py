@@ -5,6 +5,7 @@ import torch
 
 from truezero.cli.launch import failures, hosts, machine, node, options, ssh
 from truezero.errors import UsageError
+from truezero.transport import world
 
 
 @pytest.fixture(autouse=True)
@@ -155,6 +156,18 @@ def test_one_rank_per_visible_gpu(four_gpus):
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "4,5,6,7"
     with pytest.raises(UsageError, match="shows only 4"):
         node._count_ranks(parse("--num_gpus 5 plain.py"), None)
+
+
+@pytest.mark.parametrize(("ranks", "backend"), [(4, "nccl"), (5, "gloo")])
+def test_ranks_that_share_a_gpu_use_gloo(four_gpus, monkeypatch, tmp_path, ranks, backend):
+    chosen = []
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: False)
+    monkeypatch.setattr(torch.distributed, "init_process_group", lambda backend, **options: chosen.append(backend))
+    monkeypatch.setattr(world, "current_device", lambda: torch.device("cpu"))
+    node._set_environment(parse(f"--nproc-per-node {ranks} plain.py"), ranks, tmp_path)
+    world.init_distributed("nccl")
+    assert chosen == [backend]
 
 
 @pytest.mark.parametrize("line", ["--include localhost:7,5", "--exclude localhost:4,6"])

@@ -120,3 +120,18 @@ def test_a_copy_of_a_compiled_model_computes_with_its_own_weights():
         close(twin(batch(0, 0)), plain(batch(0, 0)))
 
     on_ranks(run, env=GLOO)
+
+
+def test_torch_is_shown_the_device_whose_generator_it_must_restore(monkeypatch):
+    calls, original = [], torch.utils.checkpoint.checkpoint
+
+    def noting(function, *args, **kwargs):
+        calls.append([arg.device.type for arg in args])
+        return original(function, *args, **kwargs)
+
+    monkeypatch.setattr(torch.utils.checkpoint, "checkpoint", noting)
+    monkeypatch.setattr(truezero.checkpointing, "current_device", lambda: torch.device("meta"))
+    x = torch.ones(3, requires_grad=True)
+    y = truezero.checkpointing.checkpoint(lambda first: first * 3, first=x, preserve_rng_state=False)
+    assert calls == [["meta"]]
+    assert y.tolist() == [3, 3, 3]

@@ -1,6 +1,7 @@
 """Parity cases for a GPU. `test_parity.py` starts this file once for each rank: CUDA does not survive a fork."""
 
 import contextlib
+import faulthandler
 import functools
 import itertools
 import os
@@ -40,6 +41,8 @@ HOST = {"device": "cpu"}
 DISK = {"device": "nvme", "nvme_path": "offloaded"}
 # About a millisecond, which is long beside any kernel of these models.
 DELAY_CYCLES = 2_000_000
+# A case that hangs shows where, while the check still has time to say so.
+CASE_SECONDS = 90
 
 
 def case(function):
@@ -267,6 +270,46 @@ def cpu_checkpointing():
 
 
 @case
+def recomputed_dropout_without_positional_arguments():
+    x = torch.ones(1000, device=current_device(), requires_grad=True)
+    y = truezero.checkpointing.checkpoint(lambda: nn.functional.dropout(x))
+    y.sum().backward()
+    close(x.grad, y.detach())
+
+
+class Recurrent(Stack):
+    def __init__(self):
+        super().__init__()
+        self.recurrent = nn.LSTM(11, 11)
+
+    def forward(self, x):
+        self.recurrent.flatten_parameters()
+        return super().forward(self.recurrent(x)[0])
+
+
+@case
+def recurrent_layers():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        for stage in range(4):
+            parity(Recurrent, config(stage))
+
+
+class Rotating(Stack):
+    def __init__(self):
+        super().__init__()
+        self.phases = nn.ParameterList([torch.randn(3, dtype=torch.complex64)])
+
+    def forward(self, x):
+        return (super().forward(x) * self.phases[0]).abs()
+
+
+@case
+def complex_parameters():
+    for stage in range(4):
+        parity(Rotating, config(stage))
+
+
+@case
 def compiled():
     parity(Recomputing, config(3), prepare=lambda engine: engine.compile("inductor" if on_cuda() else "aot_eager"))
 
@@ -295,6 +338,7 @@ def main(backend, store, *names):
     # Fills every new buffer with NaN.
     torch.use_deterministic_algorithms(True, warn_only=True)
     for name in names:
+        faulthandler.dump_traceback_later(CASE_SECONDS, exit=True)
         CASES[name]()
         dist.barrier()
         Path(f"{name}.passed.{rank}").touch()

@@ -31,6 +31,7 @@ from support.training import (
 )
 from truezero.config import load_settings
 from truezero.errors import UsageError
+from truezero.sharding.hidden import raw_data
 from truezero.sharding.units import plan_units
 
 
@@ -279,3 +280,16 @@ def test_split_blocks_and_leaves_train(leaf):
 @everywhere
 def test_a_model_of_one_layer_with_fewer_elements_than_ranks(stage):
     parity(lambda: nn.Linear(1, 1, bias=False), config(stage), lambda m, rank, step: m(batch(rank, step, 1)).sum())
+
+
+@everywhere
+def test_weights_that_a_kernel_moves_with_no_new_version(stage):
+    """As cuDNN does in `flatten_parameters`."""
+
+    def forward(self, x):
+        for param in self.head.parameters():
+            if type(param) is nn.Parameter:
+                raw_data.__set__(param, raw_data.__get__(param).clone())
+        return Stack.forward(self, x)
+
+    parity(variant(forward), config(stage))

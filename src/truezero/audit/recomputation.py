@@ -140,7 +140,8 @@ class Watch:
     def _is_worth_comparing(self, tensor: Tensor) -> bool:
         if isinstance(torch_private.view_base(tensor), nn.Parameter):
             return False  # Weights have a check of their own.
-        is_seed = not tensor.is_floating_point() and tensor.numel() <= 2 and not tensor.is_cpu
+        # Attention kernels save a seed and an offset, some on the host, and leave them unset without dropout.
+        is_seed = not tensor.is_floating_point() and (not tensor.ndim or (tensor.numel() <= 2 and not tensor.is_cpu))
         return tensor.requires_grad or not (is_seed or tensor.shape in self._statistics)
 
     @torch_private.never_compiled

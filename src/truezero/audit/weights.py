@@ -147,11 +147,10 @@ class WeightCheck:
 
     def _read_master(self, slot: Slot) -> Master:
         with torch_private.unobserved():
-            kept = slot.local_weight()
-            exact, of_kept = kept.to(slot.flat.device, slot.flat.dtype), self._print(kept)
+            kept = _master_on_device(slot)
+            exact, of_kept = kept.to(slot.flat.dtype), self._print(kept)
             quantized = self._print(self._through_int8(slot, exact)) if slot.flat.quantized else None
-            same = exact.dtype == kept.dtype and exact.device == kept.device
-            return Master(kept.dtype, of_kept, of_kept if same else self._print(exact), quantized)
+            return Master(kept.dtype, of_kept, of_kept if exact is kept else self._print(exact), quantized)
 
     def _through_int8(self, slot: Slot, exact: Tensor) -> Tensor:
         if not exact.numel():
@@ -171,7 +170,7 @@ class WeightCheck:
         return restored.view(-1)[: exact.numel()].to(exact.dtype)
 
     def _check_at_rest(self, slot: Slot) -> None:
-        master, now = self._masters[slot][-1], slot.local_weight()
+        master, now = self._masters[slot][-1], _master_on_device(slot)
         if now.dtype == master.dtype and digest(now) != master.kept.digest:
             self._fail(
                 slot,
@@ -197,6 +196,11 @@ class WeightCheck:
         self._tally.findings.append(
             Finding("weights", problem, cause, advice, module_of(slot.name), slot.name, self._world.rank, size)
         )
+
+
+def _master_on_device(slot: Slot) -> Tensor:
+    """Digests differ between host and device, and `offload_states` can move a master within a step."""
+    return slot.local_weight().to(slot.flat.device)
 
 
 def _gap(use: Use, seen: Seen, masters: list[Master]) -> tuple[int, float] | None:

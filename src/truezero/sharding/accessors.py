@@ -73,8 +73,7 @@ def _set_data(param: nn.Parameter, values: Tensor) -> None:
         _overwrite(slot, values)
     elif _widens_in_forward(slot, values):
         lend(slot)
-        raw_data.__set__(param, values)
-        slot.flat.widened.add(slot)
+        raw_data.__set__(param, values)  # Until edits are next looked for.
     else:
         _change_kind(slot, values)
 

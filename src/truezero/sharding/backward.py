@@ -27,6 +27,11 @@ class LossScaling:
         return (self.by_backward or 1.0) * (self.by_scale or 1.0)
 
 
+def _on_one_thread() -> contextlib.AbstractContextManager[None]:
+    """Autograd would run the hooks of an accelerator's nodes and of the host's on two threads at once."""
+    return torch.autograd.set_multithreading_enabled(False)
+
+
 class _Tracker:
     def __init__(self) -> None:
         self.scaling = LossScaling()
@@ -55,7 +60,8 @@ class _Tracker:
             return
         self._watching, error = True, None
         try:
-            yield
+            with _on_one_thread():
+                yield
         except BaseException as raised:
             error = raised
             raise
@@ -80,8 +86,7 @@ class _Tracker:
         self._begin(scaling)
         self._at_end[at_end] = None
         try:
-            # Autograd would run the hooks of an accelerator's nodes and of the host's on two threads at once.
-            with torch.autograd.set_multithreading_enabled(False):
+            with _on_one_thread():
                 yield
         except BaseException as error:
             self._end(error)

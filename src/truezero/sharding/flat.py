@@ -95,8 +95,6 @@ class Flat:
         self.copy: Copy | None = None
         # The copy that the parameters point at. While there is none they are hidden.
         self.shown: Copy | None = None
-        # Slots that a forward pass has cast to a wider dtype. They point at that cast until edits are next looked for.
-        self.widened: set[Slot] = set()
         self.holds = 0
         # Holds by the script, through GatheredParameters.
         self.pins = 0
@@ -198,7 +196,6 @@ class Flat:
     def undo_rebinding(self, slot: Slot) -> None:
         """After widening, or `set_`, which cuDNN uses on recurrent layers, bring the parameter and its values back."""
         param = slot.param
-        self.widened.discard(slot)
         if self.shown and param is not None and param.data_ptr() != (view := self.shown.views[slot.index]).data_ptr():
             with torch_private.unobserved():
                 if not (self.region and torch.equal(view, param)):  # There any write counts as an edit.

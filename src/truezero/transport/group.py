@@ -100,6 +100,8 @@ class Group:
         return self._waiting(works, (outgoing, incoming))
 
     def reduce_scatter(self, own: Tensor, whole: Tensor) -> Wait:
+        if own.is_complex():  # torch converts these for its other collectives only.
+            own, whole = torch.view_as_real(own), torch.view_as_real(whole)
         return self._start(whole.nbytes - own.nbytes, reduce_scatter_single, own, whole)
 
     def all_reduce(self, tensor: Tensor) -> Wait:

@@ -18,6 +18,8 @@ from truezero.transport.channel import Channel
 from truezero.transport.group import Group
 from truezero.transport.watch import Watch
 
+# Set by the launcher when it starts more ranks than there are devices.
+SHARED_DEVICES_VARIABLE = "TRUEZERO_SHARED_DEVICES"
 # Where Open MPI and Slurm keep RANK, WORLD_SIZE and LOCAL_RANK.
 _FOREIGN_LAUNCHERS = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
@@ -58,6 +60,8 @@ def init_distributed(
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)
     backend = dist_backend or dist.get_default_backend_for_device(device)
+    if os.environ.get(SHARED_DEVICES_VARIABLE):
+        backend = "gloo"  # NCCL refuses two ranks on one card.
     if init_method is None and world_size <= 1 and int(os.environ.get("WORLD_SIZE", "1")) == 1:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
         return

@@ -61,9 +61,10 @@ class Init(contextlib.ContextDecorator):
         source = config_dict_or_path if config_dict_or_path is not None else config
         self._settings = load_settings(source) if enabled and source is not None else Settings()
         self._dtype = dtype or (None if source is None else self._settings.dtype)
-        self._offload = self._settings.zero.offload_param
+        # `initialize` regroups the shards, and torch never gives pinned memory back.
+        self._offload = self._settings.zero.offload_param.model_copy(update={"pin_memory": False})
         if remote_device == "cpu" and self._offload.device == "none":
-            self._offload = self._offload.model_copy(update={"device": "cpu", "pin_memory": pin_memory})
+            self._offload = self._offload.model_copy(update={"device": "cpu"})
         self._enabled = enabled
         self._entered: list[_Builder | None] = []
         if module is not None and enabled:

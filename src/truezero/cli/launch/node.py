@@ -18,10 +18,12 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.rendezvous import RendezvousError
 from torch.distributed.elastic.utils import macros
 
+from truezero import log
 from truezero.cli.launch import failures, hosts, machine, worker
 from truezero.compat import alias
 from truezero.cores import usable_cores
 from truezero.errors import RankError, UsageError
+from truezero.transport.world import SHARED_DEVICES_VARIABLE
 
 
 def _count_ranks(args: argparse.Namespace, devices: list[str] | None) -> int:
@@ -65,6 +67,9 @@ def _set_environment(args: argparse.Namespace, ranks: int, errors: Path) -> None
     alias.add_to_environment(os.environ)
     if args.audit:
         os.environ["TRUEZERO_AUDIT"] = "1"
+    if 0 < (visible := len(machine.visible_devices())) < ranks:
+        os.environ[SHARED_DEVICES_VARIABLE] = "1"
+        log.warn(f"More ranks ({ranks}) than devices ({visible}): the ranks share them, and communicate over gloo.")
     cores = None
     threads = max(1, min(usable_cores(), torch.get_num_threads()) // ranks)
     if args.bind_cores_to_rank or args.bind_core_list:
