@@ -15,6 +15,7 @@ from truezero.data import DistributedLoader
 from truezero.errors import UsageError
 from truezero.getters import SettingsGetters
 from truezero.offload_states import StateOffloading
+from truezero.optim.build import advance_schedule
 from truezero.optim.sharded import ShardedOptimizer
 from truezero.progress import Progress
 from truezero.sharding import hooks
@@ -108,7 +109,7 @@ class DeepSpeedEngine(SettingsGetters, StateOffloading, CheckpointMethods, nn.Mo
                 self._optimizer.step()
             self._step_applied = not self._optimizer.overflow
             if self._step_applied and self.lr_scheduler is not None:
-                self.lr_scheduler.step(**(lr_kwargs or {}))
+                advance_schedule(self.lr_scheduler, lr_kwargs or {})
             self.global_samples += self.train_batch_size()
             self._progress.after_step(self._optimizer, self.global_samples, learning_rate)
         self._window.micro_steps += 1

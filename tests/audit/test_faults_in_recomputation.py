@@ -87,3 +87,31 @@ def test_lowest_bit_of_a_recomputed_activation(tmp_path):
         assert where(failure(engine, tmp_path)) == ("recomputation", 1, 1, "blocks.1")
 
     on_ranks(run)
+
+
+def test_a_lambda_that_recomputes_the_last_block_of_a_loop(tmp_path):
+    class LateBinding(Net):
+        def forward(self, x):
+            for block in self.blocks:
+                x = auditing.non_reentrant(lambda x: block(x), x).tanh()  # noqa: B023
+            return x
+
+    def run():
+        engine = engine_for(tmp_path, config(2), lambda: LateBinding(lambda: torch.nn.Linear(11, 11)))
+        assert failure(engine, tmp_path)["check"] == "recomputation"
+
+    on_ranks(run, 1)
+
+
+def test_a_mask_of_the_shape_of_a_norms_statistics(tmp_path):
+    class Masked(torch.nn.BatchNorm1d):
+        def forward(self, x):
+            return super().forward(x) * noise(torch.ones(11))
+
+    noise = OwnGenerator()
+
+    def run():
+        engine = engine_for(tmp_path, config(2), lambda: Net(lambda: Masked(11), auditing.non_reentrant))
+        assert failure(engine, tmp_path)["check"] == "recomputation"
+
+    on_ranks(run, 1)

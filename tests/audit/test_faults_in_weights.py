@@ -1,5 +1,6 @@
 """Faults in the weights, planted for real. The audit must stop all ranks in the same step, and say where."""
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -124,5 +125,16 @@ def test_learning_rates_differ_between_ranks(tmp_path):
         engine = engine_for(tmp_path, config(2))
         engine.optimizer.param_groups[0]["lr"] /= 1 + dist.get_rank()
         assert "lr of group 0 is 0.025 here and 0.05 on rank 0" in failure(engine, tmp_path)["problem"]
+
+    on_ranks(run)
+
+
+@pytest.mark.parametrize(("key", "value"), [("lr", 0), ("lr", torch.tensor(0.5)), ("maximize", True)])
+def test_settings_that_are_no_floats_differ_between_ranks(tmp_path, key, value):
+    def run():
+        engine = engine_for(tmp_path, config(2))
+        if dist.get_rank():
+            engine.optimizer.param_groups[0][key] = value
+        assert f"{key} of group 0" in failure(engine, tmp_path)["problem"]
 
     on_ranks(run)

@@ -247,3 +247,28 @@ def test_an_adapter_that_starts_at_zero_and_a_warm_up(tmp_path):
         passes_unnoticed(build, config(3), tmp_path / "warm", optimizer=warming_up, prepare=prepare)
 
     on_ranks(run, env=GLOO)
+
+
+class Tallying(nn.Module):
+    """Keeps statistics by hand, and also returns some that are only logged."""
+
+    def __init__(self):
+        super().__init__()
+        self.mean, self.variance = nn.Buffer(torch.zeros(11)), nn.Buffer(torch.ones(11))
+
+    def forward(self, x):
+        return nn.functional.batch_norm(x, self.mean, self.variance, training=True), self.mean.clone()
+
+
+class Logging(nn.Linear):
+    def __init__(self):
+        super().__init__(11, 11, bias=False)
+        self.norm = Tallying()
+
+    def forward(self, x):
+        return self.norm(super().forward(x))[0]
+
+
+@pytest.mark.parametrize("checkpoint", [auditing.reentrant, auditing.non_reentrant])
+def test_statistics_that_change_with_each_call(tmp_path, checkpoint):
+    on_ranks(lambda: passes_unnoticed(lambda: Net(Logging, checkpoint), config(3), tmp_path), 1)

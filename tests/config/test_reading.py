@@ -82,3 +82,8 @@ def test_missing_file_folder_and_wrong_type(tmp_path):
     for source, message in [("ds_config.json", "No such file"), (tmp_path, "Is a directory"), (None, "not NoneType")]:
         with pytest.raises(ConfigError, match=message):
             read_config(source)
+
+
+def test_a_windows_path_with_single_backslashes(read):
+    with pytest.raises(ConfigError, match="backslash must be doubled"):
+        read(r'{"path": "C:\\data\logs"}')

@@ -74,7 +74,8 @@ def test_values_as_people_write_them(tmp_path):
 def test_auto_is_the_default_everywhere():
     for prefix, key in all_keys():
         if not prefix.startswith(("optimizer", "scheduler")):
-            assert load_settings(nested(prefix + key.names[0], "auto")) == Settings(), key
+            default = load_settings({"audit": {}}) if prefix == "audit." else Settings()
+            assert load_settings(nested(prefix + key.names[0], "auto")) == default, key
     schedule = {"type": "WarmupDecayLR", "params": {"total_num_steps": "auto", "warmup_min_lr": 0}}
     assert load_settings({"scheduler": schedule}).scheduler.params == {"warmup_min_lr": 0}
 
@@ -196,3 +197,24 @@ def test_environment(monkeypatch):
     monkeypatch.setenv("TRUEZERO_RANK_TIMEOUT", "soon")
     with pytest.raises(ConfigError, match="TRUEZERO_RANK_TIMEOUT is 'soon'"):
         load_settings({})
+
+
+def test_quoted_arguments_of_torchs_own_classes():
+    settings = load_settings(
+        {
+            "optimizer": {"type": "NAdam", "params": {"lr": "1e-3", "maximize": "false"}},
+            "scheduler": {"type": "MultiStepLR", "params": {"milestones": ["1", "20"], "mode": "min"}},
+        }
+    )
+    assert settings.optimizer.params == {"lr": 0.001, "maximize": False}
+    assert settings.scheduler.params == {"milestones": [1, 20], "mode": "min"}
+
+
+def test_an_argument_beside_params_is_refused():
+    with pytest.raises(ConfigError, match=r"belongs inside optimizer\.params"):
+        load_settings({"optimizer": {"type": "AdamW", "lr": 1e-5}})
+
+
+@pytest.mark.parametrize(("block", "enabled"), [({}, True), ({"every": 5}, True), ({"enabled": False}, False)])
+def test_an_audit_block_switches_the_audit_on(block, enabled):
+    assert load_settings({"audit": block}).audit.enabled == enabled

@@ -383,3 +383,32 @@ def test_the_model_outlives_its_engine(stage):
     for each in (model, plain):
         fit(each, 0, 5).backward()
     close([param.grad for param in model.parameters()], [param.grad for param in plain.parameters()])
+
+
+def assign_gradient(model):
+    model.head.bias.grad = torch.ones(3)
+
+
+@pytest.mark.parametrize("drop", [nn.Module.zero_grad, assign_gradient])
+@everywhere
+def test_a_kept_gradient_does_not_follow_later_ones(stage, drop):
+    engine = start(seeded(Stack), config(stage))
+    param = engine.module.head.bias
+    engine.backward(fit(engine, dist.get_rank(), 0))
+    kept = param.grad
+    drop(engine.module)
+    engine.backward(fit(engine, dist.get_rank(), 1))
+    for use in (kept.sum, kept.detach().sum, lambda: setattr(param, "grad", kept)):
+        with pytest.raises(UsageError, match=r"head\.bias is gone"):
+            use()
+
+
+@everywhere
+def test_gradients_changed_in_place_to_other_values_on_each_rank(stage):
+    engine = start(seeded(Stack), config(stage))
+    engine.backward(fit(engine, dist.get_rank(), 0))
+    engine.module.head.bias.grad += dist.get_rank()
+    with pytest.raises(UsageError, match="other values on each rank"):
+        engine.step()
+    engine.zero_grad()
+    train(engine, [0])

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -293,3 +294,44 @@ def test_weights_that_a_kernel_moves_with_no_new_version(stage):
         return Stack.forward(self, x)
 
     parity(variant(forward), config(stage))
+
+
+def put_on_a_queue(model):
+    ForkingPickler.dumps(model.state_dict())
+
+
+@pytest.mark.parametrize("share", [nn.Module.share_memory, put_on_a_queue])
+@everywhere
+def test_weights_that_were_sent_to_another_process_go_on_training(stage, share):
+    def loss_of(model, rank, step):
+        if step == 1:
+            share(model)
+        return fit(model, rank, step)
+
+    parity(Stack, config(stage), loss_of)
+
+
+ALIASES = {
+    "parameter": lambda model: setattr(model.blocks[0][2].weight, "data", model.blocks[0][0].weight.data.t()),
+    "buffer": lambda model: model.register_buffer("row", model.head.weight.data[1]),
+    "view": lambda model: setattr(model, "transposed", model.head.weight.t()),
+}
+
+
+@pytest.mark.parametrize("alias", ALIASES)
+@on_gloo
+def test_tensors_that_share_a_weights_memory_are_refused(alias):
+    model = seeded(Stack)
+    ALIASES[alias](model)
+    with pytest.raises(UsageError, match=r"weight.* share memory"):
+        start(model, config(1))
+
+
+@on_gloo
+def test_interleaved_parts_of_one_tensor_share_nothing():
+    def build():
+        model = Stack()
+        model.blocks[0][2].bias.data, model.blocks[1][2].bias.data = torch.randn(11, 2).unbind(1)
+        return model
+
+    parity(build, config(1))

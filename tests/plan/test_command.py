@@ -69,3 +69,12 @@ def test_bad_input_is_named(folder, tmp_path):
     with pytest.raises(ConfigError, match="train_batch_size is 12"):
         plan(folder, "--ranks", 8, "--config", tmp_path / "batch.json")
     assert plan(folder, "--ranks", 0).exit_code == 2
+
+
+def test_a_config_that_names_a_gpus_kernel_or_cannot_be_built(tmp_path):
+    shape = {"model_type": "llama", "hidden_size": 64, "num_hidden_layers": 1, "vocab_size": 50}
+    (tmp_path / "config.json").write_text(json.dumps(shape | {"attn_implementation": "flash_attention_2"}))
+    assert plan(tmp_path, "--ranks", 2).exit_code == 0
+    (tmp_path / "config.json").write_text(json.dumps(shape | {"pad_token_id": 99}))
+    with pytest.raises(UsageError, match="Cannot build a model"):
+        plan(tmp_path, "--ranks", 2)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 from support.ranks import run_ranks
@@ -49,6 +50,15 @@ def job(stage, *, tokens=4, recomputes=False, frozen=0, bf16=False, accumulation
     return build, config, loss_of
 
 
+def with_large_vocabulary(stage, optimizer, **zero):
+    shape = {"num_hidden_layers": 4, "hidden_size": 128, "intermediate_size": 344, "num_attention_heads": 4}
+    return (
+        lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(**shape, vocab_size=8000, use_cache=False)),
+        {"bf16": {"enabled": True}, "optimizer": {"type": optimizer}, "zero_optimization": {"stage": stage, **zero}},
+        lambda model: simulation["language_loss"](model, 16),
+    )
+
+
 NVME = {"device": "nvme", "nvme_path": "offloaded"}
 JOBS = {
     "stage 0": (4, job(0)),
@@ -62,6 +72,10 @@ JOBS = {
     "stage 3, hpZ": (8, job(3, bf16=True, zero_hpz_partition_size=2)),
     "stage 3, MiCS": (8, job(3, mics_shard_size=4)),
     "half the optimizer offloaded": (4, job(3, bf16=True, offload_optimizer=NVME | {"ratio": 0.5})),
+    "large vocabulary, Lion": (2, with_large_vocabulary(2, "Lion")),
+    "large vocabulary, Lamb": (8, with_large_vocabulary(3, "Lamb", stage3_max_reuse_distance=0)),
+    "large vocabulary, Muon": (8, with_large_vocabulary(2, "Muon")),
+    "large vocabulary, qgZ": (8, with_large_vocabulary(3, "AdamW", zero_quantized_gradients=True)),
 }
 QUICK = ("stage 2, SGD", "stage 3, many tokens", "stage 3, all kept", "half the optimizer offloaded")
 

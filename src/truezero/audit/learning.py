@@ -39,7 +39,7 @@ class LearningCheck:
         for slot in self._trainable():
             largest = float(slot.local_weight().abs().max()) if slot.piece.numel else 0.0
             self._before[slot] = weights.last_digest(slot), largest
-        numbers = [{key: repr(value) for key, value in group.items() if _is_setting(value)} for group in groups]
+        numbers = [{key: text for key, value in group.items() if (text := _as_setting(key, value))} for group in groups]
         mine = tuple(self._batches) or None, gradients.digest(), numbers
         reports = self._world.exchange("auditing the batches", mine)
         self._check_settings(numbers, reports[0][2])
@@ -136,8 +136,13 @@ def _in_any_layer(slot: Slot) -> str:
     return re.sub(r"\.\d+\.", ".", slot.name, count=1)
 
 
-def _is_setting(value: object) -> bool:
-    return all(map(_is_setting, value)) if isinstance(value, tuple) else isinstance(value, float)
+def _as_setting(key: str, value: Any) -> str | None:
+    """Most integers in a group are counters, which may differ between ranks."""
+    if isinstance(value, tuple | list) and key != "params":
+        return repr(tuple(value)) if all(isinstance(item, float) for item in value) else None
+    if key in ("lr", "weight_decay", "momentum") and isinstance(value, int | torch.Tensor):
+        return repr(float(value))
+    return repr(value) if isinstance(value, float | bool) else None
 
 
 def _why_no_gradient(slot: Slot, ran: set[str]) -> tuple[str, str]:

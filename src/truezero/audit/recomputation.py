@@ -27,8 +27,8 @@ from truezero.audit.findings import Finding, Tally
 from truezero.audit.sketch import Sketch, is_plain, rounding_bound, tensors_in
 from truezero.transport.world import get_world
 
-# These kernels save workspaces that they fill only in part.
-_WITH_WORKSPACE = re.compile("Rnn|Lstm|Ctc|EmbeddingBag|Attention|Rrelu|Cudnn|Miopen")
+# These kernels save workspaces that they fill only in part, or running statistics.
+_WITH_WORKSPACE = re.compile("BatchNorm|Rnn|Lstm|Ctc|EmbeddingBag|Attention|Rrelu|Cudnn|Miopen")
 _NAMES_A_CHECKPOINT = re.compile("checkpoint|ckpt|recomput|remat", re.IGNORECASE)
 _KEY = "truezero.audit"
 
@@ -74,6 +74,7 @@ class Watch:
         self._unpacking: list[Span] = []
         self._recomputed: dict[Span, None] = {}
         # A norm's running statistics are saved for backward, change with every call, and do not enter the gradient.
+        # In compiled code only their shape tells them apart.
         self._statistics: set[torch.Size] = set()
         self._met_compiled_code = False
         # The bound of the narrowest dtype seen in use. An fp32 tensor may have been computed from such.
@@ -132,17 +133,16 @@ class Watch:
     @torch_private.never_compiled
     def _pack(self, span: Span, pack: Callable[[Tensor], Any], tensor: Tensor) -> Any:
         note = None
-        if self._tallies and is_plain(tensor) and self._is_worth_comparing(tensor):
+        if self._tallies and is_plain(tensor) and not _is_seed(tensor):
             span.draws_after = replay.draws()
-            note = Sketch(tensor), tensor.requires_grad, next(self._order), _running_module()
+            # Weights have a check of their own. A corner is enough to show that another module was recomputed.
+            part = (slice(8),) * tensor.ndim if isinstance(torch_private.view_base(tensor), nn.Parameter) else ()
+            note = Sketch(_part_of(tensor, part)), part, tensor.requires_grad, next(self._order), _running_module()
         return note, pack(tensor)
 
-    def _is_worth_comparing(self, tensor: Tensor) -> bool:
-        if isinstance(torch_private.view_base(tensor), nn.Parameter):
-            return False  # Weights have a check of their own.
-        # Attention kernels save a seed and an offset, some on the host, and leave them unset without dropout.
-        is_seed = not tensor.is_floating_point() and (not tensor.ndim or (tensor.numel() <= 2 and not tensor.is_cpu))
-        return tensor.requires_grad or not (is_seed or tensor.shape in self._statistics)
+    def _is_workspace(self, tensor: Tensor, node: Any) -> bool:
+        name = "" if node is None else node.name()
+        return bool(_WITH_WORKSPACE.search(name)) or (name.startswith("Compiled") and tensor.shape in self._statistics)
 
     @torch_private.never_compiled
     def _unpack(self, span: Span, unpack: Callable[[Any], Tensor], packed: Any) -> Tensor:
@@ -154,10 +154,10 @@ class Watch:
         finally:
             self._unpacking.pop()
         if note and span.recomputed and self._tallies and is_plain(tensor):
-            sketch, differentiable, order, module = note
+            sketch, part, differentiable, order, module = note
             self._recomputed[span] = None
-            is_workspace = not differentiable and node is not None and _WITH_WORKSPACE.search(node.name())
-            size = None if is_workspace else sketch.difference(tensor)
+            is_workspace = not differentiable and self._is_workspace(tensor, node)
+            size = None if is_workspace else sketch.difference(_part_of(tensor, part))
             if size is not None and (self._repeats_exactly(tensor) or size > self._bound(tensor)):
                 span.differences.append(Difference(order, module, size, span.drew))
         return tensor
@@ -260,6 +260,8 @@ class Watch:
                 # Where the draws are known to be others, no difference is put down to rounding.
                 redrew = draws[0] != draws[1] and draws != (before, replay.draws())
                 pairs = [pair for pair in zip(earlier_outputs, outputs, strict=False) if pair[0].fits(pair[1])]
+                # What is only logged may differ. If it does enter the graph, the function's own outputs show that.
+                pairs = [pair for pair in pairs if pair[1].requires_grad] or pairs
                 sizes = [(sketch.difference(got) or 0.0, 0.0 if redrew else self._bound(got)) for sketch, got in pairs]
                 size = max((size for size, bound in sizes if size > bound), default=0.0)
                 found.append(Difference(order, probe.name, size, draws[0] != draws[1]))
@@ -267,6 +269,17 @@ class Watch:
             self._recomputed[span] = None
             if all(each.size for each in found):
                 span.differences.append(min(found))
+
+
+def _is_seed(tensor: Tensor) -> bool:
+    """Attention kernels save a seed and an offset, some on the host, and leave them unset without dropout."""
+    is_small = not tensor.ndim or (tensor.numel() <= 2 and not tensor.is_cpu)
+    return is_small and not (tensor.is_floating_point() or tensor.is_complex())
+
+
+def _part_of(tensor: Tensor, part: tuple[slice, ...]) -> Tensor:
+    with torch_private.unobserved():
+        return tensor[part] if part else tensor
 
 
 def _running_module() -> str:

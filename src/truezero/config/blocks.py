@@ -124,7 +124,7 @@ class Wandb(Block):
 
 
 class Audit(Block):
-    enabled: bool = works(False, "Check that the run computes what it should. `TRUEZERO_AUDIT=1` does the same.")
+    enabled: bool = works(False, "Check that the run is right. The block itself, or `TRUEZERO_AUDIT=1`, sets it.")
     first_steps: Count = works(2, "How many steps to audit at the start. The step after a load or edit is too.")
     every: Positive | None = works(None, "Also audit every Nth step.")
     output: PathText | None = works(None, "Where to write the results as JSON, if not `truezero-audit.json`.")

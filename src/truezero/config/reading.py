@@ -70,9 +70,8 @@ def _parse(data: bytes, origin: str) -> dict[str, Any]:
         config = decoder.decode(text)
     except hjson.HjsonDecodeError as error:
         at_end = error.pos >= len(text.rstrip())
-        decoder.refuse(
-            error.pos, "the text ends early; a closing bracket or a value is missing" if at_end else error.msg
-        )
+        problem = "a backslash must be doubled, as in a Windows path" if "escape" in error.msg else error.msg
+        decoder.refuse(error.pos, "the text ends early; a closing bracket or a value is missing" if at_end else problem)
     except IndexError:  # How hjson meets the end of the text inside a comment.
         decoder.refuse(len(text), "the text ends inside a comment or a string")
     if not isinstance(config, dict):

@@ -3,6 +3,7 @@
 Only the params that the config gives are passed on. Their defaults belong to the classes in `truezero.optim`.
 """
 
+import contextlib
 import difflib
 from collections.abc import Mapping
 from dataclasses import replace
@@ -151,6 +152,18 @@ class _OneCycleParams(_ScheduleParams):
     needed_keys = ("cycle_min_lr", "cycle_max_lr")
 
 
+def _unquoted(value: Any) -> Any:
+    """torch's classes would take "false" for true, and "10" for no milestone."""
+    if isinstance(value, list):
+        return [_unquoted(item) for item in value]
+    if isinstance(value, str):
+        if value.lower() in ("true", "false"):
+            return value.lower() == "true"
+        with contextlib.suppress(ValueError):
+            return int(value) if value.lstrip("-").isdigit() else float(value)
+    return value
+
+
 class Recipe(Block):
     """The name of a class and the arguments to build it with."""
 
@@ -196,7 +209,8 @@ class Recipe(Block):
         if isinstance(params, Block):
             return params.model_dump(exclude_unset=True)
         if isinstance(params, Mapping):
-            return {name: value for name, value in params.items() if not (isinstance(value, str) and value == "auto")}
+            given = {name: value for name, value in params.items() if not (isinstance(value, str) and value == "auto")}
+            return {name: _unquoted(value) for name, value in given.items()}
         return params
 
 

@@ -61,6 +61,8 @@ def review(config: Mapping[str, Any]) -> tuple[Settings | None, list[Finding]]:
         config["zero_optimization"] = {"stage": int(config["zero_optimization"])}
     if config.get("gradient_clipping", _ABSENT) is None:  # What Trainer writes for max_grad_norm=None.
         config["gradient_clipping"] = 0
+    if isinstance(audit := config.get("audit"), Mapping) and _is_default(audit.get("enabled")):
+        config["audit"] = {**audit, "enabled": True}
     findings: dict[str, Finding] = {}
     settings = _review_block(Settings, config, "", findings)
     refused = any(finding.verdict is Verdict.REFUSED for finding in findings.values())
@@ -145,6 +147,8 @@ def _judge_unknown(name: str, siblings: Mapping[str, Key], prefix: str) -> tuple
         return Verdict.REFUSED, f"Misplaced. Put {leaf} {f'inside the {block} block' if block else 'at the top level'}."
     if close := difflib.get_close_matches(plain[:100], siblings, n=1, cutoff=_NEAR_MISS):
         return Verdict.REFUSED, f"Unknown key. Did you mean {close[0]}?"
+    if "params" in siblings and "type" in siblings:
+        return Verdict.REFUSED, f"Unknown key. An argument belongs inside {prefix}params."
     if prefix.endswith("params."):  # Dropping an argument would train with other numbers than were asked for.
         names = ", ".join(name for name, key in siblings.items() if key.field)
         return Verdict.REFUSED, f"Unknown argument. This type takes {names}."

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from truezero import log
 from truezero.config.recipes import OptimizerRecipe, ScheduleRecipe
 from truezero.errors import ConfigError, UsageError
 from truezero.optim import schedules
@@ -15,7 +16,7 @@ from truezero.optim.lamb import Lamb
 from truezero.optim.lion import Lion
 from truezero.optim.muon import Muon
 
-__all__ = ["build_optimizer", "build_schedule"]
+__all__ = ["advance_schedule", "build_optimizer", "build_schedule"]
 
 _Group = dict[str, Any]
 
@@ -45,6 +46,13 @@ def build_optimizer(
 def build_schedule(recipe: ScheduleRecipe, optimizer: Optimizer) -> Any:
     module = schedules if recipe.type in schedules.VALID_LR_SCHEDULES else torch.optim.lr_scheduler
     return _construct(getattr(module, recipe.type), optimizer, recipe.params, f"scheduler {recipe.type}")
+
+
+def advance_schedule(schedule: Any, arguments: Mapping[str, Any]) -> None:
+    if arguments or not isinstance(schedule, torch.optim.lr_scheduler.ReduceLROnPlateau):
+        schedule.step(**arguments)
+    else:
+        log.warn_once('ReduceLROnPlateau needs a metric. Step it yourself, or pass step(lr_kwargs={"metrics": ...}).')
 
 
 def _construct(kind: Callable[..., Any], target: Any, arguments: Mapping[str, Any], what: str) -> Any:

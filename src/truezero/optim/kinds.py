@@ -21,11 +21,26 @@ ELEMENT_WISE: tuple[type[Optimizer], ...] = (
 TENSOR_WISE: tuple[type[Optimizer], ...] = (Lamb, Muon, torch.optim.Adafactor, torch.optim.Muon)
 # State of those optimizers that is one number for the whole parameter, which matters where that is a scalar too.
 COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
+# The state of the element-wise ones that has a value for each element. Scripts keep things of their own beside it.
+MOMENTS = frozenset(
+    {
+        *("acc_delta", "ax", "exp_avg", "exp_avg_sq", "exp_inf", "grad_avg", "max_exp_avg_sq", "momentum_buffer"),
+        *("prev", "square_avg", "step_size", "sum"),
+    }
+)
+
+
+def is_patched(optimizer: Optimizer) -> bool:
+    """Whether `step` was replaced on the instance, other than by the wrapper with which torch's schedules count."""
+    step = vars(optimizer).get("step")
+    inner = getattr(step, "__func__", None) or getattr(step, "__wrapped__", None)
+    return step is not None and inner is not type(optimizer).step
 
 
 def steps_like(optimizer: Optimizer, kinds: Iterable[type[Optimizer]]) -> bool:
     """A subclass counts as long as it does not override `step`."""
-    return any(inspect.unwrap(type(optimizer).step) is inspect.unwrap(kind.step) for kind in kinds)
+    step = inspect.unwrap(type(optimizer).step)
+    return not is_patched(optimizer) and any(step is inspect.unwrap(kind.step) for kind in kinds)
 
 
 def state_copies(optimizer: Optimizer, group: Mapping[str, Any]) -> int:

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truezero.optim.kinds import steps_like
+from truezero import log
+from truezero.optim.kinds import MOMENTS, is_patched, steps_like
 from truezero.optim.updates import Members, Updater, gradient_of, written_back
-from truezero.sharding.places import fetch, is_bulky, prefetch
+from truezero.sharding.places import copy_to, fetch, is_bulky, prefetch
 from truezero.sharding.registry import Slot
 from truezero.sharding.store import by_flat, rewrite
 
@@ -22,7 +23,28 @@ class PieceUpdater(Updater):
     def share_of(self, slot: Slot) -> slice | None:
         return slot.piece.in_tensor if slot.piece.numel else None
 
+    def fit_state(self, members: Members) -> str | None:
+        """The fused kernels check no sizes."""
+        for slot in members:
+            state, gradient = self.state_of(slot), gradient_of(slot)
+            wanted = (slot.piece.numel,), gradient.dtype
+            for name in MOMENTS & state.keys():
+                if not slot.piece.numel:
+                    del state[name]
+                elif (value := state[name]) is not None and (value.shape, value.dtype) != wanted:
+                    if value.shape.numel() not in (slot.shape.numel(), slot.piece.numel):
+                        return f"{name} of {slot.name}"
+                    values = fetch(value).detach().reshape(-1)
+                    piece = values if len(values) == slot.piece.numel else values[slot.piece.in_tensor]
+                    state[name] = copy_to(gradient.place, piece, gradient.dtype)
+        return None
+
     def update(self, members: Members, divisor: float) -> None:
+        if is_patched(self.optimizer):
+            log.warn_once(
+                "The optimizer's step was replaced after initialize(), and sees only this rank's pieces of a few "
+                "parameters in each call. If it needs whole tensors, replace it before initialize()."
+            )
         upcoming = list(by_flat(members).values())[:0:-1]
         for slots, master in rewrite(members):
             self._prefetch(upcoming.pop() if upcoming else [])

@@ -12,10 +12,11 @@ from torch.optim import Optimizer
 
 from truezero import torch_private
 from truezero.errors import UsageError
+from truezero.optim import checks
 from truezero.optim.kinds import ELEMENT_WISE, steps_like
 from truezero.optim.pieces import PieceUpdater
 from truezero.optim.scaler import LossScaler
-from truezero.optim.updates import Updater
+from truezero.optim.updates import SHARD_MARK, Members, Updater
 from truezero.optim.whole import WholeUpdater
 from truezero.sharding.model import ShardedModel
 from truezero.sharding.places import Filed
@@ -46,10 +47,12 @@ class ShardedOptimizer(Optimizer):
         self._updater: Updater | None = None
         if optimizer is not None:
             self._updater = (PieceUpdater if steps_like(optimizer, ELEMENT_WISE) else WholeUpdater)(optimizer)
-            self.updater.adopt_state(self.members())
-            model.placement.reserve(self.updater.room_for_state(self.members()))
-            guard = optimizer.register_step_pre_hook(_refuse_direct_step)
-            model.on_close(guard.remove)
+            members = self.members()
+            checks.same_members(members, model.world.exchange("sharding the optimizer", checks.digest(members)))
+            self.updater.adopt_state(members)
+            model.placement.reserve(self.updater.room_for_state(members))
+            model.on_close(optimizer.register_step_pre_hook(_refuse_direct_step).remove)
+            model.on_close(optimizer.register_load_state_dict_pre_hook(_refuse_direct_load).remove)
             _living.add(self)
 
     @property
@@ -94,7 +97,10 @@ class ShardedOptimizer(Optimizer):
         return self.updater.optimizer.register_step_post_hook(hook)
 
     def members(self) -> dict[Slot, int]:
-        """The slots of the optimizer's parameters, each with the index of its group. Groups may change at any time."""
+        """The slots of the optimizer's parameters, each with the index of its group. Groups may change at any time.
+
+        They come in the model's order, since collectives follow it and ranks may list their parameters differently.
+        """
         members = {}
         for position, group in enumerate(self.param_groups):
             for param in group["params"]:
@@ -107,14 +113,15 @@ class ShardedOptimizer(Optimizer):
                         f"The optimizer has a parameter of shape {list(param.shape)} that is not in the model, so it "
                         "would drift apart between ranks. Make it an attribute of the model before initialize()."
                     )
-        return members
+        return {slot: members[slot] for slot in sorted(members, key=lambda slot: slot.order)}
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.model.gradients.discard(set_to_none=set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         """Clip, update and clear the gradients. All ranks call this."""
-        loss, optimizer = closure() if closure else None, self.updater.optimizer
+        with torch.enable_grad():
+            loss, optimizer = closure() if closure else None, self.updater.optimizer
         _stepping.add(optimizer)
         try:
             with torch_private.step_hooks_run_once(optimizer):
@@ -124,16 +131,20 @@ class ShardedOptimizer(Optimizer):
         return loss
 
     def _step(self) -> None:
-        model, gradients = self.model, self.model.gradients
-        self._check_edits_agree(model.synchronize("taking an optimizer step", gradients.edits(), gradients=True))
+        self.model.check_open()
+        model, members = self.model, self.members()
+        mine = checks.digest(members), model.gradients.edits(), self.updater.fit_state(members)
+        digests, edits, misfits = zip(*model.synchronize("taking an optimizer step", mine, gradients=True), strict=True)
+        checks.same_members(members, digests)
+        checks.same_edits(edits)
+        checks.no_misfit(misfits)
         model.placement.check_room()
         with self.around_update(self) if self.around_update else contextlib.nullcontext():
-            self._update()
+            self._update(members)
 
-    def _update(self) -> None:
+    def _update(self, members: Members) -> None:
         model, gradients = self.model, self.model.gradients
         with torch_private.unobserved():
-            members = self.members()
             used = gradients.keep_only(members)
             squares, culprit = self._measure(used)
             divisor = model.world.size * self.loss_scale
@@ -162,13 +173,6 @@ class ShardedOptimizer(Optimizer):
         one_replica = reports[: self.model.placement.shards.size]
         return sum(squares for squares, _ in one_replica), next((name for _, name in reports if name), "the model")
 
-    def _check_edits_agree(self, edits: list[dict[str, int]]) -> None:
-        if names := [name for mine in edits for name in mine if any(e.get(name) != mine[name] for e in edits)]:
-            raise UsageError(
-                f"The gradients in {names[0]} were cleared or changed on some ranks only, after they had been summed. "
-                "Call zero_grad() on all ranks or on none, and clip with gradient_clipping in the config."
-            )
-
     def state_dict(self) -> dict[str, Any]:
         """This rank's shard. To resume on other ranks or settings, use the engine's `save_checkpoint`."""
         packed = self.optimizer.state_dict() if self.optimizer is not None else {"state": {}, "param_groups": []}
@@ -183,7 +187,7 @@ class ShardedOptimizer(Optimizer):
             )
         members = self.members()
         for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
-            group.update({key: value for key, value in saved.items() if key != "params"})
+            group.update({key: value for key, value in saved.items() if key not in ("params", SHARD_MARK)})
             for param, key in zip(group["params"], saved["params"], strict=True):
                 if (slot := slot_of(param)) in members and slot is not None:
                     state = torch_private.map_instances(torch.Tensor, torch.clone, state_dict["state"].get(key, {}))
@@ -208,3 +212,10 @@ def _refuse_direct_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         raise UsageError(
             "This optimizer now works on shards. Call engine.step(), or step the optimizer that initialize() returned."
         )
+
+
+def _refuse_direct_load(optimizer: Optimizer, state: Any) -> None:
+    raise UsageError(
+        "This optimizer now works on shards. Load a plain optimizer's state before initialize(). To resume, use the "
+        "engine's save_checkpoint and load_checkpoint, or on each rank the optimizer that initialize() returned."
+    )

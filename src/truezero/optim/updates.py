@@ -21,6 +21,14 @@ from truezero.transport.world import get_world
 _covered: weakref.WeakKeyDictionary[Optimizer, dict[int, object]] = weakref.WeakKeyDictionary()
 # Each slot's group, as an index into the optimizer's groups.
 Members = Mapping[Slot, int]
+# In the groups of a saved state, since torch carries those into the optimizer that loads it.
+SHARD_MARK = "truezero_shard"
+
+
+def _mark_as_shard(optimizer: Optimizer, packed: dict[str, Any]) -> None:
+    """Also after the engine is gone, for as long as the state is divided."""
+    for group in packed["param_groups"] if optimizer in _covered else ():
+        group[SHARD_MARK] = True
 
 
 def gradient_of(slot: Slot) -> FlatGradient:
@@ -42,6 +50,10 @@ class Updater:
         """The elements whose state this rank keeps, or None if it keeps nothing of this parameter."""
         raise NotImplementedError
 
+    def fit_state(self, members: Members) -> str | None:
+        """Cut down whole tensors that the script has put into the state, and name one that cannot be made to fit."""
+        return None
+
     def state_of(self, slot: Slot) -> dict[str, Any]:
         """This rank's state. Tensors in it may be offloaded: `fetch` them."""
         return self.optimizer.state.get(slot.param, {})  # type: ignore[arg-type]
@@ -61,6 +73,11 @@ class Updater:
         earlier = _covered.get(self.optimizer, {})
         shares = {slot: self.share_of(slot) for slot in members}
         with get_world().failing_together("sharding the optimizer"):
+            if any(SHARD_MARK in group for group in self.optimizer.param_groups):
+                raise UsageError(
+                    "The state that was loaded into the optimizer is only one rank's shard. Load it after "
+                    "initialize(), on that rank, or use the engine's save_checkpoint and load_checkpoint."
+                )
             for slot, share in shares.items():
                 if id(slot.param) in earlier and self.optimizer.state and earlier[id(slot.param)] != share:
                     raise UsageError(
@@ -71,6 +88,8 @@ class Updater:
             if id(slot.param) not in earlier:
                 state = self.state_of(slot).items() if share else ()
                 self.set_state(slot, {name: self._own_part(slot, name, value) for name, value in state})
+        if not earlier and any(slot.flat.group.size > 1 for slot in members):
+            self.optimizer.register_state_dict_post_hook(_mark_as_shard)
         _covered[self.optimizer] = {id(slot.param): share for slot, share in shares.items()}
 
     def room_for_state(self, members: Members) -> Iterator[tuple[Place, int]]:

@@ -1,8 +1,8 @@
 """The update by any other optimizer: each parameter is put together on one rank, updated there and sent back."""
 
 import contextlib
-from collections import defaultdict
 from collections.abc import Mapping
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -10,13 +10,24 @@ from torch.optim import Optimizer
 
 from truezero import log
 from truezero.errors import UsageError
-from truezero.optim.kinds import TENSOR_WISE, steps_like
+from truezero.optim.kinds import TENSOR_WISE, is_patched, steps_like
 from truezero.optim.trial import seeing_only, treats_tensors_alone
 from truezero.optim.updates import Members, Updater, gradient_of, written_back
 from truezero.sharding.places import fetch, is_bulky
 from truezero.sharding.registry import Slot, slot_of
 from truezero.sharding.store import assemble, by_flat, rewrite, scatter
 from truezero.transport.world import get_world
+
+_Key = TypeVar("_Key")
+
+
+def deal_out(sizes: Mapping[_Key, int], loads: list[int]) -> dict[_Key, int]:
+    """Give each, the largest first, to the rank with the least load so far. `loads` grows accordingly."""
+    holders = {}
+    for key in sorted(sizes, key=lambda key: -sizes[key]):
+        holders[key] = holder = loads.index(min(loads))
+        loads[holder] += sizes[key]
+    return holders
 
 
 class WholeUpdater(Updater):
@@ -27,18 +38,18 @@ class WholeUpdater(Updater):
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__(optimizer)
         self._holders: dict[Slot, int] = {}
-        self._loads: dict[int, int] = defaultdict(int)
+        self._loads: list[int] = []
         # If not, one rank of those that share the masters runs the optimizer exactly as one process would.
         self._divided = True
 
     def adopt_state(self, members: Members) -> None:
         if not steps_like(self.optimizer, (*TENSOR_WISE, torch.optim.SparseAdam)):
             world, sharded = get_world(), any(slot.flat.group.size > 1 for slot in members)
-            verdict = sharded and treats_tensors_alone(self.optimizer, world.device)
+            verdict = sharded and not is_patched(self.optimizer) and treats_tensors_alone(self.optimizer, world.device)
             self._divided = all(world.exchange("sharding the optimizer", verdict))
             if sharded and not self._divided:
                 log.warn(
-                    f"{type(self.optimizer).__name__} needs to see all parameters at once, so rank 0 keeps all of its "
+                    f"{type(self.optimizer).__name__} may need all parameters at once, so rank 0 keeps all of its "
                     "state and does all of its work. If it clips by a global norm, use gradient_clipping instead."
                 )
         super().adopt_state(members)
@@ -50,9 +61,9 @@ class WholeUpdater(Updater):
         if slot not in self._holders:
             params = (param for group in self.optimizer.param_groups for param in group["params"])
             unassigned = [new for param in params if (new := slot_of(param)) and new not in self._holders]
-            for new in sorted(unassigned, key=lambda new: -new.shape.numel()):
-                self._holders[new] = holder = min(range(new.flat.group.size), key=self._loads.__getitem__)
-                self._loads[holder] += new.shape.numel()
+            sizes = {new: new.shape.numel() for new in sorted(unassigned, key=lambda new: new.order)}
+            self._loads = self._loads or [0] * slot.flat.group.size
+            self._holders |= deal_out(sizes, self._loads)
         return self._holders[slot]
 
     def share_of(self, slot: Slot) -> slice | None:

@@ -9,6 +9,7 @@ from torch import nn
 from truezero.config import Settings
 from truezero.optim.build import build_optimizer
 from truezero.optim.kinds import ELEMENT_WISE, state_copies, steps_like
+from truezero.optim.whole import deal_out
 from truezero.planning.activations import Trace
 from truezero.sharding.holdings import Home, Medium, holdings, master_homes
 from truezero.sharding.layout import Layout
@@ -52,7 +53,7 @@ def estimate(model: nn.Module, settings: Settings, ranks: int, trace: Trace) -> 
         peak=weights + optimizer + max(peak, rank.update_peak()),
         host=sum(nbytes for (_, medium), nbytes in state.items() if medium == "cpu"),
         disk=sum(nbytes for (_, medium), nbytes in state.items() if medium == "nvme"),
-        sent=rank.gather_traffic() + rank.gradient_traffic(),
+        sent=rank.gather_traffic() + rank.gradient_traffic() + rank.update_traffic(),
     )
 
 
@@ -72,9 +73,26 @@ class _Rank:
         for plan, home in self._homes.items():
             for kind, where, nbytes in holdings(plan, home, settings, self._shards, trains=True):
                 self.state[kind, where.medium(settings)] += nbytes
+        self._held = self._held_whole(copies) if self._whole_tensors else set()
         for plan in self._trained:
-            moments = sum(param.numel() * copies.get(param, 0) for _, param in plan.params) / max(plan.numel, 1)
-            self.state["optimizer", self._medium(plan)] += round(moments * self._shard_bytes(plan))
+            moments = {param: copies.get(param, 0) * param.numel() * _master_size(plan) for _, param in plan.params}
+            if self._whole_tensors:
+                nbytes = sum(moments[param] for param in moments.keys() & self._held)
+            else:
+                nbytes = sum(moments.values()) * self._layouts[plan].shard_numel // max(plan.numel, 1)
+            self.state["optimizer", self._medium(plan)] += nbytes
+
+    def _held_whole(self, copies: dict[nn.Parameter, int]) -> set[nn.Parameter]:
+        """What an optimizer of whole tensors gives to the rank that gets the most."""
+        sizes = {param: param.numel() for plan in self._trained for _, param in plan.params}
+        holders, loads = deal_out(sizes, [0] * self._shards), Counter[int]()
+        for param, holder in holders.items():
+            loads[holder] += sizes[param] * (2 + copies.get(param, 0))
+        fullest = max(loads, key=loads.__getitem__)
+        return {param for param, holder in holders.items() if holder == fullest}
+
+    def _held_bytes(self, plan: FlatPlan) -> int:
+        return sum(param.numel() for _, param in plan.params if param in self._held) * _master_size(plan)
 
     def _medium(self, plan: FlatPlan) -> Medium:
         return self._homes[plan].medium(self._settings)
@@ -83,7 +101,7 @@ class _Rank:
         return self._layouts[plan].numel * plan.dtype.itemsize
 
     def _shard_bytes(self, plan: FlatPlan) -> int:
-        return self._layouts[plan].shard_numel * max(plan.dtype.itemsize, 4)
+        return self._layouts[plan].shard_numel * _master_size(plan)
 
     def unreduced_bytes(self) -> int:
         """Stages 0 and 1 add up whole gradients until the last micro-batch."""
@@ -105,6 +123,7 @@ class _Rank:
         totals = self.state["gradients", "device"] * has_totals
         everything = sum(map(self._bytes, self._gathered))
         buckets: list[list[FlatPlan]] = [[]]
+        under_way: list[FlatPlan] = []
         waiting = travelling = peak = most_buffers = 0
 
         def note(activations: int) -> None:
@@ -114,15 +133,20 @@ class _Rank:
             peak, most_buffers = max(peak, totals + unreduced + buffers + activations), max(most_buffers, buffers)
 
         def reduce(bucket: list[FlatPlan], activations: int) -> None:
-            nonlocal waiting, travelling, totals, unreduced
-            travelling = sum(map(self._travelling_bytes, bucket))
-            if not has_totals:
-                totals += sum(self._shard_bytes(plan) for plan in bucket if self._medium(plan) == "device")
-            note(activations)
-            if unreduced:
-                unreduced -= sum(self._shard_bytes(plan) * self._shards for plan in bucket)
-            else:
-                waiting -= sum(sizes[name] for plan in bucket for name, _ in plan.params)
+            """As in a round: those under way arrive, and then these leave."""
+            nonlocal waiting, travelling, totals, unreduced, under_way
+            for plan in under_way:
+                totals += self._shard_bytes(plan) * (not has_totals and self._medium(plan) == "device")
+                note(activations)
+                travelling -= self._travelling_bytes(plan)
+            under_way = bucket
+            for plan in bucket:
+                travelling += self._travelling_bytes(plan)
+                note(activations)
+                if unreduced:
+                    unreduced -= self._shard_bytes(plan) * self._shards
+                else:
+                    waiting -= sum(sizes[name] for name, _ in plan.params)
 
         bucket_numel = min(self._zero.reduce_bucket_size, LARGEST_BUCKET)
         for name, activations in arrivals.items():
@@ -138,7 +162,7 @@ class _Rank:
                         reduce(buckets.pop(0), max(activations - sizes[name], 0))
                     buckets.append([])
         in_use = ahead = kept = 0
-        for bucket in buckets:
+        for bucket in (*buckets, []):
             reduce(bucket, 0)
         return peak, most_buffers
 
@@ -168,7 +192,7 @@ class _Rank:
 
     def update_peak(self) -> int:
         """An optimizer of whole tensors gets copies of its share of the weights and gradients."""
-        copies = [2 * self._shard_bytes(plan) * self._whole_tensors for plan in self._trained]
+        copies = [2 * self._held_bytes(plan) for plan in self._trained]
         streamed = Home.OFFLOAD_OPTIMIZER.medium(self._settings) != "device"
         totals = self.state["gradients", "device"]
         return totals + max(copies, default=0) if streamed else max(totals, sum(copies))
@@ -200,6 +224,16 @@ class _Rank:
             shard = payload_bytes(numel // self._shards, 4) if quantized else self._shard_bytes(plan)
             sent += whole * _to_others(self._shards) + 2 * shard * _to_others(replicas)
         return round(sent) * (self._accumulation if self._zero.stage >= 2 else 1)
+
+    def update_traffic(self) -> int:
+        """Pieces of weights and gradients go to the rank that holds the tensor, and new weights come back."""
+        held, shards = sum(map(self._held_bytes, self._trained)), self._shards
+        others = sum(map(self._shard_bytes, self._trained)) - held / shards
+        return round(2 * others + held * _to_others(shards)) * (self._whole_tensors and shards > 1)
+
+
+def _master_size(plan: FlatPlan) -> int:
+    return max(plan.dtype.itemsize, 4)
 
 
 def _to_others(ranks: int) -> float:

@@ -21,6 +21,7 @@ def load_on_meta(name: str) -> nn.Module:
         raise UsageError("truezero plan reads models through transformers. Run: pip install transformers") from None
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config._attn_implementation = None  # The file may name a kernel that needs a GPU or another package.
     except Exception as error:  # It raises errors of many libraries.
         raise UsageError(
             f"Cannot read a model's config from {name!r}. Give a name on the Hugging Face Hub, or a folder with a "
@@ -31,11 +32,14 @@ def load_on_meta(name: str) -> nn.Module:
         if hasattr(config, key):  # A GPU's attention kernel keeps no mask for it, and the CPU's cannot do it at all.
             setattr(config, key, 0.0)
     named = getattr(transformers, (config.architectures or [""])[0], None)
-    with torch.device("meta"):
-        if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
-            return named(config).float()  # type: ignore[call-arg]
-        causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        return (transformers.AutoModelForCausalLM if causal else transformers.AutoModel).from_config(config).float()
+    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    try:
+        with torch.device("meta"):
+            if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
+                return named(config).float()  # type: ignore[call-arg]
+            return (transformers.AutoModelForCausalLM if causal else transformers.AutoModel).from_config(config).float()
+    except Exception as error:  # Whatever the model's own code raises.
+        raise UsageError(f"Cannot build a model from the config of {name!r}. Check it: {error!r}") from error
 
 
 def language_loss(model: Any, tokens: int) -> Tensor:

@@ -137,6 +137,7 @@ def _set_grad(param: nn.Parameter, values: Tensor | None) -> None:
         raw_grad.__set__(param, values)
         return
     if isinstance(values, GradientView) and values.slot is slot and values.selection is None:
+        values.source()  # Raises if it is gone.
         return
     with torch_private.subclasses_off():
         if raw_grad.__get__(param) is not None:  # A hook that runs before ours.

@@ -37,6 +37,7 @@ def lend(slot: Slot) -> None:
 def edited(flat: Flat) -> set[int]:
     """The slots that this rank has written to since the flat was last settled."""
     found = set()
+    flat.undo_moves()
     for slot in flat.slots:
         flat.undo_rebinding(slot)  # cuDNN's leaves the version as it is.
         if (param := slot.param) is not None and torch_private.version_of(param) != slot.seen_version:

@@ -197,10 +197,27 @@ class Flat:
         """After widening, or `set_`, which cuDNN uses on recurrent layers, bring the parameter and its values back."""
         param = slot.param
         if self.shown and param is not None and param.data_ptr() != (view := self.shown.views[slot.index]).data_ptr():
-            with torch_private.unobserved():
-                if not (self.region and torch.equal(view, param)):  # There any write counts as an edit.
-                    view.copy_(param)
+            self._carry_over(param, view)
             point_at(param, view, slot.plain_class)
+
+    def undo_moves(self) -> None:
+        """`share_memory_`, which sending a tensor to another process calls, moves a view's storage out of the flat."""
+        copy = self.copy
+        if copy is None or not copy.buffer.is_cpu:
+            return
+        start = copy.buffer.data_ptr()
+        for slot, view, offset in zip(self.slots, copy.views, self.layout.offsets, strict=False):
+            if view.data_ptr() != start + offset * self.dtype.itemsize and view.numel():
+                with torch_private.unobserved():
+                    anew = copy.views[slot.index] = self._view_of(copy, slot)
+                self._carry_over(view, anew)
+                if shown_slots.pop(torch_private.storage_id(view), None):
+                    shown_slots[torch_private.storage_id(anew)] = slot
+
+    def _carry_over(self, values: Tensor, view: Tensor) -> None:
+        with torch_private.unobserved():
+            if not (self.region and torch.equal(view, values)):  # There any write counts as an edit.
+                view.copy_(values)
 
     def _forget_shown(self) -> None:
         for view in self.shown.views if self.shown else ():
@@ -208,17 +225,17 @@ class Flat:
         self.shown = None
 
     def views_of(self, copy: Copy) -> list[Tensor]:
-        """Each has a storage object of its own, so that saving or copying a parameter does not take the flat along."""
         copy.wait()
         if not copy.views:
-            storage, size = copy.buffer.untyped_storage(), self.dtype.itemsize
             with torch_private.unobserved():
-                for slot in self.slots:
-                    span = self.layout.span(slot.index)
-                    view = copy.buffer.new_empty(0)
-                    own_storage = storage[span.start * size : span.stop * size]
-                    copy.views.append(view.set_(own_storage, 0, slot.shape))  # type: ignore[call-overload]
+                copy.views = [self._view_of(copy, slot) for slot in self.slots]
         return copy.views
+
+    def _view_of(self, copy: Copy, slot: Slot) -> Tensor:
+        """It has a storage object of its own, so that saving or copying a parameter does not take the flat along."""
+        span, size = self.layout.span(slot.index), self.dtype.itemsize
+        own_storage = copy.buffer.untyped_storage()[span.start * size : span.stop * size]
+        return copy.buffer.new_empty(0).set_(own_storage, 0, slot.shape)  # type: ignore[call-overload]
 
     def as_quantized(self, index: int) -> Tensor:
         """What a quantised gather gives for a slot, worked out from the exact copy that is shown."""

@@ -17,6 +17,7 @@ from truezero.sharding.totals import FlatGradient
 from truezero.transport.agreement import Stance, Verb, serves
 from truezero.transport.world import get_world
 
+Generation = tuple[int, int]
 # What this rank has asked to read, until it is delivered.
 _deliveries: dict[Slot, Tensor | None] = {}
 
@@ -55,15 +56,15 @@ def gradient_of(slot: Slot) -> Tensor | None:
     if gradient is None or not gradient.has(slot):
         return None
     if slot.index in gradient.had_graph:
-        return _GraphLost.apply(torch.empty(0, requires_grad=True), slot, gradient.generation)
-    return GradientView(slot, gradient.generation)
+        return _GraphLost.apply(torch.empty(0, requires_grad=True), slot, gradient.generation(slot))
+    return GradientView(slot, gradient.generation(slot))
 
 
 class _GraphLost(torch.autograd.Function):
     """Stands where the graph of a gradient was, which would otherwise silently count as a constant."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, slot: Slot, generation: int) -> Tensor:
+    def forward(ctx: Any, anchor: Tensor, slot: Slot, generation: Generation) -> Tensor:
         ctx.parameter_name = slot.name
         return GradientView(slot, generation)
 
@@ -80,21 +81,26 @@ class GradientView(Tensor):
 
     __torch_function__ = torch_private.no_torch_function  # type: ignore[assignment]
     slot: Slot
-    generation: int
+    generation: Generation
     # Takes the whole gradient to this view of it; None if this is the whole.
     selection: Callable[[Tensor], Tensor] | None
 
     @staticmethod
-    def __new__(cls: Any, slot: Slot, generation: int, selection: Callable[[Tensor], Tensor] | None = None) -> Any:
+    def __new__(
+        cls: Any, slot: Slot, generation: Generation, selection: Callable[[Tensor], Tensor] | None = None
+    ) -> Any:
         like = torch.empty(slot.shape, dtype=slot.flat.dtype, device="meta")
         view = torch_private.hollow_tensor(cls, selection(like) if selection else like, slot.flat.device)
         view.slot, view.generation, view.selection = slot, generation, selection
         return view
 
-    def _gradient(self) -> FlatGradient:
+    def source(self) -> FlatGradient:
         gradient = self.slot.flat.gradient
-        if gradient is None or gradient.generation != self.generation:
-            raise UsageError(f"The step has consumed this gradient of {self.slot.name}. Clone it before the step.")
+        if gradient is None or gradient.generation(self.slot) != self.generation:
+            raise UsageError(
+                f"This gradient of {self.slot.name} is gone: a step has consumed it, or it was cleared or replaced. "
+                "To keep a gradient, clone it first."
+            )
         return gradient
 
     def _of(self, whole: Tensor) -> Tensor:
@@ -114,7 +120,7 @@ class GradientView(Tensor):
         if func.is_view and isinstance(first, GradientView):
             return first._viewed(lambda tensor: func(tensor, *args[1:], **kwargs))
         if func is torch.ops.aten.zero_.default and first.selection is None:
-            first._gradient().zero(first.slot)
+            first.source().zero(first.slot)
             return first
 
         written: dict[Slot, Tensor | None] = {}
@@ -125,7 +131,7 @@ class GradientView(Tensor):
         )
 
         def values(view: GradientView) -> Tensor:
-            view._gradient()
+            view.source()
             if view.slot not in written:
                 return view._of(whole_gradient(view.slot).to(view.slot.flat.dtype))
             whole = written[view.slot]
@@ -136,7 +142,7 @@ class GradientView(Tensor):
         result = func(*real_args, **real_kwargs)
         for slot, whole in written.items():
             assert whole is not None and slot.flat.gradient is not None
-            slot.flat.gradient.set_piece(slot, whole.view(-1)[slot.piece.in_tensor])
+            slot.flat.gradient.set_whole(slot, whole)
         return first if isinstance(first, GradientView) and result is real_args[0] else result
 
     @property  # type: ignore[override]
@@ -145,7 +151,7 @@ class GradientView(Tensor):
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        if not (isinstance(values, GradientView) and values.slot is self.slot and values.selection is self.selection):
+        if not isinstance(values, GradientView) or vars(values) != vars(self):
             self.copy_(values)
 
     def numpy(self, *, force: bool = False) -> Any:

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from truezero import torch_private
+from truezero import log, torch_private
 from truezero.errors import UsageError
 from truezero.sharding.backward import tracker
 from truezero.sharding.flat import Flat
 from truezero.sharding.hidden import raw_grad
 from truezero.sharding.registry import Slot
-from truezero.sharding.totals import FlatGradient, Reduction
+from truezero.sharding.totals import Edits, FlatGradient, Reduction
 from truezero.transport.agreement import Verb
 from truezero.transport.world import get_world
 
@@ -36,6 +36,7 @@ class Gradients:
             FlatGradient(flat, reduction) for flat in flats if flat.dtype.is_floating_point or flat.dtype.is_complex
         ]
         self._hooks = []
+        self._told_of_drops = False
         # For each flat that backward has reached, the slots that are yet to come.
         self._missing: dict[FlatGradient, set[int]] = {}
         self._ready: dict[FlatGradient, None] = {}
@@ -81,18 +82,27 @@ class Gradients:
     def any(self) -> bool:
         return any(gradient.waiting or gradient.present for gradient in self.of_flats)
 
-    def edits(self) -> dict[str, int]:
-        return {f"{each.flat.name} ({each.flat.slots[0].name})": each.edits for each in self.of_flats if each.edits}
+    def edits(self) -> dict[str, Edits]:
+        found = ((gradient.flat, gradient.edits()) for gradient in self.of_flats)
+        return {f"{flat.name} ({flat.slots[0].name})": edits for flat, edits in found if edits}
 
     def keep_only(self, wanted: Container[Slot]) -> dict[Slot, None]:
         """Discard the totals of all other slots, and give those of the wanted ones that any rank has used."""
         used: dict[Slot, None] = {}
+        dropped = []
         for gradient in self.of_flats:
             for slot in (gradient.flat.slots[index] for index in sorted(gradient.present)):
                 if slot in wanted:
                     used[slot] = None
                 else:
                     gradient.discard(slot)
+                    dropped.append(slot.name)
+        if dropped and not self._told_of_drops:
+            self._told_of_drops = True
+            log.warn(
+                f"{dropped[0]} is not in the engine's optimizer, and the step clears its gradient. Freeze it, add it "
+                "to the optimizer, or step its own optimizer before engine.step()."
+            )
         return used
 
     def squares(self) -> float:

@@ -2,8 +2,9 @@
 
 import itertools
 
+import torch
 import xxhash
-from torch import nn
+from torch import Tensor, nn
 
 from truezero.config import Settings
 from truezero.errors import UsageError
@@ -15,6 +16,7 @@ from truezero.transport.world import World
 def check_model(model: nn.Module, settings: Settings, world: World) -> None:
     with world.failing_together("initializing an engine"):
         _check_parameters(model, world)
+        _check_no_aliases(model, world)
     description = _describe(model, settings, world)
     digests = world.exchange("initializing an engine", xxhash.xxh3_64_intdigest("\n".join(description).encode()))
     if other := next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None):
@@ -37,6 +39,24 @@ def _check_parameters(model: nn.Module, world: World) -> None:
             raise UsageError(f"{name} is a {type(param).__name__}, which cannot be sharded. Freeze it.")
         if is_quantized(param) and param.device != world.device:
             raise UsageError(f"The quantised weight {name} is on {param.device}. Load the model onto {world.device}.")
+
+
+def _check_no_aliases(model: nn.Module, world: World) -> None:
+    """Sharding would part tensors that share memory. A move to the device parts them in plain PyTorch too."""
+    named = {tensor: name for name, tensor in (*model.named_buffers(), *model.named_parameters())}
+    for prefix, module in model.named_modules():
+        views = {key: value for key, value in vars(module).items() if type(value) is Tensor and value.grad_fn}
+        named |= {view: f"{prefix}.{key}".lstrip(".") for key, view in views.items()}
+    plain = (tensor for tensor in named if type(tensor) in (Tensor, nn.Parameter) and not slot_of(tensor))
+    here = [each for each in plain if each.device == world.device and each.layout == torch.strided and each.numel()]
+    for first, second in itertools.pairwise(sorted(here, key=lambda tensor: (tensor.data_ptr(), -tensor.nbytes))):
+        has_no_gaps = first.permute(sorted(range(first.ndim), key=first.stride, reverse=True)).is_contiguous()
+        trained = any(isinstance(each, nn.Parameter) and each.requires_grad for each in (first, second))
+        if trained and has_no_gaps and second.data_ptr() < first.data_ptr() + first.nbytes:
+            raise UsageError(
+                f"{named[first]} and {named[second]} share memory, which sharding would part. To tie them, use one "
+                "nn.Parameter in both places, and take any view of it inside forward. Otherwise clone one of them."
+            )
 
 
 def _describe(model: nn.Module, settings: Settings, world: World) -> list[str]:

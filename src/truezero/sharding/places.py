@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NoReturn
 
 import torch
 from torch import Tensor
@@ -39,6 +39,12 @@ class Filed:
         mapping = _Mapping(self._descriptor, self.nbytes, offset=self._start)
         mapping.filed = self
         return torch.frombuffer(mapping, dtype=self.dtype).view(self.shape)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"This tensor is offloaded to disk, and has no {name!r}. "
+            "Use truezero.utils.safe_get_full_optimizer_state and safe_set_full_optimizer_state."
+        )
 
     def read_ahead(self) -> None:
         os.posix_fadvise(self._descriptor, self._start, self.nbytes, os.POSIX_FADV_WILLNEED)

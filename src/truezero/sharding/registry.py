@@ -30,6 +30,8 @@ class Slot:
         key, earlier = id(param), slot_of(param)
         self.uid = next(_uids)
         self.name, self.flat, self.index = name, flat, index
+        # Sorts slots alike on all ranks.
+        self.order = flat.number, index
         self.shape = param.shape
         self.piece = flat.layout.piece(index, flat.group.index)
         self.plain_class: type[nn.Parameter] = earlier.plain_class if earlier else type(param)

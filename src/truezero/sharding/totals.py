@@ -7,8 +7,10 @@ averages, unscales and clips.
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import xxhash
@@ -46,6 +48,16 @@ class Reduction:
     rides_with_gathers: bool
 
 
+class Edits(NamedTuple):
+    """A script's changes to a total, which must be alike on all ranks."""
+
+    # Grows with each change, and by more the later it came.
+    weight: int
+    # The sums of the values that it has written in place, and of their magnitudes.
+    total: float
+    size: float
+
+
 class FlatGradient:
     def __init__(self, flat: Flat, reduction: Reduction) -> None:
         self.flat, self._reduction = flat, reduction
@@ -54,6 +66,8 @@ class FlatGradient:
         self.place: Place = flat.master_place if flat.trainable else flat.placement.optimizer_place
         # This rank's contributions that have not been reduced.
         self.waiting: dict[int, Tensor] = {}
+        # How often the script has dropped each slot's gradient, and under None, all of them.
+        self._drops: Counter[int | None] = Counter()
         self.clear()
 
     def clear(self) -> None:
@@ -63,8 +77,8 @@ class FlatGradient:
         self.present: set[int] = set()
         self._squares: Tensor | None = None
         self._reductions = 0
-        # Grows with each of a script's changes to the total, and by more the later it came. Alike on all ranks.
-        self.edits = 0
+        self._edits = 0
+        self._written: list[Tensor] = []
         # Slots whose gradients came from a backward pass with `create_graph`.
         self.had_graph: set[int] = set()
         self._passes_at_clear = tracker.passes
@@ -73,12 +87,13 @@ class FlatGradient:
         """`clear` by the script."""
         if self.flat.observer:
             self.flat.observer.gradients_dropped(self.flat.slots)
+        self._drops[None] += 1
         if self._ahead:
             self.waiting.clear()
         else:
-            edits = self.edits + (1 + self._reductions) * bool(self.present)
+            edits = self._edits + (1 + self._reductions) * bool(self.present)
             self.clear()
-            self.edits = edits
+            self._edits = edits
 
     def reach(self) -> None:
         """Note that this rank has caught up with the others, though it may have run no backward pass."""
@@ -102,9 +117,13 @@ class FlatGradient:
     def loss_scale(self) -> float:
         return self._reduction.window.loss_scale
 
-    @property
-    def generation(self) -> int:
-        return self._reduction.window.steps
+    def generation(self, slot: Slot) -> tuple[int, int]:
+        """Changes whenever one process would have another tensor as the slot's `.grad`."""
+        return self._reduction.window.steps, self._drops[None] + self._drops[slot.index]
+
+    def edits(self) -> Edits | None:
+        sums = torch.stack(self._written).sum(0).tolist() if self._written else (0.0, 0.0)
+        return Edits(self._edits, *sums) if self._edits else None
 
     def has(self, slot: Slot) -> bool:
         self.flat.placement.world.agreement.catch_up()
@@ -128,6 +147,12 @@ class FlatGradient:
             return torch.zeros(slot.piece.numel, dtype=self.dtype, device=self.place.device)
         return fetch(self.total)[slot.piece.in_shard]
 
+    def set_whole(self, slot: Slot, values: Tensor) -> None:
+        """The result of an in-place edit, which every rank has made on its own."""
+        real = torch.view_as_real(values) if values.is_complex() else values
+        self._written.append(torch.stack([real.sum(dtype=torch.float64), real.abs().sum(dtype=torch.float64)]))
+        self.set_piece(slot, values.view(-1)[slot.piece.in_tensor])
+
     def set_piece(self, slot: Slot, values: Tensor) -> None:
         """Make `values` this rank's piece of the gradient that one process would have."""
         if self.flat.observer:
@@ -146,7 +171,7 @@ class FlatGradient:
         fetch(self.total)[stop : stop + -stop % ALIGNMENT].zero_()
         self.present.add(slot.index)
         self._squares = None
-        self.edits += 1 + self._reductions
+        self._edits += 1 + self._reductions
         self.reach()
 
     def zero(self, slot: Slot) -> None:
@@ -158,6 +183,7 @@ class FlatGradient:
             self.replace_piece(slot, 0.0)
 
     def discard(self, slot: Slot) -> None:
+        self._drops[slot.index] += 1
         self.waiting.pop(slot.index, None)
         self.had_graph.discard(slot.index)
         if self._in_total(slot):
@@ -189,7 +215,7 @@ class FlatGradient:
         self.present.update(asked)
         self._reductions += 1
         seed = xxhash.xxh32_intdigest(
-            f"{world.rank} {flat.slots[0].name} {self.generation} {self._reductions}".encode()
+            f"{world.rank} {flat.slots[0].name} {reduction.window.steps} {self._reductions}".encode()
         )
         mine = Contribution(parts, flat.layout.numel, reduction.wire_dtype or dtype, flat.device, seed)
         with traced("reduce", [flat]):
