@@ -166,3 +166,39 @@ def test_parameter_attributes_follow_the_engine(stage):
         return weight.partition_numel()
 
     assert sum(with_alias(check, 2)) == (15 if stage == 3 else 0)
+
+
+COMPILING_SCRIPT = """
+import deepspeed, torch
+
+graphs = []
+model = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh()) for _ in range(2)))
+zero = {"stage": 3, "stage3_param_persistence_threshold": 0}
+config = {"train_batch_size": 1, "zero_optimization": zero, "optimizer": {"type": "Adam"}}
+engine, *_ = deepspeed.initialize(model=model, config=config)
+engine.compile(backend=lambda graph, inputs: graphs.append(graph) or graph, fullgraph=True)
+engine.backward(engine(torch.ones(1, 4, requires_grad=True)).sum())
+engine.step()
+assert len(graphs) == 1, graphs
+"""
+
+
+def test_the_compiler_works_under_the_alias():
+    """In a new process, since the compiler surveys the attributes of tensors only once."""
+    script = f"import sys; sys.path.insert(0, {str(alias.SITE)!r})" + COMPILING_SCRIPT
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_a_plain_tensor_has_a_status_in_backward_or_if_given_one():
+    def check(deepspeed):
+        status, tensor, seen = deepspeed.zero.ZeroParamStatus, torch.ones(1, requires_grad=True), []
+        tensor.register_hook(lambda gradient: seen.append(gradient.ds_status))
+        tensor.backward()
+        assert seen == [status.AVAILABLE] and not hasattr(tensor, "ds_status")
+        tensor.ds_status = status.INFLIGHT
+        assert tensor.ds_status == status.INFLIGHT
+        del tensor.ds_status
+        assert not hasattr(tensor, "ds_status")
+
+    with_alias(check)

@@ -59,9 +59,18 @@ class _SavedWeightStatus:
     def __get__(self, tensor: Tensor | None, owner: type | None = None) -> Any:
         if tensor is None:
             return self
+        if "ds_status" in vars(tensor):
+            return vars(tensor)["ds_status"]
         if not torch_private.in_backward():
             raise AttributeError("ds_status exists only on parameters that ZeRO stage 3 has partitioned")
         return ZeroParamStatus.AVAILABLE
+
+    # The compiler surveys every descriptor of `Tensor`, and fails on one that cannot be set.
+    def __set__(self, tensor: Tensor, status: Any) -> None:
+        vars(tensor)["ds_status"] = status
+
+    def __delete__(self, tensor: Tensor) -> None:
+        del vars(tensor)["ds_status"]
 
 
 class _ModuleWithoutHooks:
