@@ -200,5 +200,7 @@ def test_a_plain_tensor_has_a_status_in_backward_or_if_given_one():
         assert tensor.ds_status == status.INFLIGHT
         del tensor.ds_status
         assert not hasattr(tensor, "ds_status")
+        with pytest.raises(AttributeError):
+            del tensor.ds_status
 
     with_alias(check)

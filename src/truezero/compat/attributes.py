@@ -70,6 +70,8 @@ class _SavedWeightStatus:
         vars(tensor)["ds_status"] = status
 
     def __delete__(self, tensor: Tensor) -> None:
+        if "ds_status" not in vars(tensor):
+            raise AttributeError("ds_status was never set on this tensor")
         del vars(tensor)["ds_status"]
 
 
