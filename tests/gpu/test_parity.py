@@ -67,9 +67,8 @@ def failures(backend, ranks):
             output = run_until_a_failure(backend, ranks, remaining, Path(name))
             remaining = [case for case in remaining if len(list(Path(name).glob(f"{case}.passed.*"))) < ranks]
         if remaining:
-            print(
-                f"\n{remaining[0]} failed:\n{output}", flush=True
-            )  # The check may run out of time before the summary.
+            # The check may run out of time before the summary.
+            print(f"\n{remaining[0]} failed:\n{output}", flush=True)
             found[remaining.pop(0)] = output
     return found | dict.fromkeys(remaining, "Not run, after too many failures.")
 

@@ -11,7 +11,7 @@ from truezero.optim.build import build_optimizer
 from truezero.optim.kinds import ELEMENT_WISE, state_copies, steps_like
 from truezero.optim.whole import deal_out
 from truezero.planning.activations import Trace
-from truezero.sharding.holdings import Home, Medium, holdings, master_homes
+from truezero.sharding.holdings import Home, Medium, holdings, master_dtype, master_homes
 from truezero.sharding.layout import Layout
 from truezero.sharding.model import LARGEST_BUCKET
 from truezero.sharding.placement import shard_count
@@ -233,7 +233,7 @@ class _Rank:
 
 
 def _master_size(plan: FlatPlan) -> int:
-    return max(plan.dtype.itemsize, 4)
+    return master_dtype(plan, trains=True).itemsize
 
 
 def _to_others(ranks: int) -> float:

@@ -34,6 +34,10 @@ class Holding(NamedTuple):
     nbytes: int
 
 
+def master_dtype(plan: FlatPlan, trains: bool) -> torch.dtype:
+    return torch.promote_types(plan.dtype, torch.float32) if plan.trainable and trains else plan.dtype
+
+
 def master_homes(plans: Sequence[FlatPlan], settings: Settings, trains: bool) -> list[Home]:
     """A flat's gradient and optimizer state live with its master. `ratio` takes whole flats, from the first on."""
     to_offload = settings.zero.offload_optimizer.ratio * sum(plan.numel for plan in plans if plan.trainable)
@@ -50,15 +54,14 @@ def master_homes(plans: Sequence[FlatPlan], settings: Settings, trains: bool) ->
 def holdings(plan: FlatPlan, home: Home, settings: Settings, shards: int, trains: bool) -> Iterator[Holding]:
     """The buffers of a flat whose master is at `home`, on an accelerator. The optimizer's state comes on top."""
     layout = Layout([param.numel() for _, param in plan.params], shards)
-    updated = plan.trainable and trains
-    master_dtype = torch.promote_types(plan.dtype, torch.float32) if updated else plan.dtype
-    medium, is_wider = home.medium(settings), master_dtype != plan.dtype
+    dtype = master_dtype(plan, trains)
+    medium, is_wider = home.medium(settings), dtype != plan.dtype
     if plan.resident:
         yield Holding("weights", Home.DEVICE, layout.numel * plan.dtype.itemsize)
     if not plan.resident or is_wider or medium != "device":
-        yield Holding("weights", home, layout.shard_numel * master_dtype.itemsize)
-    if updated:
-        yield Holding("gradients", home, layout.shard_numel * master_dtype.itemsize)
+        yield Holding("weights", home, layout.shard_numel * dtype.itemsize)
+    if plan.trainable and trains:
+        yield Holding("gradients", home, layout.shard_numel * dtype.itemsize)
     if plan.resident:
         return
     if medium != "device" and (is_wider or medium != Home.OFFLOAD_PARAM.medium(settings)):

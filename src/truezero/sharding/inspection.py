@@ -50,13 +50,16 @@ def _check_no_aliases(model: nn.Module, world: World) -> None:
     plain = (tensor for tensor in named if type(tensor) in (Tensor, nn.Parameter) and not slot_of(tensor))
     here = [each for each in plain if each.device == world.device and each.layout == torch.strided and each.numel()]
     for first, second in itertools.pairwise(sorted(here, key=lambda tensor: (tensor.data_ptr(), -tensor.nbytes))):
-        has_no_gaps = first.permute(sorted(range(first.ndim), key=first.stride, reverse=True)).is_contiguous()
         trained = any(isinstance(each, nn.Parameter) and each.requires_grad for each in (first, second))
-        if trained and has_no_gaps and second.data_ptr() < first.data_ptr() + first.nbytes:
+        if trained and second.data_ptr() < first.data_ptr() + first.nbytes and _has_no_gaps(first):
             raise UsageError(
                 f"{named[first]} and {named[second]} share memory, which sharding would part. To tie them, use one "
                 "nn.Parameter in both places, and take any view of it inside forward. Otherwise clone one of them."
             )
+
+
+def _has_no_gaps(tensor: Tensor) -> bool:
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).is_contiguous()
 
 
 def _describe(model: nn.Module, settings: Settings, world: World) -> list[str]:

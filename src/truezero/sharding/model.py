@@ -17,7 +17,7 @@ from truezero.sharding.flat import Flat
 from truezero.sharding.gatherer import Gatherer, Limits
 from truezero.sharding.gradients import Gradients
 from truezero.sharding.hidden import point_at, raw_grad
-from truezero.sharding.holdings import Home, holdings, master_homes
+from truezero.sharding.holdings import Home, holdings, master_dtype, master_homes
 from truezero.sharding.inspection import check_model
 from truezero.sharding.layout import Layout
 from truezero.sharding.placement import place
@@ -55,7 +55,7 @@ class ShardedModel:
                 plan.name,
                 plan.params,
                 plan.dtype,
-                torch.promote_types(plan.dtype, torch.float32) if plan.trainable and trains else plan.dtype,
+                master_dtype(plan, trains),
                 self.placement,
                 None if plan.resident or segment else gatherer,
                 master_place,
