@@ -1,4 +1,5 @@
 import os
+import sys
 
 # Set before torch loads: ranks are forked, and a forked thread pool hangs.
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
@@ -17,3 +18,10 @@ import torch._dynamo
 torch.ones(1, requires_grad=True).backward()
 
 pytest.register_assert_rewrite("support")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _pooled_ranks_end_with_their_test_file():
+    yield
+    if pool := sys.modules.get("support.pool"):
+        pool.close_pools()

@@ -13,7 +13,6 @@ from support.training import (
     TRANSPORTS,
     Stack,
     adamw,
-    both_transports,
     close,
     config,
     masters,
@@ -97,7 +96,7 @@ def test_element_wise_optimizers(name):
     on_ranks(lambda: parity(Stack, config(3, clip=0.5), optimizer=build), env=GLOO)
 
 
-@both_transports
+@pytest.mark.parametrize("env", TRANSPORTS.values(), ids=TRANSPORTS)
 def test_prefetching_and_reuse_change_nothing(env):
     def run():
         for live, prefetch in [(0, 0), (600, 100), (1500, 10**6), (10**9, 10**9)]:

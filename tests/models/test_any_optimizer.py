@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from models.kit import along, fit
-from models.pool import everywhere, everywhere_on_three, on_gloo
 from torch.optim import Optimizer
 
+from support.pool import everywhere, everywhere_on_three, on_gloo
 from support.training import Stack, adamw, close, config, parity, same_weights, seeded, start, train, train_plain
 from truezero.errors import UsageError
 from truezero.optim.lamb import Lamb

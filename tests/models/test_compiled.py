@@ -5,11 +5,11 @@ import functools
 import pytest
 import torch
 from models.kit import along, fit, variant
-from models.pool import on_gloo
 from torch import nn
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
+from support.pool import on_gloo
 from support.training import Stack, batch, config, parity, seeded, start
 
 BACKEND = {"backend": "aot_eager"}

@@ -7,11 +7,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from models.kit import along, fit, loop_parity, variant
-from models.pool import everywhere, everywhere_on_three
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import truezero
+from support.pool import everywhere, everywhere_on_three
 from support.ranks import run_ranks
 from support.training import TRANSPORTS, Stack, adamw, batch, close, config, parity, seeded, start, train, weights
 from truezero.errors import RankError, UsageError

@@ -5,11 +5,11 @@ import torch
 import torch.nn.functional as F
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from models.pool import remote
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from support.training import adamw, batch, config, parity, sgd
+from support.pool import remote
+from support.training import TRANSPORTS, adamw, batch, config, parity, sgd
 
 WIDTH = 9
 MOVES = {
@@ -89,6 +89,7 @@ def test_drawn_runs_equal_one_process(examples, rank_counts):
     @settings(max_examples=examples, derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
     @given(runs(rank_counts))
     def check(run):
-        compare_with_one_process(**run)
+        arguments = {key: value for key, value in run.items() if key not in ("ranks", "transport")}
+        compare_with_one_process(arguments, run["ranks"], env=TRANSPORTS[run["transport"]])
 
     check()

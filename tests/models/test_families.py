@@ -3,16 +3,15 @@
 import pytest
 import torch
 import torch.distributed as dist
-from models.pool import close_pools, on_gloo
 
 from support.families import FAMILIES
+from support.pool import on_gloo
 from support.training import close, config, parity, seeded, start
 
 
 @pytest.fixture(scope="module", autouse=True)
 def _loaded():
-    """New ranks are forked afterwards, and inherit the imports."""
-    close_pools()
+    """The ranks are forked afterwards, and inherit the imports."""
     for family in FAMILIES.values():
         family.load()
 

@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from models.kit import biggest_tensor_bytes, chain, fit, loop_parity, module_of, variant, whole_flats
-from models.pool import everywhere, on_gloo
 from torch import nn
 
 import truezero
+from support.pool import everywhere, on_gloo
 from support.training import Stack, batch, close, config, parity, same_weights, seeded, start, train
 
 

@@ -10,10 +10,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from models.kit import fit, loop_parity, module_of, variant
-from models.pool import everywhere, on_gloo
 from torch import nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
+from support.pool import everywhere, on_gloo
 from support.training import (
     Stack,
     adamw,

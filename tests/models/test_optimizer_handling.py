@@ -6,9 +6,9 @@ import functools
 import pytest
 import torch
 import torch.distributed as dist
-from models.pool import everywhere, everywhere_on_three, on_gloo
 from torch import nn
 
+from support.pool import everywhere, everywhere_on_three, on_gloo
 from support.training import (
     Stack,
     adamw,

@@ -8,12 +8,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from models.kit import chain, fit, variant
-from models.pool import everywhere, everywhere_on_three, on_gloo
 from torch import nn
 from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import truezero
+from support.pool import everywhere, everywhere_on_three, on_gloo
 from support.training import (
     Stack,
     adamw,

@@ -13,8 +13,11 @@ import truezero.utils
 from support.ranks import run_ranks
 
 TRANSPORTS = {"shared": {"TRUEZERO_TRANSPORT": "auto"}, "gloo": {"TRUEZERO_TRANSPORT": "gloo"}}
-GLOO = TRANSPORTS["gloo"]
-both_transports = pytest.mark.parametrize("env", TRANSPORTS.values(), ids=TRANSPORTS)
+SHARED, GLOO = TRANSPORTS["shared"], TRANSPORTS["gloo"]
+# The engine runs the same code on both, so `make test` takes only the default transport.
+both_transports = pytest.mark.parametrize(
+    "env", [pytest.param(SHARED, id="shared"), pytest.param(GLOO, id="gloo", marks=pytest.mark.slow)]
+)
 
 
 class Stack(nn.Module):

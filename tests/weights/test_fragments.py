@@ -4,9 +4,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from weights.twins import Twins, everywhere, noise, run_scenarios, small
+from weights.twins import Twins, everywhere, noise, run_scenario, small
 
-from support.training import GLOO, close, config, on_ranks
+from support.pool import on_gloo, pooled
+from support.training import GLOO, close, config
 from truezero import utils
 from truezero.errors import UsageError
 from truezero.sharding.registry import slot_of
@@ -103,47 +104,50 @@ def bad_values(twins):
         utils.safe_get_full_optimizer_state(param, "momentum")
 
 
+SCENARIOS = [
+    *(full_weight, local_weight, getters_return_copies, weight_while_gathered, gradients),
+    *(gradients_through_a_function, optimizer_state, bad_values),
+]
+
+
 @everywhere
-def test_getters_and_setters(settings, env):
-    scenarios = [full_weight, local_weight, getters_return_copies, weight_while_gathered, gradients]
-    scenarios += [gradients_through_a_function, optimizer_state, bad_values]
-    run_scenarios(scenarios, settings, env, optimizer=two_groups)
+@pytest.mark.parametrize("scenario", SCENARIOS)
+@pooled
+def test_getters_and_setters(scenario, settings, ranks, env):
+    run_scenario(scenario, settings, optimizer=two_groups)
 
 
 @pytest.mark.parametrize("stage", [1, 3])
+@pooled(ranks=3, env=GLOO)
 def test_a_gradient_set_within_the_window_is_added_to(stage):
-    def run():
-        twins = Twins(config(stage, accumulation=2))
-        twins.backward()
-        twins.step()
-        for param, master in pairs(twins):
-            close(utils.safe_get_full_grad(param), master.grad, 1e-6)
-            utils.safe_set_full_grad(param, master.grad.fill_(0.5))
-        twins.backward()
-        twins.step()
-        assert twins.engine.was_step_applied()
-
-    on_ranks(run, 3, env=GLOO)
+    twins = Twins(config(stage, accumulation=2))
+    twins.backward()
+    twins.step()
+    for param, master in pairs(twins):
+        close(utils.safe_get_full_grad(param), master.grad, 1e-6)
+        utils.safe_set_full_grad(param, master.grad.fill_(0.5))
+    twins.backward()
+    twins.step()
+    assert twins.engine.was_step_applied()
 
 
+@on_gloo
 def test_state_of_an_optimizer_that_takes_whole_tensors():
-    def run():
-        twins = Twins(config(3), optimizer=torch.optim.Adafactor)
-        param, master = twins.model.head.weight, twins.masters["head.weight"]
-        assert utils.safe_get_full_optimizer_state(param, "row_var") is None
-        with pytest.raises(UsageError, match="after the first step"):
-            utils.safe_set_full_optimizer_state(param, torch.ones(3, 1), "row_var")
-        twins.train()
-        rows = twins.optimizer.state[master]["row_var"]
-        close(utils.safe_get_full_optimizer_state(param, "row_var"), rows)
-        utils.safe_set_full_optimizer_state(param, rows.mul_(9), "row_var")
-        variance = twins.optimizer.state[twins.masters["head.bias"]]["variance"].add_(1)
-        utils.safe_set_local_optimizer_state(twins.model.head.bias, piece(twins.model.head.bias, variance), "variance")
-        twins.check()
-
-    on_ranks(run, env=GLOO)
+    twins = Twins(config(3), optimizer=torch.optim.Adafactor)
+    param, master = twins.model.head.weight, twins.masters["head.weight"]
+    assert utils.safe_get_full_optimizer_state(param, "row_var") is None
+    with pytest.raises(UsageError, match="after the first step"):
+        utils.safe_set_full_optimizer_state(param, torch.ones(3, 1), "row_var")
+    twins.train()
+    rows = twins.optimizer.state[master]["row_var"]
+    close(utils.safe_get_full_optimizer_state(param, "row_var"), rows)
+    utils.safe_set_full_optimizer_state(param, rows.mul_(9), "row_var")
+    variance = twins.optimizer.state[twins.masters["head.bias"]]["variance"].add_(1)
+    utils.safe_set_local_optimizer_state(twins.model.head.bias, piece(twins.model.head.bias, variance), "variance")
+    twins.check()
 
 
+@on_gloo
 def test_scalar_and_frozen_parameters():
     class Scaled(nn.Module):
         def __init__(self):
@@ -153,19 +157,16 @@ def test_scalar_and_frozen_parameters():
         def forward(self, x):
             return self.body(x) * self.factor[0]
 
-    def run():
-        twins = Twins(config(3), Scaled, optimizer=lambda params: torch.optim.Adam(params, eps=0.01))
-        twins.backward()
-        frozen, factor = twins.model.body.head.bias, twins.model.factor[0]
-        assert utils.safe_get_full_grad(frozen) is None
-        assert utils.safe_get_full_grad(factor).shape == ()
-        twins.step()
-        assert utils.safe_get_full_optimizer_state(frozen, "exp_avg") is None
-        assert utils.safe_get_full_optimizer_state(factor, "exp_avg").shape == ()
-        assert utils.safe_get_local_optimizer_state(factor, "step").item() == 1
-        utils.safe_set_full_fp32_param(factor, twins.masters["factor.0"].fill_(0.5))
-        utils.safe_set_full_fp32_param(frozen, twins.masters["body.head.bias"].fill_(0.1))
-        twins.round_masters()
-        twins.check()
-
-    on_ranks(run, env=GLOO)
+    twins = Twins(config(3), Scaled, optimizer=lambda params: torch.optim.Adam(params, eps=0.01))
+    twins.backward()
+    frozen, factor = twins.model.body.head.bias, twins.model.factor[0]
+    assert utils.safe_get_full_grad(frozen) is None
+    assert utils.safe_get_full_grad(factor).shape == ()
+    twins.step()
+    assert utils.safe_get_full_optimizer_state(frozen, "exp_avg") is None
+    assert utils.safe_get_full_optimizer_state(factor, "exp_avg").shape == ()
+    assert utils.safe_get_local_optimizer_state(factor, "step").item() == 1
+    utils.safe_set_full_fp32_param(factor, twins.masters["factor.0"].fill_(0.5))
+    utils.safe_set_full_fp32_param(frozen, twins.masters["body.head.bias"].fill_(0.1))
+    twins.round_masters()
+    twins.check()

@@ -9,6 +9,7 @@ from torch import nn
 from weights.memory import MIB, cap_memory, linux_only
 from weights.twins import Twins, small
 
+from support.pool import pooled
 from support.training import GLOO, both_transports, close, config, on_ranks, same_weights, seeded, start, weights
 from truezero import zero
 from truezero.errors import UsageError
@@ -49,58 +50,71 @@ class Reinitialising(nn.Module):
             module.bias.detach().uniform_()
 
 
+@pooled(ranks=3)
 def test_the_same_seed_gives_the_model_of_a_plain_build():
-    def run():
-        plain, state = seeded(Reinitialising), torch.get_rng_state()
-        with zero.Init():
-            model = seeded(Reinitialising)
-        assert torch.equal(torch.get_rng_state(), state)
+    plain, state = seeded(Reinitialising), torch.get_rng_state()
+    with zero.Init():
+        model = seeded(Reinitialising)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert all(partitioned(model))
+    assert model.head.weight is model.embed.weight
+    for param, expected in zip(model.parameters(), plain.parameters(), strict=True):
+        assert isinstance(param, nn.Parameter)
+        assert (param.shape, param.dtype, param.requires_grad) == (
+            expected.shape,
+            expected.dtype,
+            expected.requires_grad,
+        )
+    same_weights(model, plain, 0)
+    close({name: value.clone() for name, value in model.state_dict().items()}, dict(plain.state_dict()), 0)
+
+
+@pooled(ranks=3)
+def test_other_seeds_on_each_rank_give_the_model_of_rank_0():
+    with zero.Init():
+        model = seeded(Reinitialising, seed=dist.get_rank())
+    same_weights(model, seeded(Reinitialising), 0)
+
+
+@pooled
+def test_as_a_decorator_nested_and_repeated():
+    @zero.Init(config_dict_or_path=config(3))
+    def build(depth):
+        return nn.Sequential(nn.Linear(3, 3), *([build(depth - 1)] if depth else []))
+
+    for _ in range(2):
+        model = seeded(lambda: build(2))
         assert all(partitioned(model))
-        assert model.head.weight is model.embed.weight
-        for param, expected in zip(model.parameters(), plain.parameters(), strict=True):
-            assert isinstance(param, nn.Parameter)
-            assert (param.shape, param.dtype, param.requires_grad) == (
-                expected.shape,
-                expected.dtype,
-                expected.requires_grad,
-            )
-        same_weights(model, plain, 0)
-        close({name: value.clone() for name, value in model.state_dict().items()}, dict(plain.state_dict()), 0)
-
-        with zero.Init():
-            model = seeded(Reinitialising, seed=dist.get_rank())
-        same_weights(model, plain, 0)
-
-    on_ranks(run, 3)
+        plain = seeded(lambda: nn.Sequential(*(nn.Linear(3, 3) for _ in range(3))))
+        close(list(weights(model).values()), list(plain.parameters()), 0)
 
 
-def test_as_a_decorator_nested_repeated_and_on_a_finished_module():
-    def run():
-        init, set_state = zero.Init(config_dict_or_path=config(3)), nn.Module.__setstate__
+@pooled
+def test_a_constructor_that_raises_leaves_nothing_patched():
+    set_state = nn.Module.__setstate__
+    with pytest.raises(KeyError), zero.Init(config_dict_or_path=config(3)):
+        nn.Sequential(nn.Linear(3, 3), {}["missing"])
+    assert not any(partitioned(small())) and nn.Module.__setstate__ is set_state
 
-        @init
-        def build(depth):
-            return nn.Sequential(nn.Linear(3, 3), *([build(depth - 1)] if depth else []))
 
-        for _ in range(2):
-            model = seeded(lambda: build(2))
-            assert all(partitioned(model))
-            plain = seeded(lambda: nn.Sequential(*(nn.Linear(3, 3) for _ in range(3))))
-            close(list(weights(model).values()), list(plain.parameters()), 0)
+@pooled
+def test_disabled_it_partitions_nothing():
+    set_state = nn.Module.__setstate__
+    with zero.Init(enabled=False):
+        model = seeded(small)
+    assert not any(partitioned(model)) and nn.Module.__setstate__ is set_state
 
-        with pytest.raises(KeyError), init:
-            nn.Sequential(nn.Linear(3, 3), {}["missing"])
-        with zero.Init(enabled=False):
-            model = seeded(small)
-        assert not any(partitioned(model)) and nn.Module.__setstate__ is set_state
-        zero.Init(module=model)
-        assert all(partitioned(model))
-        same_weights(model, seeded(small), 0)
 
-    on_ranks(run)
+@pooled
+def test_on_a_finished_module():
+    model = seeded(small)
+    zero.Init(module=model)
+    assert all(partitioned(model))
+    same_weights(model, seeded(small), 0)
 
 
 @pytest.mark.parametrize("modifier", [0, 1])
+@pooled
 def test_a_constructor_may_leave_a_parameter_to_one_rank(modifier):
     class Chosen(nn.Module):
         def __init__(self):
@@ -110,12 +124,9 @@ def test_a_constructor_may_leave_a_parameter_to_one_rank(modifier):
                 if dist.get_rank() == modifier:
                     self.weight.data.fill_(3)
 
-    def run():
-        with zero.Init():
-            model = Chosen()
-        assert model.weight.tolist() == [3] * 70
-
-    on_ranks(run)
+    with zero.Init():
+        model = Chosen()
+    assert model.weight.tolist() == [3] * 70
 
 
 def test_ranks_that_build_different_modules_are_told():
@@ -126,47 +137,43 @@ def test_ranks_that_build_different_modules_are_told():
     on_ranks(run)
 
 
+@pytest.mark.parametrize(("stage", "precision"), [(0, None), (1, "bf16"), (2, "fp16"), (3, None), (3, "bf16")])
 @both_transports
-def test_initialize_takes_wholly_and_partly_partitioned_models(env):
-    def run():
-        for stage, precision in [(0, None), (1, "bf16"), (2, "fp16"), (3, None), (3, "bf16")]:
-            settings = config(stage, precision=precision)
-            with zero.Init(config_dict_or_path=settings):
-                wholly = seeded(small)
-            assert {param.dtype for param in wholly.parameters()} == {
-                {"bf16": torch.bfloat16, "fp16": torch.float16, None: torch.float32}[precision]
-            }
-            partly = seeded(small)
-            zero.Init(module=partly.blocks[1][0])
-            for model in (wholly, partly):
-                Twins(settings, model=model).check()  # The masters have the fp32 bits of a plain build.
-
-    on_ranks(run, env=env)
+@pooled
+def test_initialize_takes_wholly_and_partly_partitioned_models(env, stage, precision):
+    settings = config(stage, precision=precision)
+    with zero.Init(config_dict_or_path=settings):
+        wholly = seeded(small)
+    assert {param.dtype for param in wholly.parameters()} == {
+        {"bf16": torch.bfloat16, "fp16": torch.float16, None: torch.float32}[precision]
+    }
+    partly = seeded(small)
+    zero.Init(module=partly.blocks[1][0])
+    for model in (wholly, partly):
+        Twins(settings, model=model).check()  # The masters have the fp32 bits of a plain build.
 
 
-def test_a_model_built_within_groups_trains_with_or_without_them():
-    def run():
-        for settings in (config(3, mics_shard_size=2), config(3, zero_hpz_partition_size=2)):
-            with zero.Init(config_dict_or_path=config(3, mics_shard_size=2)):
-                model = seeded(small, seed=dist.get_rank())
-            Twins(settings, model=model).check()
+@pytest.mark.parametrize(
+    "settings", [config(3, mics_shard_size=2), config(3, zero_hpz_partition_size=2)], ids=["MiCS", "hpZ"]
+)
+@pooled(ranks=4, env=GLOO)
+def test_a_model_built_within_groups_trains_with_or_without_them(settings):
+    with zero.Init(config_dict_or_path=config(3, mics_shard_size=2)):
+        model = seeded(small, seed=dist.get_rank())
+    Twins(settings, model=model).check()
 
-    on_ranks(run, 4, env=GLOO)
 
-
+@pooled
 def test_a_partitioned_model_can_be_cast_loaded_and_copied():
-    def run():
-        with zero.Init():
-            model = seeded(small)
-        plain = seeded(small, 1)
-        model.load_state_dict(plain.state_dict())
-        assert all(partitioned(model.double()))
-        whole = copy.deepcopy(model)
-        assert not any(partitioned(whole))
-        for each in (model, whole):
-            same_weights(each, plain.double(), 0)
-
-    on_ranks(run)
+    with zero.Init():
+        model = seeded(small)
+    plain = seeded(small, 1)
+    model.load_state_dict(plain.state_dict())
+    assert all(partitioned(model.double()))
+    whole = copy.deepcopy(model)
+    assert not any(partitioned(whole))
+    for each in (model, whole):
+        same_weights(each, plain.double(), 0)
 
 
 class Wide(nn.Module):

@@ -3,8 +3,10 @@
 import contextlib
 
 import peft
-from weights.twins import everywhere, run_scenarios, small
+import pytest
+from weights.twins import everywhere, run_scenario, small
 
+from support.pool import pooled
 from support.training import close, squared
 from truezero.zero import GatheredParameters
 
@@ -34,11 +36,15 @@ def merging(around, **options):
     return merge_and_unmerge
 
 
+MERGES = {
+    "bare": merging(lambda model: contextlib.nullcontext()),
+    "gathered": merging(lambda model: GatheredParameters(model.parameters())),
+    "with a modifier": merging(lambda model: GatheredParameters(model.parameters(), modifier_rank=0), safe_merge=True),
+}
+
+
 @everywhere
-def test_merge_and_unmerge(settings, env):
-    scenarios = [
-        merging(lambda model: contextlib.nullcontext()),
-        merging(lambda model: GatheredParameters(model.parameters())),
-        merging(lambda model: GatheredParameters(model.parameters(), modifier_rank=0), safe_merge=True),
-    ]
-    run_scenarios(scenarios, settings, env, build=with_adapters)
+@pytest.mark.parametrize("way", MERGES)
+@pooled
+def test_merge_and_unmerge(way, settings, ranks, env):
+    run_scenario(MERGES[way], settings, build=with_adapters)

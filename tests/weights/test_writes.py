@@ -4,9 +4,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from weights.twins import Twins, everywhere, noise, other_state, refused, run_scenarios, small
+from weights.twins import Twins, everywhere, noise, other_state, refused, run_scenario, small
 
-from support.training import GLOO, both_transports, close, config, masters, on_ranks, seeded, squared, start, train
+from support.pool import on_gloo, pooled
+from support.training import both_transports, close, config, masters, seeded, squared, start, train
 from truezero.errors import UsageError
 from truezero.zero import GatheredParameters, register_external_parameter, unregister_external_parameter
 
@@ -242,38 +243,43 @@ REFUSALS = [
 
 
 @everywhere
-def test_writes_are_seen(settings, env):
-    run_scenarios(WRITES, settings, env)
+@pytest.mark.parametrize("write", WRITES)
+@pooled
+def test_a_write_is_seen(write, settings, ranks, env):
+    run_scenario(write, settings)
 
 
 @everywhere
-def test_writes_that_cannot_be_kept_are_refused_and_undone(settings, env):
-    run_scenarios(REFUSALS, settings, env)
+@pytest.mark.parametrize("write", REFUSALS)
+@pooled
+def test_a_write_that_cannot_be_kept_is_refused_and_undone(write, settings, ranks, env):
+    run_scenario(write, settings)
 
 
 @both_transports
-def test_frozen_weights_take_edits(env):
+@pytest.mark.parametrize("write", [part_of_a_weight, through_data])
+@pooled
+def test_frozen_weights_take_edits(write, env):
     def partly_frozen():
         model = small()
         model.blocks[1].requires_grad_(False)
         return model
 
-    run_scenarios([part_of_a_weight, through_data], config(3, precision="bf16"), env, build=partly_frozen)
+    run_scenario(write, config(3, precision="bf16"), build=partly_frozen)
 
 
 @both_transports
+@pooled
 def test_a_write_that_backward_would_miss_raises_as_in_torch(env):
-    def run():
-        engine = start(seeded(small), config(3))
-        loss = squared(engine, dist.get_rank(), 0)
-        with torch.no_grad():
-            engine.head.weight.mul_(2)
-        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-            engine.backward(loss)
-
-    on_ranks(run, env=env)
+    engine = start(seeded(small), config(3))
+    loss = squared(engine, dist.get_rank(), 0)
+    with torch.no_grad():
+        engine.head.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        engine.backward(loss)
 
 
+@on_gloo
 def test_parameters_of_another_module_need_no_registering():
     class Borrowing(nn.Module):
         def __init__(self, lender):
@@ -288,27 +294,27 @@ def test_parameters_of_another_module_need_no_registering():
         first = nn.Linear(11, 11)
         return nn.Sequential(first, Borrowing(first))
 
-    def run():
-        twins = Twins(config(3), build)
-        twins.check()
-        unregister_external_parameter(twins.model[1], twins.model[0].weight)
-        twins.edit(lambda model: model[0].weight.data.mul_(2))
-        twins.check()
-        with pytest.raises(UsageError, match=r"nn\.Parameter"):
-            register_external_parameter(twins.model, torch.ones(1))
+    twins = Twins(config(3), build)
+    twins.check()
+    unregister_external_parameter(twins.model[1], twins.model[0].weight)
+    twins.edit(lambda model: model[0].weight.data.mul_(2))
+    twins.check()
 
-    on_ranks(run, env=GLOO)
+
+@on_gloo
+def test_only_parameters_can_be_registered():
+    model = start(small(), config(3)).module
+    with pytest.raises(UsageError, match=r"nn\.Parameter"):
+        register_external_parameter(model, torch.ones(1))
 
 
 @pytest.mark.parametrize("stage", [1, 3])
+@on_gloo
 def test_a_destroyed_engine_leaves_the_edited_weights(stage):
-    def run():
-        model = seeded(small)
-        engine = start(model, config(stage, precision="bf16"))
-        train(engine, range(1))
-        model.head.bias.data.fill_(0.5)
-        engine.destroy()
-        assert model.head.bias.tolist() == [0.5] * 3
-        assert masters(start(model, config(3, precision="bf16")).module)["head.bias"].tolist() == [0.5] * 3
-
-    on_ranks(run, env=GLOO)
+    model = seeded(small)
+    engine = start(model, config(stage, precision="bf16"))
+    train(engine, range(1))
+    model.head.bias.data.fill_(0.5)
+    engine.destroy()
+    assert model.head.bias.tolist() == [0.5] * 3
+    assert masters(start(model, config(3, precision="bf16")).module)["head.bias"].tolist() == [0.5] * 3

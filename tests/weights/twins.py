@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from support.training import GLOO, TRANSPORTS, Stack, close, config, masters, on_ranks, seeded, squared, start, weights
+from support.training import GLOO, SHARED, Stack, close, config, masters, seeded, squared, start, weights
 from truezero.errors import UsageError
 
 DTYPES = {None: torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -96,24 +96,26 @@ def _setups(stage, env, precisions, **zero):
     transport = "shared" if env is not GLOO else "gloo"
     label = "-".join([f"stage{stage}", transport, *zero])
     marks = {precision: () if precision in precisions else pytest.mark.slow for precision in DTYPES}
+    ranks = 4 if {"zero_hpz_partition_size", "mics_shard_size"} & zero.keys() else 2
     return [
-        pytest.param(config(stage, precision=precision, **zero), env, id=f"{label}-{precision or 'fp32'}", marks=mark)
+        pytest.param(
+            config(stage, precision=precision, **zero), ranks, env, id=f"{label}-{precision or 'fp32'}", marks=mark
+        )
         for precision, mark in marks.items()
     ]
 
 
-_SHARED = TRANSPORTS["shared"]
 # Every stage, precision and transport. `make test` takes one of each way to hold the weights.
 everywhere = pytest.mark.parametrize(
-    ("settings", "env"),
+    ("settings", "ranks", "env"),
     [
         *_setups(0, GLOO, []),
-        *_setups(1, GLOO, [None]),
-        *_setups(1, _SHARED, [None]),
-        *_setups(2, GLOO, ["fp16"]),
-        *_setups(2, _SHARED, []),
-        *_setups(3, GLOO, ["bf16"]),
-        *_setups(3, _SHARED, ["bf16"]),
+        *_setups(1, GLOO, []),
+        *_setups(1, SHARED, [None]),
+        *_setups(2, GLOO, []),
+        *_setups(2, SHARED, ["fp16"]),
+        *_setups(3, GLOO, []),
+        *_setups(3, SHARED, ["bf16"]),
         *_setups(3, GLOO, [], stage3_max_reuse_distance=10**9, stage3_param_persistence_threshold=20),
         *_setups(3, GLOO, [], zero_hpz_partition_size=2),
         *_setups(3, GLOO, [], mics_shard_size=2),
@@ -122,22 +124,12 @@ everywhere = pytest.mark.parametrize(
 )
 
 
-def run_scenarios(scenarios, settings, env, **options):
-    """One after another on the same engine, which must be sound after each. Forking for each would be too slow."""
-
-    def run():
-        twins = Twins(settings, **options)
-        twins.train()
-        for scenario in scenarios:
-            try:
-                scenario(twins)
-                twins.check()
-            except Exception as error:
-                error.add_note(f"in the scenario {scenario.__name__}")
-                raise
-
-    in_groups = {"zero_hpz_partition_size", "mics_shard_size"} & settings["zero_optimization"].keys()
-    on_ranks(run, 4 if in_groups else 2, env=env, seconds=180)
+def run_scenario(scenario, settings, **options):
+    """On a rank: run `scenario(twins)` on a new engine that has taken one step. The engine must be sound afterwards."""
+    twins = Twins(settings, **options)
+    twins.train()
+    scenario(twins)
+    twins.check()
 
 
 @contextlib.contextmanager

@@ -1,6 +1,10 @@
 """Runs a test's body on ranks that stay alive between tests, since starting them costs more than most tests.
 
-Ranks that have failed a test are replaced, so a failure does not spread.
+Ranks are forked when a test file first needs them, and end with that file. Ranks that have failed a test are replaced,
+so a failure does not spread. A test's arguments are pickled, so it picks a lambda by a key.
+
+A test needs ranks of its own, from `run_ranks`, if it patches global state, changes the environment or a resource
+limit, kills a rank, or reads what the ranks print.
 """
 
 import faulthandler
@@ -17,22 +21,22 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from support.training import TRANSPORTS
+from support.training import GLOO, SHARED, TRANSPORTS
 
 _SECONDS = 180
 _bodies = []
 _pools = {}
 
 
-def _serve(connection, store, rank, ranks):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
+def _serve(connection, store, rank, ranks, per_node, env):
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks), **env)
+    os.environ.update(LOCAL_RANK=str(rank % per_node), LOCAL_WORLD_SIZE=str(per_node))
     try:
         gc.freeze()  # Collections then skip all that the imports left behind.
         torch.set_num_threads(1)
         dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=ranks)
         while True:
-            index, transport, arguments = connection.recv()
-            os.environ.update(TRANSPORTS[transport])
+            index, arguments = connection.recv()
             faulthandler.dump_traceback_later(_SECONDS - 1)
             _bodies[index](**arguments)
             dist.barrier()  # No rank may have returned while another still needs it.
@@ -45,13 +49,13 @@ def _serve(connection, store, rank, ranks):
 
 
 class _Pool:
-    def __init__(self, ranks):
+    def __init__(self, ranks, per_node, env):
         self._folder = tempfile.TemporaryDirectory()
         self._connections, self._workers = [], []
-        fork = multiprocessing.get_context("fork")
+        fork, store = multiprocessing.get_context("fork"), f"{self._folder.name}/store"
         for rank in range(ranks):
             ours, theirs = fork.Pipe()
-            worker = fork.Process(target=_serve, args=(theirs, f"{self._folder.name}/store", rank, ranks), daemon=True)
+            worker = fork.Process(target=_serve, args=(theirs, store, rank, ranks, per_node, env), daemon=True)
             worker.start()
             theirs.close()
             self._connections.append(ours)
@@ -81,39 +85,54 @@ def close_pools():
 
 
 def remote(body):
-    """Gives a function `(ranks, transport, **arguments)` that runs `body(**arguments)` on every rank."""
+    """Gives a function `(arguments, ranks, per_node, env)` that runs `body(**arguments)` on every rank."""
     index = len(_bodies)
     _bodies.append(body)
 
-    def run(ranks, transport, **arguments):
-        if ranks not in _pools:
-            _pools[ranks] = _Pool(ranks)
+    def run(arguments, ranks=2, per_node=None, env=SHARED):
+        per_node = per_node or ranks
+        key = ranks, per_node, *env.items()
+        if key not in _pools:
+            _pools[key] = _Pool(ranks, per_node, env)
         try:
-            _pools[ranks].run(index, transport, arguments)
+            _pools[key].run(index, arguments)
         except BaseException:
-            _pools.pop(ranks).close()
+            _pools.pop(key).close()
             raise
 
     return run
 
 
-def on_gloo(body, ranks=2):
-    """The test runs on each rank, on the path that GPUs take."""
+def pooled(body=None, **layout):
+    """The test runs on each rank: on two, with the default transport, unless `ranks`, `per_node` or `env` are given.
+
+    They mean what they do for `run_ranks`, and may also be parameters of the test.
+    """
+    if body is None:
+        return functools.partial(pooled, **layout)
     run = remote(body)
-    return functools.wraps(body)(lambda **arguments: run(ranks, "gloo", **arguments))
+
+    @functools.wraps(body)
+    def test(**arguments):
+        run(arguments, **layout | {name: arguments[name] for name in ("ranks", "per_node", "env") if name in arguments})
+
+    return test
+
+
+on_gloo = pooled(env=GLOO)
 
 
 def everywhere(body, ranks=2):
-    """The test runs on each rank, with each `stage` and on both transports."""
+    """The test runs on each rank, with each `stage` and on both transports. `make test` takes two of these."""
     run = remote(body)
 
     @functools.wraps(body)
     def test(transport, **arguments):
-        run(ranks, transport, **arguments)
+        run(arguments, ranks, env=TRANSPORTS[transport])
 
     parameters = [*inspect.signature(body).parameters, "transport"]
     test.__signature__ = inspect.Signature([inspect.Parameter(p, inspect.Parameter.KEYWORD_ONLY) for p in parameters])
-    usual, further = [(3, "gloo"), (2, "shared")], [(0, "gloo"), (1, "gloo"), (2, "gloo"), (3, "shared")]
+    usual, further = [(3, "shared"), (2, "shared")], [(stage, "gloo") for stage in range(4)]
     placements = [*usual, *(pytest.param(*placement, marks=pytest.mark.slow) for placement in further)]
     return pytest.mark.parametrize(("stage", "transport"), placements)(test)
 
