@@ -6,6 +6,7 @@ from torch import nn
 
 from support import auditing
 from support.auditing import VICTIM, engine_for, failure, flip_bit, victim, where
+from support.pool import pooled
 from support.training import GLOO, both_transports, config, on_ranks, train
 from truezero.sharding.places import fetch
 from truezero.transport import quantize, reduce
@@ -31,29 +32,40 @@ def test_gradient_that_never_reaches_the_reduction(tmp_path, env, stage):
     on_ranks(run, env=env)
 
 
-def test_hooks_that_take_or_reduce_a_gradient(tmp_path):
-    def take(param):
-        param.register_post_accumulate_grad_hook(lambda param: setattr(param, "grad", None))
+def take(param):
+    param.register_post_accumulate_grad_hook(lambda param: setattr(param, "grad", None))
 
-    def flip_lowest_bit(param):
-        param.register_post_accumulate_grad_hook(lambda param: flip_bit(param.grad))
 
+@pooled
+def test_hook_that_takes_a_gradient(tmp_path):
+    found = failure(engine_for(tmp_path, config(2), before=take), tmp_path)
+    assert (found["parameter"], found["problem"][:34]) == (VICTIM, "No gradient reached the reduction.")
+
+
+@pooled
+def test_hook_that_reduces_a_gradient_too(tmp_path):
     def reduce_too(param):
         param.register_post_accumulate_grad_hook(lambda param: dist.all_reduce(param.grad) and None)
 
-    def run():
-        found = failure(engine_for(tmp_path, config(2), before=take), tmp_path)
-        assert (found["parameter"], found["problem"][:34]) == (VICTIM, "No gradient reached the reduction.")
-        found = failure(engine_for(tmp_path, config(2), before=reduce_too), tmp_path)
-        assert (found["parameter"], found["problem"][:23]) == (VICTIM, "The gradient is 2 times")
-        engine = engine_for(tmp_path, config(2))
-        if dist.get_rank() == 1:
-            take(victim(engine).param)
-        assert where(failure(engine, tmp_path)) == ("gradients", 1, 1, VICTIM)
-        engine = engine_for(tmp_path, config(2), before=flip_lowest_bit if dist.get_rank() == 1 else None)
-        assert where(failure(engine, tmp_path)) == ("gradients", 1, 1, VICTIM)
+    found = failure(engine_for(tmp_path, config(2), before=reduce_too), tmp_path)
+    assert (found["parameter"], found["problem"][:23]) == (VICTIM, "The gradient is 2 times")
 
-    on_ranks(run)
+
+@pooled
+def test_later_hook_that_takes_a_gradient_on_one_rank(tmp_path):
+    engine = engine_for(tmp_path, config(2))
+    if dist.get_rank() == 1:
+        take(engine.module.get_parameter(VICTIM))
+    assert where(failure(engine, tmp_path)) == ("gradients", 1, 1, VICTIM)
+
+
+@pooled
+def test_hook_that_flips_the_lowest_bit_on_one_rank(tmp_path):
+    def flip_lowest_bit(param):
+        param.register_post_accumulate_grad_hook(lambda param: flip_bit(param.grad))
+
+    engine = engine_for(tmp_path, config(2), before=flip_lowest_bit if dist.get_rank() == 1 else None)
+    assert where(failure(engine, tmp_path)) == ("gradients", 1, 1, VICTIM)
 
 
 @both_transports

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from support import auditing
 from support.auditing import Block, Net, dropout, engine_for, failure, flip_bit, second_is, where
+from support.pool import pooled
 from support.training import both_transports, config, on_ranks, squared
 
 
@@ -36,57 +37,59 @@ def test_hand_written_checkpoint_around_compiled_dropout(tmp_path, warm_compiler
     on_ranks(run)
 
 
+def cause_of_a_failed_recomputation(folder, place, checkpoint, noise):
+    if place == "inside":
+        build = second_is(functools.partial(Block, checkpoint, noise))
+    else:
+        build = second_is(functools.partial(Block, None, noise), around=checkpoint)
+    found = failure(engine_for(folder, config(3), build), folder)
+    assert (found["check"], found["module"]) == ("recomputation", "blocks.1")
+    return found["cause"]
+
+
 @both_transports
-def test_recomputations_that_draw_anew(tmp_path, env):
-    forgetful = [
-        functools.partial(kind, preserve_rng_state=False) for kind in (auditing.reentrant, auditing.non_reentrant)
-    ]
-    careful = [auditing.reentrant, auditing.non_reentrant, auditing.hand_written]
-    cases = [(checkpoint, dropout, "other random numbers") for checkpoint in forgetful]
-    cases += [(checkpoint, OwnGenerator(), "generator of its own") for checkpoint in careful]
+@pytest.mark.parametrize("place", ["inside", "around"])
+@pytest.mark.parametrize("kind", ["reentrant", "non_reentrant"])
+@pooled
+def test_a_checkpoint_that_does_not_restore_the_generator(tmp_path, env, kind, place):
+    forgetful = functools.partial(getattr(auditing, kind), preserve_rng_state=False)
+    assert "other random numbers" in cause_of_a_failed_recomputation(tmp_path, place, forgetful, dropout)
 
-    def run():
-        for checkpoint, noise, cause in cases:
-            inside = second_is(functools.partial(Block, checkpoint, noise))
-            around = second_is(functools.partial(Block, None, noise), around=checkpoint)
-            for build in (inside, around):
-                found = failure(engine_for(tmp_path, config(3), build), tmp_path)
-                assert (found["check"], found["module"], cause in found["cause"]) == ("recomputation", "blocks.1", True)
 
-    on_ranks(run, env=env)
+@both_transports
+@pytest.mark.parametrize("place", ["inside", "around"])
+@pytest.mark.parametrize("kind", ["reentrant", "non_reentrant", "hand_written"])
+@pooled
+def test_a_block_that_draws_from_a_generator_of_its_own(tmp_path, env, kind, place):
+    cause = cause_of_a_failed_recomputation(tmp_path, place, getattr(auditing, kind), OwnGenerator())
+    assert "generator of its own" in cause
 
 
 @pytest.mark.parametrize("checkpoint", [auditing.reentrant, auditing.hand_written_with_hooks])
+@pooled
 def test_state_changes_between_forward_and_backward(tmp_path, checkpoint):
-    def run():
-        temperature = torch.ones(())
-        engine = engine_for(
-            tmp_path, config(2), second_is(lambda: Block(checkpoint, lambda x: (x / temperature).tanh()))
-        )
+    temperature = torch.ones(())
+    engine = engine_for(tmp_path, config(2), second_is(lambda: Block(checkpoint, lambda x: (x / temperature).tanh())))
 
-        def loss_of(*args):
-            loss = squared(*args)
-            temperature.data.mul_(1.01 if dist.get_rank() == 1 else 1)
-            return loss
+    def loss_of(*args):
+        loss = squared(*args)
+        temperature.data.mul_(1.01 if dist.get_rank() == 1 else 1)
+        return loss
 
-        assert where(failure(engine, tmp_path, loss_of)) == ("recomputation", 1, 1, "blocks.1")
-
-    on_ranks(run)
+    assert where(failure(engine, tmp_path, loss_of)) == ("recomputation", 1, 1, "blocks.1")
 
 
+@pooled
 def test_lowest_bit_of_a_recomputed_activation(tmp_path):
-    def run():
-        engine, calls = engine_for(tmp_path, config(3), lambda: Net(around=auditing.non_reentrant)), []
+    engine, calls = engine_for(tmp_path, config(3), lambda: Net(around=auditing.non_reentrant)), []
 
-        def damage_the_second_time(module, args):
-            calls.append(module)
-            if len(calls) == 2 and dist.get_rank() == 1:
-                flip_bit(args[0])
+    def damage_the_second_time(module, args):
+        calls.append(module)
+        if len(calls) == 2 and dist.get_rank() == 1:
+            flip_bit(args[0])
 
-        engine.module.blocks[1].down.register_forward_pre_hook(damage_the_second_time)
-        assert where(failure(engine, tmp_path)) == ("recomputation", 1, 1, "blocks.1")
-
-    on_ranks(run)
+    engine.module.blocks[1].down.register_forward_pre_hook(damage_the_second_time)
+    assert where(failure(engine, tmp_path)) == ("recomputation", 1, 1, "blocks.1")
 
 
 def test_a_lambda_that_recomputes_the_last_block_of_a_loop(tmp_path):

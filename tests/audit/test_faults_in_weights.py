@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 from support.auditing import VICTIM, Net, engine_for, failure, flip_bit, victim, where
+from support.pool import pooled
 from support.training import GLOO, both_transports, config, masters, on_ranks, seeded, squared, train
 from truezero.sharding.flat import Flat
 from truezero.transport import quantize
@@ -60,20 +61,18 @@ def test_bit_in_the_16_bit_copy(tmp_path, env):
 
 
 @both_transports
+@pooled
 def test_weight_changed_on_one_rank_for_one_forward(tmp_path, env):
-    def run():
-        engine = engine_for(tmp_path, config(3))
-        block = engine.module.blocks[1]
+    engine = engine_for(tmp_path, config(3))
+    block = engine.module.blocks[1]
 
-        def negate(*_):
-            if dist.get_rank() == 1:
-                block.up.weight.data[0].neg_()
+    def negate(*_):
+        if dist.get_rank() == 1:
+            block.up.weight.data[0].neg_()
 
-        block.register_forward_pre_hook(negate)
-        block.down.register_forward_pre_hook(negate)
-        assert where(failure(engine, tmp_path)) == ("weights", 1, 1, VICTIM)
-
-    on_ranks(run, env=env)
+    block.register_forward_pre_hook(negate)
+    block.down.register_forward_pre_hook(negate)
+    assert where(failure(engine, tmp_path)) == ("weights", 1, 1, VICTIM)
 
 
 def test_bit_in_an_offloaded_master_too_low_to_reach_its_copies(tmp_path):
@@ -105,36 +104,30 @@ def test_quantisation_beyond_its_bound(tmp_path, monkeypatch):
     on_ranks(run, env=GLOO)
 
 
+@pooled
 def test_replicas_drift_under_an_optimizer_that_draws(tmp_path):
     class Noisy(torch.optim.SGD):
         def step(self):
             for param in self.param_groups[0]["params"]:
                 param.data.add_(param.grad + 1e-6 * torch.randn_like(param), alpha=-0.1)
 
-    def run():
-        engine = engine_for(tmp_path, config(0), optimizer=lambda model: Noisy(model.parameters()))
-        found = failure(engine, tmp_path)
-        assert where(found) == ("weights", 1, 1, "stem.weight")
-        assert "drifted" in found["cause"]
-
-    on_ranks(run)
+    engine = engine_for(tmp_path, config(0), optimizer=lambda model: Noisy(model.parameters()))
+    found = failure(engine, tmp_path)
+    assert where(found) == ("weights", 1, 1, "stem.weight")
+    assert "drifted" in found["cause"]
 
 
+@pooled
 def test_learning_rates_differ_between_ranks(tmp_path):
-    def run():
-        engine = engine_for(tmp_path, config(2))
-        engine.optimizer.param_groups[0]["lr"] /= 1 + dist.get_rank()
-        assert "lr of group 0 is 0.025 here and 0.05 on rank 0" in failure(engine, tmp_path)["problem"]
-
-    on_ranks(run)
+    engine = engine_for(tmp_path, config(2))
+    engine.optimizer.param_groups[0]["lr"] /= 1 + dist.get_rank()
+    assert "lr of group 0 is 0.025 here and 0.05 on rank 0" in failure(engine, tmp_path)["problem"]
 
 
 @pytest.mark.parametrize(("key", "value"), [("lr", 0), ("lr", torch.tensor(0.5)), ("maximize", True)])
+@pooled
 def test_settings_that_are_no_floats_differ_between_ranks(tmp_path, key, value):
-    def run():
-        engine = engine_for(tmp_path, config(2))
-        if dist.get_rank():
-            engine.optimizer.param_groups[0][key] = value
-        assert f"{key} of group 0" in failure(engine, tmp_path)["problem"]
-
-    on_ranks(run)
+    engine = engine_for(tmp_path, config(2))
+    if dist.get_rank():
+        engine.optimizer.param_groups[0][key] = value
+    assert f"{key} of group 0" in failure(engine, tmp_path)["problem"]

@@ -16,6 +16,7 @@ from torch import nn
 import truezero
 from support import auditing
 from support.auditing import Net, audited, report
+from support.pool import pooled
 from support.training import both_transports, config, on_ranks, seeded, squared, start, train
 from truezero import torch_private
 from truezero.errors import UsageError
@@ -36,41 +37,35 @@ def traces(model):
 
 
 @both_transports
+@pooled
 def test_first_steps_every_nth_and_those_after_a_load_or_an_edit(tmp_path, env):
-    def run():
-        model = seeded(Net)
-        engine = start(model, audited(config(3, accumulation=2), tmp_path, first_steps=1, every=9))
-        train(engine, range(4))
-        engine.save_checkpoint(tmp_path)
-        train(engine, range(4, 9))
-        engine.load_checkpoint(tmp_path)  # In the middle of a window, and back to after step 2.
-        train(engine, range(4))
-        with truezero.zero.GatheredParameters(model.head.bias, modifier_rank=0):
-            model.head.bias.data.zero_()
-        train(engine, range(10))
-        assert audited_steps(tmp_path) == [1, 3, 5, 9]
-
-    on_ranks(run, env=env)
+    model = seeded(Net)
+    engine = start(model, audited(config(3, accumulation=2), tmp_path, first_steps=1, every=9))
+    train(engine, range(4))
+    engine.save_checkpoint(tmp_path)
+    train(engine, range(4, 9))
+    engine.load_checkpoint(tmp_path)  # In the middle of a window, and back to after step 2.
+    train(engine, range(4))
+    with truezero.zero.GatheredParameters(model.head.bias, modifier_rank=0):
+        model.head.bias.data.zero_()
+    train(engine, range(10))
+    assert audited_steps(tmp_path) == [1, 3, 5, 9]
 
 
+@pooled
 def test_an_edit_below_stage_3_is_audited_before_and_after_it_is_settled(tmp_path):
-    def run():
-        engine = start(seeded(Net), audited(config(1), tmp_path, first_steps=0))
-        train(engine, range(1))
-        engine.module.head.weight.data.mul_(2)
-        train(engine, range(3))
-        assert audited_steps(tmp_path) == [2, 3]
-
-    on_ranks(run)
+    engine = start(seeded(Net), audited(config(1), tmp_path, first_steps=0))
+    train(engine, range(1))
+    engine.module.head.weight.data.mul_(2)
+    train(engine, range(3))
+    assert audited_steps(tmp_path) == [2, 3]
 
 
+@pooled
 def test_steps_that_overflow_do_not_count(tmp_path):
-    def run():
-        engine = start(seeded(Net), audited(config(2, precision="fp16"), tmp_path, first_steps=1))
-        train(engine, range(3), lambda *args: squared(*args) * (1e9 if args[1:] == (1, 0) else 1))
-        assert (audited_steps(tmp_path), auditing.findings(tmp_path)) == ([1, 2], [])
-
-    on_ranks(run)
+    engine = start(seeded(Net), audited(config(2, precision="fp16"), tmp_path, first_steps=1))
+    train(engine, range(3), lambda *args: squared(*args) * (1e9 if args[1:] == (1, 0) else 1))
+    assert (audited_steps(tmp_path), auditing.findings(tmp_path)) == ([1, 2], [])
 
 
 def test_the_launchers_switch_prints_a_table_and_writes_the_default_file(tmp_path, monkeypatch, capfd):
@@ -88,12 +83,10 @@ def test_a_report_that_cannot_be_written_only_warns(tmp_path, capfd):
     assert capfd.readouterr().err.count("Set audit.output to another file") == 1
 
 
+@pooled
 def test_an_audit_on_some_ranks_only_is_refused(tmp_path):
-    def run():
-        with pytest.raises(UsageError, match="audit"):
-            start(seeded(Net), audited(config(2), tmp_path) if dist.get_rank() else config(2))
-
-    on_ranks(run)
+    with pytest.raises(UsageError, match="audit"):
+        start(seeded(Net), audited(config(2), tmp_path) if dist.get_rank() else config(2))
 
 
 def test_nothing_stays_attached(tmp_path):

@@ -11,7 +11,8 @@ from torch import nn
 import truezero
 from support import auditing
 from support.auditing import Block, Net, dropout, passes_unnoticed
-from support.training import GLOO, TRANSPORTS, adamw, both_transports, config, on_ranks, squared, trainable
+from support.pool import on_gloo, pooled
+from support.training import TRANSPORTS, adamw, both_transports, config, on_ranks, squared, trainable
 
 CHECKPOINTS = {
     "reentrant": auditing.reentrant,
@@ -25,15 +26,14 @@ PLACES = {
 }
 
 
-@pytest.mark.parametrize(("stage", "transport"), [(0, "gloo"), (1, "shared"), (2, "gloo"), (3, "shared"), (3, "gloo")])
-def test_every_stage(tmp_path, stage, transport):
-    def run():
-        counts = passes_unnoticed(Net, config(stage, accumulation=2, clip=0.1), tmp_path, optimizer=adamw)
-        assert counts["learning"] == {"parameters moved": 16}
-        assert sum(counts["gradients"].values()) >= 16
-        assert sum(counts["weights"].values()) >= 16 * 3
-
-    on_ranks(run, 3, env=TRANSPORTS[transport])
+@both_transports
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+@pooled(ranks=3)
+def test_every_stage(tmp_path, stage, env):
+    counts = passes_unnoticed(Net, config(stage, accumulation=2, clip=0.1), tmp_path, optimizer=adamw)
+    assert counts["learning"] == {"parameters moved": 16}
+    assert sum(counts["gradients"].values()) >= 16
+    assert sum(counts["weights"].values()) >= 16 * 3
 
 
 @pytest.mark.parametrize(
@@ -57,38 +57,38 @@ def test_precisions_and_zero_plus_plus(tmp_path, settings, transport):
     on_ranks(lambda: passes_unnoticed(Net, settings, tmp_path), ranks, per_node=2, env=TRANSPORTS[transport])
 
 
+@pooled
 def test_offload(tmp_path):
     disk = {"device": "nvme", "nvme_path": str(tmp_path)}
     settings = config(3, precision="bf16", offload_param=disk, offload_optimizer=disk)
-    on_ranks(lambda: passes_unnoticed(Net, settings, tmp_path, optimizer=adamw))
+    passes_unnoticed(Net, settings, tmp_path, optimizer=adamw)
 
 
-def test_one_rank_and_an_optimizer_of_whole_tensors(tmp_path):
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_one_rank_and_an_optimizer_of_whole_tensors(tmp_path, ranks):
     def adafactor(model):
         return torch.optim.Adafactor(trainable(model))
 
-    for ranks in (1, 2):
-        on_ranks(lambda: passes_unnoticed(Net, config(3, clip=0.1), tmp_path, optimizer=adafactor), ranks)
+    on_ranks(lambda: passes_unnoticed(Net, config(3, clip=0.1), tmp_path, optimizer=adafactor), ranks)
 
 
 @both_transports
+@pooled(ranks=3)
 def test_ranks_on_different_paths(tmp_path, env):
     def loss_of(engine, rank, step):
         return squared(engine, rank, step, path=[[0, 1, 1], [2], [2, 0]][(rank + step) % 3])
 
     build = PLACES["inside"](auditing.non_reentrant)
-    on_ranks(lambda: passes_unnoticed(build, config(3), tmp_path, loss_of), 3, env=env)
+    passes_unnoticed(build, config(3), tmp_path, loss_of)
 
 
 @both_transports
 @pytest.mark.parametrize("place", PLACES)
-def test_checkpoints(tmp_path, env, place):
-    def run():
-        for name, checkpoint in CHECKPOINTS.items():
-            counts = passes_unnoticed(PLACES[place](checkpoint), config(3), tmp_path / name, steps=2)
-            assert counts["recomputation"] == {"reproduced their forward": 6}, name
-
-    on_ranks(run, env=env)
+@pytest.mark.parametrize("name", CHECKPOINTS)
+@pooled
+def test_checkpoints(tmp_path, env, place, name):
+    counts = passes_unnoticed(PLACES[place](CHECKPOINTS[name]), config(3), tmp_path, steps=2)
+    assert counts["recomputation"] == {"reproduced their forward": 6}
 
 
 class Normed(Block):
@@ -187,27 +187,25 @@ def test_replays_leave_no_trace_in_the_scripts_own_state(tmp_path, warm_compiler
 
 
 @both_transports
+@pooled
 def test_a_scripts_own_work_on_gradients_and_weights(tmp_path, env):
-    def run():
-        model = Net()
-        engine = auditing.training.start(model, auditing.audited(config(3), tmp_path, first_steps=3))
-        model.head.weight.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
-        for step in range(3):
-            engine.backward(squared(engine, dist.get_rank(), 10 + step))
-            model.zero_grad()
-            loss = squared(engine, dist.get_rank(), step)
-            torch.autograd.grad(loss, [model.head.weight], retain_graph=True)
-            loss.backward(retain_graph=True)
-            engine.backward(loss)
-            nn.utils.clip_grad_norm_(model.parameters(), 0.01)
-            model.stem.bias.grad = torch.ones(11)
-            truezero.utils.safe_set_full_grad(model.head.bias, torch.ones(3))
-            engine.step()
-            model.stem.weight.data.clamp_(-0.2, 0.2)
-        assert auditing.findings(tmp_path) == []
-        assert auditing.report(tmp_path)["steps"][0]["checks"]["gradients"]["counts"]["changed by the script"] == 16
-
-    on_ranks(run, env=env)
+    model = Net()
+    engine = auditing.training.start(model, auditing.audited(config(3), tmp_path, first_steps=3))
+    model.head.weight.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
+    for step in range(3):
+        engine.backward(squared(engine, dist.get_rank(), 10 + step))
+        model.zero_grad()
+        loss = squared(engine, dist.get_rank(), step)
+        torch.autograd.grad(loss, [model.head.weight], retain_graph=True)
+        loss.backward(retain_graph=True)
+        engine.backward(loss)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        model.stem.bias.grad = torch.ones(11)
+        truezero.utils.safe_set_full_grad(model.head.bias, torch.ones(3))
+        engine.step()
+        model.stem.weight.data.clamp_(-0.2, 0.2)
+    assert auditing.findings(tmp_path) == []
+    assert auditing.report(tmp_path)["steps"][0]["checks"]["gradients"]["counts"]["changed by the script"] == 16
 
 
 def test_functions_and_hooks_that_are_no_checkpoints(tmp_path):
@@ -230,23 +228,26 @@ def test_functions_and_hooks_that_are_no_checkpoints(tmp_path):
     on_ranks(lambda: passes_unnoticed(lambda: Net(lambda: Block(compressed, Surrogate.apply)), config(2), tmp_path), 1)
 
 
-def test_an_adapter_that_starts_at_zero_and_a_warm_up(tmp_path):
-    def build():
-        model = Net()
-        nn.init.zeros_(model.blocks[1].down.weight)
-        return model
+def starting_at_zero():
+    model = Net()
+    nn.init.zeros_(model.blocks[1].down.weight)
+    return model
 
+
+@on_gloo
+def test_an_adapter_that_starts_at_zero(tmp_path):
+    passes_unnoticed(starting_at_zero, config(3), tmp_path)
+
+
+@on_gloo
+def test_an_adapter_that_starts_at_zero_with_a_warm_up(tmp_path):
     def warming_up(model):
         return torch.optim.AdamW(trainable(model), lr=0.0, weight_decay=0.0)
 
     def prepare(engine):
         engine.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(engine.optimizer.optimizer, float)
 
-    def run():
-        passes_unnoticed(build, config(3), tmp_path / "zero")
-        passes_unnoticed(build, config(3), tmp_path / "warm", optimizer=warming_up, prepare=prepare)
-
-    on_ranks(run, env=GLOO)
+    passes_unnoticed(starting_at_zero, config(3), tmp_path, optimizer=warming_up, prepare=prepare)
 
 
 class Tallying(nn.Module):

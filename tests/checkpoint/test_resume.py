@@ -20,6 +20,7 @@ from support.checkpoints import (
     two_groups,
     whole_state,
 )
+from support.pool import on_gloo, pooled
 from support.ranks import run_ranks
 from support.training import GLOO, Stack, both_transports, close, config, masters, seeded, squared, start, train
 from truezero.checkpoint import reader
@@ -53,22 +54,18 @@ def resumes_exactly(folder, build, saved_after=2, loss_of=own_batch):
     return engine, other
 
 
+@pytest.mark.parametrize(("stage", "precision"), [(0, None), (1, "bf16"), (2, None), (3, "bf16")])
 @both_transports
-def test_each_stage_resumes_bit_for_bit_with_dropout(tmp_path, env):
-    def main():
-        for stage, precision in [(0, None), (1, "bf16"), (2, None), (3, "bf16")]:
-            settings = config(stage, clip=0.5, precision=precision) | SCHEDULE
-            resumes_exactly(tmp_path, lambda seed, s=settings: tiny_engine(s, seed, dropout=0.3))
-
-    run_ranks(main, env=env)
+@pooled
+def test_each_stage_resumes_bit_for_bit_with_dropout(tmp_path, env, stage, precision):
+    settings = config(stage, clip=0.5, precision=precision) | SCHEDULE
+    resumes_exactly(tmp_path, lambda seed: tiny_engine(settings, seed, dropout=0.3))
 
 
-def test_hpz_and_mics_resume_bit_for_bit(tmp_path):
-    def main():
-        for zero in ({"zero_hpz_partition_size": 2}, {"mics_shard_size": 2}):
-            resumes_exactly(tmp_path, lambda seed, z=zero: tiny_engine(config(3, **z), seed, dropout=0.3))
-
-    run_ranks(main, 4, per_node=2, env=GLOO)
+@pytest.mark.parametrize("zero", [{"zero_hpz_partition_size": 2}, {"mics_shard_size": 2}], ids=["hpZ", "MiCS"])
+@pooled(ranks=4, per_node=2, env=GLOO)
+def test_hpz_and_mics_resume_bit_for_bit(tmp_path, zero):
+    resumes_exactly(tmp_path, lambda seed: tiny_engine(config(3, **zero), seed, dropout=0.3))
 
 
 def test_offloaded_and_background_saves_resume_bit_for_bit(tmp_path):
@@ -79,30 +76,24 @@ def test_offloaded_and_background_saves_resume_bit_for_bit(tmp_path):
     run_ranks(main, env=GLOO)
 
 
+@pytest.mark.parametrize("stage", [0, 1, 3])
 @both_transports
-def test_a_save_in_mid_accumulation_keeps_the_gradients(tmp_path, env):
-    def main():
-        for stage in (0, 1, 3):
-            resumes_exactly(tmp_path, lambda seed, s=stage: tiny_engine(config(s, 3), seed, torch.optim.SGD), 4)
-
-    run_ranks(main, env=env)
+@pooled
+def test_a_save_in_mid_accumulation_keeps_the_gradients(tmp_path, env, stage):
+    resumes_exactly(tmp_path, lambda seed: tiny_engine(config(stage, 3), seed, torch.optim.SGD), 4)
 
 
-def test_a_save_before_the_first_step_resumes(tmp_path):
-    def main():
-        for optimizer in (torch.optim.AdamW, torch.optim.Adagrad):
-            resumes_exactly(tmp_path, lambda seed, o=optimizer: tiny_engine(config(2) | SCHEDULE, seed, o), 0)
-
-    run_ranks(main)
+@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.Adagrad])
+@pooled
+def test_a_save_before_the_first_step_resumes(tmp_path, optimizer):
+    resumes_exactly(tmp_path, lambda seed: tiny_engine(config(2) | SCHEDULE, seed, optimizer), 0)
 
 
+@pooled
 def test_the_loss_scale_and_skipped_steps_resume(tmp_path):
-    def main():
-        fp16 = {"enabled": True, "initial_scale_power": 17, "loss_scale_window": 2, "hysteresis": 1}
-        engine, other = resumes_exactly(tmp_path, lambda seed: tiny_engine(config(2) | {"fp16": fp16}, seed), 6)
-        assert 0 < other.skipped_steps < 9 and other.loss_scale() == engine.loss_scale() != 2**17
-
-    run_ranks(main)
+    fp16 = {"enabled": True, "initial_scale_power": 17, "loss_scale_window": 2, "hysteresis": 1}
+    engine, other = resumes_exactly(tmp_path, lambda seed: tiny_engine(config(2) | {"fp16": fp16}, seed), 6)
+    assert 0 < other.skipped_steps < 9 and other.loss_scale() == engine.loss_scale() != 2**17
 
 
 def test_a_torch_schedule_and_each_ranks_own_buffers_resume(tmp_path):
@@ -119,6 +110,7 @@ def test_a_torch_schedule_and_each_ranks_own_buffers_resume(tmp_path):
     assert first != second
 
 
+@on_gloo
 def test_a_weight_that_was_thawed_keeps_its_master_bits(tmp_path):
     def build(seed):
         model = seeded(Stack, seed)
@@ -127,14 +119,11 @@ def test_a_weight_that_was_thawed_keeps_its_master_bits(tmp_path):
         model.blocks[0].requires_grad_(seed == 0)
         return engine
 
-    def main():
-        engine, other = build(0), build(1)
-        train(engine, range(2))
-        engine.save_checkpoint(tmp_path)
-        other.load_checkpoint(tmp_path)
-        assert_same(masters(other.module), masters(engine.module))
-
-    run_ranks(main, env=GLOO)
+    engine, other = build(0), build(1)
+    train(engine, range(2))
+    engine.save_checkpoint(tmp_path)
+    other.load_checkpoint(tmp_path)
+    assert_same(masters(other.module), masters(engine.module))
 
 
 def test_random_state_client_state_and_the_loaders_position_come_back_on_each_rank(tmp_path):
@@ -186,18 +175,16 @@ def test_a_run_moves_between_rank_counts_stages_and_offload_and_equals_one_proce
     close(got, {name: param.detach() for name, param in plain.named_parameters()})
 
 
+@pooled
 def test_masters_and_moments_carry_over_between_precisions(tmp_path):
-    def main():
-        engine = tiny_engine(config(2, precision="bf16"))
-        train(engine, range(2), own_batch)
-        expected = whole_state(engine)
-        for precision in ("fp16", None):
-            engine.save_checkpoint(tmp_path)
-            engine = tiny_engine(config(3, precision=precision), seed=1)
-            engine.load_checkpoint(tmp_path)
-            assert_same(whole_state(engine), expected)
-
-    run_ranks(main)
+    engine = tiny_engine(config(2, precision="bf16"))
+    train(engine, range(2), own_batch)
+    expected = whole_state(engine)
+    for precision in ("fp16", None):
+        engine.save_checkpoint(tmp_path)
+        engine = tiny_engine(config(3, precision=precision), seed=1)
+        engine.load_checkpoint(tmp_path)
+        assert_same(whole_state(engine), expected)
 
 
 def test_replicas_share_the_writing_and_each_rank_reads_only_its_share(tmp_path):
@@ -224,28 +211,28 @@ def test_replicas_share_the_writing_and_each_rank_reads_only_its_share(tmp_path)
     assert max(read) < 0.5 * state_bytes + 6 * 2**20 + 100_000
 
 
-def test_deepspeeds_checkpoints_load_exactly_and_train_on_like_one_process():
-    def main():
-        for stage, fixture in enumerate(DEEPSPEED_FIXTURES):
-            engine = tiny_engine(config(stage % 4), seed=1)
-            assert engine.load_checkpoint(fixture) == (str(fixture / "global_step3"), {})
-            expected = safetensors.torch.load_file(fixture / "expected.safetensors")
-            assert_same(whole_state(engine) | {"weight/head.weight": expected["weight/embed.weight"]}, expected)
-            assert engine.global_steps == 3
+@pytest.mark.parametrize(
+    ("stage", "fixture"), list(enumerate(DEEPSPEED_FIXTURES)), ids=[path.name for path in DEEPSPEED_FIXTURES]
+)
+@on_gloo
+def test_deepspeeds_checkpoints_load_exactly_and_train_on_like_one_process(stage, fixture):
+    engine = tiny_engine(config(stage % 4), seed=1)
+    assert engine.load_checkpoint(fixture) == (str(fixture / "global_step3"), {})
+    expected = safetensors.torch.load_file(fixture / "expected.safetensors")
+    assert_same(whole_state(engine) | {"weight/head.weight": expected["weight/embed.weight"]}, expected)
+    assert engine.global_steps == 3
 
-            plain = Tiny()
-            plain.load_state_dict({name: expected[f"weight/{name}"] for name in plain.state_dict()})
-            optimizer = torch.optim.AdamW(two_groups(plain))
-            for name, param in plain.named_parameters():
-                if param.requires_grad:
-                    moments = {moment: expected[f"{moment}/{name}"] for moment in ("exp_avg", "exp_avg_sq")}
-                    optimizer.state[param] = {"step": torch.tensor(3.0), **moments}
-            plain(torch.cat([batch(3, index) for index in range(6)])).backward()
-            optimizer.step()
-            train(engine, [3], shared_batch)
-            close(masters(engine.module), {name: param.detach() for name, param in plain.named_parameters()})
-
-    run_ranks(main, env=GLOO)
+    plain = Tiny()
+    plain.load_state_dict({name: expected[f"weight/{name}"] for name in plain.state_dict()})
+    optimizer = torch.optim.AdamW(two_groups(plain))
+    for name, param in plain.named_parameters():
+        if param.requires_grad:
+            moments = {moment: expected[f"{moment}/{name}"] for moment in ("exp_avg", "exp_avg_sq")}
+            optimizer.state[param] = {"step": torch.tensor(3.0), **moments}
+    plain(torch.cat([batch(3, index) for index in range(6)])).backward()
+    optimizer.step()
+    train(engine, [3], shared_batch)
+    close(masters(engine.module), {name: param.detach() for name, param in plain.named_parameters()})
 
 
 def test_deepspeeds_loss_scale_and_schedule_carry_on():

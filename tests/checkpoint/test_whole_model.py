@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 
 from support.checkpoints import Tiny, assert_same, own_batch, tiny_engine
+from support.pool import on_gloo
 from support.ranks import run_ranks
 from support.training import GLOO, adamw, both_transports, config, masters, seeded, start, train, weights
 from truezero.cli.export import export
@@ -34,20 +35,23 @@ def test_the_consolidated_state_dict_is_whole_on_rank_0_only(env):
     run_ranks(main, 3, env=env)
 
 
-def test_save_16bit_model_writes_a_complete_file(tmp_path):
-    def main():
-        assert tiny_engine(config(3)).save_16bit_model(tmp_path / "off") is False
-        for stage in (2, 3):
-            engine = tiny_engine(config(stage, precision="bf16", stage3_gather_16bit_weights_on_model_save=True))
-            train(engine, range(1), own_batch)
-            if stage == 3 or dist.get_rank() == 0:  # below stage 3, scripts call it on one rank
-                assert engine.save_16bit_model(tmp_path / str(stage)) is True
-                engine.save_16bit_model(tmp_path / str(stage), "model.safetensors")
-            dist.barrier()
-            assert_same(dict(torch.load(tmp_path / str(stage) / "pytorch_model.bin")), computed_with(engine))
-            assert_same(safetensors.torch.load_file(tmp_path / str(stage) / "model.safetensors"), computed_with(engine))
+@pytest.mark.parametrize("stage", [2, 3])
+@on_gloo
+def test_save_16bit_model_writes_a_complete_file(tmp_path, stage):
+    engine = tiny_engine(config(stage, precision="bf16", stage3_gather_16bit_weights_on_model_save=True))
+    train(engine, range(1), own_batch)
+    if stage == 3 or dist.get_rank() == 0:  # below stage 3, scripts call it on one rank
+        assert engine.save_16bit_model(tmp_path / str(stage)) is True
+        engine.save_16bit_model(tmp_path / str(stage), "model.safetensors")
+    dist.barrier()
+    assert_same(dict(torch.load(tmp_path / str(stage) / "pytorch_model.bin")), computed_with(engine))
+    assert_same(safetensors.torch.load_file(tmp_path / str(stage) / "model.safetensors"), computed_with(engine))
 
-    run_ranks(main, env=GLOO)
+
+@on_gloo
+def test_save_16bit_model_writes_nothing_at_stage_3_unless_it_may_gather(tmp_path):
+    assert tiny_engine(config(3)).save_16bit_model(tmp_path / "off") is False
+    dist.barrier()
     assert not (tmp_path / "off").exists()
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from support.pool import on_gloo, pooled
 from support.ranks import run_ranks
 from support.training import (
     GLOO,
@@ -16,7 +17,6 @@ from support.training import (
     close,
     config,
     masters,
-    on_ranks,
     parity,
     seeded,
     sgd,
@@ -32,19 +32,30 @@ LAYOUTS = [(1, "gloo"), (2, "gloo"), (2, "shared"), (3, "gloo"), (3, "shared"), 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+def layout(ranks, transport, marks=()):
+    return pytest.param(ranks, TRANSPORTS[transport], id=f"{ranks}-{transport}", marks=marks)
+
+
+each_layout = pytest.mark.parametrize(("ranks", "env"), [layout(*each) for each in LAYOUTS])
+
+
 def grouped_adamw(model):
     matrices, rest = ([p for p in model.parameters() if (p.ndim > 1) == wanted] for wanted in (True, False))
     return torch.optim.AdamW([{"params": matrices}, {"params": rest, "lr": 0.03, "weight_decay": 0}], 0.01, eps=1e-3)
 
 
-@pytest.mark.parametrize(("ranks", "transport"), LAYOUTS)
-def test_fp32_at_every_stage(ranks, transport):
-    def run():
-        for stage in STAGES:
-            parity(Stack, config(stage, accumulation=3, reduce_bucket_size=200), steps=2)
-            parity(Stack, config(stage, clip=0.3), optimizer=grouped_adamw)
+@each_layout
+@pytest.mark.parametrize("stage", STAGES)
+@pooled
+def test_fp32_with_accumulation_and_small_buckets(stage, ranks, env):
+    parity(Stack, config(stage, accumulation=3, reduce_bucket_size=200), steps=2)
 
-    on_ranks(run, ranks, env=TRANSPORTS[transport])
+
+@each_layout
+@pytest.mark.parametrize("stage", STAGES)
+@pooled
+def test_fp32_with_clipping_and_two_groups(stage, ranks, env):
+    parity(Stack, config(stage, clip=0.3), optimizer=grouped_adamw)
 
 
 def mixed_precision_gradients(master, dtype, scale, micro_steps):
@@ -59,52 +70,51 @@ def mixed_precision_gradients(master, dtype, scale, micro_steps):
     return [total / scale / dist.get_world_size() for total in sums], losses
 
 
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("precision", DTYPES)
+@pytest.mark.parametrize("accumulation", (1, 2))
 @pytest.mark.parametrize(
-    ("ranks", "transport"), [(1, "gloo"), (2, "gloo"), (2, "shared"), pytest.param(3, "gloo", marks=pytest.mark.slow)]
+    ("ranks", "env"), [layout(1, "gloo"), layout(2, "gloo"), layout(2, "shared"), layout(3, "gloo", pytest.mark.slow)]
 )
-def test_gradients_are_summed_in_fp32_at_every_precision(ranks, transport):
-    def run():
-        for stage, precision, accumulation in itertools.product(STAGES, DTYPES, (1, 2)):
-            model, plain = seeded(Stack), seeded(Stack)
-            engine, optimizer = start(model, config(stage, accumulation, precision=precision)), sgd(plain)
-            for first in range(0, 2 * accumulation, accumulation):
-                window = range(first, first + accumulation)
-                want, want_losses = mixed_precision_gradients(plain, DTYPES[precision], engine.loss_scale(), window)
-                losses = train(engine, window[:-1])
-                loss = squared(engine, dist.get_rank(), window[-1])
-                engine.backward(loss)
-                close([*losses, loss.item()], want_losses, 1e-6)
-                close([safe_get_full_grad(param) for param in model.parameters()], want, 1e-6)
-                engine.step()
-                for param, gradient in zip(plain.parameters(), want, strict=True):
-                    param.grad = gradient
-                optimizer.step()
-                close(engine.get_global_grad_norm(), torch.nn.utils.get_total_norm(want).item(), 1e-6)
-                got = masters(model)
-                close(got, dict(plain.named_parameters()), 1e-6)
-                plain.load_state_dict(got)  # A last-bit difference could round to another 16-bit weight.
-
-    on_ranks(run, ranks, env=TRANSPORTS[transport])
+@pooled
+def test_gradients_are_summed_in_fp32_at_every_precision(ranks, env, stage, precision, accumulation):
+    model, plain = seeded(Stack), seeded(Stack)
+    engine, optimizer = start(model, config(stage, accumulation, precision=precision)), sgd(plain)
+    for first in range(0, 2 * accumulation, accumulation):
+        window = range(first, first + accumulation)
+        want, want_losses = mixed_precision_gradients(plain, DTYPES[precision], engine.loss_scale(), window)
+        losses = train(engine, window[:-1])
+        loss = squared(engine, dist.get_rank(), window[-1])
+        engine.backward(loss)
+        close([*losses, loss.item()], want_losses, 1e-6)
+        close([safe_get_full_grad(param) for param in model.parameters()], want, 1e-6)
+        engine.step()
+        for param, gradient in zip(plain.parameters(), want, strict=True):
+            param.grad = gradient
+        optimizer.step()
+        close(engine.get_global_grad_norm(), torch.nn.utils.get_total_norm(want).item(), 1e-6)
+        got = masters(model)
+        close(got, dict(plain.named_parameters()), 1e-6)
+        plain.load_state_dict(got)  # A last-bit difference could round to another 16-bit weight.
 
 
 @pytest.mark.parametrize("name", ["Adam", "Adagrad", "Adadelta", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop"])
+@on_gloo
 def test_element_wise_optimizers(name):
     def build(model):
         options = {} if name == "ASGD" else {"eps": 1e-3}
         return getattr(torch.optim, name)(trainable(model), lr=0.01, weight_decay=0.01, **options)
 
-    on_ranks(lambda: parity(Stack, config(3, clip=0.5), optimizer=build), env=GLOO)
+    parity(Stack, config(3, clip=0.5), optimizer=build)
 
 
+@pytest.mark.parametrize(("live", "prefetch"), [(0, 0), (600, 100), (1500, 10**6), (10**9, 10**9)])
 @pytest.mark.parametrize("env", TRANSPORTS.values(), ids=TRANSPORTS)
-def test_prefetching_and_reuse_change_nothing(env):
-    def run():
-        for live, prefetch in [(0, 0), (600, 100), (1500, 10**6), (10**9, 10**9)]:
-            limits = {"stage3_max_live_parameters": live, "stage3_prefetch_bucket_size": prefetch}
-            settings = config(3, accumulation=2, stage3_max_reuse_distance=10**9, reduce_bucket_size=1, **limits)
-            parity(lambda: Stack(depth=6), settings)
-
-    on_ranks(run, env=env)
+@pooled
+def test_prefetching_and_reuse_change_nothing(env, live, prefetch):
+    limits = {"stage3_max_live_parameters": live, "stage3_prefetch_bucket_size": prefetch}
+    settings = config(3, accumulation=2, stage3_max_reuse_distance=10**9, reduce_bucket_size=1, **limits)
+    parity(lambda: Stack(depth=6), settings)
 
 
 def test_both_transports_give_the_same_bits():

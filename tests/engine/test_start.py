@@ -10,39 +10,43 @@ import torch
 import torch.distributed as dist
 
 import truezero
+from support.pool import on_gloo, pooled
 from support.ranks import run_ranks
-from support.training import GLOO, Stack, batch, both_transports, close, config, on_ranks, seeded, sgd, start, weights
+from support.training import Stack, batch, both_transports, close, config, on_ranks, seeded, sgd, start, weights
 from truezero.errors import ConfigError, UsageError
 
 
+@pytest.mark.parametrize("stage", [0, 3])
 @both_transports
-def test_ranks_start_from_the_weights_and_buffers_of_rank_0(env):
+@pooled
+def test_ranks_start_from_the_weights_and_buffers_of_rank_0(env, stage):
     def build():
         model = Stack()
         model.register_buffer("noise", torch.randn(3, 4).t())
         return model
 
-    def run():
-        for stage in (0, 3):
-            model, first = seeded(build, dist.get_rank()), seeded(build, 0)
-            start(model, config(stage))
-            close(weights(model), dict(first.named_parameters()), 0)
-            close(model.noise, first.noise, 0)
-
-    on_ranks(run, env=env)
+    model, first = seeded(build, dist.get_rank()), seeded(build, 0)
+    start(model, config(stage))
+    close(weights(model), dict(first.named_parameters()), 0)
+    close(model.noise, first.noise, 0)
 
 
-def test_ranks_that_differ_are_refused_with_the_difference():
-    def run():
-        rank = dist.get_rank()
-        with pytest.raises(UsageError, match=r"blocks\.0\.0\.weight.*\[17, 11\].*rank 1.*\[18, 12\]"):
-            start(Stack(width=11 + rank), config(3))
-        with pytest.raises(UsageError, match=r"stage = 1 where rank 1 has stage = 2"):
-            start(Stack(), config(1 + rank))
-        with pytest.raises(ConfigError, match="gradient_clipping"):
-            start(Stack(), config(3) | {"gradient_cliping": 1.0} if rank else config(3))
+@pooled
+def test_ranks_with_other_shapes_are_refused_with_the_difference():
+    with pytest.raises(UsageError, match=r"blocks\.0\.0\.weight.*\[17, 11\].*rank 1.*\[18, 12\]"):
+        start(Stack(width=11 + dist.get_rank()), config(3))
 
-    on_ranks(run)
+
+@pooled
+def test_ranks_with_other_settings_are_refused_with_the_difference():
+    with pytest.raises(UsageError, match=r"stage = 1 where rank 1 has stage = 2"):
+        start(Stack(), config(1 + dist.get_rank()))
+
+
+@pooled
+def test_a_bad_config_on_one_rank_is_refused_on_all():
+    with pytest.raises(ConfigError, match="gradient_clipping"):
+        start(Stack(), config(3) | {"gradient_cliping": 1.0} if dist.get_rank() else config(3))
 
 
 def test_bad_arguments_are_named():
@@ -61,36 +65,32 @@ def test_bad_arguments_are_named():
     on_ranks(run, 1)
 
 
+@pooled
 def test_the_users_optimizer_keeps_its_groups_and_cannot_be_stepped_alone():
-    def run():
-        model = Stack()
-        mine = sgd(model)
-        group, params = mine.param_groups[0], list(mine.param_groups[0]["params"])
-        engine, optimizer, _, _ = truezero.initialize(model=model, optimizer=mine, config=config(2))
-        engine.backward(engine(batch(0, 0)).sum())
-        with pytest.raises(UsageError, match=r"engine\.step"):
-            mine.step()
-        optimizer.step()
-        assert optimizer.param_groups[0] is group
-        assert all(a is b for a, b in zip(group["params"], params, strict=True))
-        engine.destroy()
-        model(batch(0, 0)).sum().backward()
+    model = Stack()
+    mine = sgd(model)
+    group, params = mine.param_groups[0], list(mine.param_groups[0]["params"])
+    engine, optimizer, _, _ = truezero.initialize(model=model, optimizer=mine, config=config(2))
+    engine.backward(engine(batch(0, 0)).sum())
+    with pytest.raises(UsageError, match=r"engine\.step"):
         mine.step()
-        assert type(model.head.weight.grad) is torch.Tensor
-
-    on_ranks(run)
+    optimizer.step()
+    assert optimizer.param_groups[0] is group
+    assert all(a is b for a, b in zip(group["params"], params, strict=True))
+    engine.destroy()
+    model(batch(0, 0)).sum().backward()
+    mine.step()
+    assert type(model.head.weight.grad) is torch.Tensor
 
 
 @pytest.mark.parametrize("stage", [0, 3])
+@on_gloo
 def test_an_engine_without_an_optimizer_evaluates(stage):
-    def run():
-        engine, plain = start(seeded(Stack), config(stage), optimizer=None), seeded(Stack)
-        assert (engine.optimizer is None) == (stage == 0)
-        close(engine(batch(0, 0)), plain(batch(0, 0)))
-        with pytest.raises(UsageError, match="no optimizer"):
-            engine.step()
-
-    on_ranks(run, env=GLOO)
+    engine, plain = start(seeded(Stack), config(stage), optimizer=None), seeded(Stack)
+    assert (engine.optimizer is None) == (stage == 0)
+    close(engine(batch(0, 0)), plain(batch(0, 0)))
+    with pytest.raises(UsageError, match="no optimizer"):
+        engine.step()
 
 
 def test_config_from_args_with_optimizer_schedule_and_data(tmp_path, capfd):

@@ -117,16 +117,16 @@ def test_optimizers_that_keep_their_own_state_or_look_at_all_parameters(stage, k
     assert kind is not GlobalNorm or engine.optimizer.param_groups[0]["norm"] > 0
 
 
+@pytest.mark.parametrize(("kind", "divided"), [(RowWise, True), (GlobalNorm, False)])
 @on_gloo
-def test_a_warm_up_from_zero_does_not_hide_what_an_optimizer_needs():
-    for kind, divided in ((RowWise, True), (GlobalNorm, False)):
-        model = Stack()
-        optimizer = kind(model.parameters())
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step)
-        engine = start(model, config(3), lambda _, optimizer=optimizer: optimizer)
-        assert (optimizer.calls, schedule.get_last_lr()) == (0, [0])
-        train(engine, range(1))
-        assert all(kept_elements(engine)) == divided
+def test_a_warm_up_from_zero_does_not_hide_what_an_optimizer_needs(kind, divided):
+    model = Stack()
+    optimizer = kind(model.parameters())
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step)
+    engine = start(model, config(3), lambda _: optimizer)
+    assert (optimizer.calls, schedule.get_last_lr()) == (0, [0])
+    train(engine, range(1))
+    assert all(kept_elements(engine)) == divided
 
 
 @pytest.mark.parametrize("kind", [torch.optim.Muon, Muon])

@@ -178,7 +178,7 @@ def test_a_parameter_used_by_one_rank_alone_is_named():
     assert "rank 0: using the partitioned parameter blocks.1.0.weight" in message and "GatheredParameters" in message
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("transport", ["shared", pytest.param("gloo", marks=pytest.mark.slow)])
 def test_a_rank_saving_alone(transport, tmp_path):
     def step_in_vain(engine):
         with pytest.raises(RankError, match="rank 0: saving"):

@@ -220,27 +220,49 @@ BYPASSES = {
 }
 
 
+def frozen_engine():
+    return start(seeded(Stack).requires_grad_(False), config(3), None)
+
+
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("way", GUARDED)
 @on_gloo
-def test_ways_around_torch_function():
-    model, plain = start(seeded(Stack).requires_grad_(False), config(3), None).module, seeded(Stack)
-    taken = {name: take(up(model, 1)) for name, take in GUARDED.items()}
+def test_a_guarded_way_around_torch_function_gathers(way):
+    model = frozen_engine().module
+    taken = GUARDED[way](up(model, 1))
     model(batch(0, 0))
-    taken |= {f"{name} of .data": take(up(model, 1).data).float() for name, take in BYPASSES.items()}
+    close(taken, up(seeded(Stack), 1), 0)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("way", BYPASSES)
+@on_gloo
+def test_a_way_around_torch_function_works_on_dot_data(way):
+    model = frozen_engine().module
+    taken = BYPASSES[way](up(model, 1).data).float()
+    model(batch(0, 0))
+    close(taken, up(seeded(Stack), 1), 0)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("way", BYPASSES)
+@on_gloo
+def test_a_way_around_torch_function_works_while_gathered(way):
+    model = frozen_engine().module
     with truezero.zero.GatheredParameters(up(model, 1)):
-        taken |= {name: take(up(model, 1)).float().clone() for name, take in BYPASSES.items()}
-    close(taken, dict.fromkeys(taken, up(plain, 1)), 0)
+        taken = BYPASSES[way](up(model, 1)).float().clone()
+    close(taken, up(seeded(Stack), 1), 0)
 
 
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="a CPU build of torch cannot forbid a read")
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("way", BYPASSES)
 @on_gloo
-def test_what_cannot_gather_raises_and_names_the_parameter():
-    engine = start(seeded(Stack).requires_grad_(False), config(3), None)
+def test_what_cannot_gather_raises_and_names_the_parameter(way):
+    engine = frozen_engine()
     name = next(name for name, param in engine.module.named_parameters() if param is up(engine.module, 1))
-    for take in BYPASSES.values():
-        with pytest.raises(RuntimeError, match=f"{name} is partitioned.*GatheredParameters"):
-            take(up(engine.module, 1)).sum().item()
+    with pytest.raises(RuntimeError, match=f"{name} is partitioned.*GatheredParameters"):
+        BYPASSES[way](up(engine.module, 1)).sum().item()
     close(engine(batch(0, 0)), seeded(Stack)(batch(0, 0)), 0)
 
 
@@ -262,6 +284,10 @@ def test_what_was_gathered_on_use_is_released():
     engine.backward(penalty)
     assert max(held) <= 2 and not whole_flats(engine)
 
+
+@on_gloo
+def test_what_a_dropped_state_dict_gathered_is_released():
+    engine = start(wide(), config(3))
     state = engine.module.state_dict()
     del state
     with torch.no_grad():

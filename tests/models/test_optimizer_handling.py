@@ -44,6 +44,9 @@ def test_ranks_with_other_parameters_are_refused():
     with pytest.raises(UsageError, match=r"head\.bias in group 0 on rank 0, and in no group on rank 1"):
         start(seeded(Stack), config(2), lambda model: sgd(model.blocks if dist.get_rank() else model))
 
+
+@on_gloo
+def test_a_group_added_on_one_rank_is_refused():
     engine = start(seeded(Stack), config(2), lambda model: sgd(model.blocks))
     if dist.get_rank():
         engine.optimizer.add_param_group({"params": [engine.module.head.bias]})
@@ -61,7 +64,13 @@ def test_one_ranks_state_is_not_taken_for_the_whole():
         optimizer.load_state_dict(optimizer.state_dict())
     engine.optimizer.load_state_dict(engine.optimizer.state_dict())
     assert optimizer.param_groups[0].keys() == adamw(model).param_groups[0].keys()
-    del engine
+
+
+@on_gloo
+def test_one_ranks_state_cannot_start_a_new_engine():
+    model = seeded(Stack)
+    optimizer = adamw(model)
+    train(start(model, config(2), lambda _: optimizer), [0])
 
     def resumed(model):
         fresh = adamw(model)
@@ -87,6 +96,11 @@ def test_moments_set_to_whole_tensors(stage):
         reset(optimizer, plain)
     same_weights(model, plain)
 
+
+@everywhere_on_three
+def test_moments_of_another_size_are_refused(stage):
+    engine = start(seeded(Stack), config(stage), adamw)
+    train(engine, range(2))
     for state in engine.optimizer.state.values() if dist.get_rank() == 0 else ():
         state["exp_avg"] = torch.zeros(1234)
     with pytest.raises(UsageError, match=r"exp_avg of .* fits neither"):
@@ -129,9 +143,14 @@ def test_a_closure_under_no_grad():
     same_weights(model, plain)
 
 
-def test_gradients_outside_the_optimizer_and_a_schedule_without_its_metric_warn_once(capfd):
+def test_gradients_outside_the_optimizer_warn_once(capfd):
+    on_ranks(lambda: train(start(seeded(Stack), config(2), lambda model: sgd(model.blocks)), range(2)))
+    assert capfd.readouterr().err.count("is not in the engine's optimizer") == 1
+
+
+def test_a_schedule_without_its_metric_warns_once(capfd):
     def run():
-        engine = start(seeded(Stack), config(2), lambda model: sgd(model.blocks))
+        engine = start(seeded(Stack), config(2))
         engine.lr_scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(engine.optimizer, factor=0.5, patience=0)
         first = engine.get_lr()[0]
         train(engine, range(2))
@@ -141,5 +160,4 @@ def test_gradients_outside_the_optimizer_and_a_schedule_without_its_metric_warn_
         assert engine.get_lr() == [first / 2]
 
     on_ranks(run)
-    printed = capfd.readouterr().err
-    assert printed.count("is not in the engine's optimizer") == printed.count("needs a metric") == 1
+    assert capfd.readouterr().err.count("needs a metric") == 1

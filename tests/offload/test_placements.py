@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import truezero
+from support.pool import on_gloo, pooled
 from support.training import (
     GLOO,
     Stack,
@@ -52,19 +53,32 @@ def assert_identical(got, want):
     torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
+def assert_no_files_left(folder):
+    dist.barrier()
+    assert not list(folder.iterdir())
+
+
 @both_transports
-def test_every_placement_gives_the_numbers_of_one_process(env, tmp_path):
-    def run():
-        for stage, device in itertools.product((0, 1, 2), ("cpu", "nvme")):
-            parity(Stack, config(stage, accumulation=2, clip=0.3, **offload(tmp_path, device)))
-        for optimizer, param in [("cpu", "cpu"), ("nvme", "none"), ("none", "nvme"), ("cpu", "nvme"), ("nvme", "nvme")]:
-            settings = config(3, accumulation=2, clip=0.3, **offload(tmp_path, optimizer, param))
-            parity(partly_frozen, settings, optimizer=adamw)
-
-    on_ranks(run, 3 if env is GLOO else 2, env=env)
-    assert not list(tmp_path.iterdir())
+@pytest.mark.parametrize("device", ["cpu", "nvme"])
+@pytest.mark.parametrize("stage", [0, 1, 2])
+@pooled(ranks=3)
+def test_an_offloaded_optimizer_gives_the_numbers_of_one_process(stage, device, env, tmp_path):
+    parity(Stack, config(stage, accumulation=2, clip=0.3, **offload(tmp_path, device)))
+    assert_no_files_left(tmp_path)
 
 
+@both_transports
+@pytest.mark.parametrize(
+    ("optimizer", "param"), [("cpu", "cpu"), ("nvme", "none"), ("none", "nvme"), ("cpu", "nvme"), ("nvme", "nvme")]
+)
+@pooled(ranks=3)
+def test_every_placement_at_stage_3_gives_the_numbers_of_one_process(optimizer, param, env, tmp_path):
+    settings = config(3, accumulation=2, clip=0.3, **offload(tmp_path, optimizer, param))
+    parity(partly_frozen, settings, optimizer=adamw)
+    assert_no_files_left(tmp_path)
+
+
+@pytest.mark.parametrize(("optimizer", "param"), [("nvme", "nvme"), ("nvme", "none"), ("cpu", "nvme")])
 @pytest.mark.parametrize(
     "extra",
     [
@@ -75,18 +89,14 @@ def test_every_placement_gives_the_numbers_of_one_process(env, tmp_path):
     ],
     ids=lambda extra: next(iter(extra), "plain"),
 )
-def test_sixteen_bit_training_is_the_same_to_the_bit(extra, tmp_path):
+@on_gloo
+def test_sixteen_bit_training_is_the_same_to_the_bit(extra, tmp_path, optimizer, param):
     def trained(**places):
         model = seeded(partly_frozen)
         engine = start(model, config(3, 2, 0.3, "bf16", **extra, **places), adamw)
         return train(engine, range(6)), masters(model)
 
-    def run():
-        expected = trained()
-        for optimizer, param in [("nvme", "nvme"), ("nvme", "none"), ("cpu", "nvme")]:
-            assert_identical(trained(**offload(tmp_path, optimizer, param)), expected)
-
-    on_ranks(run, env=GLOO)
+    assert_identical(trained(**offload(tmp_path, optimizer, param)), trained())
 
 
 def test_state_is_in_files_and_a_step_claims_no_more_room(tmp_path):
@@ -150,40 +160,46 @@ class Normalized(torch.optim.Optimizer):
             param -= self.param_groups[0]["lr"] / self.calls * state["trace"]
 
 
-def test_optimizers_of_whole_tensors(tmp_path):
-    def run():
-        for kind, stage in itertools.product((Lamb, torch.optim.Adafactor, Normalized), (2, 3)):
-            settings = config(stage, **offload(tmp_path, "nvme", "nvme" if stage == 3 else "none"))
-            parity(Stack, settings, optimizer=lambda model, kind=kind: kind(trainable(model)))
-        results = []
-        for places in ({}, offload(tmp_path, "nvme")):  # Muon rounds to 16 bits, so it is compared with itself.
-            model = seeded(Stack)
-            train(start(model, config(3, **places), lambda model: Muon(trainable(model))), range(3))
-            results.append(masters(model))
-        assert_identical(*results)
-
-    on_ranks(run, env=GLOO)
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("kind", [Lamb, torch.optim.Adafactor, Normalized])
+@on_gloo
+def test_optimizers_of_whole_tensors(kind, stage, tmp_path):
+    settings = config(stage, **offload(tmp_path, "nvme", "nvme" if stage == 3 else "none"))
+    parity(Stack, settings, optimizer=lambda model: kind(trainable(model)))
 
 
+@on_gloo
+def test_muon_on_disk_is_the_same_to_the_bit(tmp_path):
+    results = []
+    for places in ({}, offload(tmp_path, "nvme")):  # Muon rounds to 16 bits, so it is compared with itself.
+        model = seeded(Stack)
+        train(start(model, config(3, **places), lambda model: Muon(trainable(model))), range(3))
+        results.append(masters(model))
+    assert_identical(*results)
+
+
+@on_gloo
 def test_checkpoints_move_between_placements(tmp_path):
-    def run():
-        on_disk, in_memory = (config(3, **places) for places in (offload(tmp_path / "nvme", "nvme", "nvme"), {}))
-        plain = seeded(Stack)
-        expected = train_plain(plain, adamw(plain), range(6))
-        for leg, settings in enumerate((on_disk, in_memory, on_disk)):
-            model = seeded(Stack, seed=leg)
-            engine = start(model, settings, adamw)
-            if leg:
-                engine.load_checkpoint(tmp_path / "run")
-            close(train(engine, range(2 * leg, 2 * leg + 2)), expected[2 * leg : 2 * leg + 2])
-            engine.save_checkpoint(tmp_path / "run")
-        same_weights(model, plain)
+    on_disk, in_memory = (config(3, **places) for places in (offload(tmp_path / "nvme", "nvme", "nvme"), {}))
+    plain = seeded(Stack)
+    expected = train_plain(plain, adamw(plain), range(6))
+    for leg, settings in enumerate((on_disk, in_memory, on_disk)):
+        model = seeded(Stack, seed=leg)
+        engine = start(model, settings, adamw)
+        if leg:
+            engine.load_checkpoint(tmp_path / "run")
+        close(train(engine, range(2 * leg, 2 * leg + 2)), expected[2 * leg : 2 * leg + 2])
+        engine.save_checkpoint(tmp_path / "run")
+    same_weights(model, plain)
 
-        state = copy.deepcopy(engine.optimizer.state_dict())
-        engine.optimizer.load_state_dict(state)
-        assert_identical(engine.optimizer.state_dict()["state"], state["state"])
 
-    on_ranks(run, env=GLOO)
+@on_gloo
+def test_an_optimizer_on_disk_loads_its_own_state_dict(tmp_path):
+    engine = start(seeded(Stack), config(3, **offload(tmp_path, "nvme", "nvme")), adamw)
+    train(engine, range(2))
+    state = copy.deepcopy(engine.optimizer.state_dict())
+    engine.optimizer.load_state_dict(state)
+    assert_identical(engine.optimizer.state_dict()["state"], state["state"])
 
 
 class Elsewhere(Memory):
@@ -231,17 +247,17 @@ class Recomputing(nn.Module):
         return truezero.checkpointing.checkpoint(self.inner, x)
 
 
-def test_cpu_checkpointing_lets_go_of_the_inputs_and_keeps_the_numbers():
+@pytest.mark.parametrize("on_host", [False, True])
+def test_cpu_checkpointing_lets_go_of_the_inputs_and_keeps_the_numbers(on_host):
     def loss_of(model, rank, step):
         torch.manual_seed(100 * step + rank)
         return squared(model, rank, step)
 
     def run():
-        for on_host in (False, True):
-            settings = config(3) | {"activation_checkpointing": {"cpu_checkpointing": on_host}}
-            engine = parity(lambda: nn.Sequential(Recomputing(), Recomputing()), settings, loss_of, sgd)
-            loss = loss_of(engine, dist.get_rank(), 0)
-            assert (engine.module[1].inputs[-1]() is None) == on_host
-            engine.backward(loss)
+        settings = config(3) | {"activation_checkpointing": {"cpu_checkpointing": on_host}}
+        engine = parity(lambda: nn.Sequential(Recomputing(), Recomputing()), settings, loss_of, sgd)
+        loss = loss_of(engine, dist.get_rank(), 0)
+        assert (engine.module[1].inputs[-1]() is None) == on_host
+        engine.backward(loss)
 
     on_ranks(run, env=GLOO)

@@ -3,14 +3,13 @@
 import pytest
 import torch.distributed as dist
 
+from support.pool import on_gloo, pooled
 from support.training import (
-    GLOO,
     Stack,
     adamw,
     both_transports,
     close,
     config,
-    on_ranks,
     same_weights,
     seeded,
     squared,
@@ -33,70 +32,68 @@ def in_files(engine):
     return {kind for kind, values in kinds.items() if any(isinstance(value, Filed) for value in values)}
 
 
-def test_include_chooses_what_moves(tmp_path):
-    def run():
-        settings = config(3, precision="bf16", offload_optimizer={"nvme_path": str(tmp_path)})
-        engine = start(seeded(Stack), settings, adamw)
-        train(engine, range(1))
-        engine.backward(squared(engine, dist.get_rank(), 1))
-        for include, moved in [
-            (None, {"masters", "gradients", "moments"}),
-            ([OffloadStateTypeEnum.hp_params], {"masters"}),
-            ({"optim_states", "lp_grads"}, {"gradients", "moments"}),
-            ("optim_states", {"moments"}),
-            (["lp_params", "contiguous_grad_buffer"], set()),
-        ]:
-            engine.offload_states(include, OffloadDeviceEnum.nvme, non_blocking=True)
-            assert in_files(engine) == moved
-            engine.reload_states()
-            assert not in_files(engine)
+@pytest.mark.parametrize(
+    ("include", "moved"),
+    [
+        (None, {"masters", "gradients", "moments"}),
+        ([OffloadStateTypeEnum.hp_params], {"masters"}),
+        ({"optim_states", "lp_grads"}, {"gradients", "moments"}),
+        ("optim_states", {"moments"}),
+        (["lp_params", "contiguous_grad_buffer"], set()),
+    ],
+)
+@on_gloo
+def test_include_chooses_what_moves(tmp_path, include, moved):
+    settings = config(3, precision="bf16", offload_optimizer={"nvme_path": str(tmp_path)})
+    engine = start(seeded(Stack), settings, adamw)
+    train(engine, range(1))
+    engine.backward(squared(engine, dist.get_rank(), 1))
+    engine.offload_states(include, OffloadDeviceEnum.nvme, non_blocking=True)
+    assert in_files(engine) == moved
+    engine.reload_states()
+    assert not in_files(engine)
 
-    on_ranks(run, env=GLOO)
 
-
+@pytest.mark.parametrize("stage", [1, 3])
 @both_transports
-def test_training_goes_on_with_or_without_a_reload(env, tmp_path):
-    def run():
-        for stage in (1, 3):
-            model, plain = seeded(Stack), seeded(Stack)
-            engine = start(model, config(stage, 2, 0.3, offload_optimizer={"nvme_path": str(tmp_path)}), adamw)
-            losses = []
-            for step in range(8):
-                loss = squared(engine, dist.get_rank(), step)
-                engine.offload_states(device="cpu")
-                engine.backward(loss)
-                engine.offload_states(device="nvme")
-                if step % 3 == 0:
-                    engine.reload_states()
-                engine.step()
-                losses.append(loss.item())
-            close(losses, train_plain(plain, adamw(plain), range(8), accumulation=2, clip=0.3))
-            same_weights(model, plain)
-
-    on_ranks(run, env=env)
+@pooled
+def test_training_goes_on_with_or_without_a_reload(env, tmp_path, stage):
+    model, plain = seeded(Stack), seeded(Stack)
+    engine = start(model, config(stage, 2, 0.3, offload_optimizer={"nvme_path": str(tmp_path)}), adamw)
+    losses = []
+    for step in range(8):
+        loss = squared(engine, dist.get_rank(), step)
+        engine.offload_states(device="cpu")
+        engine.backward(loss)
+        engine.offload_states(device="nvme")
+        if step % 3 == 0:
+            engine.reload_states()
+        engine.step()
+        losses.append(loss.item())
+    close(losses, train_plain(plain, adamw(plain), range(8), accumulation=2, clip=0.3))
+    same_weights(model, plain)
 
 
+@on_gloo
 def test_gathered_weights_are_dropped_also_without_an_optimizer():
-    def run():
-        engine = start(seeded(Stack), config(3, stage3_max_reuse_distance=10**9), optimizer=None)
-        before = squared(engine, 0, 0).item()
-        assert any(flat.copy for flat in engine._sharded.flats)
-        engine.offload_states()
-        assert not any(flat.copy for flat in engine._sharded.flats)
-        assert squared(engine, 0, 0).item() == before
-
-    on_ranks(run, env=GLOO)
+    engine = start(seeded(Stack), config(3, stage3_max_reuse_distance=10**9), optimizer=None)
+    before = squared(engine, 0, 0).item()
+    assert any(flat.copy for flat in engine._sharded.flats)
+    engine.offload_states()
+    assert not any(flat.copy for flat in engine._sharded.flats)
+    assert squared(engine, 0, 0).item() == before
 
 
-def test_wrong_arguments_are_named():
-    def run():
-        engine = start(Stack(), config(3))
-        for arguments, message in [
-            ({"include": ["weights"]}, "'weights' for include. Choose from optim_states, hp_params"),
-            ({"device": "cuda"}, "'cuda' for device. Choose from none, cpu, nvme"),
-            ({"device": "nvme"}, "Set offload_optimizer.nvme_path"),
-        ]:
-            with pytest.raises(UsageError, match=message):
-                engine.offload_states(**arguments)
-
-    on_ranks(run)
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"include": ["weights"]}, "'weights' for include. Choose from optim_states, hp_params"),
+        ({"device": "cuda"}, "'cuda' for device. Choose from none, cpu, nvme"),
+        ({"device": "nvme"}, "Set offload_optimizer.nvme_path"),
+    ],
+)
+@pooled
+def test_wrong_arguments_are_named(arguments, message):
+    engine = start(Stack(), config(3))
+    with pytest.raises(UsageError, match=message):
+        engine.offload_states(**arguments)
