@@ -89,24 +89,37 @@ def test_an_audit_on_some_ranks_only_is_refused(tmp_path):
         start(seeded(Net), audited(config(2), tmp_path) if dist.get_rank() else config(2))
 
 
-def test_nothing_stays_attached(tmp_path):
-    def run():
-        model = seeded(Net)
-        start(model, config(2)).destroy()
-        before = traces(model)
-        engine = start(model, audited(config(2), tmp_path))
-        assert traces(model) != before
-        assert not any(traces(copy.deepcopy(model))[0])
-        train(engine, range(2))
-        assert traces(model) == before
+def model_that_had_an_engine():
+    model = seeded(Net)
+    start(model, config(2)).destroy()
+    return model
 
-        engine = start(model, audited(config(2), tmp_path))
-        sharded = weakref.ref(engine._sharded)
-        del engine
-        gc.collect()
-        assert (sharded(), traces(model)) == (None, before)
 
-    on_ranks(run, 1)
+@pooled(ranks=1)
+def test_nothing_stays_attached_after_the_audited_steps(tmp_path):
+    model = model_that_had_an_engine()
+    before = traces(model)
+    engine = start(model, audited(config(2), tmp_path))
+    assert traces(model) != before
+    train(engine, range(2))
+    assert traces(model) == before
+
+
+@pooled(ranks=1)
+def test_nothing_is_attached_to_a_copy_of_the_model(tmp_path):
+    engine = start(seeded(Net), audited(config(2), tmp_path))
+    assert not any(traces(copy.deepcopy(engine.module))[0])
+
+
+@pooled(ranks=1)
+def test_nothing_stays_attached_after_the_engine_is_dropped(tmp_path):
+    model = model_that_had_an_engine()
+    before = traces(model)
+    engine = start(model, audited(config(2), tmp_path))
+    sharded = weakref.ref(engine._sharded)
+    del engine
+    gc.collect()
+    assert (sharded(), traces(model)) == (None, before)
 
 
 def test_torch_still_marks_compiled_functions_as_expected():

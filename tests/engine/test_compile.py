@@ -52,7 +52,8 @@ class Dropping(nn.Module):
 
 
 @pytest.mark.parametrize("around", [False, True], ids=["inside_blocks", "around_blocks_too"])
-def test_a_compiled_recomputation_draws_the_mask_of_its_forward(around):
+@pytest.mark.parametrize("stage", [1, 3])
+def test_a_compiled_recomputation_draws_the_mask_of_its_forward(around, stage):
     """With gains of 1, the gradient of the sum is the output itself exactly if the masks agree."""
 
     class Model(nn.Module):
@@ -66,17 +67,16 @@ def test_a_compiled_recomputation_draws_the_mask_of_its_forward(around):
             return x
 
     def run():
-        for stage in (1, 3):
-            engine = start(Model(), config(stage), lambda model: torch.optim.SGD(model.parameters(), 0.0))
-            engine.compile(compile_kwargs={"fullgraph": True})
-            for _ in range(2):
-                x = torch.ones(4, 256, requires_grad=True)
-                y = engine(x)
-                torch.rand(3)
-                engine.backward(y.sum())
-                engine.step()
-                assert 150 < y.count_nonzero() < 350
-                assert torch.equal(x.grad, y.detach())
+        engine = start(Model(), config(stage), lambda model: torch.optim.SGD(model.parameters(), 0.0))
+        engine.compile(compile_kwargs={"fullgraph": True})
+        for _ in range(2):
+            x = torch.ones(4, 256, requires_grad=True)
+            y = engine(x)
+            torch.rand(3)
+            engine.backward(y.sum())
+            engine.step()
+            assert 150 < y.count_nonzero() < 350
+            assert torch.equal(x.grad, y.detach())
         assert counters["stats"]["unique_graphs"] and not counters["graph_break"]
 
     on_ranks(run, 1, env=GLOO)

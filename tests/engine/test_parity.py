@@ -117,13 +117,11 @@ def test_prefetching_and_reuse_change_nothing(env, live, prefetch):
     parity(lambda: Stack(depth=6), settings)
 
 
-def test_both_transports_give_the_same_bits():
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_both_transports_give_the_same_bits(stage):
     def run():
-        results = []
-        for stage in (1, 2, 3):
-            model = seeded(lambda: Stack(64))
-            losses = train(start(model, config(stage, 2, clip=0.1, precision="bf16"), adamw), range(6))
-            results.append((losses, {name: value.tolist() for name, value in masters(model).items()}))
-        return results
+        model = seeded(lambda: Stack(64))
+        losses = train(start(model, config(stage, 2, clip=0.1, precision="bf16"), adamw), range(6))
+        return losses, {name: value.tolist() for name, value in masters(model).items()}
 
     assert run_ranks(run, 3, env=TRANSPORTS["shared"]) == run_ranks(run, 3, env=GLOO)

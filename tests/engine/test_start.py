@@ -12,7 +12,7 @@ import torch.distributed as dist
 import truezero
 from support.pool import on_gloo, pooled
 from support.ranks import run_ranks
-from support.training import Stack, batch, both_transports, close, config, on_ranks, seeded, sgd, start, weights
+from support.training import Stack, batch, both_transports, close, config, seeded, sgd, start, weights
 from truezero.errors import ConfigError, UsageError
 
 
@@ -49,20 +49,26 @@ def test_a_bad_config_on_one_rank_is_refused_on_all():
         start(Stack(), config(3) | {"gradient_cliping": 1.0} if dist.get_rank() else config(3))
 
 
-def test_bad_arguments_are_named():
-    def run():
-        with pytest.raises(ConfigError, match="needs a config"):
-            truezero.initialize(model=Stack())
-        with pytest.raises(UsageError, match="not NoneType"):
-            truezero.initialize(config=config(0))
-        with pytest.raises(ConfigError, match="mpu"):
-            truezero.initialize(model=Stack(), config=config(0), mpu=object())
-        with pytest.raises(UsageError, match="not in the model"):
-            truezero.initialize(model=Stack(), optimizer=sgd(Stack()), config=config(0))
-        with torch.device("meta"), pytest.raises(UsageError, match=r"blocks\.0\.0\.weight is on the meta"):
-            truezero.initialize(model=Stack(), config=config(0))
+BAD_ARGUMENTS = {
+    "needs a config": (ConfigError, lambda: {"model": Stack()}),
+    "not NoneType": (UsageError, lambda: {"config": config(0)}),
+    "mpu": (ConfigError, lambda: {"model": Stack(), "config": config(0), "mpu": object()}),
+    "not in the model": (UsageError, lambda: {"model": Stack(), "optimizer": sgd(Stack()), "config": config(0)}),
+}
 
-    on_ranks(run, 1)
+
+@pytest.mark.parametrize("words", BAD_ARGUMENTS)
+@pooled(ranks=1)
+def test_bad_arguments_are_named(words):
+    error, arguments = BAD_ARGUMENTS[words]
+    with pytest.raises(error, match=words):
+        truezero.initialize(**arguments())
+
+
+@pooled(ranks=1)
+def test_a_model_on_the_meta_device_is_refused():
+    with torch.device("meta"), pytest.raises(UsageError, match=r"blocks\.0\.0\.weight is on the meta"):
+        truezero.initialize(model=Stack(), config=config(0))
 
 
 @pooled

@@ -119,15 +119,13 @@ def test_state_is_in_files_and_a_step_claims_no_more_room(tmp_path):
     on_ranks(run, env=GLOO)
 
 
-def test_ratio_offloads_that_share(tmp_path):
-    def run():
-        for ratio in (0.0, 0.25, 0.5, 1.0):
-            engine = parity(lambda: Stack(depth=8), config(3, **offload(tmp_path, "nvme", ratio=ratio)), steps=2)
-            sizes = {flat: sum(flat.layout.numels) for flat in engine._sharded.flats}
-            offloaded = sum(size for flat, size in sizes.items() if isinstance(flat.master, Filed))
-            assert 0 <= offloaded - ratio * sum(sizes.values()) < max(sizes.values())
-
-    on_ranks(run, env=GLOO)
+@pytest.mark.parametrize("ratio", [0.0, 0.25, 0.5, 1.0])
+@on_gloo
+def test_ratio_offloads_that_share(tmp_path, ratio):
+    engine = parity(lambda: Stack(depth=8), config(3, **offload(tmp_path, "nvme", ratio=ratio)), steps=2)
+    sizes = {flat: sum(flat.layout.numels) for flat in engine._sharded.flats}
+    offloaded = sum(size for flat, size in sizes.items() if isinstance(flat.master, Filed))
+    assert 0 <= offloaded - ratio * sum(sizes.values()) < max(sizes.values())
 
 
 def test_a_model_built_under_init_lies_on_disk_and_trains(tmp_path):

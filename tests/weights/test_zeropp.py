@@ -94,12 +94,12 @@ def test_hpz_gathers_leave_the_node_only_for_weights_that_have_changed():
 
 
 @pytest.mark.parametrize("key", ["zero_hpz_partition_size", "mics_shard_size"])
+@pytest.mark.parametrize("size", [2, 6])
 @pooled(ranks=3)
-def test_a_size_that_does_not_divide_the_ranks_is_refused(key):
+def test_a_size_that_does_not_divide_the_ranks_is_refused(key, size):
     model = seeded(small)
-    for size in (2, 6):
-        with pytest.raises(ConfigError, match=f"{key} is {size}.*one of 1, 3"):
-            start(model, config(3, **{key: size}))
+    with pytest.raises(ConfigError, match=f"{key} is {size}.*one of 1, 3"):
+        start(model, config(3, **{key: size}))
     Twins(config(3, **{key: 3}), model=model).check()
 
 
