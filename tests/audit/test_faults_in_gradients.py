@@ -6,7 +6,7 @@ from torch import nn
 
 from support import auditing
 from support.auditing import VICTIM, engine_for, failure, flip_bit, victim, where
-from support.pool import pooled
+from support.pool import on_gloo, pooled
 from support.training import GLOO, both_transports, config, on_ranks, train
 from truezero.sharding.places import fetch
 from truezero.transport import quantize, reduce
@@ -20,16 +20,14 @@ def after_backward(engine, action):
 
 @both_transports
 @pytest.mark.parametrize("stage", [1, 3])
+@pooled
 def test_gradient_that_never_reaches_the_reduction(tmp_path, env, stage):
-    def run():
-        engine = engine_for(tmp_path, config(stage))
-        if dist.get_rank() == 1:
-            victim(engine).param._post_accumulate_grad_hooks.clear()
-        found = failure(engine, tmp_path)
-        assert where(found) == ("gradients", 1, 1, VICTIM)
-        assert "hook on this parameter is gone" in found["cause"]
-
-    on_ranks(run, env=env)
+    engine = engine_for(tmp_path, config(stage))
+    if dist.get_rank() == 1:
+        victim(engine).param._post_accumulate_grad_hooks.clear()
+    found = failure(engine, tmp_path)
+    assert where(found) == ("gradients", 1, 1, VICTIM)
+    assert "hook on this parameter is gone" in found["cause"]
 
 
 def take(param):
@@ -88,39 +86,33 @@ def test_bit_of_a_gradient_in_transit(tmp_path, env, monkeypatch):
     on_ranks(run, env=env)
 
 
+@on_gloo
 def test_bit_of_a_total_is_not_hidden_by_the_scripts_clipping(tmp_path):
-    def run():
-        engine = engine_for(tmp_path, config(3))
+    engine = engine_for(tmp_path, config(3))
 
-        def damage_and_clip():
-            if dist.get_rank() == 0:
-                flip_bit(fetch(victim(engine).flat.gradient.total), victim(engine).piece.in_shard.start, bit=12)
-            nn.utils.clip_grad_norm_(engine.module.parameters(), 0.01)
+    def damage_and_clip():
+        if dist.get_rank() == 0:
+            flip_bit(fetch(victim(engine).flat.gradient.total), victim(engine).piece.in_shard.start, bit=12)
+        nn.utils.clip_grad_norm_(engine.module.parameters(), 0.01)
 
-        after_backward(engine, damage_and_clip)
-        assert where(failure(engine, tmp_path)) == ("gradients", 1, 0, VICTIM)
-
-    on_ranks(run, env=GLOO)
+    after_backward(engine, damage_and_clip)
+    assert where(failure(engine, tmp_path)) == ("gradients", 1, 0, VICTIM)
 
 
+@pooled
 def test_micro_batch_that_is_lost(tmp_path):
-    def run():
-        engine = engine_for(tmp_path, config(1, accumulation=2))
-        train(engine, [0])
-        victim(engine).flat.gradient.waiting.pop(victim(engine).index)
-        assert where(failure(engine, tmp_path, steps=[1])) == ("gradients", 1, 0, VICTIM)
-
-    on_ranks(run)
+    engine = engine_for(tmp_path, config(1, accumulation=2))
+    train(engine, [0])
+    victim(engine).flat.gradient.waiting.pop(victim(engine).index)
+    assert where(failure(engine, tmp_path, steps=[1])) == ("gradients", 1, 0, VICTIM)
 
 
+@pooled
 def test_update_that_forgets_to_average(tmp_path):
-    def run():
-        engine = engine_for(tmp_path, config(2), optimizer=auditing.training.adamw)
-        update = engine.optimizer.updater.update
-        engine.optimizer.updater.update = lambda members, divisor: update(members, divisor / 2)
-        assert "As the optimizer got it: The gradient is 2 times" in failure(engine, tmp_path)["problem"]
-
-    on_ranks(run)
+    engine = engine_for(tmp_path, config(2), optimizer=auditing.training.adamw)
+    update = engine.optimizer.updater.update
+    engine.optimizer.updater.update = lambda members, divisor: update(members, divisor / 2)
+    assert "As the optimizer got it: The gradient is 2 times" in failure(engine, tmp_path)["problem"]
 
 
 def test_quantised_gradients_from_which_a_rank_is_missing(tmp_path, monkeypatch):

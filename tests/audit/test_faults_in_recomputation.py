@@ -92,6 +92,7 @@ def test_lowest_bit_of_a_recomputed_activation(tmp_path):
     assert where(failure(engine, tmp_path)) == ("recomputation", 1, 1, "blocks.1")
 
 
+@pooled(ranks=1)
 def test_a_lambda_that_recomputes_the_last_block_of_a_loop(tmp_path):
     class LateBinding(Net):
         def forward(self, x):
@@ -99,13 +100,11 @@ def test_a_lambda_that_recomputes_the_last_block_of_a_loop(tmp_path):
                 x = auditing.non_reentrant(lambda x: block(x), x).tanh()  # noqa: B023
             return x
 
-    def run():
-        engine = engine_for(tmp_path, config(2), lambda: LateBinding(lambda: torch.nn.Linear(11, 11)))
-        assert failure(engine, tmp_path)["check"] == "recomputation"
-
-    on_ranks(run, 1)
+    engine = engine_for(tmp_path, config(2), lambda: LateBinding(lambda: torch.nn.Linear(11, 11)))
+    assert failure(engine, tmp_path)["check"] == "recomputation"
 
 
+@pooled(ranks=1)
 def test_a_mask_of_the_shape_of_a_norms_statistics(tmp_path):
     class Masked(torch.nn.BatchNorm1d):
         def forward(self, x):
@@ -113,8 +112,5 @@ def test_a_mask_of_the_shape_of_a_norms_statistics(tmp_path):
 
     noise = OwnGenerator()
 
-    def run():
-        engine = engine_for(tmp_path, config(2), lambda: Net(lambda: Masked(11), auditing.non_reentrant))
-        assert failure(engine, tmp_path)["check"] == "recomputation"
-
-    on_ranks(run, 1)
+    engine = engine_for(tmp_path, config(2), lambda: Net(lambda: Masked(11), auditing.non_reentrant))
+    assert failure(engine, tmp_path)["check"] == "recomputation"

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 from support.auditing import VICTIM, Net, engine_for, failure, flip_bit, victim, where
-from support.pool import pooled
+from support.pool import on_gloo, pooled
 from support.training import GLOO, both_transports, config, masters, on_ranks, seeded, squared, train
 from truezero.sharding.flat import Flat
 from truezero.transport import quantize
@@ -28,36 +28,32 @@ def test_hpz_cache_left_stale_by_a_load(tmp_path):
     on_ranks(run, 4, per_node=2, env=GLOO)
 
 
+@on_gloo
 def test_lowest_bit_of_a_gathered_weight(tmp_path):
-    def run():
-        engine = engine_for(tmp_path, config(3))
-        before = masters(engine.module)
+    engine = engine_for(tmp_path, config(3))
+    before = masters(engine.module)
 
-        def damage(module, args):
-            if dist.get_rank() == 1:
-                flip_bit(module.weight, element=5)
+    def damage(module, args):
+        if dist.get_rank() == 1:
+            flip_bit(module.weight, element=5)
 
-        engine.module.blocks[1].up.register_forward_pre_hook(damage)
-        found = failure(engine, tmp_path)
-        assert where(found) == ("weights", 1, 1, VICTIM)
-        assert 0 < found["difference"] < 1e-7
-        torch.testing.assert_close(masters(engine.module), before, rtol=0, atol=0)
-
-    on_ranks(run, env=GLOO)
+    engine.module.blocks[1].up.register_forward_pre_hook(damage)
+    found = failure(engine, tmp_path)
+    assert where(found) == ("weights", 1, 1, VICTIM)
+    assert 0 < found["difference"] < 1e-7
+    torch.testing.assert_close(masters(engine.module), before, rtol=0, atol=0)
 
 
 @both_transports
+@pooled
 def test_bit_in_the_16_bit_copy(tmp_path, env):
-    def run():
-        engine = engine_for(tmp_path, config(1, precision="bf16"))
-        slot = victim(engine)
-        if dist.get_rank() == 0:
-            flat = slot.flat
-            flip_bit(flat.region.shared if flat.region else flat.copy.buffer, flat.layout.offsets[slot.index])
-        dist.barrier()
-        assert where(failure(engine, tmp_path)) == ("weights", 1, 0, VICTIM)
-
-    on_ranks(run, env=env)
+    engine = engine_for(tmp_path, config(1, precision="bf16"))
+    slot = victim(engine)
+    if dist.get_rank() == 0:
+        flat = slot.flat
+        flip_bit(flat.region.shared if flat.region else flat.copy.buffer, flat.layout.offsets[slot.index])
+    dist.barrier()
+    assert where(failure(engine, tmp_path)) == ("weights", 1, 0, VICTIM)
 
 
 @both_transports
@@ -75,17 +71,15 @@ def test_weight_changed_on_one_rank_for_one_forward(tmp_path, env):
     assert where(failure(engine, tmp_path)) == ("weights", 1, 1, VICTIM)
 
 
+@on_gloo
 def test_bit_in_an_offloaded_master_too_low_to_reach_its_copies(tmp_path):
-    def run():
-        disk = {"device": "nvme", "nvme_path": str(tmp_path)}
-        engine = engine_for(tmp_path, config(3, precision="bf16", offload_optimizer=disk))
-        if dist.get_rank() == 0:
-            flip_bit(victim(engine).local_weight())
-        found = failure(engine, tmp_path)
-        assert where(found) == ("weights", 1, 0, VICTIM)
-        assert "master weight changed" in found["problem"]
-
-    on_ranks(run, env=GLOO)
+    disk = {"device": "nvme", "nvme_path": str(tmp_path)}
+    engine = engine_for(tmp_path, config(3, precision="bf16", offload_optimizer=disk))
+    if dist.get_rank() == 0:
+        flip_bit(victim(engine).local_weight())
+    found = failure(engine, tmp_path)
+    assert where(found) == ("weights", 1, 0, VICTIM)
+    assert "master weight changed" in found["problem"]
 
 
 def test_resident_copy_that_the_update_does_not_refresh(tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ from torch import nn
 import truezero
 from support import auditing
 from support.auditing import Block, Net, dropout, passes_unnoticed
-from support.pool import on_gloo, pooled
+from support.pool import on_gloo, pooled, remote
 from support.training import TRANSPORTS, adamw, both_transports, config, on_ranks, squared, trainable
 
 CHECKPOINTS = {
@@ -36,6 +36,11 @@ def test_every_stage(tmp_path, stage, env):
     assert sum(counts["weights"].values()) >= 16 * 3
 
 
+@remote
+def net_passes_unnoticed(settings, folder):
+    passes_unnoticed(Net, settings, folder)
+
+
 @pytest.mark.parametrize(
     ("settings", "transport"),
     [
@@ -54,7 +59,7 @@ def test_every_stage(tmp_path, stage, env):
 )
 def test_precisions_and_zero_plus_plus(tmp_path, settings, transport):
     ranks = 4 if any(key.startswith(("zero_", "mics")) for key in settings["zero_optimization"]) else 2
-    on_ranks(lambda: passes_unnoticed(Net, settings, tmp_path), ranks, per_node=2, env=TRANSPORTS[transport])
+    net_passes_unnoticed({"settings": settings, "folder": tmp_path}, ranks, per_node=2, env=TRANSPORTS[transport])
 
 
 @pooled
@@ -65,11 +70,12 @@ def test_offload(tmp_path):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
+@pooled
 def test_one_rank_and_an_optimizer_of_whole_tensors(tmp_path, ranks):
     def adafactor(model):
         return torch.optim.Adafactor(trainable(model))
 
-    on_ranks(lambda: passes_unnoticed(Net, config(3, clip=0.1), tmp_path, optimizer=adafactor), ranks)
+    passes_unnoticed(Net, config(3, clip=0.1), tmp_path, optimizer=adafactor)
 
 
 @both_transports
@@ -145,6 +151,7 @@ def test_a_model_or_an_engine_compiled_as_a_whole(tmp_path, warm_compiler, stage
     on_ranks(run, 1)
 
 
+@pooled(ranks=1)
 def test_a_kernel_that_saves_an_unset_seed(tmp_path):
     """As CUDA's memory-efficient attention does when it has no dropout."""
     leftovers = itertools.count()
@@ -161,7 +168,7 @@ def test_a_kernel_that_saves_an_unset_seed(tmp_path):
             return 2 * gradient
 
     build = functools.partial(Net, lambda: Block(noise=Doubling.apply), auditing.non_reentrant)
-    on_ranks(lambda: passes_unnoticed(build, config(3), tmp_path), 1)
+    passes_unnoticed(build, config(3), tmp_path)
 
 
 def test_replays_leave_no_trace_in_the_scripts_own_state(tmp_path, warm_compiler):
@@ -208,6 +215,7 @@ def test_a_scripts_own_work_on_gradients_and_weights(tmp_path, env):
     assert auditing.report(tmp_path)["steps"][0]["checks"]["gradients"]["counts"]["changed by the script"] == 16
 
 
+@pooled(ranks=1)
 def test_functions_and_hooks_that_are_no_checkpoints(tmp_path):
     class Surrogate(torch.autograd.Function):
         @staticmethod
@@ -225,7 +233,7 @@ def test_functions_and_hooks_that_are_no_checkpoints(tmp_path):
         with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.bfloat16(), lambda tensor: tensor.float()):
             return function(x)
 
-    on_ranks(lambda: passes_unnoticed(lambda: Net(lambda: Block(compressed, Surrogate.apply)), config(2), tmp_path), 1)
+    passes_unnoticed(lambda: Net(lambda: Block(compressed, Surrogate.apply)), config(2), tmp_path)
 
 
 def starting_at_zero():
@@ -271,5 +279,6 @@ class Logging(nn.Linear):
 
 
 @pytest.mark.parametrize("checkpoint", [auditing.reentrant, auditing.non_reentrant])
+@pooled(ranks=1)
 def test_statistics_that_change_with_each_call(tmp_path, checkpoint):
-    on_ranks(lambda: passes_unnoticed(lambda: Net(Logging, checkpoint), config(3), tmp_path), 1)
+    passes_unnoticed(lambda: Net(Logging, checkpoint), config(3), tmp_path)

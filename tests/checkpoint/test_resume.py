@@ -235,17 +235,15 @@ def test_deepspeeds_checkpoints_load_exactly_and_train_on_like_one_process(stage
     close(masters(engine.module), {name: param.detach() for name, param in plain.named_parameters()})
 
 
+@pooled(ranks=1)
 def test_deepspeeds_loss_scale_and_schedule_carry_on():
-    def main():
-        warmup = {"warmup_max_lr": 0.01, "warmup_num_steps": 10, "warmup_type": "linear"}
-        settings = config(3) | {"fp16": {"enabled": True}, "scheduler": {"type": "WarmupLR", "params": warmup}}
-        engine = tiny_engine(settings)
-        engine.load_checkpoint(FIXTURES / "deepspeed" / "zero2_fp16_round_robin_2ranks")
-        assert engine.loss_scale() == 256 and engine.get_lr() == pytest.approx([0.002, 0.002])
-        train(engine, [3], own_batch)
-        assert engine.get_lr() == pytest.approx([0.003, 0.003])
-
-    run_ranks(main, 1)
+    warmup = {"warmup_max_lr": 0.01, "warmup_num_steps": 10, "warmup_type": "linear"}
+    settings = config(3) | {"fp16": {"enabled": True}, "scheduler": {"type": "WarmupLR", "params": warmup}}
+    engine = tiny_engine(settings)
+    engine.load_checkpoint(FIXTURES / "deepspeed" / "zero2_fp16_round_robin_2ranks")
+    assert engine.loss_scale() == 256 and engine.get_lr() == pytest.approx([0.002, 0.002])
+    train(engine, [3], own_batch)
+    assert engine.get_lr() == pytest.approx([0.003, 0.003])
 
 
 def test_the_checkpoint_of_format_1_still_opens():

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 
 from support.checkpoints import Tiny, assert_same, own_batch, tiny_engine
-from support.pool import on_gloo
+from support.pool import on_gloo, pooled
 from support.ranks import run_ranks
 from support.training import GLOO, adamw, both_transports, config, masters, seeded, start, train, weights
 from truezero.cli.export import export
@@ -18,21 +18,19 @@ def computed_with(engine):
 
 
 @both_transports
+@pooled(ranks=3)
 def test_the_consolidated_state_dict_is_whole_on_rank_0_only(env):
-    def main():
-        engine = tiny_engine(config(3, precision="bf16"))
-        train(engine, range(1), own_batch)
-        expected = computed_with(engine)
-        state = engine._zero3_consolidated_16bit_state_dict()
-        trainable = engine._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters=True)
-        if dist.get_rank() > 0:
-            assert state is None and trainable is None
-            return
-        assert_same(dict(state), expected)
-        assert list(state) == list(Tiny().state_dict()) and state["head.weight"] is state["embed.weight"]
-        assert state.keys() - trainable.keys() == {"frozen.weight"}
-
-    run_ranks(main, 3, env=env)
+    engine = tiny_engine(config(3, precision="bf16"))
+    train(engine, range(1), own_batch)
+    expected = computed_with(engine)
+    state = engine._zero3_consolidated_16bit_state_dict()
+    trainable = engine._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters=True)
+    if dist.get_rank() > 0:
+        assert state is None and trainable is None
+        return
+    assert_same(dict(state), expected)
+    assert list(state) == list(Tiny().state_dict()) and state["head.weight"] is state["embed.weight"]
+    assert state.keys() - trainable.keys() == {"frozen.weight"}
 
 
 @pytest.mark.parametrize("stage", [2, 3])

@@ -10,6 +10,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 import truezero
+from support.pool import pooled
 from support.training import GLOO, Stack, batch, close, config, on_ranks, parity, seeded, start, train
 
 
@@ -39,6 +40,12 @@ def test_lora_adapters_are_reduced_under_zero3_checkpointing_and_compile(backend
     on_ranks(run, env=GLOO)
 
 
+def forget_earlier_graphs():
+    """A pooled rank keeps the graphs and the counts of the tests before."""
+    torch.compiler.reset()
+    counters.clear()
+
+
 class Dropping(nn.Module):
     def __init__(self):
         super().__init__()
@@ -53,6 +60,7 @@ class Dropping(nn.Module):
 
 @pytest.mark.parametrize("around", [False, True], ids=["inside_blocks", "around_blocks_too"])
 @pytest.mark.parametrize("stage", [1, 3])
+@pooled(ranks=1, env=GLOO)
 def test_a_compiled_recomputation_draws_the_mask_of_its_forward(around, stage):
     """With gains of 1, the gradient of the sum is the output itself exactly if the masks agree."""
 
@@ -66,32 +74,29 @@ def test_a_compiled_recomputation_draws_the_mask_of_its_forward(around, stage):
                 x = truezero.checkpointing.non_reentrant_checkpoint(block, x * 2) if around else block(x * 2)
             return x
 
-    def run():
-        engine = start(Model(), config(stage), lambda model: torch.optim.SGD(model.parameters(), 0.0))
-        engine.compile(compile_kwargs={"fullgraph": True})
-        for _ in range(2):
-            x = torch.ones(4, 256, requires_grad=True)
-            y = engine(x)
-            torch.rand(3)
-            engine.backward(y.sum())
-            engine.step()
-            assert 150 < y.count_nonzero() < 350
-            assert torch.equal(x.grad, y.detach())
-        assert counters["stats"]["unique_graphs"] and not counters["graph_break"]
-
-    on_ranks(run, 1, env=GLOO)
+    forget_earlier_graphs()
+    engine = start(Model(), config(stage), lambda model: torch.optim.SGD(model.parameters(), 0.0))
+    engine.compile(compile_kwargs={"fullgraph": True})
+    for _ in range(2):
+        x = torch.ones(4, 256, requires_grad=True)
+        y = engine(x)
+        torch.rand(3)
+        engine.backward(y.sum())
+        engine.step()
+        assert 150 < y.count_nonzero() < 350
+        assert torch.equal(x.grad, y.detach())
+    assert counters["stats"]["unique_graphs"] and not counters["graph_break"]
 
 
+@pooled(ranks=1, env=GLOO)
 def test_graphs_grow_with_neither_depth_nor_learning_rates():
-    def run():
-        engine = start(Stack(depth=12), config(3))
-        engine.lr_scheduler = torch.optim.lr_scheduler.ExponentialLR(engine.optimizer, 0.9)
-        engine.compile("aot_eager")
-        train(engine, range(4))
-        assert engine.is_compiled
-        assert counters["stats"]["unique_graphs"] == 2  # The first block's input needs no gradient.
-
-    on_ranks(run, 1, env=GLOO)
+    forget_earlier_graphs()
+    engine = start(Stack(depth=12), config(3))
+    engine.lr_scheduler = torch.optim.lr_scheduler.ExponentialLR(engine.optimizer, 0.9)
+    engine.compile("aot_eager")
+    train(engine, range(4))
+    assert engine.is_compiled
+    assert counters["stats"]["unique_graphs"] == 2  # The first block's input needs no gradient.
 
 
 def test_a_block_that_cannot_be_compiled_runs_eagerly_with_one_warning(capfd):

@@ -5,6 +5,7 @@ import gc
 import pytest
 import torch
 
+from support.pool import pooled
 from support.ranks import run_ranks
 from support.training import GLOO, Stack, adamw, config, squared, start, train
 from truezero.transport.world import get_world
@@ -49,16 +50,15 @@ def test_bytes_held_between_backward_and_step(stage, bytes_per_parameter):
 @pytest.mark.parametrize(
     ("stage", "accumulation", "elements"), [(1, 1, 2), (1, 3, 2), (2, 1, 2), (2, 3, 4), (3, 1, 3), (3, 2, 6)]
 )
+@pooled(ranks=RANKS, env=GLOO)
 def test_elements_moved_in_a_step(stage, accumulation, elements):
-    def run():
-        model = build()
-        engine = start(model, config(stage, accumulation), adamw)
-        train(engine, range(accumulation))
-        before = get_world().watch.sent_bytes
-        train(engine, range(accumulation))
-        return (get_world().watch.sent_bytes - before) / 4 / count(model) * RANKS / (RANKS - 1)
-
-    assert run_ranks(run, RANKS, env=GLOO) == pytest.approx([elements] * RANKS, rel=0.02)
+    model = build()
+    engine = start(model, config(stage, accumulation), adamw)
+    train(engine, range(accumulation))
+    before = get_world().watch.sent_bytes
+    train(engine, range(accumulation))
+    moved = (get_world().watch.sent_bytes - before) / 4 / count(model) * RANKS / (RANKS - 1)
+    assert moved == pytest.approx(elements, rel=0.02)
 
 
 def test_what_the_limits_allow_stays_gathered_and_no_more():

@@ -99,24 +99,20 @@ def test_sixteen_bit_training_is_the_same_to_the_bit(extra, tmp_path, optimizer,
     assert_identical(trained(**offload(tmp_path, optimizer, param)), trained())
 
 
+@on_gloo
 def test_state_is_in_files_and_a_step_claims_no_more_room(tmp_path):
-    def run():
-        engine = start(seeded(partly_frozen), config(3, precision="bf16", **offload(tmp_path, "nvme", "nvme")), adamw)
-        model = engine._sharded
-        claimed = [disk._end for disk in model.placement.disks]
-        train(engine, range(2))
-        engine.backward(squared(engine, 0, 0))
-        for flat in model.flats:
-            assert isinstance(flat.master, Filed)
-            assert (
-                isinstance(flat.gradient.total, Filed) == isinstance(flat.weights_shard(), Filed) or not flat.trainable
-            )
-        moments = [value for state in engine.optimizer.state.values() for key, value in state.items() if key != "step"]
-        assert moments and all(isinstance(value, Filed) for value in moments)
-        assert [disk._end for disk in model.placement.disks] == claimed
-        assert not any(extents for disk in model.placement.disks for extents in disk._free.values())
-
-    on_ranks(run, env=GLOO)
+    engine = start(seeded(partly_frozen), config(3, precision="bf16", **offload(tmp_path, "nvme", "nvme")), adamw)
+    model = engine._sharded
+    claimed = [disk._end for disk in model.placement.disks]
+    train(engine, range(2))
+    engine.backward(squared(engine, 0, 0))
+    for flat in model.flats:
+        assert isinstance(flat.master, Filed)
+        assert isinstance(flat.gradient.total, Filed) == isinstance(flat.weights_shard(), Filed) or not flat.trainable
+    moments = [value for state in engine.optimizer.state.values() for key, value in state.items() if key != "step"]
+    assert moments and all(isinstance(value, Filed) for value in moments)
+    assert [disk._end for disk in model.placement.disks] == claimed
+    assert not any(extents for disk in model.placement.disks for extents in disk._free.values())
 
 
 @pytest.mark.parametrize("ratio", [0.0, 0.25, 0.5, 1.0])
@@ -128,18 +124,16 @@ def test_ratio_offloads_that_share(tmp_path, ratio):
     assert 0 <= offloaded - ratio * sum(sizes.values()) < max(sizes.values())
 
 
+@pooled(ranks=3)
 def test_a_model_built_under_init_lies_on_disk_and_trains(tmp_path):
     settings = config(3, **offload(tmp_path, "nvme", "nvme"))
 
-    def run():
-        plain = seeded(Stack)
-        with truezero.zero.Init(config_dict_or_path=settings):
-            model = seeded(Stack)
-        assert all(isinstance(truezero.sharding.registry.slot_of(p).flat.master, Filed) for p in model.parameters())
-        close(train(start(model, settings, adamw), range(3)), train_plain(plain, adamw(plain), range(3)))
-        same_weights(model, plain)
-
-    on_ranks(run, 3)
+    plain = seeded(Stack)
+    with truezero.zero.Init(config_dict_or_path=settings):
+        model = seeded(Stack)
+    assert all(isinstance(truezero.sharding.registry.slot_of(p).flat.master, Filed) for p in model.parameters())
+    close(train(start(model, settings, adamw), range(3)), train_plain(plain, adamw(plain), range(3)))
+    same_weights(model, plain)
 
 
 class Normalized(torch.optim.Optimizer):
@@ -246,16 +240,14 @@ class Recomputing(nn.Module):
 
 
 @pytest.mark.parametrize("on_host", [False, True])
+@on_gloo
 def test_cpu_checkpointing_lets_go_of_the_inputs_and_keeps_the_numbers(on_host):
     def loss_of(model, rank, step):
         torch.manual_seed(100 * step + rank)
         return squared(model, rank, step)
 
-    def run():
-        settings = config(3) | {"activation_checkpointing": {"cpu_checkpointing": on_host}}
-        engine = parity(lambda: nn.Sequential(Recomputing(), Recomputing()), settings, loss_of, sgd)
-        loss = loss_of(engine, dist.get_rank(), 0)
-        assert (engine.module[1].inputs[-1]() is None) == on_host
-        engine.backward(loss)
-
-    on_ranks(run, env=GLOO)
+    settings = config(3) | {"activation_checkpointing": {"cpu_checkpointing": on_host}}
+    engine = parity(lambda: nn.Sequential(Recomputing(), Recomputing()), settings, loss_of, sgd)
+    loss = loss_of(engine, dist.get_rank(), 0)
+    assert (engine.module[1].inputs[-1]() is None) == on_host
+    engine.backward(loss)

@@ -129,12 +129,10 @@ def test_a_constructor_may_leave_a_parameter_to_one_rank(modifier):
     assert model.weight.tolist() == [3] * 70
 
 
+@pooled
 def test_ranks_that_build_different_modules_are_told():
-    def run():
-        with pytest.raises(UsageError, match=r"(?s)different modules.*rank 1: Linear.weight.*\[4, 2\]"), zero.Init():
-            nn.Linear(2, 3 + dist.get_rank())
-
-    on_ranks(run)
+    with pytest.raises(UsageError, match=r"(?s)different modules.*rank 1: Linear.weight.*\[4, 2\]"), zero.Init():
+        nn.Linear(2, 3 + dist.get_rank())
 
 
 @pytest.mark.parametrize(("stage", "precision"), [(0, None), (1, "bf16"), (2, "fp16"), (3, None), (3, "bf16")])
