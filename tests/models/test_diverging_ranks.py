@@ -159,7 +159,7 @@ def one_step(engine):
 
 
 @pytest.mark.parametrize(
-    ("transport", "doing"), [("gloo", "forward"), pytest.param("shared", "backward", marks=pytest.mark.slow)]
+    ("transport", "doing"), [("shared", "backward"), pytest.param("gloo", "forward", marks=pytest.mark.slow)]
 )
 def test_a_rank_out_of_data(transport, doing):
     message = stop_message(one_step, lambda engine: None, transport)
@@ -167,7 +167,7 @@ def test_a_rank_out_of_data(transport, doing):
     assert "rank 1: not inside truezero" in message and "rank_timeout_seconds" in message
 
 
-@pytest.mark.parametrize("transport", ["gloo", pytest.param("shared", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("transport", ["shared", pytest.param("gloo", marks=pytest.mark.slow)])
 def test_a_dead_rank(transport):
     message = stop_message(one_step, lambda engine: os.kill(os.getpid(), signal.SIGKILL), transport, may_die=True)
     assert "rank 1: not inside truezero: dead" in message
