@@ -1,0 +1,45 @@
+"""The cases fail when truezero loses one of its waits, and pass with it."""
+
+import pytest
+
+from device import internals, test_offload
+from device.pool import RankFailure
+
+
+def an_offload_case():
+    test_offload.test_offloaded_gradients_have_the_right_scale.__wrapped__(test_offload.PLACEMENTS["3-both"])
+
+
+def without_the_wait_for_uploads():
+    with internals.without_the_wait_for_uploads():
+        an_offload_case()
+
+
+def without_the_wait_for_downloads():
+    with internals.without_the_wait_for_downloads():
+        an_offload_case()
+
+
+def without_the_wait_for(collective):
+    with internals.without_the_wait_for(collective):
+        an_offload_case()
+
+
+def test_the_case_passes_with_every_wait(devices):
+    devices.run(an_offload_case)
+
+
+def test_a_missing_wait_for_an_upload_is_a_race(devices):
+    with pytest.raises(RankFailure, match=r"race: .* what copy_ writes"):
+        devices.run(without_the_wait_for_uploads)
+
+
+def test_a_missing_wait_for_a_download_gives_wrong_numbers(devices):
+    with pytest.raises(RankFailure, match="not close"):
+        devices.run(without_the_wait_for_downloads)
+
+
+@pytest.mark.parametrize("collective", ["all_gather", "reduce_scatter"])
+def test_a_missing_wait_for_a_collective_is_a_race(devices, collective):
+    with pytest.raises(RankFailure, match=rf"race: .* what {collective} writes"):
+        devices.run(without_the_wait_for, {"collective": collective})

@@ -1,0 +1,73 @@
+// An accelerator for PyTorch that computes on the CPU and keeps CUDA's rules. This file registers it.
+//
+// It is the only translation unit, because each would spend most of its time on torch's headers. So the headers beside
+// it hold definitions.
+
+#include <ATen/ops/_reshape_alias_native.h>
+#include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/set_native.h>
+#include <ATen/ops/unfold_native.h>
+#include <ATen/ops/view_as_complex_native.h>
+#include <ATen/ops/view_as_real_native.h>
+#include <ATen/ops/view_native.h>
+#include <torch/library.h>
+
+#include "kernels.h"
+#include "streams.h"
+#include "tensors.h"
+
+namespace sim {
+
+C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard);
+const bool registered = (c10::SetAllocator(kType, &allocator), at::RegisterPrivateUse1HooksInterface(new Hooks), true);
+
+TORCH_LIBRARY_IMPL(_, PrivateUse1, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&fallback>()); }
+
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
+  m.impl("empty.memory_format", empty);
+  m.impl("empty_strided", empty_strided);
+  m.impl("resize_", resize_tensor);
+  m.impl("_copy_from", copy_from);
+  m.impl("_copy_from_and_resize", copy_and_resize);
+  m.impl("record_stream", record_stream);
+  m.impl("set_.source_Storage_storage_offset", set_storage);
+  m.impl("set_.source_Storage", static_cast<at::Tensor& (*)(at::Tensor&, at::Storage)>(at::native::set_));
+  m.impl("set_.source_Tensor", at::native::set_tensor_);
+  // CUDA has one kernel for each of these, where torch would otherwise loop.
+  for (auto name : {"_chunk_cat.out", "split_with_sizes_copy.out", "_foreach_copy_", "_foreach_mul_.Tensor",
+                    "_foreach_norm.Scalar"})
+    m.impl(name, torch::CppFunction::makeFromBoxedFunction<&fallback>());
+  m.impl("as_strided", at::native::as_strided_tensorimpl);
+  m.impl("view", static_cast<at::Tensor (*)(const at::Tensor&, c10::IntArrayRef)>(at::native::view));
+  m.impl("_reshape_alias", at::native::_reshape_alias);
+  m.impl("unfold", at::native::unfold);
+  m.impl("view_as_real", at::native::view_as_real);
+  m.impl("view_as_complex", at::native::view_as_complex);
+}
+
+// `copy_from` applies these bits itself.
+TORCH_LIBRARY_IMPL(aten, Conjugate, m) { m.impl("_copy_from", torch::CppFunction::makeFallthrough()); }
+TORCH_LIBRARY_IMPL(aten, Negative, m) { m.impl("_copy_from", torch::CppFunction::makeFallthrough()); }
+
+TORCH_LIBRARY(sim, m) {
+  m.def("access(Tensor t, bool writes, str op) -> Tensor", host_view);
+  m.def("generator() -> Generator?", [] { return std::optional(default_generator()); });
+  m.def("make_hollow() -> ()", [] {
+    hollow = true;
+    left_at = cpu_seconds();
+  });
+  m.def("compute(float flops) -> ()", [](double flops) { launch(flops); });
+  // All communicators share one link, in the order of launch.
+  m.def("send(float seconds) -> ()", [](double seconds) {
+    wire_free_at = streams[current_stream].seconds = std::max(streams[current_stream].seconds, wire_free_at) + seconds;
+  });
+  m.def("seconds() -> float[]", [] {
+    Uncounted uncounted;
+    return std::vector<double>{host.seconds, host_busy, device_busy};
+  });
+  m.def("take_faults() -> str[]", [] { return std::exchange(faults, {}); });
+  m.def("counts() -> int[]",
+        [] { return std::vector<int64_t>{counts.kernels, counts.host_waits, counts.uploaded, counts.downloaded}; });
+}
+
+}  // namespace sim

@@ -1,0 +1,18 @@
+"""What the device has found and counted."""
+
+import collections
+
+import torch
+
+# Counted by the communicators.
+sent = collections.Counter()
+
+
+def faults():
+    """The races found since the last call."""
+    return sorted(set(torch.ops.sim.take_faults()))
+
+
+def counts():
+    """Kernels, host waits, collectives and bytes since the process began."""
+    return dict(zip(("kernels", "host waits", "bytes up", "bytes down"), torch.ops.sim.counts(), strict=True)) | sent
