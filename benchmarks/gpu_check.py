@@ -191,7 +191,8 @@ class Check:
         self.deadline = time.monotonic() + options.seconds
         paths = filter(None, (str(ROOT / "src"), os.environ.get("PYTHONPATH")))
         self.env = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "HF_HUB_OFFLINE": "1"}
-        self.env |= {"DS_ACCELERATOR": "cpu", "GPU_CHECK_DRY_RUN": "1"} if options.dry_run else {}
+        self.env |= {"DS_ACCELERATOR": "cpu"} if options.dry_run else {}
+        self.env["TRUEZERO_TEST_DEVICE"] = "cpu" if options.dry_run else "cuda"
         self.env.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
     def run(self, name, *arguments, share=1.0):
@@ -262,7 +263,7 @@ def main():
     for part in parts:
         share = 1.0 if part == parts[-1] else 0.5  # So that a part that hangs leaves time for the others.
         if part == "parity":
-            check.run(part, "-m", "pytest", "-qs", "-p", "no:cacheprovider", "tests/gpu", share=share)
+            check.run(part, "-m", "pytest", "-qs", "-p", "no:cacheprovider", "tests/device", share=share)
         else:
             results |= check.measure(part, share)
     check.report(results)

@@ -17,14 +17,17 @@ def timings(delayed):
 
 
 def _delay():
-    torch.cuda._sleep(_CYCLES)
+    """The simulator needs none, since it finds races by the order of work and not by its timing."""
+    if torch.accelerator.current_accelerator().type == "cuda":
+        torch.cuda._sleep(_CYCLES)
 
 
 @contextlib.contextmanager
 def _on_a_late_stream():
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
+    current = torch.accelerator.current_stream()
+    stream = torch.Stream(current.device)
+    stream.wait_stream(current)
+    with stream:
         _delay()
         yield
 

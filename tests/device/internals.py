@@ -3,6 +3,7 @@
 from unittest import mock
 
 from truezero.sharding import fingerprint, places
+from truezero.transport import reduce
 from truezero.transport.group import Group
 from truezero.transport.world import get_world
 
@@ -51,6 +52,15 @@ def around_device_collectives(context):
             return start(group, *args)
 
     return mock.patch.object(Group, "_start", inside)
+
+
+def with_the_reducer_of_nccl():
+    """Engines on gloo sum their gradients by reduce-scatter, as those on NCCL do."""
+    return mock.patch.object(reduce, "AllToAll", lambda group: reduce.ReduceScatter(group, None))
+
+
+def uses_the_reducer_of_nccl(engine):
+    return isinstance(engine._sharded.gradients.reduction.reducer, reduce.ReduceScatter)
 
 
 def swap_through_host(outgoing, incoming):

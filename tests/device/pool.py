@@ -37,17 +37,17 @@ class RankFailure(AssertionError):
 
 @dataclass(frozen=True)
 class Launch:
-    """`device` is "sim", "cuda" or "cpu". With no `backend`, the job starts its own process group."""
+    """`device` is "sim", "cuda" or "cpu". All ranks run on this machine, and are told that they are on `nodes`."""
 
     device: str
-    backend: str | None
+    backend: str
     ranks: int
     nodes: int = 1
 
     def environment(self, rank):
-        per_node = self.ranks // self.nodes
-        shares_a_card = self.device == "cuda" and self.backend == "gloo"
-        local = {"LOCAL_RANK": str(0 if shares_a_card else rank % per_node), "LOCAL_WORLD_SIZE": str(per_node)}
+        # truezero takes its card from LOCAL_RANK, and the size of a node from LOCAL_WORLD_SIZE.
+        card = 0 if self.device == "cuda" and self.backend == "gloo" else rank
+        local = {"LOCAL_RANK": str(card), "LOCAL_WORLD_SIZE": str(self.ranks // self.nodes)}
         return local | {"RANK": str(rank), "WORLD_SIZE": str(self.ranks), "DS_ACCELERATOR": self.device}
 
 
@@ -109,6 +109,28 @@ class Pool:
             return f"rank {self._connections.index(connection)} crashed or hung. Its stack is in the captured stderr."
 
 
+class Devices:
+    """Keeps a pool for each launch in use. `launcher(ranks, nodes)` gives the launch for what a test asks for."""
+
+    def __init__(self, launcher):
+        self._launcher, self._pools = launcher, {}
+
+    def run(self, body, arguments=None, *, ranks=2, nodes=1, delayed=True):
+        """Call `body(**arguments)` on every rank. An error or a race on any rank raises `RankFailure`."""
+        launch = self._launcher(ranks, nodes)
+        if launch not in self._pools:
+            self._pools[launch] = Pool(launch)
+        try:
+            self._pools[launch].run(Job(Path(inspect.getfile(body)).stem, body.__name__, arguments or {}, delayed))
+        except BaseException:
+            self._pools.pop(launch).close()
+            raise
+
+    def close(self):
+        while self._pools:
+            self._pools.popitem()[1].close()
+
+
 def visible_cards():
     """The environment from before tests/conftest.py hid the cards."""
     cards = os.environ["HIDDEN_CUDA_DEVICES"]
@@ -155,8 +177,7 @@ def _join(launch, rank, folder):
         torch.use_deterministic_algorithms(True, warn_only=True)  # Fills new buffers with NaN, as the simulator does.
     if launch.device != "cpu":
         torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
-    if launch.backend:
-        dist.init_process_group(launch.backend, f"file://{folder}/store", world_size=launch.ranks, rank=rank)
+    dist.init_process_group(launch.backend, f"file://{folder}/store", world_size=launch.ranks, rank=rank)
 
 
 def _finish(launch):
@@ -164,5 +185,4 @@ def _finish(launch):
         torch.accelerator.synchronize()  # Uploads still in flight are checked as they complete.
     if launch.device == "sim" and (races := simulator.faults()):
         raise AssertionError("\n".join(races))
-    if launch.backend:
-        dist.barrier()
+    dist.barrier()

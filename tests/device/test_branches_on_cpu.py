@@ -4,24 +4,22 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from device import internals
+from device.internals import fold
 from support.training import GLOO, Stack, config, on_ranks, parity, squared
-from truezero.sharding.fingerprint import fold
-from truezero.transport import reduce
-from truezero.transport.world import get_world
 
 
-def test_the_reducer_of_nccl(monkeypatch):
-    monkeypatch.setattr(reduce, "AllToAll", lambda group: reduce.ReduceScatter(group, None))
-
+def test_the_reducer_of_nccl():
     def uneven(model, rank, step):
         return squared(model, rank, step, path=[2, 0, 1][: 1 + (rank + step) % 3])
 
     def run():
         for stage in (1, 3):
             engine = parity(Stack, config(stage, accumulation=2, clip=0.3), uneven, steps=2)
-            assert isinstance(engine._sharded.gradients.reduction.reducer, reduce.ReduceScatter)
+            assert internals.uses_the_reducer_of_nccl(engine)
 
-    on_ranks(run, 3, env=GLOO)
+    with internals.with_the_reducer_of_nccl():
+        on_ranks(run, 3, env=GLOO)
 
 
 def test_a_swap_through_the_host():
@@ -29,7 +27,7 @@ def test_a_swap_through_the_host():
         rank, nothing = dist.get_rank(), torch.empty(0)
         outgoing = [nothing if peer == rank else torch.full((peer + 1,), 10.0 * rank + peer) for peer in range(2)]
         incoming = [nothing if peer == rank else torch.empty(rank + 1) for peer in range(2)]
-        get_world().group("gather")._swap_through_host(outgoing, incoming)()
+        internals.swap_through_host(outgoing, incoming)
         assert incoming[1 - rank].tolist() == [10.0 * (1 - rank) + rank] * (rank + 1)
 
     on_ranks(run)

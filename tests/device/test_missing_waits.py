@@ -2,8 +2,10 @@
 
 import pytest
 
-from device import internals, test_offload
+from device import delays, internals, test_offload
 from device.pool import RankFailure
+
+pytestmark = pytest.mark.usefixtures("only_simulated")
 
 
 def an_offload_case():
@@ -25,8 +27,18 @@ def without_the_wait_for(collective):
         an_offload_case()
 
 
+def under_the_delays_for_cards():
+    for timing in delays.timings(delayed=True):
+        with timing():
+            an_offload_case()
+
+
 def test_the_case_passes_with_every_wait(devices):
     devices.run(an_offload_case)
+
+
+def test_the_delays_for_cards_add_no_race(devices):
+    devices.run(under_the_delays_for_cards)
 
 
 def test_a_missing_wait_for_an_upload_is_a_race(devices):
