@@ -4,6 +4,7 @@ Every part runs in a process of its own. The exit code is 1 if a part fails; a m
 """
 
 import argparse
+import contextlib
 import importlib.util
 import json
 import os
@@ -203,6 +204,9 @@ class Check:
                 child.wait(max(share * (self.deadline - time.monotonic()), 0))
             except subprocess.TimeoutExpired:
                 name += " (out of time: raise --seconds)"
+                child.send_signal(signal.SIGINT)  # pytest then prints the failures that it has so far.
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    child.wait(5)
             finally:
                 if child.poll() is None:
                     os.killpg(child.pid, signal.SIGKILL)
@@ -263,7 +267,7 @@ def main():
     for part in parts:
         share = 1.0 if part == parts[-1] else 0.5  # So that a part that hangs leaves time for the others.
         if part == "parity":
-            check.run(part, "-m", "pytest", "-qs", "-p", "no:cacheprovider", "tests/device", share=share)
+            check.run(part, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "tests/device", share=share)
         else:
             results |= check.measure(part, share)
     check.report(results)

@@ -10,9 +10,9 @@ import subprocess
 import sys
 
 import pytest
-from simulator import build
 
 from device.pool import Devices, Launch, visible_cards
+from simulator import build
 
 BACKENDS = {"sim": ["simccl"], "cuda": ["nccl", "gloo"], "cpu": ["nccl", "gloo"]}
 DEVICE = os.environ.get("TRUEZERO_TEST_DEVICE", "sim")

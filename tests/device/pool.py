@@ -20,10 +20,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
-import simulator
 import torch
 import torch.distributed as dist
 
+import simulator
 from device import delays
 
 # A rank that hangs for this long prints its stack and exits.
@@ -170,6 +170,8 @@ def _serve(connection, launch, rank, folder):
 def _join(launch, rank, folder):
     os.environ.update(launch.environment(rank), TRUEZERO_TRANSPORT="gloo")
     gc.freeze()  # Collections then skip all that the imports left behind.
+    # A lock of any other start method has a name, which a killed rank would leave behind with a warning.
+    multiprocessing.set_start_method("fork", force=True)
     torch.set_num_threads(1)
     if launch.device == "sim":
         simulator.install()

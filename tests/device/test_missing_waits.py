@@ -33,8 +33,9 @@ def under_the_delays_for_cards():
             an_offload_case()
 
 
-def test_the_case_passes_with_every_wait(devices):
-    devices.run(an_offload_case)
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_case_passes_with_every_wait(devices, ranks):
+    devices.run(an_offload_case, ranks=ranks)
 
 
 def test_the_delays_for_cards_add_no_race(devices):
@@ -42,12 +43,13 @@ def test_the_delays_for_cards_add_no_race(devices):
 
 
 def test_a_missing_wait_for_an_upload_is_a_race(devices):
+    """On one rank. With more, the all-gather follows the upload, and the wait for it covers both."""
     with pytest.raises(RankFailure, match=r"race: .* what copy_ writes"):
-        devices.run(without_the_wait_for_uploads)
+        devices.run(without_the_wait_for_uploads, ranks=1)
 
 
-def test_a_missing_wait_for_a_download_gives_wrong_numbers(devices):
-    with pytest.raises(RankFailure, match="not close"):
+def test_a_missing_wait_for_a_download_is_a_race(devices):
+    with pytest.raises(RankFailure, match=r"race: .* what copy_ reads"):
         devices.run(without_the_wait_for_downloads)
 
 

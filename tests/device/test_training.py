@@ -3,11 +3,11 @@
 import contextlib
 
 import pytest
-import simulator
 import torch
 import torch.distributed as dist
 from torch import nn
 
+import simulator
 import truezero
 from device.cases import DISK, HOST, case, device, plain_on_device, variants
 from support.training import (
