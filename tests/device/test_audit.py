@@ -38,12 +38,13 @@ def result(settings):
 @variants(
     "settings",
     {
+        "1": config(1),
         "2-fp16": config(2, precision="fp16"),
         "3": config(3, clip=0.3),
         "3-offload": config(3, precision="bf16", offload_optimizer=HOST, offload_param=HOST),
         "3-quantized": config(3, zero_quantized_weights=True, zero_quantized_gradients=True),
     },
-    slow={"0": config(0), "1": config(1)},
+    slow={"0": config(0)},
 )
 @case
 def test_a_sound_run_passes_the_audit_with_the_same_bits(settings):

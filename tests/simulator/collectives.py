@@ -83,10 +83,15 @@ class Communicator(dist.ProcessGroup):
         return self._run("all_gather", outputs[0], inputs, self.size() - 1, move)
 
     def all_gather_single(self, output, part, options=None):
-        def move(outputs, inputs):
-            self._swap(outputs[0].view(self.size(), -1).unbind(), inputs * self.size())
+        """In place, this rank's part keeps its values, so it counts as read and not as written."""
+        before, own, after = output.view(self.size(), -1).tensor_split([self.rank(), self.rank() + 1])
+        written = [before, after] if own.data_ptr() == part.data_ptr() else [before, after, own]
 
-        return self._run("all_gather", [output], [part], self.size() - 1, move)
+        def move(outputs, inputs):
+            own_row = outputs[2] if len(outputs) == 3 else torch.empty_like(inputs[0])
+            self._swap([*outputs[0], own_row, *outputs[1]], inputs * self.size())
+
+        return self._run("all_gather", written, [part], self.size() - 1, move)
 
     def reduce_scatter_single(self, output, whole, options=None):
         def move(outputs, inputs):
