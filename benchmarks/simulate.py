@@ -21,9 +21,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import truezero
 from truezero.config import load_settings
-from truezero.planning.activations import trace_activations
-from truezero.planning.estimate import estimate
-from truezero.planning.pretrained import language_loss
+from truezero.estimator.activations import trace_activations
+from truezero.estimator.estimate import estimate
+from truezero.estimator.pretrained import language_loss
 
 SHAPES = {
     "7B": {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "heads": (32, 32)},
@@ -114,7 +114,7 @@ def measured(build, config, loss_of):
         with truezero.zero.Init(config=config, enabled=config["zero_optimization"]["stage"] == 3):
             model = build()
         engine = truezero.initialize(model=model, config=config)[0]
-        watch, first = engine._sharded.world.watch, _quiet_moment()
+        watch, first = engine._sharded.world.watchdog, _quiet_moment()
         for _ in range(2):
             sent = watch.sent_bytes
             for _ in range(engine.gradient_accumulation_steps()):
@@ -158,15 +158,21 @@ def timed(build, config, loss_of):
         model = build()
     engine = truezero.initialize(model=model, config=config)[0]
     world = engine._sharded.world
-    start_up = time.perf_counter() - start - world.watch.waited_seconds
-    rounds = []
+    start_up = time.perf_counter() - start - world.watchdog.waited_seconds
+    rounds, post = [], world.coordinator._post
+
+    def counted_post(*args):
+        rounds[-1] += 1
+        post(*args)
+
+    world.coordinator._post = counted_post
 
     def step():
+        rounds.append(0)
         engine.backward(loss_of(engine))
         engine.step()
-        rounds.append(world.agreement.rounds)
 
-    return start_up, step_seconds(step, lambda: world.watch.waited_seconds) - alone, rounds[-1] - rounds[-2]
+    return start_up, step_seconds(step, lambda: world.watchdog.waited_seconds) - alone, rounds[-1]
 
 
 def simulate(size, ranks):

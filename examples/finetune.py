@@ -25,7 +25,7 @@ def read_texts(path):
         return list(topics.values())
     try:
         raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = raw.decode(json.detect_encoding(raw))
     except (OSError, UnicodeError) as error:
         sys.exit(f"Cannot read {path}: {error}. Give a file in UTF-8 or UTF-16.")
     text = text.replace("\r\n", "\n").replace("\r", "\n")

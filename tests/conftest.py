@@ -4,7 +4,7 @@ import sys
 # Set before torch loads: ranks are forked, and a forked thread pool hangs.
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-# Forked ranks cannot use CUDA. tests/gpu gives the cards back to the processes that it starts.
+# Forked ranks cannot use CUDA. tests/device gives the cards back to the processes that it starts.
 os.environ.setdefault("HIDDEN_CUDA_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

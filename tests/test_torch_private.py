@@ -1,5 +1,6 @@
 """What truezero assumes of torch's private APIs. The audit's and the planner's are pinned by their own tests."""
 
+import threading
 from datetime import timedelta
 
 import pytest
@@ -188,3 +189,54 @@ def test_groups_take_a_new_timeout_and_the_store_is_shared():
         return torch_private.default_store().get("news")
 
     assert run_ranks(run) == [b"timed out"] * 2
+
+
+def test_a_thread_local_reaches_backward_and_no_other_thread():
+    seen, leaf = [], torch.ones(1, requires_grad=True)
+    leaf.register_hook(lambda _: seen.append(torch_private.thread_local("key")))
+    with torch_private.thread_local_set("key", "value"):
+        leaf.backward()
+        thread = threading.Thread(target=lambda: seen.append(torch_private.thread_local("key")))
+        thread.start()
+        thread.join()
+    assert [*seen, torch_private.thread_local("key")] == ["value", None, None]
+
+
+def test_every_backward_pass_goes_through_an_entry(monkeypatch):
+    calls, leaf = [], torch.ones(1, requires_grad=True)
+    for owner, name in torch_private.BACKWARD_ENTRIES:
+        run = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args, run=run, **kwargs: calls.append(1) or run(*args, **kwargs))
+    (leaf * 2).backward()
+    torch.autograd.grad(leaf * 2, leaf)
+    assert len(calls) == 2
+
+
+def test_a_checkpoint_begins_with_the_function_that_recomputes(monkeypatch):
+    begin, recomputed = getattr(*torch_private.CHECKPOINT_BEGIN), []
+
+    def watched(frame, recompute, *args):
+        begin(frame, lambda *inputs: recomputed.append(1) or recompute(*inputs), *args)
+
+    monkeypatch.setattr(*torch_private.CHECKPOINT_BEGIN, watched)
+    output = torch.utils.checkpoint.checkpoint(torch.sin, torch.ones(1, requires_grad=True), use_reentrant=False)
+    assert not recomputed
+    output.backward()
+    assert recomputed == [1]
+
+
+def test_a_node_knows_its_function():
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return 2 * x
+
+    assert torch_private.function_of(Double.apply(torch.ones(1, requires_grad=True)).grad_fn) is Double
+
+
+def test_a_mesh_without_groups_opens_none():
+    def run():
+        mesh = torch_private.mesh_without_groups("cpu", {"outer": 1, "inner": 2})
+        return mesh.mesh.tolist(), dist.get_pg_count()
+
+    assert run_ranks(run) == [([[0, 1]], 1)] * 2

@@ -12,9 +12,9 @@ from truezero.version import __version__
 if TYPE_CHECKING:
     from truezero import errors, utils, zero
     from truezero import recompute as checkpointing
-    from truezero.engine import DeepSpeedEngine
+    from truezero.compat.engine import DeepSpeedEngine
+    from truezero.execution.init_distributed import init_distributed
     from truezero.start import initialize
-    from truezero.transport.world import init_distributed
 
 __all__ = [
     "DeepSpeedEngine",
@@ -28,7 +28,7 @@ __all__ = [
 ]
 
 _MODULES = {"checkpointing": "recompute", "errors": "errors", "utils": "utils", "zero": "zero"}
-_NAMES = {"DeepSpeedEngine": "engine", "initialize": "start", "init_distributed": "transport.world"}
+_NAMES = {"DeepSpeedEngine": "compat.engine", "initialize": "start", "init_distributed": "execution.init_distributed"}
 
 
 def __getattr__(name: str) -> Any:

@@ -26,7 +26,7 @@ class Region:
 
     @torch_private.never_compiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # With hidden weights the compiler would fall back to eager, and a recomputation would draw other numbers.
+        # With sharded weights the compiler would fall back to eager, and a recomputation would draw other numbers.
         with hooks.running(self._unit):
             return self._run(args, kwargs)
 
@@ -60,10 +60,10 @@ def _same(eager: Callable[..., Any]) -> Callable[..., Any]:
 def compile_regions(model: ShardedModel, options: dict[str, Any]) -> list[Region]:
     """The units with no unit inside them, and the loss function, where the model keeps it as transformers does."""
     regions = []
-    for unit in model.units:
+    for module, unit in model.units.items():
         if not unit.has_children:
-            regions.append(Region(unit.name, _eager(unit.module.forward), unit.module, options))
-            unit.module.forward = regions[-1]
+            regions.append(Region(unit.name, _eager(module.forward), module, options))
+            module.forward = regions[-1]
     for module in model.module.modules():
         has_loss = isinstance(getattr(type(module), "loss_function", None), property)
         if has_loss and getattr(module, "loss_type", None):

@@ -1,6 +1,7 @@
 """The engine: forward, backward and step."""
 
 import contextlib
+import importlib
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,20 +14,21 @@ from truezero.checkpoint.methods import CheckpointMethods
 from truezero.compile import Region, compile_regions
 from truezero.data import DistributedLoader
 from truezero.errors import UsageError
-from truezero.getters import SettingsGetters
-from truezero.offload_states import StateOffloading
+from truezero.execution.backward import LossScaling
+from truezero.execution.runtime import runtime
 from truezero.optim.build import advance_schedule
 from truezero.optim.sharded import ShardedOptimizer
 from truezero.progress import Progress
 from truezero.sharding import hooks
-from truezero.sharding.backward import LossScaling, tracker
 from truezero.sharding.model import ShardedModel
 
-__all__ = ["DeepSpeedEngine"]
 
+class Engine(CheckpointMethods, nn.Module):
+    """Wraps a model for sharded training. Unknown attributes are those of the model.
 
-class DeepSpeedEngine(SettingsGetters, StateOffloading, CheckpointMethods, nn.Module):
-    """Wraps a model for sharded training. `initialize` makes one. Unknown attributes are those of the model."""
+    Gathering and reducing happen in hooks on the model, so `forward` and `backward` here add little. `initialize`
+    returns the subclass `compat.engine.DeepSpeedEngine`, which has the rest of DeepSpeed's methods.
+    """
 
     def __init__(self, sharded: ShardedModel, optimizer: ShardedOptimizer, config: dict[str, Any]) -> None:
         super().__init__()
@@ -39,8 +41,8 @@ class DeepSpeedEngine(SettingsGetters, StateOffloading, CheckpointMethods, nn.Mo
         world = sharded.world
         self.device, self.global_rank, self.world_size = world.device, world.rank, world.size
         self.local_rank = int(os.environ.get("LOCAL_RANK", "0"))
-        self._sharded, self._optimizer, self._window = sharded, optimizer, sharded.window
-        self._batch = self.settings.batch(world.size)
+        self._sharded, self._optimizer, self._accumulation = sharded, optimizer, sharded.accumulation
+        self._batch = sharded.batch
         self._progress = Progress(sharded)
         self._regions: list[Region] = []
         self._step_applied = False
@@ -76,21 +78,21 @@ class DeepSpeedEngine(SettingsGetters, StateOffloading, CheckpointMethods, nn.Mo
     ) -> Tensor:
         """Add the gradients of `loss`, divided by the accumulation count unless `scale_wrt_gas` is false."""
         self._sharded.check_open()
-        share = 1 / self._window.length if scale_wrt_gas else 1.0
-        scaling = LossScaling(by_backward=share * self._window.loss_scale, wants_average=scale_wrt_gas)
+        share = 1 / self._accumulation.length if scale_wrt_gas else 1.0
+        scaling = LossScaling(by_backward=share * self._accumulation.loss_scale, wants_average=scale_wrt_gas)
         self._progress.note_loss(loss, is_share=not scale_wrt_gas)
-        with self._progress.phase("backward"), tracker.run(scaling, self._sharded.gradients.after_backward):
+        with self._progress.phase("backward"), runtime.backward.run(scaling, self._sharded.grads.after_backward):
             scaled = loss if scaling.applied == 1 else _widened(loss) * scaling.applied
             scaled.backward(retain_graph=retain_graph or create_graph, create_graph=create_graph)
         return loss.detach() * share
 
     def scale(self, loss: Tensor) -> Tensor:
         """`loss` times fp16's loss scale, for a script that calls `backward()` on it by itself."""
-        scale = self._window.loss_scale
+        scale = self._accumulation.loss_scale
 
         def note_scale(gradient: Tensor) -> None:
-            tracker.join()
-            tracker.scaling.by_scale = scale
+            runtime.backward.join()
+            runtime.backward.scaling.by_scale = scale
 
         scaled = _widened(loss) * scale
         if scaled.requires_grad:
@@ -99,20 +101,20 @@ class DeepSpeedEngine(SettingsGetters, StateOffloading, CheckpointMethods, nn.Mo
 
     @torch_private.never_compiled
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
-        """End a micro-batch. If it closes the accumulation window: clip, update, clear and advance the schedule."""
-        if self._window.muted:
+        """End a micro-batch. If it is the last of an update: clip, update, clear and advance the schedule."""
+        if self._accumulation.no_sync:
             raise UsageError("engine.step() was called inside no_sync(). Leave the block first.")
         self._step_applied = False
-        if self._window.closes:
+        if self._accumulation.is_boundary:
             learning_rate = float(next(iter(self.get_lr()), 0.0))
             with self._progress.phase("step"):
                 self._optimizer.step()
             self._step_applied = not self._optimizer.overflow
             if self._step_applied and self.lr_scheduler is not None:
                 advance_schedule(self.lr_scheduler, lr_kwargs or {})
-            self.global_samples += self.train_batch_size()
+            self.global_samples += self._batch.train_batch_size
             self._progress.after_step(self._optimizer, self.global_samples, learning_rate)
-        self._window.micro_steps += 1
+        self._accumulation.micro_steps += 1
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._optimizer.zero_grad(set_to_none)
@@ -120,11 +122,11 @@ class DeepSpeedEngine(SettingsGetters, StateOffloading, CheckpointMethods, nn.Mo
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """At stages 0 and 1, keep gradients on their rank inside. The result is the same at every stage."""
-        muted, self._window.muted = self._window.muted, True
+        outer, self._accumulation.no_sync = self._accumulation.no_sync, True
         try:
             yield
         finally:
-            self._window.muted = muted
+            self._accumulation.no_sync = outer
 
     def compile(self, backend: Any = "inductor", compile_kwargs: dict[str, Any] | None = None, **options: Any) -> None:  # type: ignore[override]
         """Compile the model's blocks and its loss. The options are those of `torch.compile`."""
@@ -154,8 +156,8 @@ class DeepSpeedEngine(SettingsGetters, StateOffloading, CheckpointMethods, nn.Mo
         return DistributedLoader(
             dataset,
             batch_size=batch_size or self._batch.micro_batch_size,
-            rank=self.global_rank,
-            world_size=self.world_size,
+            rank=self._sharded.mesh.data_parallel_rank,
+            world_size=self._sharded.mesh.data_parallel_size,
             collate_fn=collate_fn,
             drop_last=self.settings.dataloader_drop_last,
             pin_memory=pin_memory and self.device.type != "cpu",
@@ -166,11 +168,11 @@ class DeepSpeedEngine(SettingsGetters, StateOffloading, CheckpointMethods, nn.Mo
     # Accumulation.
 
     def is_gradient_accumulation_boundary(self) -> bool:
-        return self._window.closes
+        return self._accumulation.is_boundary
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
         """Decide whether the next `step` updates. From now on the engine no longer counts micro-batches for this."""
-        self._window.forced = is_boundary
+        self._accumulation.forced_boundary = is_boundary
 
     # Where the run stands.
 
@@ -181,19 +183,19 @@ class DeepSpeedEngine(SettingsGetters, StateOffloading, CheckpointMethods, nn.Mo
 
     @property
     def global_steps(self) -> int:
-        return self._window.steps
+        return self._accumulation.steps
 
     @global_steps.setter
     def global_steps(self, steps: int) -> None:
-        self._window.steps = steps
+        self._accumulation.steps = steps
 
     @property
     def micro_steps(self) -> int:
-        return self._window.micro_steps
+        return self._accumulation.micro_steps
 
     @micro_steps.setter
     def micro_steps(self, steps: int) -> None:
-        self._window.micro_steps = steps
+        self._accumulation.micro_steps = steps
 
     @property
     def skipped_steps(self) -> int:
@@ -217,7 +219,14 @@ class DeepSpeedEngine(SettingsGetters, StateOffloading, CheckpointMethods, nn.Mo
         return [group.get("betas", group.get("momentum", 0.0)) for group in self._optimizer.param_groups]
 
     def loss_scale(self) -> float:
-        return self._window.loss_scale
+        return self._accumulation.loss_scale
+
+
+def __getattr__(name: str) -> Any:
+    """Scripts may import `DeepSpeedEngine` from here."""
+    if name != "DeepSpeedEngine":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module("truezero").DeepSpeedEngine
 
 
 def _widened(loss: Tensor) -> Tensor:

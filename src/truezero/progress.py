@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from truezero import log
+from truezero.execution.runtime import runtime
 from truezero.monitor import Monitor, StepRecord
 from truezero.monitor.memory import memory_in_use
 from truezero.optim.sharded import ShardedOptimizer
@@ -17,19 +18,15 @@ from truezero.sharding.model import ShardedModel
 
 def announce(model: ShardedModel, optimizer: ShardedOptimizer) -> None:
     settings, world, flats = model.settings, model.world, model.flats
-    batch, clipping = settings.batch(world.size), settings.gradient_clipping
-    transport = "shared memory" if model.shares_memory else "gloo" if model.placement.shards.is_gloo else "collectives"
-    ranks = (
-        f"{world.size} ranks on {world.device.type} over {transport}" if world.size > 1 else f"1 rank on {world.device}"
-    )
-    counts = [sum(sum(flat.layout.numels) for flat in flats if flat.trainable or not only) for only in (False, True)]
-    whole = sum(
-        flat.layout.numel * flat.dtype.itemsize // (world.size if flat.region else 1) for flat in flats if flat.copy
-    )
-    masters = sum(flat.master.nbytes for flat in flats if not flat.master_is_in_copy)
-    gradients = sum(
-        flat.layout.shard_numel * flat.gradient.dtype.itemsize for flat in flats if flat.trainable and flat.gradient
-    )
+    batch, clipping = model.batch, settings.gradient_clipping
+    ranks = f"1 rank on {world.device}"
+    if world.size > 1:
+        ranks = f"{world.size} ranks on {world.device.type} over {model.mesh.transport}"
+    counts = [sum(flat.plan.numel for flat in flats if flat.placement.trainable or not only) for only in (False, True)]
+    whole = sum(flat.buffer.data.nbytes for flat in flats if flat.buffer)
+    masters = sum(flat.master.stored.nbytes for flat in flats if not flat.master.is_view)
+    trained = [flat for flat in model.grads.flats if flat.placement.trainable]
+    gradients = sum(flat.layout.shard_numel * flat.grad.dtype.itemsize for flat in trained)
     log.inform(f"{ranks}, ZeRO stage {settings.zero.stage}, {str(settings.dtype).removeprefix('torch.')}")
     log.inform(f"{counts[0]:,} parameters, {counts[1]:,} of them trainable, in {len(model.units)} units")
     if optimizer.optimizer is None:
@@ -37,7 +34,7 @@ def announce(model: ShardedModel, optimizer: ShardedOptimizer) -> None:
         return
     log.inform(
         f"Batch {batch.train_batch_size} = {batch.micro_batch_size} per rank x {batch.accumulation} accumulated x "
-        f"{world.size}; {type(optimizer.optimizer).__name__}; "
+        f"{model.mesh.data_parallel_size}; {type(optimizer.optimizer).__name__}; "
         + (f"gradients clipped to norm {clipping:g}" if clipping else "no gradient clipping")
     )
     log.inform(
@@ -55,14 +52,14 @@ class Progress:
 
     def __init__(self, model: ShardedModel) -> None:
         self.monitor = Monitor(model.settings, model.world.rank)
-        self._world, self._window = model.world, model.window
+        self._world, self._accumulation = model.world, model.accumulation
         self._timed = model.settings.wall_clock_breakdown
-        self._batch_size = model.settings.batch(model.world.size).train_batch_size
+        self._batch_size = model.batch.train_batch_size
         self._losses: list[Tensor] = []
         self._restart()
 
     def _restart(self) -> None:
-        self._since, self._waited, self._steps = time.perf_counter(), self._world.watch.waited_seconds, 0
+        self._since, self._waited, self._steps = time.perf_counter(), self._world.watchdog.waited_seconds, 0
         self._phase_seconds: dict[str, float] = defaultdict(float)
 
     @contextlib.contextmanager
@@ -74,18 +71,18 @@ class Progress:
 
     def note_loss(self, loss: Tensor, *, is_share: bool) -> None:
         """`is_share` says that the script has divided the loss by the accumulation count."""
-        if self.monitor.due(self._window.steps + 1):
-            self._losses.append(loss.detach().float().mean() / (1 if is_share else self._window.length))
+        if self.monitor.due(self._accumulation.steps + 1):
+            self._losses.append(loss.detach().float().mean() / (1 if is_share else self._accumulation.length))
 
     def after_step(self, optimizer: ShardedOptimizer, samples: int, learning_rate: float) -> None:
         self._steps += 1
-        if not self.monitor.due(self._window.steps):
+        if not self.monitor.due(self._accumulation.steps):
             return
         mine, self._losses = float(sum(self._losses)) if self._losses else None, []
-        losses = [loss for loss in self._world.exchange("reporting a step", mine) if loss is not None]
+        losses = [loss for loss in runtime.all_gather_object("reporting a step", mine) if loss is not None]
         seconds = (self._now() - self._since) / self._steps
         record = StepRecord(
-            step=self._window.steps,
+            step=self._accumulation.steps,
             samples=samples,
             loss=sum(losses) / len(losses) if losses else None,
             learning_rate=learning_rate,
@@ -93,7 +90,7 @@ class Progress:
             loss_scale=optimizer.loss_scale if optimizer.model.settings.fp16.enabled else None,
             step_seconds=seconds,
             samples_per_second=self._batch_size / seconds,
-            wait_seconds=(self._world.watch.waited_seconds - self._waited) / self._steps,
+            wait_seconds=(self._world.watchdog.waited_seconds - self._waited) / self._steps,
             phase_seconds={name: total / self._steps for name, total in self._phase_seconds.items()},
             memory_bytes=memory_in_use(self._world.device),
         )

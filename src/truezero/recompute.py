@@ -13,13 +13,11 @@ import torch
 import torch.utils.checkpoint
 
 from truezero.config import load_settings
+from truezero.distributed.startup import current_device
+from truezero.execution.runtime import runtime
 from truezero.torch_private import current_saved_hooks, unobserved
-from truezero.transport.world import current_device
 
 __all__ = ["checkpoint", "configure", "is_configured", "non_reentrant_checkpoint", "reset"]
-
-_configured = False
-_inputs_on_cpu = False
 
 
 def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -30,7 +28,7 @@ def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if device.type != "cpu" and not any(torch.is_tensor(arg) and arg.device == device for arg in args):
         # torch restores the generators only of devices that it finds among the positional arguments.
         function, args = functools.partial(_without_first, function), (torch.empty(0, device=device), *args)
-    with _saving_on_host() if _inputs_on_cpu else contextlib.nullcontext():
+    with _saving_on_host() if runtime.checkpoint_in_cpu else contextlib.nullcontext():
         return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False, **kwargs)
 
 
@@ -73,14 +71,13 @@ def configure(
     profile: bool | None = None,
 ) -> None:
     """`checkpoint_in_cpu` keeps the arguments in host memory. The rest serve tensor parallelism and have no effect."""
-    global _configured, _inputs_on_cpu
     if checkpoint_in_cpu is None and deepspeed_config is not None:
         checkpoint_in_cpu = load_settings(deepspeed_config).activation_checkpointing.cpu_checkpointing
-    _configured, _inputs_on_cpu = True, bool(checkpoint_in_cpu)
+    runtime.checkpoint_in_cpu = bool(checkpoint_in_cpu)
 
 
 def is_configured() -> bool:
-    return _configured
+    return runtime.checkpoint_in_cpu is not None
 
 
 def reset() -> None:

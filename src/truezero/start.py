@@ -8,15 +8,18 @@ from torch import nn
 from torch.optim import Optimizer
 
 from truezero import recompute
+from truezero.compat.accelerate_ranks import check_rank_count
+from truezero.compat.engine import DeepSpeedEngine
 from truezero.config import ConfigSource, Settings, load_settings, read_config
 from truezero.data import DistributedLoader
-from truezero.engine import DeepSpeedEngine
+from truezero.distributed.mpu import check_mesh_param, check_mpu
 from truezero.errors import ConfigError, UsageError
+from truezero.execution.init_distributed import init_distributed
+from truezero.execution.runtime import runtime
 from truezero.optim.build import build_optimizer, build_schedule
 from truezero.optim.sharded import ShardedOptimizer
 from truezero.progress import announce
 from truezero.sharding.model import ShardedModel
-from truezero.transport.world import get_world, init_distributed
 from truezero.zero.init import suspended
 
 __all__ = ["initialize"]
@@ -43,24 +46,28 @@ def initialize(
     An optimizer or a schedule given here wins over the config's. Either may be a function that builds it.
     """
     init_distributed(distributed_port=distributed_port)
-    world = get_world()
-    with world.failing_together("initializing an engine"):
-        model = _checked_model(model, mpu, mesh_param)
+    ranks = runtime.connect().size
+    with runtime.failing_together("initializing an engine"):
+        check_rank_count(ranks)
+        check_mpu(mpu, ranks)
+        check_mesh_param(mesh_param, ranks)
+        model = _checked_model(model)
         raw = read_config(_config_source(args, config, config_params))
         settings = load_settings(raw)
-        settings.batch(world.size)
+        settings.batch(ranks)
         optimizer = _optimizer(optimizer, model, model_parameters, settings)
         lr_scheduler = _schedule(lr_scheduler, optimizer, settings)
-    world.set_timeout(settings.rank_timeout_seconds)
+    runtime.set_timeout(settings.rank_timeout_seconds)
     if settings.activation_checkpointing.cpu_checkpointing:
         recompute.configure(checkpoint_in_cpu=True)
 
     with suspended():
-        sharded = ShardedModel(model, settings, world, trains=optimizer is not None)
+        sharded = ShardedModel(model, settings, trains=optimizer is not None)
         sharded_optimizer = ShardedOptimizer(sharded, optimizer)
-        with world.failing_together("initializing an engine"):
+        with runtime.failing_together("initializing an engine"):
             engine = DeepSpeedEngine(sharded, sharded_optimizer, raw)
     engine.lr_scheduler = lr_scheduler
+    vars(engine)["mpu"] = mpu  # Never as a submodule.
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data, collate_fn=collate_fn)
     announce(sharded, sharded_optimizer)
@@ -72,9 +79,7 @@ def initialize(
     return engine, engine.optimizer, engine.training_dataloader, lr_scheduler
 
 
-def _checked_model(model: Any, mpu: Any, mesh_param: Any) -> nn.Module:
-    if mpu is not None or mesh_param is not None:
-        raise ConfigError("truezero has no tensor, pipeline or sequence parallelism. Leave out mpu and mesh_param.")
+def _checked_model(model: Any) -> nn.Module:
     if isinstance(model, DeepSpeedEngine):
         return model.module
     if not isinstance(model, nn.Module):

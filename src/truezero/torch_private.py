@@ -3,14 +3,16 @@
 import contextlib
 import functools
 import inspect
+import math
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 SavedHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
@@ -19,6 +21,10 @@ SavedHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 subclasses_off = torch._C.DisableTorchFunctionSubclass
 # The `__torch_function__` of a subclass that works through `__torch_dispatch__` alone.
 no_torch_function = torch._C._disabled_torch_function_impl
+# Owners and names, for `intercept` to patch. Every `backward()` and `autograd.grad()` goes through the first.
+BACKWARD_ENTRIES = ((torch.autograd, "_engine_run_backward"), (torch.autograd.graph, "_engine_run_backward"))
+# Each non-reentrant checkpoint calls this as it begins, with the function that will recompute it.
+CHECKPOINT_BEGIN = (torch.utils.checkpoint._CheckpointFrame, "__init__")
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -104,28 +110,22 @@ def call_after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def surround_backward(context: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
-    """From now on, run every `backward()` and `autograd.grad()` inside `context()`. Torch has no hook for a failure."""
-    run = torch.autograd.graph._engine_run_backward
-
-    @functools.wraps(run)
-    def surrounded(*args: Any, **kwargs: Any) -> Any:
-        with context():
-            return run(*args, **kwargs)
-
-    torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = surrounded
+def thread_local(key: str) -> Any:
+    """What `thread_local_set` has stored, or None. Autograd carries it into the threads of a backward pass."""
+    return torch._C._get_obj_in_tls(key) if torch._C._is_key_in_tls(key) else None
 
 
-def wrap_recomputations(wrap: Callable[[Callable[..., None]], Callable[..., None]]) -> None:
-    """From now on, each non-reentrant checkpoint hands `wrap` the function that will recompute it, as it begins."""
-    frame = torch.utils.checkpoint._CheckpointFrame
-    begin = frame.__init__
-
-    @never_compiled
-    def begin_wrapped(self: Any, recompute_fn: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        begin(self, wrap(recompute_fn), *args, **kwargs)
-
-    frame.__init__ = begin_wrapped  # type: ignore[method-assign]
+@contextlib.contextmanager
+def thread_local_set(key: str, value: Any) -> Iterator[None]:
+    outer = thread_local(key)
+    torch._C._stash_obj_in_tls(key, value)
+    try:
+        yield
+    finally:
+        if outer is None and hasattr(torch._C, "_remove_obj_from_tls"):
+            torch._C._remove_obj_from_tls(key)
+        else:
+            torch._C._stash_obj_in_tls(key, outer)
 
 
 def saved_hooks_allowed() -> bool:
@@ -161,6 +161,13 @@ def step_hooks_run_once(optimizer: torch.optim.Optimizer) -> Iterator[None]:
 
 def set_group_timeout(group: Any, timeout: Any) -> None:
     torch.distributed.distributed_c10d._set_pg_timeout(timeout, group)
+
+
+def mesh_without_groups(device_type: str, shape: Mapping[str, int]) -> DeviceMesh:
+    """A mesh over all ranks that opens no communicator."""
+    with torch.device("cpu"), unobserved():
+        ranks = torch.arange(math.prod(shape.values())).view(*shape.values())
+        return DeviceMesh(device_type, ranks, mesh_dim_names=tuple(shape), _init_backend=False)
 
 
 def default_store() -> torch.distributed.Store:
@@ -295,41 +302,6 @@ def dispatch_mode(run: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) ->
     return Mode()
 
 
-@contextlib.contextmanager
-def around_autograd(run_forward: Callable[..., Any], run_backward: Callable[..., Any]) -> Iterator[None]:
-    """Send the `forward` of each custom function through `run_forward(proceed, cls, node, args, kwargs)`, and each
-    pass of `backward` or `grad` through `run_backward(proceed, roots, gradients, ...)`.
-
-    `node` is None if the call does not enter the graph.
-    """
-    # `checkpoint = MyFunction.apply` escapes any patch of `apply`. But each call makes a node and then looks up
-    # `forward`, so the node's constructor replaces that for one call, which also hides it from the compiler.
-    nodes: Any = torch.autograd.function.BackwardCFunction
-    run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
-
-    @starts_no_graph
-    def intercept(node: Any) -> None:
-        cls, recorded = node._forward_cls, torch.is_grad_enabled()
-        forward, defined = cls.forward, vars(cls).get("forward")
-
-        @starts_no_graph
-        def put_back() -> None:
-            if defined is None:
-                del cls.forward
-            else:
-                cls.forward = defined
-
-        @transparent
-        def once(*args: Any, **kwargs: Any) -> Any:
-            put_back()
-            return run_forward(forward, cls, node if recorded and any(node.needs_input_grad) else None, args, kwargs)
-
-        cls.forward = staticmethod(once)
-
-    nodes.__init__ = intercept
-    torch.autograd._engine_run_backward = functools.partial(run_backward, run)  # type: ignore[attr-defined]
-    try:
-        yield
-    finally:
-        del nodes.__init__
-        torch.autograd._engine_run_backward = run  # type: ignore[attr-defined]
+def function_of(node: Any) -> Any:
+    """The custom `autograd.Function` whose call makes this node."""
+    return node._forward_cls

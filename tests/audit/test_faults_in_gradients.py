@@ -8,8 +8,9 @@ from support import auditing
 from support.auditing import VICTIM, engine_for, failure, flip_bit, victim, where
 from support.pool import on_gloo, pooled
 from support.training import GLOO, both_transports, config, on_ranks, train
-from truezero.sharding.places import fetch
-from truezero.transport import quantize, reduce
+from truezero.distributed import quantize
+from truezero.distributed.reducers import LocalGrad
+from truezero.params.storage import fetch
 
 
 def after_backward(engine, action):
@@ -68,7 +69,7 @@ def test_hook_that_flips_the_lowest_bit_on_one_rank(tmp_path):
 
 @both_transports
 def test_bit_of_a_gradient_in_transit(tmp_path, env, monkeypatch):
-    fill = reduce.Contribution.fill
+    fill = LocalGrad.fill
 
     def damaging(self, buffer, start=0):
         filled = fill(self, buffer, start)
@@ -76,7 +77,7 @@ def test_bit_of_a_gradient_in_transit(tmp_path, env, monkeypatch):
             flip_bit(filled, element=3, bit=6)
         return filled
 
-    monkeypatch.setattr(reduce.Contribution, "fill", damaging)
+    monkeypatch.setattr(LocalGrad, "fill", damaging)
 
     def run():
         found = failure(engine_for(tmp_path, config(2)), tmp_path)
@@ -87,12 +88,12 @@ def test_bit_of_a_gradient_in_transit(tmp_path, env, monkeypatch):
 
 
 @on_gloo
-def test_bit_of_a_total_is_not_hidden_by_the_scripts_clipping(tmp_path):
+def test_bit_of_a_gradient_shard_is_not_hidden_by_the_scripts_clipping(tmp_path):
     engine = engine_for(tmp_path, config(3))
 
     def damage_and_clip():
         if dist.get_rank() == 0:
-            flip_bit(fetch(victim(engine).flat.gradient.total), victim(engine).piece.in_shard.start, bit=12)
+            flip_bit(fetch(victim(engine).flat.grad.sharded_grad), victim(engine).piece.in_shard.start, bit=12)
         nn.utils.clip_grad_norm_(engine.module.parameters(), 0.01)
 
     after_backward(engine, damage_and_clip)
@@ -103,7 +104,7 @@ def test_bit_of_a_total_is_not_hidden_by_the_scripts_clipping(tmp_path):
 def test_micro_batch_that_is_lost(tmp_path):
     engine = engine_for(tmp_path, config(1, accumulation=2))
     train(engine, [0])
-    victim(engine).flat.gradient.waiting.pop(victim(engine).index)
+    victim(engine).flat.grad.unreduced_grads.pop(victim(engine).index)
     assert where(failure(engine, tmp_path, steps=[1])) == ("gradients", 1, 0, VICTIM)
 
 

@@ -7,8 +7,8 @@ import torch.distributed as dist
 from support.auditing import VICTIM, Net, engine_for, failure, flip_bit, victim, where
 from support.pool import on_gloo, pooled
 from support.training import GLOO, both_transports, config, masters, on_ranks, seeded, squared, train
-from truezero.sharding.flat import Flat
-from truezero.transport import quantize
+from truezero.distributed import quantize
+from truezero.params.flat_param import FlatParam
 
 
 def test_hpz_cache_left_stale_by_a_load(tmp_path):
@@ -17,10 +17,11 @@ def test_hpz_cache_left_stale_by_a_load(tmp_path):
         train(engine, range(3))
         squared(engine, 0, 0)
         flat = victim(engine).flat
-        stale = flat.secondary
+        hpz = flat._all_gathers[flat.pass_precision]
+        stale = hpz.secondary
         engine.module.load_state_dict(seeded(Net, seed=1).state_dict())
-        engine._sharded.synchronize("settling the load")
-        flat.secondary, stale.version = stale, flat.version
+        engine._sharded.synchronize("committing the load")
+        hpz.secondary = stale._replace(version=flat.master.version)
         found = failure(engine, tmp_path)
         assert where(found) == ("weights", 4, 0, VICTIM)
         assert "hpZ" in found["cause"]
@@ -48,10 +49,10 @@ def test_lowest_bit_of_a_gathered_weight(tmp_path):
 @pooled
 def test_bit_in_the_16_bit_copy(tmp_path, env):
     engine = engine_for(tmp_path, config(1, precision="bf16"))
-    slot = victim(engine)
+    info = victim(engine)
     if dist.get_rank() == 0:
-        flat = slot.flat
-        flip_bit(flat.region.shared if flat.region else flat.copy.buffer, flat.layout.offsets[slot.index])
+        flat = info.flat
+        flip_bit(flat.buffer.data, flat.layout.offsets[info.index])
     dist.barrier()
     assert where(failure(engine, tmp_path)) == ("weights", 1, 0, VICTIM)
 
@@ -76,14 +77,16 @@ def test_bit_in_an_offloaded_master_too_low_to_reach_its_copies(tmp_path):
     disk = {"device": "nvme", "nvme_path": str(tmp_path)}
     engine = engine_for(tmp_path, config(3, precision="bf16", offload_optimizer=disk))
     if dist.get_rank() == 0:
-        flip_bit(victim(engine).local_weight())
+        flip_bit(victim(engine).master_piece())
     found = failure(engine, tmp_path)
     assert where(found) == ("weights", 1, 0, VICTIM)
     assert "master weight changed" in found["problem"]
 
 
-def test_resident_copy_that_the_update_does_not_refresh(tmp_path, monkeypatch):
-    monkeypatch.setattr(Flat, "refresh_resident_copy", lambda flat, *_: setattr(flat.copy, "version", flat.version))
+def test_persistent_weights_that_the_update_does_not_refresh(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        FlatParam, "refresh_buffer", lambda flat, *_, **__: flat.buffer.fill_from(None, flat.master.version)
+    )
     on_ranks(lambda: failure(engine_for(tmp_path, config(2)), tmp_path), env=GLOO)
 
 

@@ -3,9 +3,12 @@
 import copy
 import gc
 import inspect
+import operator
 import re
 import runpy
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -20,6 +23,7 @@ from support.pool import pooled
 from support.training import both_transports, config, on_ranks, seeded, squared, start, train
 from truezero import torch_private
 from truezero.errors import UsageError
+from truezero.intercept.audited_autograd import around_autograd
 
 
 def audited_steps(folder):
@@ -89,15 +93,14 @@ def test_an_audit_on_some_ranks_only_is_refused(tmp_path):
         start(seeded(Net), audited(config(2), tmp_path) if dist.get_rank() else config(2))
 
 
-def model_that_had_an_engine():
-    model = seeded(Net)
-    start(model, config(2)).destroy()
-    return model
+def model_under_an_engine():
+    """With no audit, so only the engine's own patches are in place."""
+    return start(seeded(Net), config(2)).module
 
 
 @pooled(ranks=1)
 def test_nothing_stays_attached_after_the_audited_steps(tmp_path):
-    model = model_that_had_an_engine()
+    model = model_under_an_engine()
     before = traces(model)
     engine = start(model, audited(config(2), tmp_path))
     assert traces(model) != before
@@ -113,7 +116,7 @@ def test_nothing_is_attached_to_a_copy_of_the_model(tmp_path):
 
 @pooled(ranks=1)
 def test_nothing_stays_attached_after_the_engine_is_dropped(tmp_path):
-    model = model_that_had_an_engine()
+    model = model_under_an_engine()
     before = traces(model)
     engine = start(model, audited(config(2), tmp_path))
     sharded = weakref.ref(engine._sharded)
@@ -150,7 +153,8 @@ def test_custom_functions_are_seen_through_an_earlier_alias_and_left_as_they_wer
     function = type("Heir", (Twice,), {}) if inherited else Twice
     twice, members, seen = function.apply, dict(vars(function)), []
     x = torch.ones(1, requires_grad=True)
-    with torch_private.around_autograd(run_forward, lambda proceed, *args, **kwargs: proceed(*args, **kwargs)):
+    with around_autograd({threading.get_ident()}, run_forward, operator.call, operator.call):
+        ThreadPoolExecutor(1).submit(lambda: twice(torch.ones(1, requires_grad=True)).backward()).result()
         result = twice(x)
         twice(x.detach())
         with torch.no_grad():

@@ -15,8 +15,8 @@ from support.ranks import run_ranks
 from support.training import config, train
 from truezero.checkpoint import folder
 from truezero.checkpoint.formats import open_checkpoint
+from truezero.distributed import watchdog
 from truezero.errors import TruezeroError
-from truezero.transport import watch
 
 CHANGES = (os.fsync, os.replace, os.unlink, os.mkdir, os.rmdir)
 # Of the many writes to a data file, these are kill points: the header, the first tensor, and one further on.
@@ -69,7 +69,7 @@ def kill_everywhere(saves, tmp_path, victim, tag, **checkpoint):
     whole = dict(model_state(saves / str(steps)) for steps in (0, 1))
 
     def save(root, point):
-        watch._REPORT_SECONDS = 0  # the survivor need not wait for the dead rank's report
+        watchdog._REPORT_SECONDS = 0  # the survivor need not wait for the dead rank's report
         engine = engine_after(1, **checkpoint)
         if dist.get_rank() == victim:
             die_at(point)

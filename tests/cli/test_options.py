@@ -3,9 +3,10 @@ import os
 import pytest
 import torch
 
+from truezero import init_distributed
 from truezero.cli.launch import failures, hosts, machine, node, options, ssh
+from truezero.distributed import startup
 from truezero.errors import UsageError
-from truezero.transport import world
 
 
 @pytest.fixture(autouse=True)
@@ -164,9 +165,9 @@ def test_ranks_that_share_a_gpu_use_gloo(four_gpus, monkeypatch, tmp_path, ranks
     monkeypatch.setattr(os, "environ", dict(os.environ))
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: False)
     monkeypatch.setattr(torch.distributed, "init_process_group", lambda backend, **options: chosen.append(backend))
-    monkeypatch.setattr(world, "current_device", lambda: torch.device("cpu"))
+    monkeypatch.setattr(startup, "current_device", lambda: torch.device("cpu"))
     node._set_environment(parse(f"--nproc-per-node {ranks} plain.py"), ranks, tmp_path)
-    world.init_distributed("nccl")
+    init_distributed("nccl")
     assert chosen == [backend]
 
 

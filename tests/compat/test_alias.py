@@ -69,7 +69,13 @@ def test_truezero_itself_has_the_names():
 
 
 def test_a_deep_path_can_be_the_first_import():
-    script = "from truezero.ops.adam import FusedAdam; import torch; assert hasattr(torch.nn.Parameter, 'ds_id')"
+    script = """
+from truezero.ops.adam import FusedAdam
+import torch, truezero
+with truezero.zero.Init():
+    layer = torch.nn.Linear(2, 2)
+assert layer.weight.ds_numel == 4
+"""
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
@@ -190,12 +196,14 @@ def test_the_compiler_works_under_the_alias():
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_a_plain_tensor_has_a_status_in_backward_or_if_given_one():
+def test_a_plain_tensor_has_a_status_in_an_engines_backward_or_if_given_one():
     def check(deepspeed):
+        engine = deepspeed.initialize(model=torch.nn.Linear(2, 2), config={"train_micro_batch_size_per_gpu": 1})[0]
         status, tensor, seen = deepspeed.zero.ZeroParamStatus, torch.ones(1, requires_grad=True), []
-        tensor.register_hook(lambda gradient: seen.append(gradient.ds_status))
+        tensor.register_hook(lambda gradient: seen.append(getattr(gradient, "ds_status", None)))
+        engine.backward(tensor * 2)
         tensor.backward()
-        assert seen == [status.AVAILABLE] and not hasattr(tensor, "ds_status")
+        assert seen == [status.AVAILABLE, None] and not hasattr(tensor, "ds_status")
         tensor.ds_status = status.INFLIGHT
         assert tensor.ds_status == status.INFLIGHT
         del tensor.ds_status

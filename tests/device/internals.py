@@ -1,21 +1,23 @@
 """Every use of truezero's internals by the device tests. Functions that patch return a context manager."""
 
+import contextlib
 from unittest import mock
 
-from truezero.sharding import fingerprint, places
-from truezero.transport import reduce
-from truezero.transport.group import Group
-from truezero.transport.world import get_world
+from truezero.distributed import reducers
+from truezero.distributed.group import GlooGroup, Group
+from truezero.execution.runtime import runtime
+from truezero.params import fingerprint
+from truezero.params.storage import SideCopy, Storage
 
 fold = fingerprint.fold
 
 
 def without_the_wait_for_uploads():
-    return mock.patch.object(places.SideWork, "wait_on_device", lambda work: None)
+    return mock.patch.object(SideCopy, "wait_on_device", lambda work: None)
 
 
 def without_the_wait_for_downloads():
-    return mock.patch.object(places.SideWork, "wait_on_host", lambda work: None)
+    return mock.patch.object(SideCopy, "wait_on_host", lambda work: None)
 
 
 def without_the_wait_for(collective):
@@ -24,45 +26,47 @@ def without_the_wait_for(collective):
 
     def start_and_forget(group, *args):
         wait = start(group, *args)
-        return wait if group.is_gloo else lambda: None
+        return wait if isinstance(group, GlooGroup) else lambda: None
 
     return mock.patch.object(Group, collective, start_and_forget)
 
 
 def before_side_copies(action):
     """Call `action()` on the side stream, ahead of each upload and download."""
-    side_stream = places.side_stream
+    side_stream = Storage.side_stream
 
-    def after_action(*args):
-        with (stream := side_stream(*args)):
-            action()
-        return stream
+    @contextlib.contextmanager
+    def after_action(storage, direction, enabled=True):
+        with side_stream(storage, direction, enabled=enabled) as copy:
+            if enabled:
+                action()
+            yield copy
 
-    return mock.patch.object(places, "side_stream", after_action)
+    return mock.patch.object(Storage, "side_stream", after_action)
 
 
 def around_device_collectives(context):
     """Launch each collective that is not gloo's inside `context()`."""
-    start = Group._start
+    start = Group._launch
 
     def inside(group, *args):
-        if group.is_gloo:
+        if isinstance(group, GlooGroup):
             return start(group, *args)
         with context():
             return start(group, *args)
 
-    return mock.patch.object(Group, "_start", inside)
+    return mock.patch.object(Group, "_launch", inside)
 
 
 def with_the_reducer_of_nccl():
     """Engines on gloo sum their gradients by reduce-scatter, as those on NCCL do."""
-    return mock.patch.object(reduce, "AllToAll", lambda group: reduce.ReduceScatter(group, None))
+    return mock.patch.object(GlooGroup, "has_reduce_scatter", True)
 
 
 def uses_the_reducer_of_nccl(engine):
-    return isinstance(engine._sharded.gradients.reduction.reducer, reduce.ReduceScatter)
+    return isinstance(engine._sharded.flats[0].grad._reduction.reducer, reducers.ReduceScatter)
 
 
-def swap_through_host(outgoing, incoming):
+def all_to_all_through_host(outgoing, incoming):
     """The all-to-all of gloo ranks that share a card."""
-    get_world().group("gather")._swap_through_host(outgoing, incoming)()
+    runtime.connect().group([range(2)], "gather")._through_host(outgoing, incoming)()

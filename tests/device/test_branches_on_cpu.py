@@ -22,12 +22,12 @@ def test_the_reducer_of_nccl():
         on_ranks(run, 3, env=GLOO)
 
 
-def test_a_swap_through_the_host():
+def test_an_all_to_all_through_the_host():
     def run():
         rank, nothing = dist.get_rank(), torch.empty(0)
         outgoing = [nothing if peer == rank else torch.full((peer + 1,), 10.0 * rank + peer) for peer in range(2)]
         incoming = [nothing if peer == rank else torch.empty(rank + 1) for peer in range(2)]
-        internals.swap_through_host(outgoing, incoming)
+        internals.all_to_all_through_host(outgoing, incoming)
         assert incoming[1 - rank].tolist() == [10.0 * (1 - rank) + rank] * (rank + 1)
 
     on_ranks(run)

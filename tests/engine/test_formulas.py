@@ -8,7 +8,7 @@ import torch
 from support.pool import pooled
 from support.ranks import run_ranks
 from support.training import GLOO, Stack, adamw, config, squared, start, train
-from truezero.transport.world import get_world
+from truezero.execution.runtime import runtime
 
 RANKS = 4
 NOTHING_KEPT = {"stage3_max_live_parameters": 0}
@@ -55,9 +55,9 @@ def test_elements_moved_in_a_step(stage, accumulation, elements):
     model = build()
     engine = start(model, config(stage, accumulation), adamw)
     train(engine, range(accumulation))
-    before = get_world().watch.sent_bytes
+    before = runtime.world.watchdog.sent_bytes
     train(engine, range(accumulation))
-    moved = (get_world().watch.sent_bytes - before) / 4 / count(model) * RANKS / (RANKS - 1)
+    moved = (runtime.world.watchdog.sent_bytes - before) / 4 / count(model) * RANKS / (RANKS - 1)
     assert moved == pytest.approx(elements, rel=0.02)
 
 
@@ -72,15 +72,15 @@ def test_what_the_limits_allow_stays_gathered_and_no_more():
             flats, most = engine._sharded.flats, [0]
 
             def note(*_, flats=flats, most=most):
-                most[0] = max(most[0], sum(flat.copy is not None and not flat.holds for flat in flats))
+                most[0] = max(most[0], sum(flat.buffer is not None and not flat.is_unsharded for flat in flats))
 
             for each in model.blocks:
                 each[0].register_forward_hook(note)
                 each[0].weight.register_hook(note)
             train(engine, range(2))
-            before = get_world().watch.sent_bytes
+            before = runtime.world.watchdog.sent_bytes
             train(engine, range(1))
-            results.append((most[0], (get_world().watch.sent_bytes - before) / 2 / count(model)))
+            results.append((most[0], (runtime.world.watchdog.sent_bytes - before) / 2 / count(model)))
         return results
 
     (none, all_twice), (some, fewer), (_, all_once) = run_ranks(run, env=GLOO)[0]

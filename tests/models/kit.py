@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch import nn
 
 from support.training import Stack, batch, same_weights, seeded, sgd, start
-from truezero.sharding.registry import slot_of
+from truezero.execution.runtime import info_of
 
 
 def variant(forward, **parts):
@@ -64,8 +64,8 @@ def loop_parity(build, settings, passes, before_step=None, optimizer=sgd, steps=
 
 def whole_flats(model):
     """The names of the units whose partitioned weights are whole on this rank."""
-    flats = {slot_of(param).flat for param in model.parameters()}
-    return sorted(flat.name for flat in flats if flat.gatherer and flat.copy)
+    flats = {info_of(param).flat for param in model.parameters()}
+    return sorted(flat.name for flat in flats if flat.buffer and not flat.placement.persistent)
 
 
 def biggest_tensor_bytes(loss):

@@ -15,6 +15,7 @@ from support.pool import everywhere, everywhere_on_three
 from support.ranks import run_ranks
 from support.training import TRANSPORTS, Stack, adamw, batch, close, config, parity, seeded, start, train, weights
 from truezero.errors import RankError, UsageError
+from truezero.execution.runtime import runtime
 
 PATHS = {
     "a block on one rank": lambda rank, step: [0, 1, 2] if rank == step else [0, 2],
@@ -144,7 +145,7 @@ def stop_message(first_rank, other_rank, transport="gloo", stage=3, may_die=Fals
     def run():
         engine = start(seeded(Stack), config(stage))
         train(engine, range(1))
-        engine._sharded.world.set_timeout(1)  # Only now: on a busy machine, starting may take longer.
+        runtime.set_timeout(1)  # Only now: on a busy machine, starting may take longer.
         if dist.get_rank():
             return other_rank(engine)
         with pytest.raises(RankError) as raised:
@@ -158,12 +159,10 @@ def one_step(engine):
     train(engine, range(1))
 
 
-@pytest.mark.parametrize(
-    ("transport", "doing"), [("shared", "backward"), pytest.param("gloo", "forward", marks=pytest.mark.slow)]
-)
-def test_a_rank_out_of_data(transport, doing):
+@pytest.mark.parametrize("transport", ["shared", pytest.param("gloo", marks=pytest.mark.slow)])
+def test_a_rank_out_of_data(transport):
     message = stop_message(one_step, lambda engine: None, transport)
-    assert "timed out after 1 s" in message and f"rank 0: running a {doing} pass" in message
+    assert "timed out after 1 s" in message and "rank 0: running a forward pass" in message
     assert "rank 1: not inside truezero" in message and "rank_timeout_seconds" in message
 
 
@@ -191,6 +190,6 @@ def test_a_rank_saving_alone(transport, tmp_path):
 def test_the_timeout_comes_from_the_config():
     def run():
         engine = truezero.initialize(model=Stack(), config=config(3) | {"truezero": {"rank_timeout_seconds": 77}})[0]
-        return engine._sharded.world.watch.timeout.total_seconds()
+        return engine._sharded.world.watchdog.timeout.total_seconds()
 
     assert run_ranks(run, 1) == [77]

@@ -29,7 +29,7 @@ from support.training import (
     train_plain,
 )
 from truezero.errors import UsageError
-from truezero.sharding.flat import Flat
+from truezero.params.flat_param import FlatParam
 
 
 def once(model, rank, step, backward):
@@ -361,7 +361,7 @@ def test_engines_leak_nothing(stage, ending):
     def census():
         while gc.collect():  # A flat becomes garbage only once its parameters have been collected.
             pass
-        alive = sum(issubclass(type(each), (torch.Tensor, Flat)) for each in gc.get_objects())
+        alive = sum(issubclass(type(each), (torch.Tensor, FlatParam)) for each in gc.get_objects())
         with open("/proc/self/maps") as maps:
             mappings = sum("/dev/shm" in line or "memfd" in line for line in maps)
         return alive, mappings, len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))

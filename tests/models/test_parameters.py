@@ -32,8 +32,9 @@ from support.training import (
 )
 from truezero.config import load_settings
 from truezero.errors import UsageError
-from truezero.sharding.hidden import raw_data
-from truezero.sharding.units import plan_units
+from truezero.execution.runtime import runtime
+from truezero.params.sharded_parameter import raw_data
+from truezero.plan.units import plan_units
 
 
 class Marked(nn.Parameter):
@@ -253,7 +254,7 @@ class Unrepeated(nn.Module):
 
 
 def unit_names(model):
-    return [unit.name for unit in plan_units(model, load_settings(config(3)))]
+    return [unit.name for unit in plan_units(model, load_settings(config(3)), runtime.leaf_modules)]
 
 
 def test_units_of_a_model_without_repeated_blocks():

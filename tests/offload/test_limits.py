@@ -29,7 +29,8 @@ from support.training import (
     trainable,
 )
 from truezero.errors import OffloadError
-from truezero.sharding.places import Disk, fetch
+from truezero.params.disk import DiskTier
+from truezero.params.storage import fetch
 
 
 def on_disk(folder, **zero):
@@ -147,7 +148,7 @@ def test_a_folder_that_cannot_be_written_is_named_on_every_rank(tmp_path):
 
 
 def test_room_is_reused_only_when_nothing_maps_it(tmp_path):
-    disk = Disk(tmp_path)
+    disk = DiskTier(tmp_path)
     mapped = fetch(disk.empty((5,), torch.float32)).fill_(1)
     fetch(disk.empty((5,), torch.float32)).fill_(2)
     assert mapped.tolist() == [1] * 5

@@ -1,7 +1,6 @@
 """Offload changes where things are kept, and nothing else."""
 
 import copy
-import itertools
 import weakref
 
 import pytest
@@ -12,14 +11,12 @@ from torch import nn
 import truezero
 from support.pool import on_gloo, pooled
 from support.training import (
-    GLOO,
     Stack,
     adamw,
     both_transports,
     close,
     config,
     masters,
-    on_ranks,
     parity,
     same_weights,
     seeded,
@@ -30,10 +27,10 @@ from support.training import (
     train_plain,
     trainable,
 )
+from truezero.execution.runtime import info_of
 from truezero.optim.lamb import Lamb
 from truezero.optim.muon import Muon
-from truezero.sharding import placement, totals
-from truezero.sharding.places import Filed, Memory
+from truezero.params.disk import DiskTensor
 
 
 def offload(folder, optimizer="none", param="none", **options):
@@ -103,16 +100,17 @@ def test_sixteen_bit_training_is_the_same_to_the_bit(extra, tmp_path, optimizer,
 def test_state_is_in_files_and_a_step_claims_no_more_room(tmp_path):
     engine = start(seeded(partly_frozen), config(3, precision="bf16", **offload(tmp_path, "nvme", "nvme")), adamw)
     model = engine._sharded
-    claimed = [disk._end for disk in model.placement.disks]
+    claimed = [disk._end for disk in model.storage.disks]
     train(engine, range(2))
     engine.backward(squared(engine, 0, 0))
     for flat in model.flats:
-        assert isinstance(flat.master, Filed)
-        assert isinstance(flat.gradient.total, Filed) == isinstance(flat.weights_shard(), Filed) or not flat.trainable
+        assert isinstance(flat.master.stored, DiskTensor)
+        assert isinstance(flat.grad.sharded_grad, DiskTensor) == flat.placement.trainable
+        assert isinstance(flat.master._rounded, DiskTensor) == flat.placement.trainable
     moments = [value for state in engine.optimizer.state.values() for key, value in state.items() if key != "step"]
-    assert moments and all(isinstance(value, Filed) for value in moments)
-    assert [disk._end for disk in model.placement.disks] == claimed
-    assert not any(extents for disk in model.placement.disks for extents in disk._free.values())
+    assert moments and all(isinstance(value, DiskTensor) for value in moments)
+    assert [disk._end for disk in model.storage.disks] == claimed
+    assert not any(extents for disk in model.storage.disks for extents in disk._free.values())
 
 
 @pytest.mark.parametrize("ratio", [0.0, 0.25, 0.5, 1.0])
@@ -120,7 +118,7 @@ def test_state_is_in_files_and_a_step_claims_no_more_room(tmp_path):
 def test_ratio_offloads_that_share(tmp_path, ratio):
     engine = parity(lambda: Stack(depth=8), config(3, **offload(tmp_path, "nvme", ratio=ratio)), steps=2)
     sizes = {flat: sum(flat.layout.numels) for flat in engine._sharded.flats}
-    offloaded = sum(size for flat, size in sizes.items() if isinstance(flat.master, Filed))
+    offloaded = sum(size for flat, size in sizes.items() if isinstance(flat.master.stored, DiskTensor))
     assert 0 <= offloaded - ratio * sum(sizes.values()) < max(sizes.values())
 
 
@@ -131,7 +129,7 @@ def test_a_model_built_under_init_lies_on_disk_and_trains(tmp_path):
     plain = seeded(Stack)
     with truezero.zero.Init(config_dict_or_path=settings):
         model = seeded(Stack)
-    assert all(isinstance(truezero.sharding.registry.slot_of(p).flat.master, Filed) for p in model.parameters())
+    assert all(isinstance(info_of(p).flat.master.stored, DiskTensor) for p in model.parameters())
     close(train(start(model, settings, adamw), range(3)), train_plain(plain, adamw(plain), range(3)))
     same_weights(model, plain)
 
@@ -192,36 +190,6 @@ def test_an_optimizer_on_disk_loads_its_own_state_dict(tmp_path):
     state = copy.deepcopy(engine.optimizer.state_dict())
     engine.optimizer.load_state_dict(state)
     assert_identical(engine.optimizer.state_dict()["state"], state["state"])
-
-
-class Elsewhere(Memory):
-    """Host memory as an accelerator sees it: another device. Its tensors are told apart by a mark."""
-
-    def empty(self, shape, dtype):
-        tensor = torch.full(shape, torch.nan, dtype=dtype)
-        tensor.elsewhere = True
-        return tensor
-
-    def holds(self, kept):
-        return hasattr(kept, "elsewhere")
-
-
-def test_the_path_that_gradients_take_from_an_accelerator_to_the_host():
-    def run():
-        host, offload_place = Elsewhere(torch.device("cpu", 0)), placement.offload_place
-        placement.offload_place = lambda block, device: (
-            host if block and block.device == "cpu" else offload_place(block, device)
-        )
-        placement._use_host_cores = lambda ranks: None
-        for pinned, stage, accumulation in itertools.product((True, False), (0, 2, 3), (1, 2)):
-            totals.staging = lambda device, pinned=pinned: host if pinned else Memory(device)
-            settings = config(stage, accumulation, clip=0.3, offload_optimizer={"device": "cpu"})
-            engine = parity(Stack, settings, steps=2)
-            engine.set_gradient_accumulation_boundary(True)
-            engine.backward(squared(engine, 0, 0))
-            assert all(host.holds(flat.gradient.total) for flat in engine._sharded.flats)
-
-    on_ranks(run, env=GLOO)
 
 
 class Recomputing(nn.Module):

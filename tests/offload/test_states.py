@@ -19,17 +19,17 @@ from support.training import (
 )
 from truezero.errors import UsageError
 from truezero.offload_states import OffloadDeviceEnum, OffloadStateTypeEnum
-from truezero.sharding.places import Filed
+from truezero.params.disk import DiskTensor
 
 
 def in_files(engine):
     flats = engine._sharded.flats
     kinds = {
-        "masters": [flat.master for flat in flats],
-        "gradients": [flat.gradient.total for flat in flats],
+        "masters": [flat.master.stored for flat in flats],
+        "gradients": [flat.grad.sharded_grad for flat in flats],
         "moments": [state["exp_avg"] for state in engine.optimizer.state.values()],
     }
-    return {kind for kind, values in kinds.items() if any(isinstance(value, Filed) for value in values)}
+    return {kind for kind, values in kinds.items() if any(isinstance(value, DiskTensor) for value in values)}
 
 
 @pytest.mark.parametrize(
@@ -78,9 +78,9 @@ def test_training_goes_on_with_or_without_a_reload(env, tmp_path, stage):
 def test_gathered_weights_are_dropped_also_without_an_optimizer():
     engine = start(seeded(Stack), config(3, stage3_max_reuse_distance=10**9), optimizer=None)
     before = squared(engine, 0, 0).item()
-    assert any(flat.copy for flat in engine._sharded.flats)
+    assert any(flat.buffer for flat in engine._sharded.flats)
     engine.offload_states()
-    assert not any(flat.copy for flat in engine._sharded.flats)
+    assert not any(flat.buffer for flat in engine._sharded.flats)
     assert squared(engine, 0, 0).item() == before
 
 

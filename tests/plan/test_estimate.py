@@ -108,7 +108,7 @@ def test_real_ranks_hold_the_planned_state_in_memory_and_on_disk(tmp_path):
         claimed = []
 
         def noting_disk(engine):
-            claimed.append(sum(disk._end for disk in engine._sharded.placement.disks))
+            claimed.append(sum(disk._end for disk in engine._sharded.storage.disks))
             return loss_of(engine)
 
         return simulation["measured"](build, config, noting_disk)[0], claimed[-1]

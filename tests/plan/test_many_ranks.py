@@ -6,8 +6,8 @@ import torch.distributed as dist
 
 import truezero
 from support.training import GLOO, Stack, close, config, masters, on_ranks, parity, seeded, squared
-from truezero.transport import group, quantize
-from truezero.transport.world import get_world
+from truezero.distributed import group, quantize
+from truezero.execution.runtime import runtime
 
 
 @pytest.mark.parametrize("ranks", [2, 5])
@@ -16,7 +16,7 @@ def test_messages_arrive_in_rank_order(ranks, monkeypatch):
 
     def run():
         for values in (["same"] * ranks, list(range(ranks)), ["long" * 100 * rank for rank in range(ranks)]):
-            assert get_world().exchange("testing", values[dist.get_rank()]) == values
+            assert runtime.all_gather_object("testing", values[dist.get_rank()]) == values
 
     on_ranks(run, ranks)
 

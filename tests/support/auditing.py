@@ -10,7 +10,7 @@ from torch import nn
 import truezero.audit.auditor  # noqa: F401  Loaded before ranks are forked.
 from support import training
 from truezero.errors import AuditError
-from truezero.sharding.registry import slot_of
+from truezero.execution.runtime import info_of
 
 VICTIM = "blocks.1.up.weight"
 
@@ -165,7 +165,7 @@ def engine_for(folder, settings, build=Net, before=None, optimizer=training.sgd)
 
 
 def victim(engine):
-    return slot_of(engine.module.get_parameter(VICTIM))
+    return info_of(engine.module.get_parameter(VICTIM))
 
 
 def where(finding):

@@ -11,7 +11,7 @@ from support.training import masters, seeded
 from truezero.checkpoint import codec, writer
 from truezero.checkpoint.contents import Piece, RunRecord, TensorInfo
 from truezero.checkpoint.formats import open_checkpoint
-from truezero.transport.world import get_world
+from truezero.execution.runtime import runtime
 
 FIXTURES = Path(__file__).parents[1] / "checkpoint" / "fixtures"
 DEEPSPEED_FIXTURES = sorted(path.parent for path in FIXTURES.glob("deepspeed/*/expected.safetensors"))
@@ -64,7 +64,7 @@ def sample_tensors(seed, width=50):
 
 def write_tensors(root, tag, tensors, *, background=False, ties=None, run=None, **destination):
     """Each rank writes an equal stretch of each tensor."""
-    rank, ranks = get_world().rank, get_world().size
+    rank, ranks = runtime.connect().rank, runtime.world.size
     pieces = []
     for key, tensor in tensors.items():
         start, stop = (tensor.numel() * index // ranks for index in (rank, rank + 1))

@@ -14,7 +14,7 @@ from support.ranks import run_ranks
 
 TRANSPORTS = {"shared": {"TRUEZERO_TRANSPORT": "auto"}, "gloo": {"TRUEZERO_TRANSPORT": "gloo"}}
 SHARED, GLOO = TRANSPORTS["shared"], TRANSPORTS["gloo"]
-# `make test` takes only the default transport, to stay short. gloo, the path that GPUs take, runs in `make test-all`.
+# `make test` takes only the default transport, to stay short. gloo runs in `make test-all`.
 both_transports = pytest.mark.parametrize(
     "env", [pytest.param(SHARED, id="shared"), pytest.param(GLOO, id="gloo", marks=pytest.mark.slow)]
 )

@@ -10,7 +10,7 @@ from support.pool import on_gloo, pooled
 from support.training import GLOO, close, config
 from truezero import utils
 from truezero.errors import UsageError
-from truezero.sharding.registry import slot_of
+from truezero.execution.runtime import info_of
 from truezero.zero import GatheredParameters
 
 
@@ -25,7 +25,7 @@ def pairs(twins):
 
 
 def piece(param, whole):
-    return whole.reshape(-1)[slot_of(param).piece.in_tensor]
+    return whole.reshape(-1)[info_of(param).piece.in_tensor]
 
 
 def full_weight(twins):

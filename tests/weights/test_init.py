@@ -13,11 +13,11 @@ from support.pool import pooled
 from support.training import GLOO, both_transports, close, config, on_ranks, same_weights, seeded, start, weights
 from truezero import zero
 from truezero.errors import UsageError
-from truezero.sharding.registry import slot_of
+from truezero.execution.runtime import info_of
 
 
 def partitioned(model):
-    return [bool(slot_of(param)) and not slot_of(param).gathered for param in model.parameters()]
+    return [bool(info_of(param)) and not info_of(param).flat.is_unsharded for param in model.parameters()]
 
 
 class Reinitialising(nn.Module):

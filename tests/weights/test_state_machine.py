@@ -15,7 +15,7 @@ from weights.twins import Twins, noise, other_state, refused, small
 
 from support.training import close, config, masters, on_ranks, squared
 from truezero import utils
-from truezero.sharding.registry import slot_of
+from truezero.execution.runtime import info_of
 from truezero.zero import GatheredParameters
 
 NAMES = [name for name, _ in small().named_parameters()]
@@ -80,7 +80,7 @@ class Actions:
             if way == "safe_full":
                 utils.safe_set_full_fp32_param(param, master)
             else:
-                utils.safe_set_local_fp32_param(param, master.view(-1)[slot_of(param).piece.in_tensor])
+                utils.safe_set_local_fp32_param(param, master.view(-1)[info_of(param).piece.in_tensor])
             twins.round_masters()
 
     def close_window(self):

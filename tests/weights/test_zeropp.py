@@ -23,10 +23,10 @@ from support.training import (
     weights,
 )
 from truezero import utils
+from truezero.distributed import quantize
+from truezero.distributed.group import Group
 from truezero.errors import ConfigError
-from truezero.transport import quantize
-from truezero.transport.group import Group
-from truezero.transport.world import get_world
+from truezero.execution.runtime import runtime
 from truezero.zero import GatheredParameters
 
 HPZ, QWZ, QGZ = {"zero_hpz_partition_size": 2}, {"zero_quantized_weights": True}, {"zero_quantized_gradients": True}
@@ -38,15 +38,15 @@ on_two_nodes = pooled(ranks=4, per_node=2)
 @contextlib.contextmanager
 def traffic(purpose):
     """The dtype and the receiver of each message that this rank sends to gather or to reduce."""
-    sent, swap = [], Group.swap
+    sent, all_to_all = [], Group.all_to_all
 
     def noting(group, outgoing, incoming):
-        if any(key[0] == purpose and found is group for key, found in get_world()._groups.items()):
+        if any(key[0] == purpose and handle is group.handle for key, handle in runtime.world._handles.items()):
             sent.extend((part.dtype, peer) for part, peer in zip(outgoing, group.ranks, strict=True) if part.numel())
-        return swap(group, outgoing, incoming)
+        return all_to_all(group, outgoing, incoming)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Group, "swap", noting)
+        patch.setattr(Group, "all_to_all", noting)
         yield sent
 
 

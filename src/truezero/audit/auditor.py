@@ -13,20 +13,23 @@ from truezero.audit.findings import Tally
 from truezero.audit.recomputation import watch
 from truezero.audit.step import AuditedStep
 from truezero.errors import AuditError
+from truezero.execution.runtime import runtime
 from truezero.optim.sharded import ShardedOptimizer
-from truezero.sharding import calls, edits
+from truezero.params.flat_param import ParamInfo
+from truezero.params.observer import Observer
+from truezero.params.writes import find_writes
 from truezero.sharding.model import ShardedModel
-from truezero.sharding.registry import Slot
 
 
-class Auditor:
-    """The observer of one engine. It refers to neither the engine nor its model, so deleting those ends it."""
+class Auditor(Observer[ParamInfo]):
+    """The observer of one engine. It refers to neither the engine nor its `ShardedModel`, so deleting those ends it."""
 
     def __init__(self, model: ShardedModel, *, scheduled: bool) -> None:
         """`scheduled` says that the engine has a learning-rate schedule."""
-        self._settings, self._world, self._window = model.settings, model.world, model.window
-        self._units, self._flats, self._gradients = model.units, model.flats, model.gradients
-        self._slots, self._scheduled = list(model.slots.values()), scheduled
+        self._settings, self._world, self._accumulation = model.settings, model.world, model.accumulation
+        self._mesh = model.mesh
+        self._units, self._flats, self._gradients = model.units, model.flats, model.grads
+        self._infos, self._scheduled = list(model.infos.values()), scheduled
         self._output = Path(model.settings.audit.output or findings.DEFAULT_OUTPUT).expanduser().absolute()
         self._history = History()
         self._warned: set[tuple[object, ...]] = set()
@@ -35,14 +38,14 @@ class Auditor:
         self._owed = model.settings.audit.first_steps
         self._updating = self._edited_meanwhile = False
         for flat in self._flats:
-            flat.observer = self
+            flat.set_observer(self)
         model.on_close(self._close)
         self._begin_if_due()
 
     def _close(self) -> None:
         self._end()
         for flat in self._flats:
-            flat.observer = None
+            flat.set_observer(Observer())
 
     # Which steps.
 
@@ -52,15 +55,17 @@ class Auditor:
             self._step.refresh()
         elif self._is_between_steps():
             # Below stage 3 an edit reaches the masters only with the next update.
-            self._begin_if_due(edited=any(edits.edited(flat) for flat in self._flats))
+            self._begin_if_due(edited=any(find_writes(flat) for flat in self._flats))
 
     def _is_between_steps(self) -> bool:
-        return not self._gradients.any and not calls.in_pass()
+        return not self._gradients.has_grads and not runtime.calls.in_pass()
 
     def _begin_if_due(self, *, edited: bool = False) -> None:
         every = self._settings.audit.every
-        if self._step is None and (edited or self._owed or (every and (self._window.steps + 1) % every == 0)):
-            self._step = AuditedStep(self._units, self._slots, self._settings, self._window, self._history)
+        if self._step is None and (edited or self._owed or (every and (self._accumulation.steps + 1) % every == 0)):
+            self._step = AuditedStep(
+                self._units, self._infos, self._settings, self._mesh, self._accumulation, self._history
+            )
 
     def _end(self) -> None:
         if self._step:
@@ -71,10 +76,10 @@ class Auditor:
 
     @contextlib.contextmanager
     def updating(self, optimizer: ShardedOptimizer) -> Iterator[None]:
-        """Around the update, once edits are settled and gradients summed. A failure found by then prevents it."""
-        stands = self._world.exchange("auditing a step", (self._step is not None, self._owed))
+        """Around the update, once writes are committed and gradients summed. A failure found by then prevents it."""
+        stands = runtime.all_gather_object("auditing a step", (self._step is not None, self._owed))
         step = self._step if all(begun for begun, _ in stands) else None
-        number, self._owed = self._window.steps + 1, max(max(owed, begun and not step) for begun, owed in stands)
+        number, self._owed = self._accumulation.steps + 1, max(max(owed, begun and not step) for begun, owed in stands)
         owed_later, self._edited_meanwhile = self._edited_meanwhile, False
         self._updating = True
         try:
@@ -100,7 +105,7 @@ class Auditor:
         step.learning.before_update(step.weights, step.gradients, optimizer.param_groups)
         step.gradients.conclude()
         step.gradients.expect_update(optimizer.members())
-        if any(self._world.exchange("auditing a step", bool(step.tally.of("failure")))):
+        if any(runtime.all_gather_object("auditing a step", bool(step.tally.of("failure")))):
             self._gradients.clear()  # A script that catches the error must not apply them.
             self._report(step, number)
 
@@ -112,12 +117,12 @@ class Auditor:
             warming_up = number == 1 or self._scheduled or any("initial_lr" in group for group in groups)
             if warming_up and not any(rates):
                 rates = [None] * len(rates)
-            step.learning.after_update(step.weights, step.gradients, {slot: rates[at] for slot, at in members.items()})
+            step.learning.after_update(step.weights, step.gradients, {info: rates[at] for info, at in members.items()})
         self._report(step, number)
 
     def _report(self, step: AuditedStep, number: int) -> None:
         tally = Tally()
-        for of_rank in self._world.exchange("auditing a step", step.tally):
+        for of_rank in runtime.all_gather_object("auditing a step", step.tally):
             tally.add(of_rank)
         if self._world.rank == 0:
             findings.write(self._output, number, tally)
@@ -127,46 +132,46 @@ class Auditor:
             log.warn(findings.summarize(number, new))
         self._warned.update(keyed)
         if failures := tally.of("failure"):
-            self._world.exchange("auditing a step")  # A launcher ends all ranks as soon as one has stopped.
+            runtime.all_gather_object("auditing a step")  # A launcher ends all ranks as soon as one has stopped.
             raise AuditError(
                 f"The audit of step {number} failed.\n{findings.summarize(number, failures)}\n"
                 f"The whole report is in {self._output}."
             )
 
-    # What the flats tell.
+    # The events of `Observer`.
 
-    def weights_in_use(self, slots: Iterable[Slot]) -> None:
-        for slot in slots if self._step else ():
-            self._step.weights.in_use(slot)  # type: ignore[union-attr]
+    def weights_in_use(self, infos: Iterable[ParamInfo]) -> None:
+        for info in infos if self._step else ():
+            self._step.weights.in_use(info)  # type: ignore[union-attr]
 
-    def weights_rewritten(self, slots: Sequence[Slot], *, from_copy: bool) -> None:
-        for slot in slots if self._step else ():
-            self._step.weights.rewritten(slot, from_copy=from_copy)  # type: ignore[union-attr]
+    def weights_rewritten(self, infos: Sequence[ParamInfo], *, from_buffer: bool) -> None:
+        for info in infos if self._step else ():
+            self._step.weights.rewritten(info, from_buffer=from_buffer)  # type: ignore[union-attr]
         if not self._updating:
             if self._is_between_steps():
                 self._begin_if_due(edited=True)
             else:
                 self._edited_meanwhile = True
 
-    def gradient_arrived(self, slot: Slot, values: Tensor | None) -> None:
+    def gradient_arrived(self, info: ParamInfo, values: Tensor | None) -> None:
         if self._step:
-            self._step.gradients.arrived(slot, values)
+            self._step.gradients.arrived(info, values)
 
-    def gradients_dropped(self, slots: Iterable[Slot]) -> None:
+    def gradients_dropped(self, infos: Iterable[ParamInfo]) -> None:
         if self._step and not self._updating:
-            self._step.gradients.dropped(slots)
+            self._step.gradients.dropped(infos)
         elif self._edited_meanwhile and not self._updating and self._is_between_steps():  # As after a load.
             self._edited_meanwhile = False
             self._begin_if_due(edited=True)
 
-    def gradient_assigned(self, slot: Slot, values: Tensor | None) -> None:
+    def gradient_assigned(self, info: ParamInfo, values: Tensor | None) -> None:
         if self._step:
-            self._step.gradients.assigned(slot, values)
+            self._step.gradients.assigned(info, values)
 
-    def gradient_piece_set(self, slot: Slot, piece: Tensor) -> None:
+    def gradient_piece_set(self, info: ParamInfo, piece: Tensor) -> None:
         if self._step:
-            self._step.gradients.piece_set(slot, piece)
+            self._step.gradients.piece_set(info, piece)
 
-    def gradient_handed_over(self, slot: Slot, values: Tensor, divisor: Tensor | None) -> None:
+    def gradient_handed_over(self, info: ParamInfo, values: Tensor, divisor: Tensor | None) -> None:
         if self._step:
-            self._step.gradients.handed_over(slot, values, divisor)
+            self._step.gradients.handed_over(info, values, divisor)

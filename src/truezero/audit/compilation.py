@@ -23,7 +23,7 @@ from truezero.audit.probes import Ending
 from truezero.audit.replay import Call, Outcome, Unreplayable
 from truezero.audit.sketch import relative_difference
 from truezero.errors import RankError
-from truezero.transport.world import get_world
+from truezero.execution.runtime import runtime
 
 # Pairs of opposite errors with which a suspect's inputs are shaken, to learn how much it magnifies rounding.
 _SHAKES = 3
@@ -177,7 +177,7 @@ class CompilationCheck:
             'compile with backend="aot_eager" to tell tracing from code generation, or leave this module uncompiled.'
         )
         self._tally.findings.append(
-            Finding("compilation", problem, cause, advice, subject.name, parameter, get_world().rank, size)
+            Finding("compilation", problem, cause, advice, subject.name, parameter, runtime.world.rank, size)
         )
 
 

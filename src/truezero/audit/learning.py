@@ -11,20 +11,21 @@ from truezero.audit.findings import Finding, Tally, module_of
 from truezero.audit.gradients import GradientCheck
 from truezero.audit.sketch import digest, tensors_in
 from truezero.audit.weights import WeightCheck
-from truezero.sharding.registry import Slot
-from truezero.transport.world import World
+from truezero.distributed.world import World
+from truezero.execution.runtime import runtime
+from truezero.params.flat_param import ParamInfo
 
 # A plain step of this many roundings of the largest weight moves it under any optimizer.
 _VISIBLE = 256 * torch.finfo(torch.float32).eps
 
 
 class LearningCheck:
-    def __init__(self, model: nn.Module, slots: Sequence[Slot], world: World, tally: Tally) -> None:
-        self._model, self._slots, self._world, self._tally = model, slots, world, tally
+    def __init__(self, model: nn.Module, infos: Sequence[ParamInfo], world: World, tally: Tally) -> None:
+        self._model, self._infos, self._world, self._tally = model, infos, world, tally
         # The modules that ran with gradients on, in a checkpoint function or not.
         self._ran: set[str] = set()
         self._batches: list[int] = []
-        self._before: dict[Slot, tuple[int, float]] = {}
+        self._before: dict[ParamInfo, tuple[int, float]] = {}
 
     def module_ran(self, name: str) -> None:
         self._ran.add(name)
@@ -36,12 +37,12 @@ class LearningCheck:
         self, weights: WeightCheck, gradients: GradientCheck, groups: Sequence[Mapping[str, Any]]
     ) -> None:
         """All ranks call this, before the gradients are concluded."""
-        for slot in self._trainable():
-            largest = float(slot.local_weight().abs().max()) if slot.piece.numel else 0.0
-            self._before[slot] = weights.last_digest(slot), largest
+        for info in self._trainable():
+            largest = float(info.master_piece().abs().max()) if info.piece.numel else 0.0
+            self._before[info] = weights.last_digest(info), largest
         numbers = [{key: text for key, value in group.items() if (text := _as_setting(key, value))} for group in groups]
         mine = tuple(self._batches) or None, gradients.digest(), numbers
-        reports = self._world.exchange("auditing the batches", mine)
+        reports = runtime.all_gather_object("auditing the batches", mine)
         self._check_settings(numbers, reports[0][2])
         for rank, (batches, produced, _) in enumerate(reports[: self._world.rank]):
             if (batches and batches == mine[0]) or (produced and not batches and produced == mine[1]):
@@ -63,48 +64,50 @@ class LearningCheck:
                 advice = "step the schedule on every rank, with a metric that is averaged over the ranks."
                 self._tally.findings.append(Finding("weights", problem, cause, advice, "model", rank=self._world.rank))
 
-    def after_update(self, weights: WeightCheck, gradients: GradientCheck, rates: Mapping[Slot, float | None]) -> None:
-        """All ranks call this. `rates` has the optimizer's slots, with None where a rate of 0 is no surprise."""
-        mine = [(weights.last_digest(slot) != before, largest) for slot, (before, largest) in self._before.items()]
-        by_name = dict(zip((slot.name for slot in self._before), mine, strict=True))
-        reports = self._world.exchange("auditing the update", (by_name, self._ran))
+    def after_update(
+        self, weights: WeightCheck, gradients: GradientCheck, rates: Mapping[ParamInfo, float | None]
+    ) -> None:
+        """All ranks call this. `rates` has the optimizer's parameters, with None where a rate of 0 is no surprise."""
+        mine = [(weights.last_digest(info) != before, largest) for info, (before, largest) in self._before.items()]
+        by_name = dict(zip((info.name for info in self._before), mine, strict=True))
+        reports = runtime.all_gather_object("auditing the update", (by_name, self._ran))
         if self._world.rank:
             return
         ran = set().union(*(names for _, names in reports))
-        pieces = {slot: [found[slot.name] for found, _ in reports if slot.name in found] for slot in self._before}
-        largest = {slot: max(size for _, size in found) for slot, found in pieces.items()}
+        pieces = {info: [found[info.name] for found, _ in reports if info.name in found] for info in self._before}
+        largest = {info: max(size for _, size in found) for info, found in pieces.items()}
         # Whatever lies behind a matrix or a gate that starts at zero, as LoRA's B does, has no gradient yet.
-        closed_gate = any(not size and not slot.name.endswith("bias") for slot, size in largest.items())
+        closed_gate = any(not size and not info.name.endswith("bias") for info, size in largest.items())
         excused = _left_out_at_random(self._model, pieces, gradients, [names for _, names in reports])
-        for slot, found in pieces.items():
-            size = gradients.typical_size(slot) if gradients.reached(slot) else None
-            rate, moved = rates.get(slot), any(changed for changed, _ in found)
-            if slot not in rates:
+        for info, found in pieces.items():
+            size = gradients.typical_size(info) if gradients.reached(info) else None
+            rate, moved = rates.get(info), any(changed for changed, _ in found)
+            if info not in rates:
                 advice = "add it to the optimizer, or set requires_grad to False."
                 cause = "the optimizer was built before the parameter was added or thawed, or from a filtered list."
-                self._warn(slot, "This parameter is trainable, but is not in the optimizer.", cause, advice)
-            elif size is None and ".experts." in f".{slot.name}" and module_of(slot.name) not in ran:
+                self._warn(info, "This parameter is trainable, but is not in the optimizer.", cause, advice)
+            elif size is None and ".experts." in f".{info.name}" and module_of(info.name) not in ran:
                 self._tally.counts["learning", "of experts that got no token"] += 1
-            elif size is None and slot in excused:
+            elif size is None and info in excused:
                 self._tally.counts["learning", "were left out by LayerDrop"] += 1
             elif size is None:
-                self._warn(slot, "This parameter got no gradient on any rank.", *_why_no_gradient(slot, ran))
-            elif size == 0 and not closed_gate and not slot.name.endswith("bias") and slot.shape.numel() > 1:
+                self._warn(info, "This parameter got no gradient on any rank.", *_why_no_gradient(info, ran))
+            elif size == 0 and not closed_gate and not info.name.endswith("bias") and info.shape.numel() > 1:
                 cause = "a rounding or comparison with no gradient, labels that are all ignored, or an underflow."
-                self._warn(slot, "This parameter's gradient is zero throughout.", cause, "check the loss and labels.")
+                self._warn(info, "This parameter's gradient is zero throughout.", cause, "check the loss and labels.")
             elif rate == 0 and not moved:
                 advice = "give its group a learning rate, or set requires_grad to False."
-                self._warn(slot, "This parameter did not move.", "its learning rate is 0.", advice)
-            elif rate and not moved and rate * min(size, 1.0) > _VISIBLE * largest[slot]:
+                self._warn(info, "This parameter did not move.", "its learning rate is 0.", advice)
+            elif rate and not moved and rate * min(size, 1.0) > _VISIBLE * largest[info]:
                 cause = "the optimizer skips it, or writes to a copy of its own."
-                self._warn(slot, "This parameter has a gradient, but did not move.", cause, "try a torch optimizer.")
+                self._warn(info, "This parameter has a gradient, but did not move.", cause, "try a torch optimizer.")
             else:
                 self._tally.counts["learning", "parameters moved" if moved else "had no reason to move yet"] += 1
 
-    def _trainable(self) -> list[Slot]:
-        return [slot for slot in self._slots if getattr(slot.param, "requires_grad", False) and slot.shape.numel()]
+    def _trainable(self) -> list[ParamInfo]:
+        return [info for info in self._infos if getattr(info.param, "requires_grad", False) and info.shape.numel()]
 
-    def _warn(self, where: Slot | str, problem: str, cause: str, advice: str, rank: int | None = None) -> None:
+    def _warn(self, where: ParamInfo | str, problem: str, cause: str, advice: str, rank: int | None = None) -> None:
         module, parameter = (where, None) if isinstance(where, str) else (module_of(where.name), where.name)
         self._tally.findings.append(
             Finding("learning", problem, cause, advice, module, parameter, rank, severity="warning")
@@ -112,9 +115,9 @@ class LearningCheck:
 
 
 def _left_out_at_random(
-    model: nn.Module, slots: Collection[Slot], gradients: GradientCheck, ran_by_rank: Sequence[set[str]]
-) -> set[Slot]:
-    """The slots of which LayerDrop explains a missing gradient."""
+    model: nn.Module, infos: Collection[ParamInfo], gradients: GradientCheck, ran_by_rank: Sequence[set[str]]
+) -> set[ParamInfo]:
+    """The parameters of which LayerDrop explains a missing gradient."""
     holders = {name: module for name, module in model.named_modules() if _drops_layers(module)}
     for holder, module in holders.items():
         for name, stack in module.named_children():
@@ -122,9 +125,9 @@ def _left_out_at_random(
                 layers = {f"{holder}.{name}.{index}".lstrip(".") for index in range(len(stack))}
                 # Skipping a whole decoder also cuts off the encoder.
                 if any((holder or "model") in ran and layers.isdisjoint(ran) for ran in ran_by_rank):
-                    return set(slots)
-    reached = {_in_any_layer(slot) for slot in slots if holders and gradients.reached(slot)}
-    return {slot for slot in slots if _in_any_layer(slot) in reached}
+                    return set(infos)
+    reached = {_in_any_layer(info) for info in infos if holders and gradients.reached(info)}
+    return {info for info in infos if _in_any_layer(info) in reached}
 
 
 def _drops_layers(module: nn.Module) -> bool:
@@ -132,8 +135,8 @@ def _drops_layers(module: nn.Module) -> bool:
     return any(isinstance(rate, float) and rate > 0 for rate in rates)
 
 
-def _in_any_layer(slot: Slot) -> str:
-    return re.sub(r"\.\d+\.", ".", slot.name, count=1)
+def _in_any_layer(info: ParamInfo) -> str:
+    return re.sub(r"\.\d+\.", ".", info.name, count=1)
 
 
 def _as_setting(key: str, value: Any) -> str | None:
@@ -145,8 +148,8 @@ def _as_setting(key: str, value: Any) -> str | None:
     return repr(value) if isinstance(value, float | bool) else None
 
 
-def _why_no_gradient(slot: Slot, ran: set[str]) -> tuple[str, str]:
-    if module_of(slot.name) in ran:
+def _why_no_gradient(info: ParamInfo, ran: set[str]) -> tuple[str, str]:
+    if module_of(info.name) in ran:
         return (
             "its module ran, but outside the graph: behind a reentrant checkpoint whose inputs need no gradient, under "
             "no_grad or detach, or with a result that the loss does not use.",

@@ -13,6 +13,7 @@ import contextlib
 import functools
 import itertools
 import re
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -25,7 +26,8 @@ from truezero import torch_private
 from truezero.audit import probes, replay
 from truezero.audit.findings import Finding, Tally
 from truezero.audit.sketch import Sketch, is_plain, rounding_bound, tensors_in
-from truezero.transport.world import get_world
+from truezero.execution.runtime import runtime
+from truezero.intercept.audited_autograd import around_autograd
 
 # These kernels save workspaces that they fill only in part, or running statistics.
 _WITH_WORKSPACE = re.compile("BatchNorm|Rnn|Lstm|Ctc|EmbeddingBag|Attention|Rrelu|Cudnn|Miopen")
@@ -69,6 +71,8 @@ class Watch:
     def __init__(self) -> None:
         self._tallies: list[Tally] = []
         self._patches = contextlib.ExitStack()
+        # Those on which an audited model has run. Others are left alone.
+        self._threads: set[int] = set()
         self._order = itertools.count()
         self._applying: list[Span] = []
         self._unpacking: list[Span] = []
@@ -88,13 +92,12 @@ class Watch:
             self._coarsest, self._met_compiled_code = 0.0, False
             for function in (self._run_forward, self._run_backward):
                 torch_private.transparent(function)
-            self._patches.enter_context(torch_private.around_autograd(self._run_forward, self._run_backward))
-            enter = saved_tensors_hooks.__enter__
-            self._patches.callback(setattr, saved_tensors_hooks, "__enter__", enter)
-            saved_tensors_hooks.__enter__ = torch_private.never_compiled(lambda hooks: self._enter(enter, hooks))  # type: ignore[method-assign, assignment]
+            self._threads = {threading.get_ident()}
+            patches = around_autograd(self._threads, self._run_forward, self._run_backward, self._enter)
+            self._patches.enter_context(patches)
         self._tallies.append(tally)
         for dtype in {param.dtype for param in model.parameters()}:
-            self._coarsest = max(self._coarsest, rounding_bound(dtype, get_world().device))
+            self._coarsest = max(self._coarsest, rounding_bound(dtype, runtime.world.device))
 
     def stop(self, tally: Tally) -> None:
         self._tallies = [other for other in self._tallies if other is not tally]
@@ -234,7 +237,8 @@ class Watch:
         return node.metadata.get(_KEY) if is_function and not replay.under_way() and not self._unpacking else None
 
     def module_called(self, probe: probes.Probe, inputs: Any) -> list[probes.Ending]:
-        device = get_world().device
+        self._threads.add(threading.get_ident())
+        device = runtime.world.device
         if torch.is_autocast_enabled(device.type):
             self._coarsest = max(self._coarsest, rounding_bound(torch.get_autocast_dtype(device.type), device))
         if self._unpacking:
@@ -302,7 +306,9 @@ def _finding(difference: Difference) -> Finding:
             "reads changed in between: a buffer, an attribute, train or eval mode, autocast or a weight."
         )
         advice = "draw from torch's default generator or outside the checkpoint, and change state only after backward."
-    return Finding("recomputation", problem, cause, advice, difference.module, None, get_world().rank, difference.size)
+    return Finding(
+        "recomputation", problem, cause, advice, difference.module, None, runtime.world.rank, difference.size
+    )
 
 
 watch = Watch()

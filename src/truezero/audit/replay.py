@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from truezero import torch_private
 from truezero.audit.sketch import digest, rounding_bound, tensors_in
 from truezero.audit.snapshot import Snapshot, substituted, torch_generators
-from truezero.sharding import guard, hooks
-from truezero.sharding.hidden import raw_data
-from truezero.sharding.registry import slot_of
+from truezero.execution.runtime import info_of
+from truezero.intercept.gather_on_use import unsharded
+from truezero.params.sharded_parameter import plain_class, raw_data
+from truezero.sharding import hooks
 
 # The kinds of nodes in a piece of autograd's graph. The compiler makes a new kind for each graph that it compiles.
 Signature = frozenset[tuple[type, int]]
@@ -90,13 +91,13 @@ class Call:
 
     def _copy_weights(self) -> None:
         params = [tensor for tensor in self._before.tensors if isinstance(tensor, nn.Parameter)]
-        params = [param for param in params if slot_of(param) and id(param) in self._names.keys() | self._given]
-        slots = [slot for param in params if (slot := slot_of(param))]
-        hidden = [slot for slot in slots if not slot.gathered]
+        params = [param for param in params if info_of(param) and id(param) in self._names.keys() | self._given]
+        infos = [info for param in params if (info := info_of(param))]
+        sharded = [info for info in infos if not info.flat.is_unsharded]
         with contextlib.ExitStack() as whole:
-            if hidden:
+            if sharded:
                 whole.enter_context(hooks.running(self._module))
-                whole.enter_context(guard.gathered(hidden))
+                whole.enter_context(unsharded(sharded))
             with torch_private.unobserved():
                 self._values |= {id(param): _Copy(raw_data.__get__(param), param) for param in params}
 
@@ -182,8 +183,7 @@ class _Copy:
         """A leaf that collects the gradient, and the tensor to use, which may be changed in place."""
         if self._param is not None:
             leaf: Tensor = nn.Parameter(self._values, requires_grad)
-            slot = slot_of(self._param)
-            leaf.__class__ = slot.plain_class if slot else nn.Parameter
+            leaf.__class__ = plain_class(self._param)
             vars(leaf).update(vars(self._param))
             return leaf, leaf
         leaf = (_shaken(self._values, *shake) if shake else self._values).detach().requires_grad_(requires_grad)

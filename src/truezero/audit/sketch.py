@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from truezero import torch_private
-from truezero.sharding.fingerprint import Fingerprint
+from truezero.params.fingerprint import Fingerprint
 
 _COLUMNS = 4096
 # Beyond this a value is a mask, such as `finfo.min`, whose size says nothing and would overflow a sum.

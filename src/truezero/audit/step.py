@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -18,10 +18,10 @@ from truezero.audit.recomputation import watch
 from truezero.audit.weights import WeightCheck
 from truezero.compile import Region
 from truezero.config import Settings
-from truezero.sharding.registry import Slot, slot_of
-from truezero.sharding.units import UnitPlan
-from truezero.sharding.window import Window
-from truezero.transport.world import get_world
+from truezero.distributed.mesh import Mesh
+from truezero.execution.runtime import info_of
+from truezero.params.accumulation import GradAccumulation
+from truezero.params.flat_param import ParamInfo
 
 # A replay holds a module's weights and two sets of gradients, which only a unit is sure to have room for.
 _LARGEST_OF_SEVERAL_UNITS = 2 * 10**8
@@ -29,15 +29,21 @@ _LARGEST_OF_SEVERAL_UNITS = 2 * 10**8
 
 class AuditedStep:
     def __init__(
-        self, units: Sequence[UnitPlan], slots: Sequence[Slot], settings: Settings, window: Window, history: History
+        self,
+        units: Collection[nn.Module],
+        infos: Sequence[ParamInfo],
+        settings: Settings,
+        mesh: Mesh,
+        accumulation: GradAccumulation,
+        history: History,
     ) -> None:
-        world, self._model = get_world(), units[0].module
-        blocks = {unit.module for unit in units}
+        """The first of the `units` is the model."""
+        world, self._model, blocks = mesh.world, next(iter(units)), set(units)
         self._above_units = {each for each in self._model.modules() if len(blocks.intersection(each.modules())) > 1}
         self.tally = Tally()
-        self.weights = WeightCheck(slots, world, self.tally)
-        self.gradients = GradientCheck(slots, settings, world, window, self.tally)
-        self.learning = LearningCheck(self._model, slots, world, self.tally)
+        self.weights = WeightCheck(infos, world, self.tally)
+        self.gradients = GradientCheck(infos, settings, mesh, accumulation, self.tally)
+        self.learning = LearningCheck(self._model, infos, world, self.tally)
         self._compilation = CompilationCheck(history, self.tally)
         self._history = history
         self._probes = probes.Probes(self._model, self)
@@ -105,8 +111,8 @@ class AuditedStep:
 
     def _see_weights(self, module: nn.Module, *, whole: bool) -> None:
         for param in module.parameters(recurse=whole):
-            if slot := slot_of(param):
-                self.weights.in_use(slot)
+            if info := info_of(param):
+                self.weights.in_use(info)
 
     def _met_compiled_code(self) -> None:
         """A module that calls a compiled function is compared from its next call on, as are others of its class."""

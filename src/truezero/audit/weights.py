@@ -15,10 +15,12 @@ from truezero import torch_private
 from truezero.audit import probes
 from truezero.audit.findings import Finding, Tally, module_of
 from truezero.audit.sketch import digest, real, relative_difference
-from truezero.sharding.hidden import raw_data
-from truezero.sharding.registry import Slot
-from truezero.transport import quantize
-from truezero.transport.world import World
+from truezero.distributed import quantize
+from truezero.distributed.world import World
+from truezero.execution.runtime import runtime
+from truezero.params.flat_param import ParamInfo
+from truezero.params.sharded_parameter import raw_data
+from truezero.params.unsharded import Precision
 
 _MOST_SUMS, _SHORTEST_STRETCH = 16, 1 << 16
 
@@ -50,86 +52,86 @@ class Use(NamedTuple):
 @dataclass
 class Seen:
     prints: list[Print]
-    # Whether the script had written to the copy, which may then be ahead of the master.
+    # Whether the script had written to the unsharded weight, which may then be ahead of the master.
     edited: bool
     # Whether a pass that gives gradients used these values.
     trains: bool = False
 
 
 class WeightCheck:
-    def __init__(self, slots: Sequence[Slot], world: World, tally: Tally) -> None:
+    def __init__(self, infos: Sequence[ParamInfo], world: World, tally: Tally) -> None:
         self._world, self._tally = world, tally
         self._prints: dict[tuple[int, torch.dtype], Print] = {}
-        # One entry for each time that a slot was written during this step.
-        self._masters: dict[Slot, list[Master]] = {slot: [self._read_master(slot)] for slot in slots}
-        self._uses: dict[Slot, list[dict[Use, Seen]]] = {slot: [{}] for slot in slots}
+        # One entry for each time that a parameter was written during this step.
+        self._masters: dict[ParamInfo, list[Master]] = {info: [self._read_master(info)] for info in infos}
+        self._uses: dict[ParamInfo, list[dict[Use, Seen]]] = {info: [{}] for info in infos}
 
-    def in_use(self, slot: Slot) -> None:
-        copy, param = slot.flat.shown, slot.param
-        if copy is None or param is None or copy.version != slot.flat.version or slot not in self._uses:
+    def in_use(self, info: ParamInfo) -> None:
+        buffer, param = info.flat.current_buffer, info.param
+        if buffer is None or param is None or not info.flat.is_unsharded or info not in self._uses:
             return
-        uses = self._uses[slot][-1]
+        uses = self._uses[info][-1]
         if uses and not (torch.is_grad_enabled() or torch_private.in_backward()):
             return  # Generation would pay for every token.
         trains = torch_private.in_backward() or (bool(probes.running) and torch.is_grad_enabled())
         with torch_private.unobserved():
-            values = raw_data.__get__(param).to(slot.flat.dtype).reshape(-1)
+            values = raw_data.__get__(param).to(info.flat.dtype).reshape(-1)
             pieces = [
-                values[slot.flat.layout.piece(slot.index, peer).in_tensor] for peer in range(slot.flat.group.size)
+                values[info.flat.layout.piece(info.index, peer).in_tensor] for peer in range(info.flat.shard_group.size)
             ]
-            use = Use(copy.exact, tuple(map(digest, pieces)))
+            use = Use(buffer.precision is Precision.EXACT, tuple(map(digest, pieces)))
             if use not in uses:
-                uses[use] = Seen(list(map(self._print, pieces, use.digests)), _edited(slot))
+                uses[use] = Seen(list(map(self._print, pieces, use.digests)), _edited(info))
             uses[use].trains |= trains
 
-    def rewritten(self, slot: Slot, *, from_copy: bool) -> None:
-        for seen in self._uses[slot][-1].values():
-            seen.edited |= from_copy
-        self._masters[slot].append(self._read_master(slot))
-        self._uses[slot].append({})
+    def rewritten(self, info: ParamInfo, *, from_buffer: bool) -> None:
+        for seen in self._uses[info][-1].values():
+            seen.edited |= from_buffer
+        self._masters[info].append(self._read_master(info))
+        self._uses[info].append({})
 
-    def last_digest(self, slot: Slot) -> int:
-        return self._masters[slot][-1].kept.digest
+    def last_digest(self, info: ParamInfo) -> int:
+        return self._masters[info][-1].kept.digest
 
-    def conclude(self, slots: Iterable[Slot] | None = None) -> None:
-        """All ranks call this, once edits are settled."""
-        chosen = list(self._masters if slots is None else slots)
-        for slot in chosen:
+    def conclude(self, infos: Iterable[ParamInfo] | None = None) -> None:
+        """All ranks call this, once writes are committed."""
+        chosen = list(self._masters if infos is None else infos)
+        for info in chosen:
             with torch.enable_grad():
-                self.in_use(slot)
-            self._check_at_rest(slot)
-        published = self._world.exchange("auditing the weights", [self._masters[slot] for slot in chosen])
-        passing_edits: dict[Slot, float] = {}
+                self.in_use(info)
+            self._check_at_rest(info)
+        published = runtime.all_gather_object("auditing the weights", [self._masters[info] for info in chosen])
+        passing_edits: dict[ParamInfo, float] = {}
         trained: set[str] = set()
-        for position, slot in enumerate(chosen):
+        for position, info in enumerate(chosen):
             masters = [of_rank[position] for of_rank in published]
-            self._check_replica(slot, masters[self._world.rank][-1], masters[slot.flat.group.index][-1])
+            self._check_replica(info, masters[self._world.rank][-1], masters[info.flat.replica_group.ranks[0]][-1])
             # Counted from the last write, since a rank that saw an edit coming has watched for longer.
             ages = range(1, min(map(len, masters)) + 1)
-            owners = {age: [masters[owner][-age] for owner in slot.flat.group.ranks] for age in ages}
+            owners = {age: [masters[owner][-age] for owner in info.flat.shard_group.ranks] for age in ages}
             for age in ages:
-                for use, seen in self._uses[slot][-age].items():
+                for use, seen in self._uses[info][-age].items():
                     if seen.trains:
-                        trained.add(slot.name)
+                        trained.add(info.name)
                     gap = _gap(use, seen, owners[age])
                     if gap is None:
                         self._tally.counts["weights", "copies equal their masters"] += 1
                     elif not seen.edited:
-                        owner = slot.flat.group.ranks[gap[0]]
+                        owner = info.flat.shard_group.ranks[gap[0]]
                         problem = f"This rank computed with other values than those of the master on rank {owner}."
-                        self._fail(slot, problem, gap[1], *_suspect(slot))
+                        self._fail(info, problem, gap[1], *_suspect(info))
                     elif seen.trains and all(_gap(use, seen, later) for later in owners.values()):
-                        passing_edits[slot] = gap[1]
-            self._masters[slot], self._uses[slot] = self._masters[slot][-1:], [{}]
+                        passing_edits[info] = gap[1]
+            self._masters[info], self._uses[info] = self._masters[info][-1:], [{}]
         self._check_passing_edits(passing_edits, trained)
 
-    def _check_passing_edits(self, edits: dict[Slot, float], trained: set[str]) -> None:
+    def _check_passing_edits(self, edits: dict[ParamInfo, float], trained: set[str]) -> None:
         """A script may train with changed weights and then put the old ones back, but not on some ranks only."""
-        unedited = self._world.exchange("auditing the weights", trained - {slot.name for slot in edits})
-        for slot, size in edits.items():
-            if others := [rank for rank, names in enumerate(unedited) if slot.name in names]:
+        unedited = runtime.all_gather_object("auditing the weights", trained - {info.name for info in edits})
+        for info, size in edits.items():
+            if others := [rank for rank, names in enumerate(unedited) if info.name in names]:
                 self._fail(
-                    slot,
+                    info,
                     f"This rank trained with other values than the master's, which rank {others[0]} used.",
                     size,
                     "a hook or a kernel changed the weight on this rank only, and put it back afterwards.",
@@ -145,14 +147,14 @@ class WeightCheck:
             self._prints[key] = Print(key[0], sums.tolist())
         return self._prints[key]
 
-    def _read_master(self, slot: Slot) -> Master:
+    def _read_master(self, info: ParamInfo) -> Master:
         with torch_private.unobserved():
-            kept = _master_on_device(slot)
-            exact, of_kept = kept.to(slot.flat.dtype), self._print(kept)
-            quantized = self._print(self._through_int8(slot, exact)) if slot.flat.quantized else None
+            kept = _master_on_device(info)
+            exact, of_kept = kept.to(info.flat.dtype), self._print(kept)
+            quantized = self._print(self._through_int8(info, exact)) if info.flat.placement.quantized else None
             return Master(kept.dtype, of_kept, of_kept if exact is kept else self._print(exact), quantized)
 
-    def _through_int8(self, slot: Slot, exact: Tensor) -> Tensor:
+    def _through_int8(self, info: ParamInfo, exact: Tensor) -> Tensor:
         if not exact.numel():
             return exact
         blocks = torch.nn.functional.pad(exact, (0, -exact.numel() % quantize.BLOCK)).view(-1, quantize.BLOCK)
@@ -161,7 +163,7 @@ class WeightCheck:
         bound = blocks.abs().amax(1, keepdim=True).float() * (0.5 / 127 * 1.02) + torch.finfo(torch.float32).tiny
         if ((restored - blocks).abs() > bound).any():
             self._fail(
-                slot,
+                info,
                 "Quantising this weight to int8 errs by more than half a step.",
                 relative_difference(restored, blocks),
                 "a faulty kernel or device.",
@@ -169,38 +171,38 @@ class WeightCheck:
             )
         return restored.view(-1)[: exact.numel()].to(exact.dtype)
 
-    def _check_at_rest(self, slot: Slot) -> None:
-        master, now = self._masters[slot][-1], _master_on_device(slot)
+    def _check_at_rest(self, info: ParamInfo) -> None:
+        master, now = self._masters[info][-1], _master_on_device(info)
         if now.dtype == master.dtype and digest(now) != master.kept.digest:
             self._fail(
-                slot,
+                info,
                 "The master weight changed with no update, load or edit, so every cache of it is stale.",
                 self._print(now).distance(master.kept),
                 "a kernel that writes outside its own memory, a write through a raw pointer, or faulty memory.",
                 "write weights only by load_state_dict or in-place torch operations. If none does, test this device.",
             )
 
-    def _check_replica(self, slot: Slot, mine: Master, first: Master) -> None:
+    def _check_replica(self, info: ParamInfo, mine: Master, first: Master) -> None:
         if mine.kept.digest != first.kept.digest:
             self._fail(
-                slot,
-                f"The master weight differs from its replica on rank {slot.flat.group.index}.",
+                info,
+                f"The master weight differs from its replica on rank {info.flat.replica_group.ranks[0]}.",
                 mine.kept.distance(first.kept),
                 "the ranks have drifted apart: an optimizer that draws random numbers or has another state on each "
                 "rank, or faulty memory.",
                 "seed the optimizer alike on all ranks and resume from a checkpoint, or use ZeRO stage 1 or higher.",
             )
 
-    def _fail(self, slot: Slot, problem: str, size: float, cause: str, advice: str) -> None:
+    def _fail(self, info: ParamInfo, problem: str, size: float, cause: str, advice: str) -> None:
         problem += f" The difference is {size:.3g}."
         self._tally.findings.append(
-            Finding("weights", problem, cause, advice, module_of(slot.name), slot.name, self._world.rank, size)
+            Finding("weights", problem, cause, advice, module_of(info.name), info.name, self._world.rank, size)
         )
 
 
-def _master_on_device(slot: Slot) -> Tensor:
+def _master_on_device(info: ParamInfo) -> Tensor:
     """Digests differ between host and device, and `offload_states` can move a master within a step."""
-    return slot.local_weight().to(slot.flat.device)
+    return info.master_piece().to(info.flat.device)
 
 
 def _gap(use: Use, seen: Seen, masters: list[Master]) -> tuple[int, float] | None:
@@ -212,21 +214,21 @@ def _gap(use: Use, seen: Seen, masters: list[Master]) -> tuple[int, float] | Non
     return None
 
 
-def _edited(slot: Slot) -> bool:
-    """Whether the script has written to the copy in a way that the engine will find."""
-    copy, param = slot.flat.shown, slot.param
-    assert copy is not None and param is not None
-    lent = copy.lent.get(slot.index)
-    in_place = torch_private.version_of(param) != slot.seen_version
-    return in_place or (lent is not None and lent.digest != digest(copy.views[slot.index]))
+def _edited(info: ParamInfo) -> bool:
+    """Whether the script has written to the unsharded weight in a way that the engine will find."""
+    buffer, param = info.flat.bound_buffer, info.param
+    assert param is not None
+    before = buffer.fingerprints.get(info.index)
+    in_place = torch_private.version_of(param) != info.writes.committed_version
+    return in_place or (before is not None and before.digest != digest(buffer.views[info.index]))
 
 
-def _suspect(slot: Slot) -> tuple[str, str]:
-    flat = slot.flat
-    if flat.secondary:
+def _suspect(info: ParamInfo) -> tuple[str, str]:
+    flat = info.flat
+    if flat.placement.hpz_size > 1:
         cause = "hpZ's copy within the node is stale or damaged."
         return cause, "set zero_hpz_partition_size to 1. If the audit then passes, the fault is in that copy."
-    if flat.rounded:
+    if not flat.placement.persistent and not flat.master.is_on_device:
         return "the offloaded copy is stale or damaged.", "run without offloading, and test the disk or host memory."
     cause = "the whole copy of the weights is stale, or was damaged in transit or by a kernel or a raw write."
     return (

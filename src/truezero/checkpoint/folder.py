@@ -1,8 +1,8 @@
 """The folder of checkpoints: one subfolder for each tag, and a file `latest` that names one of them."""
 
-import codecs
 import contextlib
 import fcntl
+import json
 import os
 import re
 from collections.abc import Callable
@@ -41,8 +41,8 @@ def read_latest(root: Path) -> str | None:
     if not os.path.lexists(path):
         return None
     data = disk.read_small(path, 4096)
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    return checked_tag(data.decode(encoding, errors="replace").strip().removesuffix("/"), f"The tag in {path}")
+    text = data.decode(json.detect_encoding(data), errors="replace")
+    return checked_tag(text.strip().removesuffix("/"), f"The tag in {path}")
 
 
 def write_latest(root: Path, tag: str) -> None:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from truezero.data import DistributedLoader
+from truezero.execution.runtime import info_of, runtime
 from truezero.optim.sharded import ShardedOptimizer
-from truezero.sharding import edits
+from truezero.params.flat_param import ParamInfo
 from truezero.sharding.model import ShardedModel
-from truezero.sharding.registry import Slot, slot_of
 
 # Group settings that choose how this process computes an update, not what the update is.
 LOCAL_SETTINGS = frozenset({"params", "param_names", "fused", "foreach", "capturable", "differentiable"})
@@ -39,8 +39,8 @@ class Entry:
         return self.names[0]
 
     @property
-    def slot(self) -> Slot | None:
-        return slot_of(self.tensor)
+    def info(self) -> ParamInfo | None:
+        return info_of(self.tensor)
 
 
 class Inventory:
@@ -63,7 +63,7 @@ class Inventory:
         }
         # Quantised layers list their scales beside the packed weight. These can be compared, but not written to.
         known = {id(entry.tensor) for entry in self.weights + self.buffers}
-        packed = tuple({entry.name.rpartition(".")[0] + "." for entry in self.weights if entry.slot is None})
+        packed = tuple({entry.name.rpartition(".")[0] + "." for entry in self.weights if entry.info is None})
         self.scales = [
             Entry(value, [plain_name(name)])
             for name, value in listed.items()
@@ -81,11 +81,11 @@ def _is_extra_state(name: str) -> bool:
     return name.rpartition(".")[2] == "_extra_state"
 
 
-def settle(model: ShardedModel, doing: str, value: Any = None, *, gradients: bool = False) -> list[Any]:
-    """Meet the other ranks, after which the masters are the weights. Also for weights shared with another engine."""
+def synchronize(model: ShardedModel, doing: str, value: Any = None, *, gradients: bool = False) -> list[Any]:
+    """`ShardedModel.synchronize`, also for the weights that the model shares with another engine."""
     values = model.synchronize(doing, value, gradients=gradients)
-    if borrowed := {slot.flat for _, param in model.unsharded_state() if (slot := slot_of(param))}:
-        edits.synchronize(borrowed, doing)
+    if borrowed := {info.flat for _, param in model.unmanaged_parameters() if (info := info_of(param))}:
+        runtime.executor.synchronize(borrowed, doing)
     return values
 
 

@@ -16,9 +16,10 @@ from truezero.checkpoint.formats import open_tag
 from truezero.checkpoint.load_optimizer import OptimizerLoad
 from truezero.checkpoint.together import gathered, on_first_rank, together
 from truezero.errors import CheckpointError
+from truezero.execution.runtime import runtime
 from truezero.log import warn
-from truezero.sharding.registry import Slot
-from truezero.sharding.store import rewrite
+from truezero.params.flat_param import ParamInfo
+from truezero.params.rewrite import rewrite
 
 _DOING = "loading a checkpoint"
 
@@ -33,7 +34,7 @@ class Options:
 
 def load(engine: live.Engine, root: Any, tag: Any, options: Options) -> tuple[str, dict[str, Any]] | tuple[None, None]:
     model = engine._sharded
-    if any(other != options for other in live.settle(model, _DOING, options)):
+    if any(other != options for other in live.synchronize(model, _DOING, options)):
         raise CheckpointError("The ranks passed different options to load_checkpoint. Pass the same on all.")
     writer.finish_background_save()
     path = _find(root, tag)
@@ -74,12 +75,12 @@ class _Load:
         self._keys = checkpoint.model_keys()
         self._check_names()
         matched = [(entry, key) for entry in inventory.weights + inventory.buffers if (key := self._key_of(entry))]
-        self.sharded = {entry.slot: key for entry, key in matched if entry.slot}
-        self.whole = [(entry.tensor, key) for entry, key in matched if not entry.slot]
-        names = {slot: key.removeprefix(WEIGHT) for slot, key in self.sharded.items()}
+        self.sharded = {entry.info: key for entry, key in matched if entry.info}
+        self.whole = [(entry.tensor, key) for entry, key in matched if not entry.info]
+        names = {info: key.removeprefix(WEIGHT) for info, key in self.sharded.items()}
         self.optimizer: OptimizerLoad | None = None
-        self.gradients: dict[Slot, str] = {}
-        self.keeps_window = self.run.accumulation == engine._sharded.window.length
+        self.gradients: dict[ParamInfo, str] = {}
+        self.keeps_accumulation = self.run.accumulation == engine._sharded.accumulation.length
         if options.optimizer and not options.module_only and engine._optimizer.optimizer is not None:
             self.optimizer = OptimizerLoad(engine._optimizer, checkpoint, names)
         self._match_gradients(names)
@@ -117,37 +118,39 @@ class _Load:
             )
         own = rank_key(self.world.rank, keys[0])
         key = own if self.same_ranks and own in self.checkpoint.tensors else keys[0]
-        info, tensor = self.checkpoint.tensors[key], entry.tensor
-        if info.shape != tuple(tensor.shape):
+        tensor_info, tensor = self.checkpoint.tensors[key], entry.tensor
+        if tensor_info.shape != tuple(tensor.shape):
             raise CheckpointError(
-                f"{entry.name} has the shape {list(info.shape)} in {self.checkpoint.folder}, but "
+                f"{entry.name} has the shape {list(tensor_info.shape)} in {self.checkpoint.folder}, but "
                 f"{list(tensor.shape)} in the model. Build the model as it was saved."
             )
-        if info.dtype != tensor.dtype and not (info.dtype.is_floating_point and tensor.is_floating_point()):
+        if tensor_info.dtype != tensor.dtype and not (
+            tensor_info.dtype.is_floating_point and tensor.is_floating_point()
+        ):
             raise CheckpointError(
-                f"{entry.name} is {info.dtype} in {self.checkpoint.folder}, but {tensor.dtype} in the model. "
+                f"{entry.name} is {tensor_info.dtype} in {self.checkpoint.folder}, but {tensor.dtype} in the model. "
                 "Build the model as it was saved."
             )
         return key
 
     def _equal(self, key: str, other: str) -> bool:
-        info, read = self.checkpoint.tensors[key], self.checkpoint.read
-        spans = ((start, min(start + (1 << 22), info.numel)) for start in range(0, info.numel, 1 << 22))
-        same_kind = info == self.checkpoint.tensors[other]
+        tensor_info, read = self.checkpoint.tensors[key], self.checkpoint.read
+        spans = ((start, min(start + (1 << 22), tensor_info.numel)) for start in range(0, tensor_info.numel, 1 << 22))
+        same_kind = tensor_info == self.checkpoint.tensors[other]
         return same_kind and all(torch.equal(read(key, *span), read(other, *span)) for span in spans)
 
-    def _match_gradients(self, names: dict[Slot, str]) -> None:
+    def _match_gradients(self, names: dict[ParamInfo, str]) -> None:
         """A save in mid-accumulation holds the gradients so far."""
-        saved = {slot: GRADIENT + name for slot, name in names.items() if GRADIENT + name in self.checkpoint.tensors}
-        if saved and self.optimizer and self.keeps_window:
-            self.gradients = {slot: key for slot, key in saved.items() if slot.flat.gradient}
+        saved = {info: GRADIENT + name for info, name in names.items() if GRADIENT + name in self.checkpoint.tensors}
+        if saved and self.optimizer and self.keeps_accumulation:
+            self.gradients = {info: key for info, key in saved.items() if info.flat.takes_grads}
         elif saved:
             if self.optimizer:
                 warn(
                     f"{self.checkpoint.folder} was saved part-way through {self.run.accumulation} accumulation steps. "
                     "The engine has another count, so that unfinished step starts again without its gradients."
                 )
-            self.keeps_window = False
+            self.keeps_accumulation = False
 
     def _schedule_fits(self) -> bool:
         scheduler, saved = self.engine.lr_scheduler, self.run.scheduler
@@ -166,8 +169,8 @@ class _Load:
         return True
 
     def _ranges(self) -> Iterator[tuple[str, int, int]]:
-        for slot, key in (*self.sharded.items(), *self.gradients.items()):
-            yield key, slot.piece.in_tensor.start, slot.piece.in_tensor.stop
+        for info, key in (*self.sharded.items(), *self.gradients.items()):
+            yield key, info.piece.in_tensor.start, info.piece.in_tensor.stop
         for tensor, key in self.whole:
             yield key, 0, tensor.numel()
         yield from self.optimizer.ranges() if self.optimizer else ()
@@ -219,16 +222,16 @@ class _Load:
             ) from error
 
     def _apply_weights(self) -> None:
-        for slot in self.optimizer.states if self.optimizer else ():
-            slot.flat.widen_master()  # it was frozen when this engine started, and thawed before the save
+        for info in self.optimizer.states if self.optimizer else ():
+            info.flat.widen_master()  # it was frozen when this engine started, and thawed before the save
         failure: CheckpointError | None = None
-        for slots, master in rewrite(self.sharded):
-            for slot in slots:
+        for infos, master in rewrite(self.sharded):
+            for info in infos:
                 try:
-                    self.checkpoint.fill(self.sharded[slot], slot.piece.in_tensor.start, master[slot.piece.in_shard])
+                    self.checkpoint.fill(self.sharded[info], info.piece.in_tensor.start, master[info.piece.in_shard])
                 except CheckpointError as error:  # the other ranks need this one until the loop ends
                     failure = failure or error
-        with self.world.failing_together(_DOING):
+        with runtime.failing_together(_DOING):
             if failure:
                 raise failure
 
@@ -237,18 +240,19 @@ class _Load:
             _overwrite(tensor, self.checkpoint, key)
         if self.options.module_only:
             return
-        engine, run, window = self.engine, self.run, self.engine._sharded.window
+        engine, run, accumulation = self.engine, self.run, self.engine._sharded.accumulation
         if self.optimizer:
             self.optimizer.apply()
-        window.steps, engine.global_samples = run.global_steps, run.global_samples
+        accumulation.steps, engine.global_samples = run.global_steps, run.global_samples
         engine._optimizer.skipped_steps, engine._optimizer.overflow = run.skipped_steps, False
-        window.micro_steps = (run.micro_steps or 0) if self.keeps_window else run.global_steps * window.length
-        engine._sharded.gradients.clear()
-        for slot, key in self.gradients.items():
-            assert slot.flat.gradient is not None
-            total = self.checkpoint.read(key, slot.piece.in_tensor.start, slot.piece.in_tensor.stop)
-            total *= slot.flat.gradient.divisor / run.gradient_divisor
-            slot.flat.gradient.replace_piece(slot, total)
+        accumulation.micro_steps = (
+            (run.micro_steps or 0) if self.keeps_accumulation else run.global_steps * accumulation.length
+        )
+        engine._sharded.grads.clear()
+        for info, key in self.gradients.items():
+            summed = self.checkpoint.read(key, info.piece.in_tensor.start, info.piece.in_tensor.stop)
+            summed *= info.flat.grad.divisor / run.gradient_divisor
+            runtime.grad_edits[info.flat].replace_piece(info, summed)
         if run.loader is not None and hasattr(loader := engine.training_dataloader, "load_state_dict"):
             loader.load_state_dict(run.loader)  # type: ignore[union-attr]
         if self.random_state is not None:

@@ -12,8 +12,9 @@ from truezero.checkpoint.contents import Checkpoint, GroupRecord, StateRecord, o
 from truezero.errors import CheckpointError
 from truezero.log import warn
 from truezero.optim.sharded import ShardedOptimizer
-from truezero.sharding.places import Filed, Kept, fetch
-from truezero.sharding.registry import Slot
+from truezero.params.disk import DiskTensor
+from truezero.params.flat_param import ParamInfo
+from truezero.params.storage import StoredTensor, fetch
 
 # DeepSpeed does not record which optimizer it saved, so its state is recognised by the names of the tensors.
 _TENSORS = {
@@ -30,11 +31,11 @@ _ADVICE = "Pass load_optimizer_states=False to load the rest and start the optim
 
 
 class OptimizerLoad:
-    def __init__(self, optimizer: ShardedOptimizer, checkpoint: Checkpoint, names: dict[Slot, str]) -> None:
+    def __init__(self, optimizer: ShardedOptimizer, checkpoint: Checkpoint, names: dict[ParamInfo, str]) -> None:
         """`names` gives the name under which each weight is stored. Refuses what does not fit, and changes nothing."""
         self.optimizer, self.checkpoint, self.names = optimizer, checkpoint, names
         self.members = optimizer.members()
-        self.states: dict[Slot, StateRecord] = {}
+        self.states: dict[ParamInfo, StateRecord] = {}
         self.settings: dict[int, dict[str, Any]] = {}
         if checkpoint.optimizer_fault:
             raise CheckpointError(
@@ -44,8 +45,8 @@ class OptimizerLoad:
         if record is None:
             warn(f"{checkpoint.folder} holds no optimizer state, so the optimizer starts afresh.")
             return
-        saved = {slot: names[slot] for slot in self.members if slot in names}
-        self.states = {slot: record.state[name] for slot, name in saved.items() if name in record.state}
+        saved = {info: names[info] for info in self.members if info in names}
+        self.states = {info: record.state[name] for info, name in saved.items() if name in record.state}
         self._check_kind(record.kind)
         self._check_shapes()
         self._match_groups(record.groups, saved)
@@ -63,19 +64,21 @@ class OptimizerLoad:
             )
 
     def _check_shapes(self) -> None:
-        for slot, state in self.states.items():
-            for key in (optimizer_key(self.names[slot], name) for name in state.tensors):
-                info = self.checkpoint.tensors.get(key)
-                if info is None or (not self.optimizer.updater.whole_tensors and info.shape != tuple(slot.shape)):
+        for info, state in self.states.items():
+            for key in (optimizer_key(self.names[info], name) for name in state.tensors):
+                tensor_info = self.checkpoint.tensors.get(key)
+                if tensor_info is None or (
+                    not self.optimizer.updater.whole_tensors and tensor_info.shape != tuple(info.shape)
+                ):
                     raise CheckpointError(f"{key} in {self.checkpoint.folder} does not fit its weight. {_ADVICE}")
 
-    def _match_groups(self, groups: list[GroupRecord], saved: dict[Slot, str]) -> None:
+    def _match_groups(self, groups: list[GroupRecord], saved: dict[ParamInfo, str]) -> None:
         """By their parameters, not their order: DeepSpeed drops empty groups."""
         group_of = {name: group for group in groups for name in group.parameters}
         first: dict[int, str] = {}
-        for slot, name in saved.items():
+        for info, name in saved.items():
             if name in group_of:
-                index = self.members[slot]
+                index = self.members[info]
                 settings = self.settings.setdefault(index, group_of[name].settings)
                 other = first.setdefault(index, name)
                 if settings is not group_of[name].settings and repr(settings) != repr(group_of[name].settings):
@@ -89,9 +92,9 @@ class OptimizerLoad:
             } | self.settings
 
     def ranges(self) -> Iterator[tuple[str, int, int]]:
-        for slot, state in self.states.items():
-            if share := self.optimizer.updater.share_of(slot):
-                for key in (optimizer_key(self.names[slot], name) for name in state.tensors):
+        for info, state in self.states.items():
+            if share := self.optimizer.updater.share_of(info):
+                for key in (optimizer_key(self.names[info], name) for name in state.tensors):
                     whole = self.optimizer.updater.whole_tensors
                     yield (key, 0, self.checkpoint.tensors[key].numel) if whole else (key, share.start, share.stop)
 
@@ -99,38 +102,37 @@ class OptimizerLoad:
         optimizer, updater = self.optimizer, self.optimizer.updater
         for index, settings in self.settings.items():
             _update_group(optimizer.param_groups[index], settings)
-        for slot in self.members:
-            share = updater.share_of(slot)
-            if share and slot in self.states:
-                updater.set_state(slot, self._state(slot, share))
-            elif not _is_unused(updater.state_of(slot)):
-                updater.set_state(slot, {})
+        for info in self.members:
+            share = updater.share_of(info)
+            if share and info in self.states:
+                updater.set_state(info, self._state(info, share))
+            elif not _is_unused(updater.state_of(info)):
+                updater.set_state(info, {})
         if self.record is not None:
             optimizer.state.update(self.record.own)
         if self.checkpoint.run.loss_scale is not None:
             optimizer.loss_scaler.load_state_dict(self.checkpoint.run.loss_scale)
 
-    def _state(self, slot: Slot, share: slice) -> dict[str, Any]:
-        record, gradient, updater = self.states[slot], slot.flat.gradient, self.optimizer.updater
-        assert gradient is not None
-        group, device = self.optimizer.param_groups[self.members[slot]], gradient.place.device
+    def _state(self, info: ParamInfo, share: slice) -> dict[str, Any]:
+        record, gradient, updater = self.states[info], info.flat.grad, self.optimizer.updater
+        group, device = self.optimizer.param_groups[self.members[info]], gradient.tier.device
         step_device = device if group.get("capturable") or group.get("fused") else torch.device("cpu")
         state = {
             name: _moved(value, step_device if name == "step" else device) for name, value in record.values.items()
         }
         for name in record.tensors:
-            key = optimizer_key(self.names[slot], name)
-            info = self.checkpoint.tensors[key]
+            key = optimizer_key(self.names[info], name)
+            tensor_info = self.checkpoint.tensors[key]
             if updater.whole_tensors:
-                shape, dtype, start = info.shape, info.dtype, 0
+                shape, dtype, start = tensor_info.shape, tensor_info.dtype, 0
             else:
                 shape, start = (share.stop - share.start,), share.start
-                dtype = gradient.dtype if info.dtype.is_floating_point else info.dtype
-            kept = updater.state_of(slot).get(name)
-            if not _is_reusable(kept, shape, dtype):
-                kept = gradient.place.empty(shape, dtype)
-            self.checkpoint.fill(key, start, fetch(kept).view(-1))  # type: ignore[arg-type]
-            state[name] = kept
+                dtype = gradient.dtype if tensor_info.dtype.is_floating_point else tensor_info.dtype
+            stored = updater.state_of(info).get(name)
+            if not _is_reusable(stored, shape, dtype):
+                stored = gradient.tier.empty(shape, dtype)
+            self.checkpoint.fill(key, start, fetch(stored).view(-1))  # type: ignore[arg-type]
+            state[name] = stored
         return state
 
 
@@ -139,9 +141,9 @@ def _is_unused(state: dict[str, Any]) -> bool:
     return "step" in state and float(state["step"]) == 0
 
 
-def _is_reusable(kept: Kept | None, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
-    whole = isinstance(kept, Filed) or (isinstance(kept, Tensor) and kept.is_contiguous())
-    return kept is not None and whole and (tuple(kept.shape), kept.dtype) == (shape, dtype)
+def _is_reusable(stored: StoredTensor | None, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
+    whole = isinstance(stored, DiskTensor) or (isinstance(stored, Tensor) and stored.is_contiguous())
+    return stored is not None and whole and (tuple(stored.shape), stored.dtype) == (shape, dtype)
 
 
 def _moved(value: Any, device: torch.device) -> Any:

@@ -14,10 +14,10 @@ from truezero.checkpoint import disk, folder, live, load, save, writer
 from truezero.checkpoint.tensor_file import write_tensors
 from truezero.checkpoint.together import on_first_rank
 from truezero.errors import UsageError
+from truezero.execution.runtime import info_of
 from truezero.log import warn
+from truezero.params.pieces import assemble
 from truezero.sharding.model import ShardedModel
-from truezero.sharding.registry import slot_of
-from truezero.sharding.store import assemble
 
 _Path = str | os.PathLike[str]
 
@@ -76,7 +76,7 @@ class CheckpointMethods:
         """
         model = self._sharded
         path = folder.checked_root(save_dir) / save_filename
-        if not model.placement.partitioned:
+        if not model.is_stage3:
             if model.world.rank == 0:
                 _write_state_dict(_on_host(self.module_state_dict(None, "", False, exclude_frozen_parameters)), path)
             return True
@@ -95,17 +95,17 @@ class CheckpointMethods:
     def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
         """The whole `state_dict()` in rank 0's host memory, and None on the others. All ranks call this."""
         model = self._sharded
-        live.settle(model, "gathering the model's weights")
+        live.synchronize(model, "gathering the model's weights")
         state = self.module_state_dict(keep_vars=True, exclude_frozen_parameters=exclude_frozen_parameters)
         whole: dict[int, Tensor] = {}
         with torch_private.unobserved():
             for key, value in {id(value): value for value in state.values()}.items():
-                slot = slot_of(value)
-                if slot is not None and model.world.rank < slot.flat.group.size:
-                    gathered = assemble(slot, slot.local_weight().to(slot.flat.dtype), on=0)
+                info = info_of(value)
+                if info is not None and info.flat.replica_group.index == 0:
+                    gathered = assemble(info, info.master_piece().to(info.flat.dtype), on=0)
                     if gathered is not None:
                         whole[key] = gathered.cpu()
-                elif slot is None and isinstance(value, Tensor) and model.world.rank == 0:
+                elif info is None and isinstance(value, Tensor) and model.world.rank == 0:
                     whole[key] = value.data.to("cpu", copy=True)
         if model.world.rank > 0:
             return None

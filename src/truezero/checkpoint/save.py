@@ -29,11 +29,12 @@ from truezero.checkpoint.contents import (
 from truezero.checkpoint.reader import CLIENT_STATE, RANDOM_STATE, RUN
 from truezero.checkpoint.tensor_file import host_chunks
 from truezero.checkpoint.together import gathered, together
+from truezero.distributed.group import Group
 from truezero.errors import CheckpointError
+from truezero.intercept.grad_proxy import has_grad
 from truezero.log import warn
-from truezero.sharding.places import fetch, is_bulky
-from truezero.sharding.registry import Slot
-from truezero.transport.world import get_world
+from truezero.params.flat_param import ParamInfo
+from truezero.params.storage import fetch, is_bulky
 
 _DOING = "saving a checkpoint"
 _SMALLEST_SPLIT = 1 << 18  # elements; one replica writes a smaller piece alone
@@ -44,7 +45,9 @@ def save(
 ) -> None:
     model = engine._sharded
     settings = model.settings.checkpoint
-    tags = live.settle(model, _DOING, f"global_step{model.window.steps}" if tag is None else str(tag), gradients=True)
+    tags = live.synchronize(
+        model, _DOING, f"global_step{model.accumulation.steps}" if tag is None else str(tag), gradients=True
+    )
     writer.finish_background_save()
     inventory = live.Inventory(model)
     with torch_private.unobserved():
@@ -77,7 +80,7 @@ class _Snapshot:
         self.weights = [entry for entry in inventory.weights if not exclude_frozen or entry.tensor.requires_grad]
         self.scales = [] if exclude_frozen else inventory.scales
         self.ties = {alias: entry.name for entry in self.weights + inventory.buffers for alias in entry.names[1:]}
-        self.names = {entry.slot: entry.name for entry in inventory.weights if entry.slot}
+        self.names = {entry.info: entry.name for entry in inventory.weights if entry.info}
         self._per_rank: dict[str, Tensor] = {}
         self._pieces: list[Piece] = []
 
@@ -114,29 +117,30 @@ class _Snapshot:
             self._pieces.append(Piece.whole(RUN, _encoded(_fields(run), "run")))
 
     def _weight_pieces(self, entry: live.Entry) -> Iterator[Piece]:
-        if (slot := entry.slot) is None:
-            yield _shared_out(Piece.whole(WEIGHT + entry.name, _dense(entry)), shards=1)
+        if (info := entry.info) is None:
+            yield _shared_out(Piece.whole(WEIGHT + entry.name, _dense(entry)), self.engine._sharded.mesh.all_ranks)
             return
-        yield _cut_like(slot, WEIGHT + entry.name, slot.flat.master.dtype, slot.local_weight)
-        if (gradient := slot.flat.gradient) and gradient.has(slot):
-            yield _cut_like(slot, GRADIENT + entry.name, gradient.dtype, partial(gradient.piece, slot))
+        yield _cut_like(info, WEIGHT + entry.name, info.flat.master.dtype, info.master_piece)
+        if has_grad(info):
+            grad = info.flat.grad
+            yield _cut_like(info, GRADIENT + entry.name, grad.dtype, partial(grad.piece, info.index))
 
     def _list_optimizer_state(self) -> dict[str, dict[str, Any]]:
         optimizer, records = self.engine._optimizer, {}
-        for slot in optimizer.members():
-            share, name = optimizer.updater.share_of(slot), self.names[slot]
-            state = optimizer.updater.state_of(slot)
+        for info in optimizer.members():
+            share, name = optimizer.updater.share_of(info), self.names[info]
+            state = optimizer.updater.state_of(info)
             if share is None or not state:
                 continue
             bulky = {key: value for key, value in state.items() if is_bulky(value)}
-            for key, kept in bulky.items():
+            for key, stored in bulky.items():
                 if optimizer.updater.whole_tensors:
-                    info = TensorInfo(tuple(kept.shape), kept.dtype)
-                    piece = Piece(optimizer_key(name, key), info, 0, info.numel, partial(fetch, kept))
-                    self._pieces.append(_shared_out(piece, slot.flat.group.size))
+                    tensor_info = TensorInfo(tuple(stored.shape), stored.dtype)
+                    piece = Piece(optimizer_key(name, key), tensor_info, 0, tensor_info.numel, partial(fetch, stored))
+                    self._pieces.append(_shared_out(piece, info.flat.replica_group))
                 else:
-                    self._pieces.append(_cut_like(slot, optimizer_key(name, key), kept.dtype, partial(fetch, kept)))
-            if share.start == 0 and self.world.rank < slot.flat.group.size:
+                    self._pieces.append(_cut_like(info, optimizer_key(name, key), stored.dtype, partial(fetch, stored)))
+            if share.start == 0 and info.flat.replica_group.index == 0:
                 records[name] = {"values": {k: v for k, v in state.items() if k not in bulky}, "tensors": list(bulky)}
         return records
 
@@ -147,12 +151,12 @@ class _Snapshot:
             raise CheckpointError(f"{type(scheduler).__name__} needs state_dict and load_state_dict to be saved.")
         return RunRecord(
             stage=model.settings.zero.stage,
-            global_steps=int(model.window.steps),
+            global_steps=int(model.accumulation.steps),
             global_samples=int(engine.global_samples),
             skipped_steps=optimizer.skipped_steps,
-            micro_steps=int(model.window.micro_steps),
-            accumulation=model.window.length,
-            gradient_divisor=float(self.world.size * model.window.loss_scale),
+            micro_steps=int(model.accumulation.micro_steps),
+            accumulation=model.accumulation.length,
+            gradient_divisor=float(model.mesh.gradient_divisor(model.accumulation.loss_scale)),
             frozen=[entry.name for entry in self.frozen],
             excluded=[name for entry in self.excluded for name in entry.names],
             extra_state=self.inventory.extra_state,
@@ -172,22 +176,21 @@ class _Snapshot:
         for group in optimizer.param_groups:
             settings = {key: value for key, value in group.items() if key not in live.LOCAL_SETTINGS}
             groups.append(GroupRecord(parameters=[], settings=live.without_functions(settings)))
-        for slot, index in optimizer.members().items():
-            groups[index].parameters.append(self.names[slot])
+        for info, index in optimizer.members().items():
+            groups[index].parameters.append(self.names[info])
         own = {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)}
         return OptimizerRecord(kind=live.optimizer_kind(optimizer.optimizer), groups=groups, state=states, own=own)
 
 
-def _cut_like(slot: Slot, key: str, dtype: torch.dtype, values: Callable[[], Tensor]) -> Piece:
-    span = slot.piece.in_tensor
-    piece = Piece(key, TensorInfo(tuple(slot.shape), dtype), span.start, span.stop, values)
-    return _shared_out(piece, slot.flat.group.size)
+def _cut_like(info: ParamInfo, key: str, dtype: torch.dtype, values: Callable[[], Tensor]) -> Piece:
+    span = info.piece.in_tensor
+    piece = Piece(key, TensorInfo(tuple(info.shape), dtype), span.start, span.stop, values)
+    return _shared_out(piece, info.flat.replica_group)
 
 
-def _shared_out(piece: Piece, shards: int) -> Piece:
-    """This rank's part of a piece that every `shards`-th rank holds alike, so that all write and none repeats."""
-    world = get_world()
-    replica, replicas, numel = world.rank // shards, world.size // shards, piece.stop - piece.start
+def _shared_out(piece: Piece, holders: Group) -> Piece:
+    """This rank's part of a piece that all `holders` have alike, so that all write and none repeats."""
+    replica, replicas, numel = holders.index, holders.size, piece.stop - piece.start
     if replicas == 1:
         return piece
     if numel >= _SMALLEST_SPLIT:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from truezero.errors import CheckpointError, RankError, TruezeroError
-from truezero.transport.world import get_world
+from truezero.execution.runtime import runtime
 
 T = TypeVar("T")
 
@@ -18,7 +18,7 @@ def gathered(label: str, work: Callable[[], T]) -> list[T]:
         raise
     except Exception as error:
         cause, fault = error, str(error) if isinstance(error, TruezeroError) else f"{type(error).__name__}: {error}"
-    outcomes = get_world().exchange(label, (fault, result))
+    outcomes = runtime.all_gather_object(label, (fault, result))
     faults = [(rank, fault) for rank, (fault, _) in enumerate(outcomes) if fault is not None]
     if faults:
         rank, message = faults[0]
@@ -36,5 +36,5 @@ def together(label: str, work: Callable[[], T]) -> T:
 
 def on_first_rank(label: str, work: Callable[[], T]) -> T:
     """Run `work` on rank 0, and give its small result or its error to all."""
-    results = gathered(label, lambda: [work()] if get_world().rank == 0 else [])
+    results = gathered(label, lambda: [work()] if runtime.world.rank == 0 else [])
     return results[0][0]

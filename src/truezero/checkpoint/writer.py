@@ -27,8 +27,8 @@ from truezero.checkpoint.manifest import BLOCK_BYTES, FileEntry, Manifest, Piece
 from truezero.checkpoint.tensor_file import DTYPE_NAMES, TensorFile, host_chunks
 from truezero.checkpoint.together import gathered, on_first_rank, together
 from truezero.errors import CheckpointError
+from truezero.execution.runtime import runtime
 from truezero.log import logger
-from truezero.transport.world import get_world
 
 STALL_SECONDS = 600.0  # how long rank 0's background thread waits for a rank whose file has stopped growing
 _CHUNK_BYTES = 16 * BLOCK_BYTES
@@ -58,15 +58,16 @@ def write(destination: Destination, pieces: Sequence[Piece], ties: dict[str, str
             save.abandon()
         raise
     if background:
-        _running.append(_BackgroundSave(save, copies))
+        runtime.background_save = _BackgroundSave(save, copies)
     else:
         on_first_rank("committing a checkpoint", save.commit)
 
 
 def finish_background_save() -> None:
     """Wait until the save that runs in the background, if any, is committed. All ranks call, and get its error."""
-    if _running:
-        _running.pop().finish()
+    running, runtime.background_save = runtime.background_save, None
+    if running:
+        running.finish()
 
 
 def _copied(piece: Piece) -> Piece:
@@ -80,7 +81,7 @@ class _Save:
     def __init__(self, destination: Destination, ties: dict[str, str]) -> None:
         self.destination, self.ties = destination, ties
         self.folder = destination.root.absolute() / destination.tag  # the script may change its directory meanwhile
-        self.rank, self.ranks = get_world().rank, get_world().size
+        self.rank, self.ranks = runtime.world.rank, runtime.world.size
         self.files: list[Path] = []
         self._older_files: set[str] = set()
         self._held = contextlib.ExitStack()
@@ -260,13 +261,10 @@ class _BackgroundSave:
             raise
 
 
-_running: list[_BackgroundSave] = []  # at most one for the process, since engines may share a folder
-
-
 @atexit.register
 def _fail_at_exit() -> None:
-    for save in _running:
-        if save.process == os.getpid() and (error := save.committed.exception()):
-            logger.error(f"The last checkpoint, {save.save.folder}, was not saved: {error}")
-            sys.stdout.flush()
-            os._exit(1)  # an exception here would leave the exit status at 0
+    save = runtime.background_save
+    if save and save.process == os.getpid() and (error := save.committed.exception()):
+        logger.error(f"The last checkpoint, {save.save.folder}, was not saved: {error}")
+        sys.stdout.flush()
+        os._exit(1)  # an exception here would leave the exit status at 0

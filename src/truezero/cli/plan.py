@@ -13,7 +13,7 @@ from truezero.config import load_settings, read_config
 from truezero.errors import UsageError
 
 if TYPE_CHECKING:
-    from truezero.planning.choices import Choice
+    from truezero.estimator.choices import Choice
 
 _PARTS = ("weights", "gradients", "optimizer", "buffers", "activations", "peak")
 
@@ -26,8 +26,8 @@ def plan(
     tokens: Annotated[int, typer.Option(min=1, help="Tokens in one micro-batch on one rank.")] = 2048,
 ) -> None:
     """Estimate memory and traffic per rank, and recommend a config. Exits with 1 if none fits."""
-    from truezero.planning.choices import USABLE_SHARE, choices, fastest_that_fits
-    from truezero.planning.pretrained import load_on_meta, traces_of
+    from truezero.estimator.choices import USABLE_SHARE, choices, fastest_that_fits
+    from truezero.estimator.pretrained import load_on_meta, traces_of
 
     capacity = _parse_bytes(memory)
     raw = read_config(config) if config else {"bf16": {"enabled": True}}

@@ -4,13 +4,9 @@ Without a GPU accelerate picks no backend and then takes each rank for the only 
 same batches, and let all of them write the same files.
 """
 
-import functools
 import sys
 from typing import Any
 
-import torch.distributed as dist
-
-import truezero
 from truezero.errors import UsageError
 
 
@@ -29,16 +25,12 @@ def supply_backend() -> None:
         state["backend"] = "gloo"
 
 
-@functools.wraps(truezero.initialize)
-def initialize(*args: Any, **kwargs: Any) -> Any:
+def check_rank_count(ranks: int) -> None:
     state = _accelerate_state()
-    if state.get("distributed_type") == "DEEPSPEED":
-        truezero.init_distributed()
-        if state["num_processes"] != dist.get_world_size():
-            raise UsageError(
-                f"accelerate believes that there is {state['num_processes']} process, but there are "
-                f"{dist.get_world_size()}, so every rank would train on the same data. Its state was created before it "
-                "knew of the DeepSpeed config. Create the `Accelerator` or `TrainingArguments` before any "
-                "`PartialState()`, or write `PartialState(cpu=True)`."
-            )
-    return truezero.initialize(*args, **kwargs)
+    if state.get("distributed_type") == "DEEPSPEED" and state["num_processes"] != ranks:
+        raise UsageError(
+            f"accelerate believes that there is {state['num_processes']} process, but there are "
+            f"{ranks}, so every rank would train on the same data. Its state was created before it "
+            "knew of the DeepSpeed config. Create the `Accelerator` or `TrainingArguments` before any "
+            "`PartialState()`, or write `PartialState(cpu=True)`."
+        )

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from truezero.engine import DeepSpeedEngine
+from truezero.compat.engine import DeepSpeedEngine
 from truezero.zero import GatheredParameters
 
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from truezero import torch_private
 from truezero.compat.adapter_saving import keeping_adapters_whole
-from truezero.engine import DeepSpeedEngine
+from truezero.compat.engine import DeepSpeedEngine
+from truezero.execution.runtime import info_of, runtime
+from truezero.intercept.install import add_patches
 from truezero.optim.sharded import ShardedOptimizer
-from truezero.sharding.registry import slot_of
 
 
 class ZeroParamStatus(enum.Enum):
@@ -21,18 +21,20 @@ class ZeroParamStatus(enum.Enum):
 
 
 def is_zero_param(parameter: Any) -> bool:
-    slot = slot_of(parameter) if isinstance(parameter, nn.Parameter) else None
-    return slot is not None and slot.partitioned
+    info = info_of(parameter) if isinstance(parameter, nn.Parameter) else None
+    return info is not None and info.flat.placement.is_stage3
 
 
 _READERS: dict[str, Callable[[nn.Parameter, Any], Any]] = {
-    "ds_id": lambda param, slot: slot.uid,
-    "ds_numel": lambda param, slot: param.numel(),
-    "ds_shape": lambda param, slot: param.shape,
-    "ds_status": lambda param, slot: ZeroParamStatus.AVAILABLE if slot.gathered else ZeroParamStatus.NOT_AVAILABLE,
-    "ds_tensor": lambda param, slot: slot.local_weight(),
-    "ds_active_sub_modules": lambda param, slot: set(),
-    "partition_numel": lambda param, slot: lambda: slot.shard_numel,
+    "ds_id": lambda param, info: info.flat.number << 20 | info.index,
+    "ds_numel": lambda param, info: param.numel(),
+    "ds_shape": lambda param, info: param.shape,
+    "ds_status": lambda param, info: (
+        ZeroParamStatus.AVAILABLE if info.flat.is_unsharded else ZeroParamStatus.NOT_AVAILABLE
+    ),
+    "ds_tensor": lambda param, info: info.master_piece(),
+    "ds_active_sub_modules": lambda param, info: set(),
+    "partition_numel": lambda param, info: lambda: info.piece.numel,
 }
 
 
@@ -50,7 +52,7 @@ class _PartitionedAttribute:
             return self
         if not is_zero_param(param):
             raise AttributeError(f"{self.name} exists only on parameters that ZeRO stage 3 has partitioned")
-        return _READERS[self.name](param, slot_of(param))
+        return _READERS[self.name](param, info_of(param))
 
 
 class _SavedWeightStatus:
@@ -61,7 +63,7 @@ class _SavedWeightStatus:
             return self
         if "ds_status" in vars(tensor):
             return vars(tensor)["ds_status"]
-        if not torch_private.in_backward():
+        if not runtime.backward.is_running:
             raise AttributeError("ds_status exists only on parameters that ZeRO stage 3 has partitioned")
         return ZeroParamStatus.AVAILABLE
 
@@ -99,11 +101,10 @@ class _ParameterOffload:
 
 
 def add_attributes() -> None:
-    if "ds_id" in vars(nn.Parameter):
+    if (Tensor, "ds_status") in runtime.extra_patches:
         return
-    for name in _READERS:
-        setattr(nn.Parameter, name, _PartitionedAttribute(name))
-    Tensor.ds_status = _SavedWeightStatus()  # type: ignore[attr-defined]
+    on_parameters = {(nn.Parameter, name): _PartitionedAttribute(name) for name in _READERS}
+    add_patches({**on_parameters, (Tensor, "ds_status"): _SavedWeightStatus()})
     ShardedOptimizer.parameter_offload = property(lambda self: _ParameterOffload())  # type: ignore[attr-defined]
     consolidate = keeping_adapters_whole(DeepSpeedEngine._zero3_consolidated_16bit_state_dict)
     DeepSpeedEngine._zero3_consolidated_16bit_state_dict = consolidate  # type: ignore[method-assign]

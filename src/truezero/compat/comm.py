@@ -33,9 +33,9 @@ from torch.distributed import (
     send,
 )
 
-from truezero import init_distributed
 from truezero.compat.accelerate_ranks import supply_backend
-from truezero.transport.group import all_gather_single, reduce_scatter_single
+from truezero.distributed.group import all_gather_single, reduce_scatter_single
+from truezero.execution.init_distributed import init_distributed
 
 __all__ = [
     "P2POp",

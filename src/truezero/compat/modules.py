@@ -17,6 +17,7 @@ _ZERO: Exports = {"truezero.zero": ALL, "truezero.compat.attributes": ("ZeroPara
 _CHECKPOINTING: Exports = {"truezero.recompute": ALL}
 _COMM: Exports = {"truezero.compat.comm": ALL}
 _LOGGING: Exports = {"truezero.compat.utilities": ("logger", "log_dist")}
+_OFFLOAD_ENUMS: Exports = {"truezero.compat.offload_states": ALL}
 _OPTIMIZERS = "truezero.compat.optimizers"
 
 # What `import truezero as deepspeed` borrows from here.
@@ -39,9 +40,8 @@ BORROWED_NAMES: Exports = {
 
 MODULES: dict[str, Exports] = {
     "": {
-        "truezero": ("DeepSpeedEngine", "init_distributed"),
+        "truezero": ("DeepSpeedEngine", "init_distributed", "initialize"),
         "truezero.compat.alias": ("__version__", "__version_major__", "__version_minor__", "__version_patch__"),
-        "truezero.compat.accelerate_ranks": ("initialize",),
         **BORROWED_NAMES,
     },
     "accelerator": {"truezero.compat.accelerator": ("get_accelerator",)},
@@ -52,6 +52,7 @@ MODULES: dict[str, Exports] = {
     "comm.comm": _COMM,
     "launcher": {},
     "launcher.runner": {"truezero.compat.runner": ALL},
+    "offload_states": _OFFLOAD_ENUMS,  # Not DeepSpeed's path, but one that truezero has published.
     "ops": {},
     "ops.adagrad": {_OPTIMIZERS: ("DeepSpeedCPUAdagrad",)},
     "ops.adam": {_OPTIMIZERS: ("DeepSpeedCPUAdam", "FusedAdam")},
@@ -68,7 +69,7 @@ MODULES: dict[str, Exports] = {
     "runtime.lr_schedules": {"truezero.optim.schedules": ALL},
     "runtime.utils": {"truezero.compat.utilities": ("see_memory_usage",)},
     "runtime.zero": _ZERO,
-    "runtime.zero.offload_config": {"truezero.offload_states": ALL},
+    "runtime.zero.offload_config": _OFFLOAD_ENUMS,
     "runtime.zero.partition_parameters": {
         "truezero.zero": ALL,
         "truezero.compat.accelerator": ("get_accelerator",),

@@ -3,21 +3,23 @@
 from collections.abc import Mapping, Sequence
 
 from truezero.errors import UsageError
+from truezero.execution.grad_edits import EditSummary
+from truezero.execution.runtime import runtime
 from truezero.optim.updates import Members
-from truezero.sharding.totals import Edits
-from truezero.transport.world import get_world
 
 # Of the size of a gradient. Cards of different kinds may round the same edit differently.
 _ROUNDING = 1e-5
 
 
 def digest(members: Members) -> int:
-    return hash(tuple((slot.order, group) for slot, group in members.items()))
+    return hash(tuple((info.order, group) for info, group in members.items()))
 
 
 def same_members(members: Members, digests: Sequence[int]) -> None:
     if other := next((rank for rank, found in enumerate(digests) if found != digests[0]), None):
-        everyone = get_world().exchange("comparing the optimizers", {slot.name: at for slot, at in members.items()})
+        everyone = runtime.all_gather_object(
+            "comparing the optimizers", {info.name: at for info, at in members.items()}
+        )
         name = min(everyone[0].items() ^ everyone[other].items())[0]
         first, second = (f"group {everyone[r][name]}" if name in everyone[r] else "no group" for r in (0, other))
         raise UsageError(
@@ -26,9 +28,9 @@ def same_members(members: Members, digests: Sequence[int]) -> None:
         )
 
 
-def same_edits(everyone: Sequence[Mapping[str, Edits]]) -> None:
+def same_edits(everyone: Sequence[Mapping[str, EditSummary]]) -> None:
     for name in dict.fromkeys(name for edits in everyone for name in edits):
-        first, *others = (edits.get(name, Edits(0, 0.0, 0.0)) for edits in everyone)
+        first, *others = (edits.get(name, EditSummary(0, 0.0, 0.0)) for edits in everyone)
         if any(other.weight != first.weight for other in others):
             raise UsageError(
                 f"The gradients in {name} were cleared or changed on some ranks only, after they had been summed. "

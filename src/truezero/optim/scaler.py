@@ -3,21 +3,21 @@
 from truezero import log
 from truezero.config import Settings
 from truezero.errors import NonFiniteError
-from truezero.sharding.window import Window
+from truezero.params.accumulation import GradAccumulation
 
 
 class LossScaler:
-    def __init__(self, settings: Settings, window: Window) -> None:
-        self._fp16, self._window, self._most_skipped = settings.fp16, window, settings.max_skipped_steps
+    def __init__(self, settings: Settings, accumulation: GradAccumulation) -> None:
+        self._fp16, self._accumulation, self._most_skipped = settings.fp16, accumulation, settings.max_skipped_steps
         self.dynamic = self._fp16.enabled and not self._fp16.loss_scale
         if self._fp16.enabled:
-            window.loss_scale = float(self._fp16.loss_scale or 2**self._fp16.initial_scale_power)
+            accumulation.loss_scale = float(self._fp16.loss_scale or 2**self._fp16.initial_scale_power)
         self._good_steps = self._bad_steps = 0
         self._patience = self._fp16.hysteresis
 
     @property
     def cur_scale(self) -> float:
-        return self._window.loss_scale
+        return self._accumulation.loss_scale
 
     loss_scale = cur_scale
 
@@ -25,17 +25,17 @@ class LossScaler:
         self._good_steps, self._bad_steps = self._good_steps + 1, 0
         grows = self.dynamic and self._good_steps % self._fp16.loss_scale_window == 0
         if grows:
-            self._window.loss_scale *= 2
+            self._accumulation.loss_scale *= 2
         if grows or self._fp16.consecutive_hysteresis:
             self._patience = self._fp16.hysteresis
 
     def after_skipped_step(self, culprit: str) -> None:
-        self._good_steps, step = 0, self._window.steps
+        self._good_steps, step = 0, self._accumulation.steps
         if self.dynamic and self.cur_scale > self._fp16.min_loss_scale:
             if self._patience > 1:
                 self._patience -= 1
             else:
-                self._window.loss_scale = max(self.cur_scale / 2, self._fp16.min_loss_scale)
+                self._accumulation.loss_scale = max(self.cur_scale / 2, self._fp16.min_loss_scale)
             log.inform(f"Step {step} overflowed and is skipped. The loss scale is now {self.cur_scale:g}.")
             return
         self._bad_steps += 1
@@ -55,6 +55,6 @@ class LossScaler:
         """The scale is taken over only from one dynamic scaler to another."""
         self._bad_steps = int(state.get("bad_steps", 0))
         if self.dynamic and state.get("dynamic", True):
-            self._window.loss_scale = float(state["scale"])
+            self._accumulation.loss_scale = float(state["scale"])
             self._good_steps = int(state.get("good_steps", 0))
             self._patience = int(state.get("patience", self._fp16.hysteresis))

@@ -10,13 +10,14 @@ from torch.optim import Optimizer
 
 from truezero import log
 from truezero.errors import UsageError
+from truezero.execution.runtime import info_of, runtime
 from truezero.optim.kinds import TENSOR_WISE, is_patched, steps_like
 from truezero.optim.trial import seeing_only, treats_tensors_alone
-from truezero.optim.updates import Members, Updater, gradient_of, written_back
-from truezero.sharding.places import fetch, is_bulky
-from truezero.sharding.registry import Slot, slot_of
-from truezero.sharding.store import assemble, by_flat, rewrite, scatter
-from truezero.transport.world import get_world
+from truezero.optim.updates import Members, Updater, written_back
+from truezero.params.flat_param import ParamInfo
+from truezero.params.pieces import assemble, scatter
+from truezero.params.rewrite import by_flat, rewrite
+from truezero.params.storage import fetch, is_bulky
 
 _Key = TypeVar("_Key")
 
@@ -37,16 +38,16 @@ class WholeUpdater(Updater):
 
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__(optimizer)
-        self._holders: dict[Slot, int] = {}
+        self._holders: dict[ParamInfo, int] = {}
         self._loads: list[int] = []
         # If not, one rank of those that share the masters runs the optimizer exactly as one process would.
         self._divided = True
 
     def adopt_state(self, members: Members) -> None:
         if not steps_like(self.optimizer, (*TENSOR_WISE, torch.optim.SparseAdam)):
-            world, sharded = get_world(), any(slot.flat.group.size > 1 for slot in members)
+            world, sharded = runtime.world, any(info.flat.shard_group.size > 1 for info in members)
             verdict = sharded and not is_patched(self.optimizer) and treats_tensors_alone(self.optimizer, world.device)
-            self._divided = all(world.exchange("sharding the optimizer", verdict))
+            self._divided = all(runtime.all_gather_object("sharding the optimizer", verdict))
             if sharded and not self._divided:
                 log.warn(
                     f"{type(self.optimizer).__name__} may need all parameters at once, so rank 0 keeps all of its "
@@ -54,66 +55,68 @@ class WholeUpdater(Updater):
                 )
         super().adopt_state(members)
 
-    def holder_of(self, slot: Slot) -> int:
+    def holder_of(self, info: ParamInfo) -> int:
         """The index, in the group that shares the masters, of the rank that updates this parameter."""
         if not self._divided:
             return 0
-        if slot not in self._holders:
+        if info not in self._holders:
             params = (param for group in self.optimizer.param_groups for param in group["params"])
-            unassigned = [new for param in params if (new := slot_of(param)) and new not in self._holders]
+            unassigned = [new for param in params if (new := info_of(param)) and new not in self._holders]
             sizes = {new: new.shape.numel() for new in sorted(unassigned, key=lambda new: new.order)}
-            self._loads = self._loads or [0] * slot.flat.group.size
+            self._loads = self._loads or [0] * info.flat.shard_group.size
             self._holders |= deal_out(sizes, self._loads)
-        return self._holders[slot]
+        return self._holders[info]
 
-    def share_of(self, slot: Slot) -> slice | None:
-        return slice(0, slot.shape.numel()) if self.holder_of(slot) == slot.flat.group.index else None
+    def share_of(self, info: ParamInfo) -> slice | None:
+        return slice(0, info.shape.numel()) if self.holder_of(info) == info.flat.shard_group.index else None
 
     def update(self, members: Members, divisor: float) -> None:
         flats = by_flat(members)
-        offloaded = any(flat.master_place != flat.placement.on_device for flat in flats)
+        offloaded = any(flat.master.tier != flat.context.storage.on_device for flat in flats)
         # Where that changes nothing, offloaded state passes through the device one flat at a time.
-        for slots in flats.values() if offloaded and steps_like(self.optimizer, TENSOR_WISE) else [members]:
-            self._update_at_once({slot: members[slot] for slot in slots}, divisor)
+        for infos in flats.values() if offloaded and steps_like(self.optimizer, TENSOR_WISE) else [members]:
+            self._update_at_once({info: members[info] for info in infos}, divisor)
 
     def _update_at_once(self, members: Members, divisor: float) -> None:
-        held: dict[Slot, tuple[Tensor, Tensor]] = {}
-        for slots in by_flat(members).values():
-            gradient = gradient_of(slots[0])
-            for slot in slots:
-                weight = assemble(slot, slot.local_weight(), on=self.holder_of(slot))
-                total = assemble(slot, gradient.piece(slot), on=self.holder_of(slot))
-                if weight is not None and total is not None:
-                    total.div_(divisor)
+        held: dict[ParamInfo, tuple[Tensor, Tensor]] = {}
+        for infos in by_flat(members).values():
+            gradient = infos[0].flat.grad
+            for info in infos:
+                weight = assemble(info, info.master_piece(), on=self.holder_of(info))
+                grad = assemble(info, gradient.piece(info.index), on=self.holder_of(info))
+                if weight is not None and grad is not None:
+                    grad.div_(divisor)
                     sparse = isinstance(self.optimizer, torch.optim.SparseAdam)
-                    held[slot] = weight, total.to_sparse(1) if sparse else total
+                    held[info] = weight, grad.to_sparse(1) if sparse else grad
             gradient.clear()
-        with get_world().failing_together("running the optimizer"):
+        with runtime.failing_together("running the optimizer"):
             weights = self._step_on(held) if self._divided or held else {}
         held.clear()
         self._reconcile_groups()
-        for slots, master in rewrite(members):
-            for slot in slots:
-                scatter(slot, weights.pop(slot, None), self.holder_of(slot), master[slot.piece.in_shard])
+        for infos, master in rewrite(members):
+            for info in infos:
+                scatter(info, weights.pop(info, None), self.holder_of(info), master[info.piece.in_shard])
 
-    def _step_on(self, held: Mapping[Slot, tuple[Tensor, Tensor]]) -> dict[Slot, Tensor]:
+    def _step_on(self, held: Mapping[ParamInfo, tuple[Tensor, Tensor]]) -> dict[ParamInfo, Tensor]:
         """The new weights, given the old ones and their gradients."""
-        kept, lent = {slot: dict(self.state_of(slot)) for slot in held}, {}
+        stored, given = {info: dict(self.state_of(info)) for info in held}, {}
         with contextlib.ExitStack() as stack:
-            params = {slot: stack.enter_context(slot.detached(*tensors)) for slot, tensors in held.items()}
+            params = {
+                info: stack.enter_context(runtime.registry.unmanaged(info, *tensors)) for info, tensors in held.items()
+            }
             if self._divided:
                 stack.enter_context(seeing_only(self.optimizer, set(params.values())))
-            for slot, state in kept.items():
-                lent[slot] = {name: fetch(v).to(slot.flat.device) for name, v in state.items() if is_bulky(v)}
-                self.state_of(slot).update(lent[slot])
+            for info, state in stored.items():
+                given[info] = {name: fetch(v).to(info.flat.device) for name, v in state.items() if is_bulky(v)}
+                self.state_of(info).update(given[info])
             try:
                 self.optimizer.step()
             except Exception as error:
                 raise UsageError(f"{type(self.optimizer).__name__}.step() raised {error!r}") from error
-            weights = {slot: param.data for slot, param in params.items()}
-        for slot, old in kept.items():
-            new = self.state_of(slot).items()
-            self.set_state(slot, {name: written_back(old.get(name), lent[slot].get(name), v) for name, v in new})
+            weights = {info: param.data for info, param in params.items()}
+        for info, old in stored.items():
+            new = self.state_of(info).items()
+            self.set_state(info, {name: written_back(old.get(name), given[info].get(name), v) for name, v in new})
         return weights
 
     def _reconcile_groups(self) -> None:
@@ -121,7 +124,7 @@ class WholeUpdater(Updater):
         groups = self.optimizer.param_groups
         kinds = float if self._divided else int | float
         mine = [{key: value for key, value in group.items() if isinstance(value, kinds)} for group in groups]
-        everyone = get_world().exchange("running the optimizer", mine)
+        everyone = runtime.all_gather_object("running the optimizer", mine)
         if not self._divided:
             for group, values in zip(groups, everyone[0], strict=True):
                 group.update(values)

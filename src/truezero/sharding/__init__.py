@@ -1,1 +1,1 @@
-"""Where weights and gradients live, and how they get to where they are needed."""
+"""Applies a plan to a model: checks it, builds its flats and hooks its units."""

@@ -3,64 +3,61 @@
 import contextlib
 import functools
 import sys
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
-from truezero.sharding import calls
-from truezero.sharding.calls import Unit
+from truezero.distributed.coordinator import Phase
+from truezero.execution.runtime import runtime
+from truezero.execution.unit_calls import Unit
 from truezero.torch_private import calls_under_way, never_compiled
-from truezero.transport.agreement import Stance
-
-_units: weakref.WeakKeyDictionary[nn.Module, tuple[Unit, list[Any]]] = weakref.WeakKeyDictionary()
 
 
 def attach(module: nn.Module, unit: Unit) -> None:
     detach(module)
     # Through the class, since TorchScript modules hide these methods, though a call from Python runs their hooks.
     before = nn.Module.register_forward_pre_hook(module, _enter, prepend=True)
-    _units[module] = unit, [before, nn.Module.register_forward_hook(module, _leave, always_call=True)]
+    runtime.units[module] = unit, [before, nn.Module.register_forward_hook(module, _leave, always_call=True)]
 
 
 def detach(module: nn.Module) -> None:
-    for handle in _units.pop(module, (None, []))[1]:
+    for handle in runtime.units.pop(module, (None, []))[1]:
         handle.remove()
 
 
 def unit_of(module: nn.Module) -> Unit | None:
-    return _units.get(module, (None,))[0]
+    return runtime.units.get(module, (None,))[0]
 
 
 @never_compiled
 def _enter(module: nn.Module, args: Any) -> None:
     if unit := unit_of(module):
-        if unit.flats_below and (runs := calls.runs_of(unit)) and runs >= calls_under_way(module):
-            calls.leave(unit, KeyboardInterrupt())  # An interrupt that no engine saw has left it open.
-        calls.enter(unit)
+        if unit.flats_below and (runs := runtime.calls.runs_of(unit)) and runs >= calls_under_way(module):
+            runtime.calls.leave(unit, KeyboardInterrupt())  # An interrupt that no engine saw has left it open.
+        runtime.calls.enter(unit)
 
 
 @never_compiled
 def _leave(module: nn.Module, args: Any, output: Any) -> None:
     if unit := unit_of(module):
-        calls.leave(unit, sys.exc_info()[1] if output is None else None)
+        runtime.calls.leave(unit, sys.exc_info()[1] if output is None else None)
 
 
 @contextlib.contextmanager
 def running(module: nn.Module | None) -> Iterator[None]:
     """For code that enters a unit without its hooks, such as a direct call of its compiled `forward`."""
     unit = None if module is None else unit_of(module)
-    if unit is None or calls.is_running(unit):
+    if unit is None or runtime.calls.is_running(unit):
         yield
         return
     try:
-        calls.enter(unit)
+        runtime.calls.enter(unit)
         yield
     except BaseException as error:
-        calls.leave(unit, error)
+        runtime.calls.leave(unit, error)
         raise
-    calls.leave(unit)
+    runtime.calls.leave(unit)
 
 
 @contextlib.contextmanager
@@ -70,17 +67,17 @@ def unwinding(module: nn.Module) -> Iterator[None]:
         yield
     except BaseException as error:
         if not isinstance(error, Exception) and (unit := unit_of(module)):
-            calls.leave(unit, error)
+            runtime.calls.leave(unit, error)
         raise
 
 
 def scope_generation(model: nn.Module) -> None:
-    """A rank that has finished generating serves the others until they have too."""
+    """A rank that has finished generating goes on helping with all-gathers until the others have finished too."""
     for module in model.modules():
         if callable(getattr(type(module), "generate", None)) and "generate" not in vars(module):
             module.generate = functools.update_wrapper(functools.partial(_generate, module), module.generate)  # type: ignore[arg-type, assignment]
 
 
 def _generate(module: Any, *args: Any, **kwargs: Any) -> Any:
-    with calls.scope(Stance.AFTER_FORWARD, "generating"):
+    with runtime.calls.scope(Phase.AFTER_FORWARD, "generating"):
         return type(module).generate(module, *args, **kwargs)

@@ -5,19 +5,20 @@ from collections.abc import Sequence
 from torch import nn
 
 from truezero.errors import UsageError
-from truezero.sharding.units import is_of_class, leaf_modules
+from truezero.execution.runtime import runtime
+from truezero.plan.units import is_of_class
 
 
 def z3_leaf_module(model: nn.Module) -> bool:
-    return model in leaf_modules
+    return model in runtime.leaf_modules
 
 
 def get_z3_leaf_modules(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if module in leaf_modules]
+    return [module for module in model.modules() if module in runtime.leaf_modules]
 
 
 def set_z3_leaf_module(model: nn.Module, flag: bool) -> None:
-    (leaf_modules.add if flag else leaf_modules.discard)(model)
+    (runtime.leaf_modules.add if flag else runtime.leaf_modules.discard)(model)
 
 
 def set_z3_leaf_modules(
@@ -25,7 +26,7 @@ def set_z3_leaf_modules(
 ) -> list[nn.Module]:
     """Mark every module of the given classes, or class names, and return them."""
     found = _instances(model, leaf_module_classes, raise_if_not_found)
-    leaf_modules.update(found)
+    runtime.leaf_modules.update(found)
     return found
 
 
@@ -33,7 +34,7 @@ def unset_z3_leaf_modules(
     model: nn.Module, leaf_module_classes: Sequence[type | str], raise_if_not_found: bool = True
 ) -> list[nn.Module]:
     found = _instances(model, leaf_module_classes, raise_if_not_found)
-    leaf_modules.difference_update(found)
+    runtime.leaf_modules.difference_update(found)
     return found
 
 

@@ -1,7 +1,7 @@
 """Memory, for a script's own progress line."""
 
+from truezero.distributed.startup import current_device
 from truezero.monitor import memory
-from truezero.transport.world import current_device
 
 
 def memory_in_use() -> int:

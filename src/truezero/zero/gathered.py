@@ -7,11 +7,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from truezero.distributed.coordinator import Phase, RequestKind
 from truezero.errors import RankError, UsageError
-from truezero.sharding import calls, edits
-from truezero.sharding.registry import Slot, slot_of
-from truezero.transport.agreement import Stance, Verb
-from truezero.transport.world import get_world
+from truezero.execution.gather_scheduler import Pass
+from truezero.execution.runtime import info_of, runtime
+from truezero.params.flat_param import FlatState, ParamInfo
+from truezero.params.unsharded import Precision
+from truezero.params.writes import find_writes, track_alias
 from truezero.zero.init import partition_early
 
 
@@ -32,53 +34,59 @@ class GatheredParameters(contextlib.AbstractContextManager[None]):
         listed = [] if not enabled else [params] if params is None or isinstance(params, Tensor) else list(params)
         if modifier_rank:  # What is still whole under `Init` would later take rank 0's values.
             partition_early(listed)
-        self._slots = sorted({slot for param in listed if (slot := slot_of(param))}, key=lambda slot: slot.uid)
-        self._flats = list(dict.fromkeys(slot.flat for slot in self._slots))
-        self._gathered = [flat for flat in self._flats if flat.gatherer]
+        self._infos = sorted({info for param in listed if (info := info_of(param))}, key=lambda info: info.order)
+        self._flats = list(dict.fromkeys(info.flat for info in self._infos))
+        self._gathered = [flat for flat in self._flats if not flat.placement.persistent]
         self._modifier = modifier_rank
-        self._outer_modifiers: list[dict[Slot, int | None]] = []
-        if self._slots and modifier_rank is not None and not 0 <= modifier_rank < get_world().size:
-            raise UsageError(f"modifier_rank is {modifier_rank}, but the ranks are 0 to {get_world().size - 1}.")
+        self._outer_modifiers: list[dict[ParamInfo, int | None]] = []
+        if self._infos and modifier_rank is not None and not 0 <= modifier_rank < runtime.world.size:
+            raise UsageError(f"modifier_rank is {modifier_rank}, but the ranks are 0 to {runtime.world.size - 1}.")
 
     def __enter__(self) -> None:
-        if self._slots and self._modifier is not None:
-            # Earlier edits are not this modifier's to overrule.
-            edits.synchronize(self._flats, "entering GatheredParameters")
+        if not self._infos:
+            return
+        if self._modifier is not None:
+            # Commit earlier writes first, so that the modifier's values do not replace them.
+            runtime.executor.synchronize(self._flats, "entering GatheredParameters")
         if self._gathered:
-            calls.hold_for_script(self._gathered, f"entering GatheredParameters for {self._slots[0].name}")
+            doing = f"entering GatheredParameters for {self._infos[0].name}"
+            runtime.executor.wait_for_peers(doing)
+            with runtime.calls.scope(Phase.AFTER_USE, doing):
+                runtime.calls.unshard(dict.fromkeys(self._gathered, Precision.EXACT))
         for flat in self._flats:
-            flat.pins += 1
-        self._outer_modifiers.append({slot: slot.modifier for slot in self._slots})
-        for slot in self._slots:
-            if slot.param is not None:
-                edits.lend(slot)
+            flat.count_open_block(+1)
+        self._outer_modifiers.append({info: info.writes.modifier_rank for info in self._infos})
+        for info in self._infos:
+            if info.param is not None:
+                track_alias(info)
             if self._modifier is not None:
-                slot.modifier, slot.handed_out = self._modifier, False
+                info.writes.modifier_rank, info.writes.handed_out = self._modifier, False
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if not self._infos:
+            return
         for flat in self._flats:
-            flat.pins -= 1
-        calls.release(self._gathered, "use")
+            flat.count_open_block(-1)
+        runtime.calls.reshard(self._gathered, Pass.SCRIPT)
         try:
-            if self._slots and (error is None or (isinstance(error, Exception) and not isinstance(error, RankError))):
-                self._settle()
+            if error is None or (isinstance(error, Exception) and not isinstance(error, RankError)):
+                self._commit_writes()
         finally:
-            for slot, modifier in self._outer_modifiers.pop().items():
-                slot.modifier = modifier
+            for info, modifier in self._outer_modifiers.pop().items():
+                info.writes.modifier_rank = modifier
 
-    def _settle(self) -> None:
-        doing = "leaving GatheredParameters"
-        with calls.scope(Stance.AFTER_USE, doing):
+    def _commit_writes(self) -> None:
+        doing, executor = "leaving GatheredParameters", runtime.executor
+        with runtime.calls.scope(Phase.AFTER_USE, doing):
             if self._modifier is not None:
-                edits.synchronize([], doing, declared=[slot for slot in self._slots if slot.param is not None])
+                executor.synchronize([], doing, declared=[info for info in self._infos if info.param is not None])
                 return
-            # Below stage 3 one rank may read by itself, so there an edit is settled at the next step.
-            agreement = get_world().agreement
+            # Below stage 3 one rank may read by itself, so there a write is committed at the next step.
             for flat in self._flats:
-                if flat.placement.partitioned and not flat.pins:
-                    agreement.engage()
-                    if edits.edited(flat):
-                        agreement.ask(Verb.SETTLE, flat.number)
+                if flat.placement.is_stage3 and not flat.open_blocks and flat.state is not FlatState.FREED:
+                    executor.mark_needed()
+                    if find_writes(flat):
+                        executor.request(RequestKind.COMMIT_WRITES, flat)
 
 
 def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:

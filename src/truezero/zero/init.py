@@ -13,26 +13,24 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import (
-    register_module_module_registration_hook,
-    register_module_parameter_registration_hook,
-)
 
 from truezero import torch_private
 from truezero.config import ConfigSource, Settings, load_settings
-from truezero.errors import ConfigError, UsageError
-from truezero.sharding import accessors, edits
-from truezero.sharding.build import build_flat
-from truezero.sharding.flat import Flat
-from truezero.sharding.gatherer import Gatherer, Limits
-from truezero.sharding.placement import Placement, offload_place, shard_count
-from truezero.sharding.registry import slot_of
-from truezero.sharding.units import CAST_DTYPES, is_quantized
-from truezero.transport.watch import describe_ranks
-from truezero.transport.world import get_world
+from truezero.distributed.mesh import REPLICATE, SHARD
+from truezero.distributed.mpu import check_data_parallel_group, check_mpu
+from truezero.distributed.watchdog import describe_ranks
+from truezero.errors import UsageError
+from truezero.execution.build import check_disk, open_context
+from truezero.execution.gather_scheduler import GatherLimits, GatherScheduler
+from truezero.execution.runtime import info_of, runtime
+from truezero.intercept.construction import watching_construction
+from truezero.intercept.gather_on_use import GatherOnUse
+from truezero.intercept.install import manage
+from truezero.params.flat_param import FlatParam, FlatState
+from truezero.plan.placement import Placement, TierSpec, mesh_shape
+from truezero.plan.shard_plan import CAST_DTYPES, FlatPlan, is_quantized
 
 _DOING = "building a model under zero.Init"
-_building: list["_Builder | None"] = []
 
 
 class Init(contextlib.ContextDecorator):
@@ -56,8 +54,10 @@ class Init(contextlib.ContextDecorator):
         mpu: Any = None,
         **tuning: Any,
     ) -> None:
-        if mpu is not None or data_parallel_group not in (None, torch.distributed.group.WORLD):
-            raise ConfigError("truezero shards over all ranks. Leave out mpu and data_parallel_group.")
+        if enabled:
+            ranks = runtime.connect().size
+            check_mpu(mpu, ranks)
+            check_data_parallel_group(data_parallel_group, ranks, "data_parallel_group")
         source = config_dict_or_path if config_dict_or_path is not None else config
         self._settings = load_settings(source) if enabled and source is not None else Settings()
         self._dtype = dtype or (None if source is None else self._settings.dtype)
@@ -69,20 +69,19 @@ class Init(contextlib.ContextDecorator):
         self._entered: list[_Builder | None] = []
         if module is not None and enabled:
             with self:
-                assert _building[-1] is not None
-                _building[-1].note_module(None, "", module)
+                runtime.zero_inits[-1].note_module(None, "", module)
 
     def __enter__(self) -> None:
-        nested = bool(_building) and _building[-1] is not None
+        nested = bool(runtime.zero_inits) and runtime.zero_inits[-1] is not None
         builder = _Builder(self._settings, self._offload, self._dtype) if self._enabled and not nested else None
         self._entered.append(builder)
         if builder:
-            _building.append(builder)
+            runtime.zero_inits.append(builder)
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: TracebackType | None) -> None:
         if builder := self._entered.pop():
-            _building.remove(builder)
-            builder.stop()
+            runtime.zero_inits.remove(builder)
+            builder.watching.close()
             if error is None:
                 builder.finish()
 
@@ -90,62 +89,48 @@ class Init(contextlib.ContextDecorator):
 @contextlib.contextmanager
 def suspended() -> Iterator[None]:
     """Whatever is built inside stays whole, also under an enclosing `Init`."""
-    if _building and _building[-1]:
-        _building[-1].partition_waiting()
-    _building.append(None)
+    if runtime.zero_inits and runtime.zero_inits[-1]:
+        runtime.zero_inits[-1].partition_waiting()
+    runtime.zero_inits.append(None)
     try:
         yield
     finally:
-        _building.pop()
+        runtime.zero_inits.pop()
 
 
 def partition_early(params: Iterable[object]) -> None:
     """Partition those of `params` that an enclosing `Init` has left whole so far."""
-    if _building and _building[-1]:
+    if runtime.zero_inits and runtime.zero_inits[-1]:
         wanted = set(map(id, params))
-        _building[-1].partition_waiting(lambda param, module: id(param) in wanted)
+        runtime.zero_inits[-1].partition_waiting(lambda param, module: id(param) in wanted)
 
 
 class _Builder:
+    """Does the work of the outermost `Init`. Each module gets a flat of its own, which `initialize` later regroups."""
+
     def __init__(self, settings: Settings, offload: Any, dtype: torch.dtype | None) -> None:
-        world = get_world()
-        accessors.install()
-        world.set_timeout(settings.rank_timeout_seconds)
-        with world.failing_together(_DOING):
-            shards = shard_count(settings, world.size) if settings.zero.stage == 3 else world.size
-            place = offload_place(offload, world.device)
-        self._placement = Placement(world, world.group("gather", shards), True, place, place, founding=True)
-        self._gatherer = Gatherer(world.agreement, Limits())
-        self._dtype = dtype
-        # Whole parameters, each with its name, its module and whether that module keeps its dtype.
+        ranks = runtime.connect().size
+        runtime.set_timeout(settings.rank_timeout_seconds)
+        with runtime.failing_together(_DOING):
+            shape = mesh_shape(settings, ranks) if settings.zero.stage == 3 else {REPLICATE: 1, SHARD: ranks}
+        self._tier, self._dtype = TierSpec.from_config(offload), dtype
+        self._context = open_context(runtime.new_mesh(shape), [self._tier], GatherOnUse)
+        self._scheduler = GatherScheduler(runtime.executor, GatherLimits())
+        # Parameters that are still whole, each with its name and its module.
         self._waiting: dict[nn.Parameter, tuple[str, nn.Module]] = {}
-        self._flats: list[tuple[weakref.ref[Flat], bool]] = []
-        self._hooks = [
-            register_module_parameter_registration_hook(self._note_parameter),
-            register_module_module_registration_hook(self.note_module),
-        ]
-        self._set_state = nn.Module.__setstate__
-
-        # `deepcopy` and unpickling call no hooks, and a list of copied layers would be whole until it joins a parent.
-        def note_copy(module: nn.Module, state: Any) -> None:
-            self._set_state(module, state)
-            self.note_module(None, "", module)
-
-        nn.Module.__setstate__ = note_copy  # type: ignore[assignment, method-assign]
-
-    def stop(self) -> None:
-        nn.Module.__setstate__ = self._set_state  # type: ignore[method-assign]
-        for hook in self._hooks:
-            hook.remove()
+        # Each with whether it keeps its dtype at the end.
+        self._flats: list[tuple[weakref.ref[FlatParam], bool]] = []
+        self.watching = contextlib.ExitStack()
+        self.watching.enter_context(watching_construction(self._note_parameter, self.note_module))
 
     def _note_parameter(self, module: nn.Module, name: str, param: nn.Parameter | None) -> None:
-        if _building[-1] is self and param is not None:
+        if runtime.zero_inits[-1] is self and param is not None:
             self._partition_finished(building=module)
             self._wait(module, name, param)
 
     def note_module(self, parent: nn.Module | None, name: str, child: nn.Module | None) -> None:
         """A module that joins its parent is finished, and so is a copy."""
-        if _building[-1] is self and child is not None:
+        if runtime.zero_inits[-1] is self and child is not None:
             for module in child.modules():
                 for key, param in module.named_parameters(recurse=False):
                     self._wait(module, key, param)
@@ -153,7 +138,7 @@ class _Builder:
 
     def _wait(self, module: nn.Module, name: str, param: nn.Parameter) -> None:
         lazy = isinstance(param, nn.UninitializedParameter)
-        if not (slot_of(param) or lazy or param.is_meta or is_quantized(param)):
+        if not (info_of(param) or lazy or param.is_meta or is_quantized(param)):
             self._waiting.setdefault(param, (f"{type(module).__name__}.{name}", module))
 
     def _partition_finished(self, building: nn.Module | None) -> None:
@@ -163,30 +148,47 @@ class _Builder:
         )
 
     def partition_waiting(self, chosen: Callable[[nn.Parameter, nn.Module], bool] | None = None) -> None:
-        flats: dict[tuple[nn.Module, torch.dtype], list[tuple[str, nn.Parameter]]] = {}
+        groups: dict[tuple[nn.Module, torch.dtype], dict[str, nn.Parameter]] = {}
         for param, (name, module) in self._waiting.items():
             if chosen is None or chosen(param, module):
-                flats.setdefault((module, param.dtype), []).append((name, param))
-        for (module, dtype), params in flats.items():
-            for _, param in params:
+                group = groups.setdefault((module, param.dtype), {})
+                # A constructor may have replaced a parameter under the same name, and still hold the first.
+                group[name if name not in group else f"{name} ({len(group)})"] = param
+        for (module, dtype), params in groups.items():
+            for param in params.values():
                 del self._waiting[param]
             self._check_alike(params)
-            flat = build_flat(type(module).__name__, params, dtype, dtype, self._placement, self._gatherer)
+            shapes = {name: param.shape for name, param in params.items()}
+            plan = FlatPlan(type(module).__name__, self._placement(dtype), shapes)
+            flat = manage(plan, list(params.values()), self._context, self._scheduler)
             self._flats.append((weakref.ref(flat), torch_private.keeps_running_statistics(module)))
-            self._placement.check_room()
+            check_disk(self._context.storage)
 
-    def _check_alike(self, params: list[tuple[str, nn.Parameter]]) -> None:
-        mine = ", ".join(f"{name} ({param.dtype} {list(param.shape)})" for name, param in params)
-        if len(set(everyone := get_world().exchange(_DOING, mine))) > 1:
+    def _placement(self, dtype: torch.dtype) -> Placement:
+        return Placement(
+            dtype=dtype,
+            master_dtype=dtype,
+            trainable=False,
+            persistent=False,
+            is_stage3=True,
+            master_tier=self._tier,
+            optimizer_tier=self._tier,
+            cache_tier=self._tier,
+            in_zero_init=True,
+        )
+
+    def _check_alike(self, params: dict[str, nn.Parameter]) -> None:
+        mine = ", ".join(f"{name} ({param.dtype} {list(param.shape)})" for name, param in params.items())
+        if len(set(everyone := runtime.all_gather_object(_DOING, mine))) > 1:
             raise UsageError(f"The ranks build different modules:{describe_ranks(everyone)}\nBuild the same on all.")
 
     def finish(self) -> None:
         self.partition_waiting()
         flats = {flat: keeps_dtype for reference, keeps_dtype in self._flats if (flat := reference())}
-        edits.synchronize(flats, _DOING)
+        runtime.executor.synchronize(flats, _DOING)
         for flat, keeps_dtype in flats.items():
-            if not flat.holds:
-                self._gatherer.drop(flat)
+            if flat.state is not FlatState.FREED and not flat.is_unsharded:
+                flat.drop_buffer()
                 if self._dtype and flat.dtype in CAST_DTYPES and not keeps_dtype:
-                    flat.compute_in(self._dtype)
-            self._placement.check_room()
+                    flat.cast(self._dtype)
+            check_disk(self._context.storage)

@@ -1,7 +1,7 @@
 """Which hosts and devices a job uses: the hostfile, `--include`, `--exclude` and the counts."""
 
 import argparse
-import codecs
+import json
 import re
 from pathlib import Path
 
@@ -19,7 +19,7 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
     """The numbered lines of a small text file that are neither blank nor comments."""
     try:
         raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = raw.decode(json.detect_encoding(raw))
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeError as error:

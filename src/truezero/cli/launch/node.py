@@ -22,8 +22,8 @@ from truezero import log
 from truezero.cli.launch import failures, hosts, machine, worker
 from truezero.compat import alias
 from truezero.cores import usable_cores
+from truezero.distributed.startup import SHARED_DEVICES_VARIABLE
 from truezero.errors import RankError, UsageError
-from truezero.transport.world import SHARED_DEVICES_VARIABLE
 
 
 def _count_ranks(args: argparse.Namespace, devices: list[str] | None) -> int:

@@ -1,0 +1,161 @@
+"""Collectives over a group of ranks. There is one class for each transport, and all have the same methods.
+
+Each method launches its collective and returns a function that waits for it. That function keeps the buffers alive, so
+they can go back to the allocator afterwards with no `record_stream`.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from truezero.distributed.shared_memory import SharedMemoryRings
+from truezero.distributed.transfer import Wait
+from truezero.distributed.watchdog import Watchdog
+
+# Beyond this many ranks, one collective call beats a Python call for each peer.
+_DIRECT_RANKS = 8
+# torch 2.13 renamed these two and deprecated the old names.
+all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+def _no_wait() -> None:
+    """What a group of one rank returns."""
+
+
+class Group:
+    """An accelerator's own collectives, such as NCCL's.
+
+    They run on the communicator's stream, after the work that is queued on the current one. Waiting makes the current
+    stream wait, not the host.
+    """
+
+    has_reduce_scatter = True
+
+    def __init__(self, handle: Any, ranks: Sequence[int], rank: int, watchdog: Watchdog) -> None:
+        """`handle` is torch's process group, or None for a single rank. `ranks` and `rank` are global."""
+        self.handle = handle
+        self.ranks = ranks
+        self.size = len(ranks)
+        self.index = ranks.index(rank)
+        self.is_large = self.size > _DIRECT_RANKS
+        self._watchdog = watchdog
+
+    def all_gather(self, whole: Tensor) -> Wait:
+        """In place: `whole` has one equal part for each rank, and this rank has filled its own."""
+        own = whole.view(self.size, -1)[self.index]
+        return self._launch(own.nbytes * (self.size - 1), all_gather_single, whole.view(-1), own)
+
+    def all_to_all(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> Wait:
+        """Send `outgoing[i]` to the group's rank i, and receive `incoming[i]` from it. Own entries are ignored."""
+        if self.size == 1:
+            return _no_wait
+        nothing = outgoing[self.index].new_empty(0)
+        outgoing = [nothing if peer == self.index else part for peer, part in enumerate(outgoing)]
+        incoming = [nothing if peer == self.index else part for peer, part in enumerate(incoming)]
+        self._watchdog.sent_bytes += sum(part.nbytes for part in outgoing)
+        return self._send_and_receive(outgoing, incoming)
+
+    def reduce_scatter(self, own: Tensor, whole: Tensor) -> Wait:
+        if own.is_complex():  # torch converts these for its other collectives only.
+            own, whole = torch.view_as_real(own), torch.view_as_real(whole)
+        return self._launch(whole.nbytes - own.nbytes, reduce_scatter_single, own, whole)
+
+    def all_reduce(self, tensor: Tensor) -> Wait:
+        return self._launch(2 * tensor.nbytes * (self.size - 1) // self.size, dist.all_reduce, tensor)
+
+    def broadcast(self, tensor: Tensor, source: int) -> Wait:
+        """Copy a contiguous `tensor` of any dtype from the global rank `source`."""
+        if not tensor.numel():
+            return _no_wait
+        sent = tensor.nbytes * (self.size - 1) if self.ranks[self.index] == source else 0
+        return self._launch(sent, dist.broadcast, tensor.view(-1).view(torch.uint8), source)
+
+    def shift(self, outgoing: Tensor, incoming: Tensor, distance: int) -> Wait:
+        """Send to the rank `distance` before this one, and receive from the one as far after it. Host tensors only."""
+        self._watchdog.sent_bytes += outgoing.nbytes
+        with self._watchdog.communicating():
+            works = [self.handle.recv([incoming], (self.index + distance) % self.size, 0)]
+            works += [self.handle.send([outgoing], (self.index - distance) % self.size, 0)]
+        return self._wait_for(works, (outgoing, incoming))
+
+    def _send_and_receive(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> Wait:
+        return self._launch(0, dist.all_to_all, incoming, outgoing)
+
+    def _launch(self, sent_bytes: int, collective: Callable[..., Any], *args: Any) -> Wait:
+        if self.size == 1:
+            return _no_wait
+        self._watchdog.sent_bytes += sent_bytes
+        with self._watchdog.communicating():
+            return self._wait_for([collective(*args, group=self.handle, async_op=True)], args)
+
+    def _wait_for(self, works: list[Any], buffers: object) -> Wait:
+        def wait() -> None:
+            nonlocal buffers
+            with self._watchdog.communicating():
+                while works:
+                    self._wait(works.pop(0))
+            buffers = None
+
+        return wait
+
+    def _wait(self, work: Any) -> None:
+        work.wait()  # With a timeout NCCL would block the host. Its own watchdog bounds this wait.
+
+
+class GlooGroup(Group):
+    """gloo's all-gather goes through a temporary and its reduce-scatter is an all-reduce, so both use plain sends."""
+
+    has_reduce_scatter = False
+
+    def all_gather(self, whole: Tensor) -> Wait:
+        return super().all_gather(whole) if self.is_large and whole.is_cpu else self._all_gather_by_sends(whole)
+
+    def _all_gather_by_sends(self, whole: Tensor) -> Wait:
+        parts = whole.view(self.size, -1).unbind()
+        return self.all_to_all([parts[self.index]] * self.size, parts)
+
+    def _send_and_receive(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> Wait:
+        if not outgoing[self.index].is_cpu:
+            return self._through_host(outgoing, incoming)
+        with self._watchdog.communicating():
+            works = [self.handle.recv([part], peer, 0) for peer, part in enumerate(incoming) if part.numel()]
+            works += [self.handle.send([part], peer, 0) for peer, part in enumerate(outgoing) if part.numel()]
+        return self._wait_for(works, (outgoing, incoming))
+
+    def _through_host(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> Wait:
+        """For ranks that share a card, which NCCL refuses."""
+        received = [torch.empty_like(part, device="cpu") for part in incoming]
+        wait_on_host = self._send_and_receive([part.cpu() for part in outgoing], received)
+
+        def wait() -> None:
+            wait_on_host()
+            for part, values in zip(incoming, received, strict=True):
+                part.copy_(values)
+
+        return wait
+
+    def _wait(self, work: Any) -> None:
+        work.wait(self._watchdog.timeout)
+
+
+class SharedMemoryGroup(GlooGroup):
+    """For CPU ranks on one host. All-gathers and all-to-alls go through shared memory, and the rest through gloo."""
+
+    def __init__(
+        self, handle: Any, ranks: Sequence[int], rank: int, watchdog: Watchdog, rings: SharedMemoryRings
+    ) -> None:
+        super().__init__(handle, ranks, rank, watchdog)
+        self._rings = rings
+
+    def all_gather(self, whole: Tensor) -> Wait:
+        return self._all_gather_by_sends(whole)
+
+    def _send_and_receive(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> Wait:
+        sends, receives = dict(zip(self.ranks, outgoing, strict=True)), dict(zip(self.ranks, incoming, strict=True))
+        with self._watchdog.communicating():
+            work = self._rings.start(sends, receives, self._watchdog.timeout)
+        return self._wait_for([work], incoming)

@@ -1,0 +1,191 @@
+"""Strategies that reduce-scatter a flat gradient, and that all-reduce the resulting shard among its replicas.
+
+Each is a generator for a `Transfer`. A reducer passes the terms of this rank's shard to `add`, which sums them in fp32.
+`choose_reducer` and `choose_replica_sum` pick the strategies.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from truezero.distributed import quantize
+from truezero.distributed.group import Group
+from truezero.distributed.mesh import Axes, Mesh
+
+
+@dataclass
+class LocalGrad:
+    """One rank's gradient for a flat buffer: the tensors that autograd made, at their offsets, and zeros between."""
+
+    parts: list[tuple[int, Tensor]]
+    numel: int
+    dtype: torch.dtype
+    device: torch.device
+    # Differs for each reduction, and is the same again after a resume.
+    seed: int = 0
+
+    def spans(self, start: int, stop: int) -> Iterator[tuple[int, int, Tensor | None]]:
+        """Cover the range with (start, stop, values), counted from its start. None stands for zeros."""
+        at = start
+        for offset, part in self.parts:
+            first, last = max(offset, start), min(offset + part.numel(), stop)
+            if first < last:
+                if at < first:
+                    yield at - start, first - start, None
+                yield first - start, last - start, part[first - offset : last - offset]
+                at = last
+        if at < stop:
+            yield at - start, stop - start, None
+
+    def fill(self, buffer: Tensor, start: int = 0) -> Tensor:
+        for first, last, values in self.spans(start, start + buffer.numel()):
+            if values is None:
+                buffer[first:last].zero_()
+            else:
+                buffer[first:last].copy_(values)
+        return buffer
+
+    def empty(self, numel: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.empty(numel, dtype=dtype or self.dtype, device=self.device)
+
+
+# Takes a position in the shard, and equally long terms to add there. A reduction covers each position once.
+Add = Callable[[int, Sequence[Tensor]], None]
+
+
+class Reducer(Protocol):
+    def __call__(self, local: LocalGrad, add: Add) -> Iterator[None]: ...
+
+
+def _add_with_own(local: LocalGrad, own_start: int, at: int, numel: int, others: list[Tensor], add: Add) -> None:
+    """This rank's own term goes straight from autograd's tensors into the sum."""
+    for first, last, values in local.spans(own_start + at, own_start + at + numel):
+        terms = [other[first:last] for other in others]
+        if values is not None:
+            terms.insert(0, values)
+        add(at + first, terms or [local.empty(last - first).zero_()])
+
+
+@dataclass
+class AllToAll:
+    """Sends the gradients in their own dtype, and sums them in fp32 at the owner. For gloo and shared memory."""
+
+    group: Group
+
+    def __call__(self, local: LocalGrad, add: Add) -> Iterator[None]:
+        size, index = self.group.size, self.group.index
+        shard = local.numel // size
+        lengths = [0 if peer == index else shard for peer in range(size)]
+        incoming = [local.empty(length) for length in lengths]
+        wait = self.group.all_to_all(
+            [local.fill(local.empty(n), peer * shard) for peer, n in enumerate(lengths)], incoming
+        )
+        if size > 1:
+            yield
+        wait()
+        _add_with_own(local, index * shard, 0, shard, incoming[:index] + incoming[index + 1 :], add)
+
+
+@dataclass
+class ReduceScatter:
+    """NCCL's reduce-scatter. It sums in the dtype that it sends, which is fp32 unless `dtype` says otherwise."""
+
+    group: Group
+    dtype: torch.dtype | None
+
+    def __call__(self, local: LocalGrad, add: Add) -> Iterator[None]:
+        whole = local.fill(local.empty(local.numel, self.dtype or torch.promote_types(local.dtype, torch.float32)))
+        local.parts.clear()
+        own = whole.view(self.group.size, -1)[self.group.index]
+        wait = self.group.reduce_scatter(own, whole)
+        yield
+        wait()
+        add(0, [own])
+
+
+@dataclass
+class Quantized:
+    """qgZ: int4 by all-to-all, first within the node and then across nodes, summed in fp32 after each hop."""
+
+    within_node: Group
+    across_nodes: Group
+
+    def __call__(self, local: LocalGrad, add: Add) -> Iterator[None]:
+        generator = torch.Generator(local.device).manual_seed(local.seed)
+        whole = local.fill(local.empty(local.numel))
+        local.parts.clear()
+        total = whole.view(self.across_nodes.size, self.within_node.size, -1).transpose(0, 1)
+        for group in (self.within_node, self.across_nodes):
+            if group.size > 1:
+                rows = total.reshape(group.size, -1)
+                outgoing = [quantize.to_int4(row, generator) for row in rows]
+                incoming = [torch.empty_like(payload) for payload in outgoing]
+                wait = group.all_to_all(outgoing, incoming)
+                total = rows[group.index].to(torch.float32, copy=True)
+                del rows, outgoing
+                yield
+                wait()
+                for payload in incoming[: group.index] + incoming[group.index + 1 :]:
+                    total += quantize.from_int4(payload)
+        add(0, [total.reshape(-1)])
+
+
+# Sums a tensor in place over the ranks that own the same shard. The number is a seed, as in `LocalGrad`.
+ReplicaSum = Callable[[Tensor, int], Iterator[None]]
+
+
+@dataclass
+class AllReduce:
+    group: Group
+
+    def __call__(self, values: Tensor, seed: int) -> Iterator[None]:
+        wait = self.group.all_reduce(values)
+        yield
+        wait()
+
+
+@dataclass
+class QuantizedAllReduce:
+    """qgZ among replicas: each sums a part, and sends that to the others in int4 too."""
+
+    group: Group
+    reducer: Quantized
+
+    def __call__(self, values: Tensor, seed: int) -> Iterator[None]:
+        size, numel = self.group.size, values.numel()
+        whole_blocks = numel + -numel % (quantize.BLOCK * size)
+        local = LocalGrad([(0, values)], whole_blocks, values.dtype, values.device, seed + 1)
+        sums: list[Tensor] = []
+        yield from self.reducer(local, lambda start, terms: sums.extend(terms))
+        payloads = local.empty(quantize.payload_bytes(local.numel, 4), torch.uint8).view(size, -1)
+        payloads[self.group.index] = quantize.to_int4(sums.pop(), torch.Generator(local.device).manual_seed(seed + 2))
+        wait = self.group.all_gather(payloads)
+        yield
+        wait()
+        # This rank's own part too, so that the replicas stay equal.
+        values.copy_(torch.cat([quantize.from_int4(payload) for payload in payloads])[:numel])
+
+
+def choose_reducer(mesh: Mesh, shard_axes: Axes, *, quantized: bool, dtype: torch.dtype | None) -> Reducer:
+    group = mesh.group(shard_axes, "reduce")
+    if group.size == 1:
+        return AllToAll(group)
+    if quantized:
+        return _in_two_hops(mesh, shard_axes)
+    return ReduceScatter(group, dtype) if group.has_reduce_scatter else AllToAll(group)
+
+
+def choose_replica_sum(mesh: Mesh, replica_axes: Axes, *, quantized: bool) -> ReplicaSum | None:
+    """None if no other rank owns the same shard."""
+    group = mesh.group(replica_axes, "reduce")
+    if group.size == 1:
+        return None
+    return QuantizedAllReduce(group, _in_two_hops(mesh, replica_axes)) if quantized else AllReduce(group)
+
+
+def _in_two_hops(mesh: Mesh, axes: Axes) -> Quantized:
+    on_node = mesh.ranks_per_node(axes)
+    return Quantized(mesh.inner_group(axes, on_node, "reduce"), mesh.outer_group(axes, on_node, "reduce"))

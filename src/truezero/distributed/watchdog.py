@@ -1,0 +1,93 @@
+"""Bounds every wait for another rank, and turns one that fails into an error that says who was doing what."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+
+from truezero import torch_private
+from truezero.config.blocks import DEFAULT_TIMEOUT_SECONDS
+from truezero.errors import RankError, TruezeroError
+
+# When one rank gives up, its connections close and the other waiting ranks follow within this time.
+_REPORT_SECONDS = 3.0
+
+
+def name_ranks(ranks: list[int]) -> str:
+    shown = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
+    return f"rank{'s' * (len(ranks) > 1)} {shown}"
+
+
+def describe_ranks(doing: list[str]) -> str:
+    """One line for each distinct activity, given the activity of every rank."""
+    ranks_by_activity: dict[str, list[int]] = {}
+    for rank, activity in enumerate(doing):
+        ranks_by_activity.setdefault(activity, []).append(rank)
+    return "".join(f"\n  {name_ranks(ranks)}: {activity}" for activity, ranks in ranks_by_activity.items())
+
+
+class Watchdog:
+    """Wraps every call that talks to another rank. After one has failed, all later ones raise the same error."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self._rank, self._size = rank, size
+        self._failure: str | None = None
+        self.timeout = timedelta(seconds=DEFAULT_TIMEOUT_SECONDS)
+        # What this rank is doing, in words that complete "rank 3 is ...".
+        self.doing = "starting"
+        self.waited_seconds = 0.0
+        self.sent_bytes = 0
+
+    @contextlib.contextmanager
+    def communicating(self) -> Iterator[None]:
+        if self._failure:
+            raise RankError(self._failure)
+        start = time.perf_counter()
+        try:
+            yield
+        except RuntimeError as error:
+            self._failure = self._explain(timed_out=time.perf_counter() - start >= self.timeout.total_seconds())
+            raise RankError(self._failure) from error
+        finally:
+            self.waited_seconds += time.perf_counter() - start
+
+    @contextlib.contextmanager
+    def fatal_on_error(self) -> Iterator[None]:
+        """Wrap this rank's part of a collective. An unexpected error in it leaves the ranks out of step for good."""
+        try:
+            yield
+        except TruezeroError:
+            raise
+        except Exception as error:
+            self._failure = (
+                f"Rank {self._rank} failed halfway through a collective while {self.doing}, so the run cannot go on. "
+                f"{type(error).__name__}: {error}"
+            )
+            raise RankError(self._failure) from error
+
+    def _explain(self, timed_out: bool) -> str:
+        seconds = self.timeout.total_seconds()
+        cause = f"timed out after {seconds:g} s" if timed_out else "lost a rank, which ended, died or timed out"
+        return (
+            f"Waiting for the other ranks {cause}.{describe_ranks(self._collect_reports())}\n"
+            "Every rank must reach each step, save and load, and must not wait in a collective of its own, such as "
+            "dist.barrier(), while another needs it for a forward or backward pass. To use a partitioned parameter on "
+            "one rank, enter zero.GatheredParameters on all. If a rank is only slow, raise "
+            '"truezero": {"rank_timeout_seconds": ...} in the config, or TRUEZERO_RANK_TIMEOUT.'
+        )
+
+    def _collect_reports(self) -> list[str]:
+        """Ranks that wait inside truezero report through the store. Those that stay silent are the cause."""
+        doing = ["not inside truezero: dead, out of data, or busy or blocked in the script's own code"] * self._size
+        doing[self._rank] = self.doing
+        keys = [f"truezero/doing/{rank}" for rank in range(self._size)]
+        with contextlib.suppress(RuntimeError, ValueError):  # The store may have died with its rank.
+            store = torch_private.default_store()
+            store.set(keys[self._rank], self.doing)
+            deadline = time.monotonic() + _REPORT_SECONDS
+            while time.monotonic() < deadline and not store.check(keys):
+                time.sleep(0.05)
+            for rank, key in enumerate(keys):
+                if store.check([key]):
+                    doing[rank] = store.get(key).decode()
+        return doing

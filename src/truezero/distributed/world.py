@@ -1,0 +1,83 @@
+"""The set of processes: this one's rank and device, and the connections that all engines in it share."""
+
+import os
+import socket
+import sys
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+
+from truezero import torch_private
+from truezero.distributed.channel import Channel
+from truezero.distributed.coordinator import Coordinator
+from truezero.distributed.group import GlooGroup, Group, SharedMemoryGroup
+from truezero.distributed.shared_memory import SharedMemoryRings
+from truezero.distributed.startup import current_device
+from truezero.distributed.watchdog import Watchdog
+from truezero.errors import ConfigError
+
+# Each purpose has communicators of its own, so that gathers and reductions do not queue behind each other.
+Purpose = Literal["control", "gather", "reduce"]
+_TRANSPORTS = ("auto", "gloo")
+
+
+class World:
+    """Knows nothing of how a model is sharded. Ask a `Mesh` for groups and for the data-parallel size."""
+
+    def __init__(self, timeout: timedelta) -> None:
+        """All ranks call this, once torch's default process group runs."""
+        self.default_group = dist.group.WORLD
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.device = current_device()
+        if self.device.type != "cpu":
+            torch.accelerator.set_device_index(self.device.index)
+        self.watchdog = Watchdog(self.rank, self.size)
+        self._handles: dict[tuple[Purpose, tuple[tuple[int, ...], ...]], Any] = {}
+        self.set_timeout(timeout)
+        self.coordinator = Coordinator(Channel(self.group([range(self.size)], "control")))
+        nodes = self.coordinator.all_gather_in_step((socket.gethostname(), os.environ.get("LOCAL_WORLD_SIZE")))
+        hosts = [host for host, _ in nodes]
+        per_node = {int(count or hosts.count(host)) for host, count in set(nodes)}
+        # Nodes of unequal size are treated as one, which is slower but right.
+        self.node_size = per_node.pop() if len(per_node) == 1 else self.size
+
+    def group(
+        self, partition: Sequence[Sequence[int]], purpose: Purpose, rings: SharedMemoryRings | None = None
+    ) -> Group:
+        """This rank's group in `partition`, which divides all ranks. All ranks ask for groups in the same order."""
+        ranks = next(ranks for ranks in partition if self.rank in ranks)
+        if len(ranks) == 1:
+            return Group(None, ranks, self.rank, self.watchdog)
+        key = purpose, tuple(map(tuple, partition))
+        if key not in self._handles:
+            self._handles[key] = self._new_handle(partition, on_host=purpose == "control" or self.device.type == "cpu")
+        handle = self._handles[key]
+        if rings:
+            return SharedMemoryGroup(handle, ranks, self.rank, self.watchdog, rings)
+        return (GlooGroup if dist.get_backend(handle) == "gloo" else Group)(handle, ranks, self.rank, self.watchdog)
+
+    def _new_handle(self, partition: Sequence[Sequence[int]], on_host: bool) -> Any:
+        default = dist.get_backend()
+        backend = "gloo" if default == "gloo" or (on_host and default != "fake") else None
+        with self.watchdog.communicating():
+            handle, _ = dist.new_subgroups_by_enumeration(
+                [list(ranks) for ranks in partition], timeout=self.watchdog.timeout, backend=backend
+            )
+        return handle
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        """Bound each wait for another rank."""
+        if timeout != self.watchdog.timeout:
+            self.watchdog.timeout = timeout
+            for handle in self._handles.values():
+                torch_private.set_group_timeout(handle, timeout)
+
+    def wants_shared_memory(self) -> bool:
+        choice = os.environ.get("TRUEZERO_TRANSPORT") or "auto"
+        if choice not in _TRANSPORTS:
+            raise ConfigError(f"TRUEZERO_TRANSPORT is {choice!r}. Set it to {' or '.join(_TRANSPORTS)}, or unset it.")
+        one_host = self.node_size == self.size > 1
+        return choice == "auto" and one_host and self.device.type == "cpu" and sys.platform == "linux"

@@ -1,0 +1,259 @@
+"""The bytes that one rank holds and sends in a step on an accelerator, from the engine's own plan of the model."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from truezero.config import Settings
+from truezero.distributed.mesh import SHARD
+from truezero.distributed.quantize import payload_bytes
+from truezero.estimator.activations import Trace
+from truezero.execution.grad_collector import LARGEST_BUCKET
+from truezero.optim.build import build_optimizer
+from truezero.optim.kinds import ELEMENT_WISE, state_copies, steps_like
+from truezero.optim.whole import deal_out
+from truezero.plan.footprint import memory_footprint
+from truezero.plan.placement import Medium
+from truezero.plan.shard_plan import FlatPlan, make_plan
+
+# The gradients of this many buckets wait for the ranks to agree, while those of one more are under way.
+_WAITING_BUCKETS = 2
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The first six are on the device. The parts are not all at their largest at once, so `peak` is below their sum."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    # Gathered weights, and gradients on their way to their owners.
+    buffers: int
+    activations: int
+    peak: int
+    host: int
+    disk: int
+    # To other ranks, in one optimizer step.
+    sent: int
+
+
+def estimate(model: nn.Module, settings: Settings, ranks: int, trace: Trace) -> Estimate:
+    """`model` may be on the meta device. A config without an optimizer is taken to mean Adam."""
+    rank = _Rank(model, settings, ranks)
+    state, weights, optimizer = rank.state, rank.state["weights", "device"], rank.state["optimizer", "device"]
+    peak, buffers = rank.backward_peak(trace)
+    return Estimate(
+        weights=weights,
+        gradients=max(state["gradients", "device"], rank.unreduced_bytes()),
+        optimizer=optimizer,
+        buffers=buffers,
+        activations=max(trace.values(), default=0),
+        peak=weights + optimizer + max(peak, rank.update_peak()),
+        host=sum(nbytes for (_, medium), nbytes in state.items() if medium == "cpu"),
+        disk=sum(nbytes for (_, medium), nbytes in state.items() if medium == "nvme"),
+        sent=rank.gather_traffic() + rank.gradient_traffic() + rank.update_traffic(),
+    )
+
+
+class _Rank:
+    def __init__(self, model: nn.Module, settings: Settings, ranks: int) -> None:
+        self._settings, self._zero, self._ranks = settings, settings.zero, ranks
+        model_plan = make_plan(model, settings, ranks)
+        mesh, self._units, plans = model_plan.mesh_shape, model_plan.units, model_plan.flats
+        self._shards, self._accumulation = mesh[SHARD], settings.batch(ranks).accumulation
+        self._layouts = {plan: plan.layout(mesh) for plan in plans}
+        self._trained = [plan for plan in plans if plan.placement.trainable]
+        self._gathered = [plan for plan in plans if not plan.placement.persistent]
+        copies, self._whole_tensors = _optimizer_state(model, settings)
+
+        self.state: Counter[tuple[str, Medium]] = Counter()
+        for plan in plans:
+            for kind, tier, nbytes in memory_footprint(plan, mesh):
+                self.state[kind, tier.medium] += nbytes
+        self._held = self._held_whole(copies) if self._whole_tensors else set()
+        for plan in self._trained:
+            moments = {name: copies.get(name, 0) * numel * _master_size(plan) for name, numel in _numels(plan)}
+            if self._whole_tensors:
+                nbytes = sum(moments[name] for name in moments.keys() & self._held)
+            else:
+                nbytes = sum(moments.values()) * self._layouts[plan].shard_numel // max(plan.numel, 1)
+            self.state["optimizer", self._medium(plan)] += nbytes
+
+    def _held_whole(self, copies: dict[str, int]) -> set[str]:
+        """What an optimizer of whole tensors gives to the rank that gets the most."""
+        sizes = {name: numel for plan in self._trained for name, numel in _numels(plan)}
+        holders, loads = deal_out(sizes, [0] * self._shards), Counter[int]()
+        for name, holder in holders.items():
+            loads[holder] += sizes[name] * (2 + copies.get(name, 0))
+        fullest = max(loads, key=loads.__getitem__)
+        return {name for name, holder in holders.items() if holder == fullest}
+
+    def _held_bytes(self, plan: FlatPlan) -> int:
+        return sum(numel for name, numel in _numels(plan) if name in self._held) * _master_size(plan)
+
+    def _medium(self, plan: FlatPlan) -> Medium:
+        return plan.placement.master_tier.medium
+
+    def _bytes(self, plan: FlatPlan) -> int:
+        return self._layouts[plan].numel * _itemsize(plan)
+
+    def _shard_bytes(self, plan: FlatPlan) -> int:
+        return self._layouts[plan].shard_numel * _master_size(plan)
+
+    def unreduced_bytes(self) -> int:
+        """Stages 0 and 1 add up whole gradients until the last micro-batch."""
+        waits = self._zero.stage < 2 and self._accumulation > 1
+        return sum(self._shard_bytes(plan) * self._shards for plan in self._trained) * waits
+
+    # Memory in time.
+
+    def backward_peak(self, trace: Trace) -> tuple[int, int]:
+        """Follows the last micro-batch of a step. Gives the most bytes beside weights and optimizer, and of buffers."""
+        plan_of = {name: plan for plan in self._trained for name in plan.shapes}
+        arrivals = {name: trace[name] for name in trace if name in plan_of}
+        arrivals |= {name: 0 for name in reversed(plan_of) if name not in trace}
+        missing = {plan: len(plan.shapes) for plan in self._trained}
+        sizes = {name: numel * _itemsize(plan) for plan in self._trained for name, numel in _numels(plan)}
+        in_use, ahead, kept = self._gathered_bytes()
+        done, unreduced = 0, self.unreduced_bytes()
+        has_shards = self._accumulation > 1 and not unreduced
+        shards_held = self.state["gradients", "device"] * has_shards
+        everything = sum(map(self._bytes, self._gathered))
+        buckets: list[list[FlatPlan]] = [[]]
+        under_way: list[FlatPlan] = []
+        waiting = travelling = peak = most_buffers = 0
+
+        def note(activations: int) -> None:
+            nonlocal peak, most_buffers
+            # Weights that backward has passed are dropped, since the update will change them.
+            buffers = in_use + max(ahead, kept - done) + waiting + travelling if everything else waiting + travelling
+            peak, most_buffers = max(peak, shards_held + unreduced + buffers + activations), max(most_buffers, buffers)
+
+        def reduce(bucket: list[FlatPlan], activations: int) -> None:
+            """As in a round: those under way arrive, and then these leave."""
+            nonlocal waiting, travelling, shards_held, unreduced, under_way
+            for plan in under_way:
+                shards_held += self._shard_bytes(plan) * (not has_shards and self._medium(plan) == "device")
+                note(activations)
+                travelling -= self._travelling_bytes(plan)
+            under_way = bucket
+            for plan in bucket:
+                travelling += self._travelling_bytes(plan)
+                note(activations)
+                if unreduced:
+                    unreduced -= self._shard_bytes(plan) * self._shards
+                else:
+                    waiting -= sum(sizes[name] for name in plan.shapes)
+
+        bucket_numel = min(self._zero.reduce_bucket_size, LARGEST_BUCKET)
+        for name, activations in arrivals.items():
+            note(activations)
+            plan = plan_of[name]
+            waiting += 0 if unreduced else sizes[name]
+            missing[plan] -= 1
+            if not missing[plan]:
+                done += 0 if plan.placement.persistent else self._bytes(plan)
+                buckets[-1].append(plan)
+                if sum(self._layouts[plan].numel for plan in buckets[-1]) >= bucket_numel:
+                    if len(buckets) == _WAITING_BUCKETS:
+                        reduce(buckets.pop(0), max(activations - sizes[name], 0))
+                    buckets.append([])
+        in_use = ahead = kept = 0
+        for bucket in (*buckets, []):
+            reduce(bucket, 0)
+        return peak, most_buffers
+
+    def _travelling_bytes(self, plan: FlatPlan) -> int:
+        whole = self._layouts[plan].numel * self._wire_bytes(plan) if self._shards > 1 else 0
+        return whole + self._shard_bytes(plan) * (self._medium(plan) != "device")
+
+    def _wire_bytes(self, plan: FlatPlan) -> int:
+        dtype = self._settings.communication_dtype or torch.promote_types(plan.placement.dtype, torch.float32)
+        return dtype.itemsize
+
+    def _gathered_bytes(self) -> tuple[int, int, int]:
+        """The most that is in use at once, that is prefetched, and that is prefetched or kept for reuse."""
+        if not self._gathered:
+            return 0, 0, 0
+        of_unit: Counter[str] = Counter()
+        for plan in self._gathered:
+            of_unit[plan.unit_name] += self._bytes(plan)
+        in_use = max(sum(of_unit[above.name] for above in unit.lineage()) for unit in self._units)
+        zero, others = self._zero, of_unit.total() - in_use
+        itemsize = max(_itemsize(plan) for plan in self._gathered)
+        block = max((of_unit[unit.name] for unit in self._units[1:]), default=0) or 1
+        live = min(zero.max_live_parameters * itemsize // block * block, others)
+        ahead = min(-(-zero.prefetch_bucket_size * itemsize // block) * block, live)
+        # Until the first step has shown the distances, any weight may be needed again soon.
+        return in_use, ahead, live if zero.max_reuse_distance else ahead
+
+    def update_peak(self) -> int:
+        """An optimizer of whole tensors gets copies of its share of the weights and gradients."""
+        copies = [2 * self._held_bytes(plan) for plan in self._trained]
+        streamed = self._zero.offload_optimizer.device != "none"
+        shards_held = self.state["gradients", "device"]
+        return shards_held + max(copies, default=0) if streamed else max(shards_held, sum(copies))
+
+    # Traffic.
+
+    def gather_traffic(self) -> int:
+        zero, shards, passes = self._zero, self._shards, 2 * self._accumulation
+        sent = sum(self._bytes(plan) for plan in self._trained if plan.placement.persistent) * _to_others(shards)
+        room, distance = zero.max_live_parameters, 0
+        # What forward used last is needed again soonest, after the root's weights, which it never lets go.
+        of_root = [plan for plan in self._gathered if plan.unit_name == self._units[0].name]
+        for plan in dict.fromkeys([*of_root, *reversed(self._gathered)]):
+            numel = self._layouts[plan].numel
+            is_kept = bool(zero.max_reuse_distance) and distance <= zero.max_reuse_distance and numel <= room
+            room, distance = room - numel * is_kept, distance + 2 * numel
+            gathers = int(plan.placement.trainable) if is_kept else passes
+            quantized = plan.placement.quantized
+            from_masters = int(plan.placement.trainable) if zero.hpz_partition_size > 1 else gathers
+            sent += from_masters * (payload_bytes(numel, 8) if quantized else self._bytes(plan)) * _to_others(shards)
+            sent += (gathers - from_masters) * self._bytes(plan) * _to_others(zero.hpz_partition_size)
+        return round(sent)
+
+    def gradient_traffic(self) -> int:
+        sent, replicas = 0.0, self._ranks // self._shards
+        for plan in self._trained:
+            numel, quantized = self._layouts[plan].numel, self._zero.quantized_gradients
+            whole = payload_bytes(numel, 4) if quantized else numel * self._wire_bytes(plan)
+            shard = payload_bytes(numel // self._shards, 4) if quantized else self._shard_bytes(plan)
+            sent += whole * _to_others(self._shards) + 2 * shard * _to_others(replicas)
+        return round(sent) * (self._accumulation if self._zero.stage >= 2 else 1)
+
+    def update_traffic(self) -> int:
+        """Pieces of weights and gradients go to the rank that holds the tensor, and new weights come back."""
+        held, shards = sum(map(self._held_bytes, self._trained)), self._shards
+        others = sum(map(self._shard_bytes, self._trained)) - held / shards
+        return round(2 * others + held * _to_others(shards)) * (self._whole_tensors and shards > 1)
+
+
+def _master_size(plan: FlatPlan) -> int:
+    return plan.placement.master_dtype.itemsize
+
+
+def _itemsize(plan: FlatPlan) -> int:
+    return plan.placement.dtype.itemsize
+
+
+def _numels(plan: FlatPlan) -> list[tuple[str, int]]:
+    return [(name, shape.numel()) for name, shape in plan.shapes.items()]
+
+
+def _to_others(ranks: int) -> float:
+    return (ranks - 1) / ranks
+
+
+def _optimizer_state(model: nn.Module, settings: Settings) -> tuple[dict[str, int], bool]:
+    """How many tensors of its own size each parameter gets, and whether the optimizer needs whole tensors."""
+    names = {param: name for name, param in model.named_parameters() if param.requires_grad}
+    if settings.optimizer is None or not names:
+        return dict.fromkeys(names.values(), 2), False
+    optimizer = build_optimizer(settings.optimizer, names, names)
+    copies: dict[str, int] = {}
+    for group in optimizer.param_groups:
+        copies |= dict.fromkeys(map(names.__getitem__, group["params"]), state_copies(optimizer, group))
+    return copies, not steps_like(optimizer, ELEMENT_WISE)

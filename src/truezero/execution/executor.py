@@ -1,0 +1,273 @@
+"""Carries out the requests that the ranks have agreed on, and keeps a waiting rank available to the others."""
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from truezero.distributed.coordinator import Phase, Request, RequestKind, Round
+from truezero.distributed.transfer import Transfer
+from truezero.distributed.watchdog import describe_ranks
+from truezero.distributed.world import World
+from truezero.errors import RankError, TruezeroError, UsageError
+from truezero.execution.tracing import traced
+from truezero.params.flat_param import FlatParam, FlatState, ParamInfo
+from truezero.params.pieces import assemble
+from truezero.params.unsharded import Precision
+from truezero.params.writes import commit_writes, find_writes
+from truezero.torch_private import unobserved
+
+ALL_GATHER_KINDS = {Precision.EXACT: RequestKind.ALL_GATHER, Precision.QUANTIZED: RequestKind.ALL_GATHER_QUANTIZED}
+
+
+class _Scope(NamedTuple):
+    phase: Phase
+    doing: str
+
+
+class Executor:
+    """The one place where the collectives of forward and backward are launched. All engines share it.
+
+    A rank queues requests with `request`, and sends them with `post` or `flush`. Every rank then runs `_execute` on
+    the union of the requests, in one order.
+
+    A *scope* is a stretch of work, such as a forward pass. When the outermost scope ends, the rank goes on executing
+    rounds until no other rank needs it, and only then returns to the script.
+    """
+
+    def __init__(self, world: World) -> None:
+        self._coordinator, self._watchdog = world.coordinator, world.watchdog
+        self.flat_numbers = itertools.count()
+        self._flats: weakref.WeakValueDictionary[int, FlatParam] = weakref.WeakValueDictionary()
+        self._transfers: list[Transfer] = []
+        # The gradients that this rank has asked to read, until they are delivered.
+        self._read_grads: dict[ParamInfo, Tensor | None] = {}
+        self._scopes: list[_Scope] = []
+        # Whether other ranks may need this one in the current scope. If not, it ends without a round.
+        self._is_needed = False
+        # The wait that an interrupt has skipped.
+        self._owed_wait: Phase | None = None
+        # A round has raised on all ranks, wherever each was. They then return to the script together.
+        self._refused = False
+
+    def add_flat(self, flat: FlatParam) -> None:
+        self._flats[flat.number] = flat
+
+    # Requests and rounds.
+
+    def request(self, kind: RequestKind, flat: FlatParam, detail: Any = None) -> None:
+        self._coordinator.request(kind, flat.number, detail)
+        self._is_needed = True
+
+    def has_queued(self, kind: RequestKind) -> bool:
+        return self._coordinator.has_queued(kind)
+
+    def post(self) -> None:
+        """Send the queued requests. They are executed at this rank's next call."""
+        self._run(self._coordinator.post())
+
+    def receive(self) -> None:
+        """Execute the round that this rank has posted, if there is one."""
+        self._run(self._coordinator.receive())
+
+    def flush(self) -> None:
+        """Send the queued requests, and execute them now."""
+        self._run(self._coordinator.flush())
+
+    def _execute(self, request: Request) -> None:
+        flat = self._flat(request.target)
+        match request.kind:
+            case RequestKind.ALL_GATHER:
+                self._all_gather(flat, Precision.EXACT)
+            case RequestKind.ALL_GATHER_QUANTIZED:
+                self._all_gather(flat, Precision.QUANTIZED)
+            case RequestKind.REDUCE:
+                self._reduce(flat, request.details)
+            case RequestKind.COMMIT_WRITES:
+                commit_writes(flat)
+            case RequestKind.READ_GRAD:
+                self._deliver_grads(flat, request.details)
+
+    def _all_gather(self, flat: FlatParam, precision: Precision) -> None:
+        # Another rank may have asked first.
+        self._coordinator.withdraw(ALL_GATHER_KINDS[precision], flat.number)
+        if unwanted := flat.start_all_gather(precision):
+            self._transfers.append(unwanted)
+
+    def _reduce(self, flat: FlatParam, requests: list[Any]) -> None:
+        if not flat.takes_grads:
+            raise _deleted()
+        with traced("reduce", [flat]):
+            self._transfers.append(flat.grad.start_reduce(requests))
+
+    def _deliver_grads(self, flat: FlatParam, indexes: list[int]) -> None:
+        if not flat.takes_grads:
+            raise _deleted()
+        requests = self._coordinator.all_gather_in_step(flat.grad.request())
+        if requests := [request for request in requests if request.mask]:
+            self._reduce(flat, requests)
+        self._finish_transfers()
+        for info in (flat.infos[index] for index in sorted(set(indexes))):
+            whole = assemble(info, flat.grad.piece(info.index))
+            if info in self._read_grads and whole is not None:
+                self._read_grads[info] = whole.div_(flat.grad.divisor)
+
+    def _run(self, rounds: Iterable[Round]) -> list[Any]:
+        """Returns the values that the ranks posted in the last round."""
+        values = []
+        for agreed in rounds:
+            refusal: TruezeroError | None = None
+            self._advance_transfers()
+            for request in agreed.requests:
+                try:
+                    with self._watchdog.fatal_on_error(), unobserved():
+                        self._execute(request)
+                except RankError:
+                    raise
+                except TruezeroError as error:  # Raised on all ranks alike, so the round's other requests still count.
+                    refusal = refusal or error
+            if agreed.earliest_phase != Phase.WORKING:
+                self._finish_transfers()
+            if refusal:
+                self._refused = self._is_needed = True
+                raise refusal
+            values = agreed.values
+        return values
+
+    def _advance_transfers(self) -> None:
+        """One step in each round, so that all ranks launch a transfer's later collectives at the same point."""
+        for transfer in self._transfers:
+            with self._watchdog.fatal_on_error():
+                transfer.advance()
+        self._transfers = [transfer for transfer in self._transfers if not transfer.done]
+
+    def _finish_transfers(self) -> None:
+        while self._transfers:
+            self._advance_transfers()
+
+    def _flat(self, number: int) -> FlatParam:
+        flat = self._flats.get(number)
+        if flat is None or flat.state is FlatState.FREED:
+            raise _deleted()
+        return flat
+
+    # Scopes.
+
+    @property
+    def in_scope(self) -> bool:
+        return bool(self._scopes)
+
+    def enter_scope(self, ends_in: Phase, doing: str) -> None:
+        if not self._scopes:
+            self.catch_up()
+            self._is_needed, self._watchdog.doing = False, doing
+        self._scopes.append(_Scope(ends_in, doing))
+
+    def mark_needed(self) -> None:
+        """Other ranks may need this one in the current scope, even if it requests nothing itself."""
+        self._is_needed = True
+
+    def leave_scope(self, error: BaseException | None = None) -> None:
+        """A rank that raised still waits for the others, so that the script can catch the error and go on."""
+        scope = self._scopes.pop()
+        if self._scopes or not self._is_needed:
+            return
+        if isinstance(error, RankError) or (error is not None and not isinstance(error, Exception)):
+            self._owed_wait = scope.phase
+        else:
+            self._wait(scope.phase)
+
+    @contextlib.contextmanager
+    def scope(self, ends_in: Phase, doing: str) -> Iterator[None]:
+        self.enter_scope(ends_in, doing)
+        try:
+            yield
+        except BaseException as error:
+            self.leave_scope(error)
+            raise
+        self.leave_scope()
+
+    def catch_up(self) -> None:
+        """Make the wait that an interrupt skipped, so that nothing from before it is still in flight."""
+        if self._owed_wait and not self._scopes:
+            phase, self._owed_wait = self._owed_wait, None
+            self._wait(phase)
+
+    def wait_for_peers(self, doing: str) -> None:
+        """Let ranks that have more passes to run finish them first."""
+        with self.scope(Phase.WAITING_FOR_PEERS, doing):
+            self.mark_needed()
+
+    def _wait(self, phase: Phase) -> None:
+        refusal: TruezeroError | None = None
+        while True:
+            try:
+                self._run(self._coordinator.wait(Phase.AFTER_USE if self._refused else phase))
+                break
+            except RankError:
+                raise
+            except TruezeroError as error:
+                refusal = refusal or error
+        self._refused = False
+        if refusal:
+            raise refusal
+
+    # Calls that all ranks make.
+
+    def all_gather_object(self, doing: str, value: Any = None) -> list[Any]:
+        """Execute the others' requests until all ranks are here, and return every rank's small, picklable `value`.
+
+        `doing` must be the same on all ranks. Afterwards they are in step, and may launch collectives directly.
+        """
+        self.catch_up()
+        self._watchdog.doing = doing
+        try:
+            posted = self._run(self._coordinator.wait(Phase.IN_ALL_GATHER_OBJECT, (doing, value)))
+        finally:
+            if self._scopes:
+                self._watchdog.doing = self._scopes[0].doing
+            elif self._refused:
+                self._wait(Phase.AFTER_USE)
+        if any(other != doing for other, _ in posted):
+            raise RankError(
+                f"The ranks are doing different things:{describe_ranks([other for other, _ in posted])}\n"
+                "All ranks must make these calls, in the same order. Do not put them under `if rank == 0`, "
+                "and give every rank the same number of optimizer steps."
+            )
+        return [value for _, value in posted]
+
+    def synchronize(
+        self, flats: Iterable[FlatParam], doing: str, value: Any = None, declared: Collection[ParamInfo] = ()
+    ) -> list[Any]:
+        """`all_gather_object`, and then commit all writes to `flats`. Afterwards the masters are the weights."""
+        pending = {info.flat.number for info in declared} | {flat.number for flat in flats if find_writes(flat)}
+        reports = self.all_gather_object(doing, (sorted(pending), value))
+        refusal = None
+        for flat in map(self._flat, sorted({number for numbers, _ in reports for number in numbers})):
+            try:
+                with unobserved():
+                    commit_writes(flat, [info.index for info in declared if info.flat is flat])
+            except UsageError as error:
+                refusal = refusal or error
+        if refusal:
+            raise refusal
+        return [value for _, value in reports]
+
+    def read_grad(self, info: ParamInfo) -> Tensor:
+        """The gradient that one process would have, in fp32. Call this inside a scope."""
+        self._read_grads[info] = None
+        self.request(RequestKind.READ_GRAD, info.flat, info.index)
+        self.flush()
+        whole = self._read_grads.pop(info)
+        assert whole is not None
+        return whole
+
+
+def _deleted() -> RankError:
+    return RankError(
+        "Another rank uses a model or an engine that this rank has deleted or never built. "
+        "Build, initialize and delete them on all ranks alike."
+    )

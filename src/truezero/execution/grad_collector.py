@@ -1,0 +1,197 @@
+"""Collects each parameter's gradient from autograd and schedules its reduce-scatter.
+
+Gradients are additive, so a hook may request a reduction whenever that seems worthwhile, and a sweep after backward
+requests the rest.
+"""
+
+import functools
+from collections.abc import Container, Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from truezero import log, torch_private
+from truezero.config import Settings
+from truezero.distributed.coordinator import RequestKind
+from truezero.distributed.reducers import choose_reducer, choose_replica_sum
+from truezero.errors import UsageError
+from truezero.execution.grad_edits import EditSummary, GradEdits
+from truezero.execution.runtime import runtime
+from truezero.params.accumulation import GradAccumulation
+from truezero.params.flat_param import FlatParam, ParamInfo
+from truezero.params.grad_shard import GradShard, Reduction
+from truezero.params.sharded_parameter import raw_grad
+
+# In elements. A larger bucket would only start the reduction later.
+LARGEST_BUCKET = 1 << 21
+# A flat that lacks some gradients is reduced as it is once backward has moved this many flats on.
+_MOST_INCOMPLETE = 4
+
+
+class GradCollector:
+    """Gives each of an engine's flats a `GradShard`, and hooks their parameters until `close`."""
+
+    def __init__(self, flats: list[FlatParam], settings: Settings, accumulation: GradAccumulation) -> None:
+        self.flats = [flat for flat in flats if flat.dtype.is_floating_point or flat.dtype.is_complex]
+        self._accumulation, self._executor = accumulation, runtime.executor
+        self._bucket = min(settings.zero.reduce_bucket_size, LARGEST_BUCKET)
+        self._reduces_every_micro_batch = settings.zero.stage >= 2
+        self._needs_scaled_loss = settings.fp16.enabled
+        self._gathers_in_backward = not all(flat.placement.persistent for flat in flats)
+        self._has_warned_of_drops = False
+        # For each flat that backward has reached, the indexes of the gradients that are yet to come.
+        self._missing: dict[FlatParam, set[int]] = {}
+        self._ready: dict[FlatParam, None] = {}
+        self._edits: dict[FlatParam, GradEdits] = {}
+        for flat in self.flats:
+            reduction = _choose_reduction(flat, settings)
+            flat.set_grad(GradShard(flat.plan, flat.mesh, flat.context.storage, reduction, accumulation))
+            runtime.grad_edits[flat] = self._edits[flat] = GradEdits(flat, runtime.backward)
+        self._hooks = [self._hook(info) for flat in self.flats for info in flat.infos]
+
+    def _hook(self, info: ParamInfo) -> RemovableHandle:
+        """Frozen parameters get a hook too, since a script may thaw them."""
+        param = info.param
+        assert param is not None
+        with torch_private.subclasses_off():
+            trainable, param.requires_grad = param.requires_grad, True
+            hook = param.register_post_accumulate_grad_hook(functools.partial(self._on_grad, info))
+            param.requires_grad = trainable
+        return hook
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        for flat in self.flats:
+            runtime.grad_edits.pop(flat).clear()
+            flat.set_grad(None)
+        self._hooks, self.flats, self._edits = [], [], {}
+
+    # During backward.
+
+    @torch_private.never_compiled
+    def _on_grad(self, info: ParamInfo, param: nn.Parameter) -> None:
+        with torch_private.subclasses_off():
+            values = raw_grad.__get__(param)
+            raw_grad.__set__(param, None)
+        runtime.backward.join(self.after_backward)
+        info.flat.observer.gradient_arrived(info, values)
+        if values is not None:
+            if values.requires_grad:
+                values = values.detach().clone()  # The graph may still need them as they are.
+                self._edits[info.flat].had_graph.add(info.index)
+            info.flat.grad.accumulate(info.index, values, self._scale_correction())
+        if self._reduces_now and (finished := self._finished_flat(info)):
+            self._add_to_bucket(finished)
+
+    @property
+    def _reduces_now(self) -> bool:
+        return self._reduces_every_micro_batch or (self._accumulation.is_boundary and not self._accumulation.no_sync)
+
+    def _scale_correction(self) -> float:
+        """The factor from the scaling that this pass's loss had to the one that the gradient shards have."""
+        scaling, accumulation = runtime.backward.scaling, self._accumulation
+        if self._needs_scaled_loss and scaling.by_backward is None and scaling.by_scale is None:
+            raise UsageError(
+                "With fp16, a plain loss.backward() lets small gradients underflow. "
+                "Call engine.backward(loss), or engine.scale(loss).backward()."
+            )
+        return accumulation.loss_scale / (accumulation.length if scaling.wants_average else 1) / scaling.applied
+
+    def _finished_flat(self, arrived: ParamInfo) -> FlatParam | None:
+        """A flat that now has all its gradients, or has waited long enough for those that it lacks."""
+        flat = arrived.flat
+        if flat not in self._missing:
+            with torch_private.subclasses_off():
+                self._missing[flat] = {info.index for info in flat.infos if getattr(info.param, "requires_grad", False)}
+        self._missing[flat].discard(arrived.index)
+        if self._missing[flat]:
+            if len(self._missing) <= _MOST_INCOMPLETE or flat.layout.numel < self._bucket:
+                return None
+            flat = next(iter(self._missing))
+        del self._missing[flat]
+        return flat
+
+    def _add_to_bucket(self, flat: FlatParam) -> None:
+        self._ready[flat] = None
+        if sum(ready.layout.numel for ready in self._ready) >= self._bucket:
+            # The next unit's all-gather starts a round anyway, and one bucket can wait for that.
+            can_wait = self._gathers_in_backward and not self._executor.has_queued(RequestKind.REDUCE)
+            self._request_reductions(self._ready)
+            self._ready.clear()
+            if not can_wait:
+                self._executor.post()
+
+    def _request_reductions(self, flats: Iterable[FlatParam]) -> None:
+        for flat in flats:
+            if flat.grad.unreduced_grads:
+                self._executor.request(RequestKind.REDUCE, flat, flat.grad.request())
+
+    def after_backward(self) -> None:
+        if self._reduces_now:
+            self._executor.mark_needed()
+            self.request_all()
+
+    def request_all(self) -> None:
+        """Queue the reduction of every gradient that is still unreduced."""
+        self._executor.receive()
+        self._missing.clear()
+        self._ready.clear()
+        for edits in self._edits.values():
+            edits.mark_caught_up()
+        self._request_reductions(self.flats)
+
+    # For the optimizer.
+
+    @property
+    def has_grads(self) -> bool:
+        return any(flat.grad.unreduced_grads or flat.grad.present for flat in self.flats)
+
+    def edit_summaries(self) -> dict[str, EditSummary]:
+        found = ((flat, edits.summary()) for flat, edits in self._edits.items())
+        return {f"{flat.name} ({flat.infos[0].name})": summary for flat, summary in found if summary}
+
+    def keep_only(self, wanted: Container[ParamInfo]) -> dict[ParamInfo, None]:
+        """Discard the gradients of all other parameters, and return the wanted ones that have a gradient."""
+        present = [flat.infos[index] for flat in self.flats for index in sorted(flat.grad.present)]
+        dropped = [info for info in present if info not in wanted]
+        for info in dropped:
+            self._edits[info.flat].discard(info)
+        if dropped and not self._has_warned_of_drops:
+            self._has_warned_of_drops = True
+            log.warn(
+                f"{dropped[0].name} is not in the engine's optimizer, and the step clears its gradient. Freeze it, "
+                "add it to the optimizer, or step its own optimizer before engine.step()."
+            )
+        return {info: None for info in present if info in wanted}
+
+    def squares(self) -> float:
+        """This rank's part of the squared norm of the gradient. This is the one wait for the device in a step."""
+        by_device: dict[torch.device, list[Tensor]] = {}
+        for flat in self.flats:
+            if flat.grad.present and flat.replica_group.index == 0:  # Replicas have the same shard.
+                by_device.setdefault(flat.grad.squares().device, []).append(flat.grad.squares())
+        return sum(value for found in by_device.values() for value in torch.stack(found).tolist())
+
+    def zero_grad(self, *, set_to_none: bool = True) -> None:
+        """For a script. It leaves what ranks that are further on have reduced."""
+        self._executor.catch_up()
+        for flat, edits in self._edits.items():
+            if set_to_none:
+                edits.discard_all()
+            else:
+                for info in flat.infos:
+                    edits.zero(info)
+
+    def clear(self) -> None:
+        """After a step or a load, when all ranks are in step."""
+        for flat, edits in self._edits.items():
+            edits.clear()
+            flat.observer.gradients_dropped(flat.infos)
+
+
+def _choose_reduction(flat: FlatParam, settings: Settings) -> Reduction:
+    quantized, dtype = settings.zero.quantized_gradients, settings.communication_dtype
+    reducer = choose_reducer(flat.mesh, flat.placement.shard_axes, quantized=quantized, dtype=dtype)
+    return Reduction(reducer, choose_replica_sum(flat.mesh, flat.placement.replica_axes, quantized=quantized), dtype)

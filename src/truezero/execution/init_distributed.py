@@ -1,0 +1,27 @@
+"""`init_distributed`, with DeepSpeed's signature."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from truezero.distributed.startup import start_default_group
+from truezero.execution.runtime import runtime
+
+
+def init_distributed(
+    dist_backend: str | None = None,
+    auto_mpi_discovery: bool = True,
+    distributed_port: int = 29500,
+    verbose: bool = True,
+    timeout: timedelta | None = None,
+    init_method: str | None = None,
+    dist_init_required: bool | None = None,
+    config: Any = None,
+    rank: int = -1,
+    world_size: int = -1,
+) -> None:
+    """Start torch's default process group, unless it runs already. With no launcher, this process is the only rank."""
+    runtime.requested_timeout = timeout or runtime.requested_timeout
+    if not dist.is_initialized():
+        start_default_group(dist_backend, distributed_port, timeout, init_method, rank, world_size, auto_mpi_discovery)

@@ -1,0 +1,131 @@
+"""All of truezero's process-wide state, in one object."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from truezero.config.blocks import DEFAULT_TIMEOUT_SECONDS
+from truezero.distributed import shared_memory
+from truezero.distributed.mesh import SHARD, Mesh, MeshShape
+from truezero.distributed.startup import start_default_group
+from truezero.distributed.world import World
+from truezero.errors import TruezeroError
+from truezero.execution.backward import BackwardTracker
+from truezero.execution.executor import Executor
+from truezero.execution.gather_scheduler import GatherScheduler
+from truezero.execution.grad_edits import GradEdits
+from truezero.execution.unit_calls import Unit, UnitCalls
+from truezero.params.flat_param import FlatParam
+from truezero.params.registry import Registry
+
+
+class Runtime:
+    """What engines share, because they share the ranks, autograd and `nn.Parameter`. There is one instance: `runtime`.
+
+    Hooks and patches have no engine at hand, and reach everything through it. The layers below get what they need as
+    arguments.
+    """
+
+    # Set by `connect`.
+    world: World
+    executor: Executor
+    backward: BackwardTracker
+    calls: UnitCalls
+
+    def __init__(self) -> None:
+        self.registry = Registry(on_freed=self._forget)
+        # For each flat that is not persistent.
+        self.schedulers: dict[FlatParam, GatherScheduler] = {}
+        # For each flat that an engine collects gradients for.
+        self.grad_edits: dict[FlatParam, GradEdits] = {}
+        # Each hooked module's unit, with the handles of its hooks.
+        self.units: weakref.WeakKeyDictionary[nn.Module, tuple[Unit, list[Any]]] = weakref.WeakKeyDictionary()
+        # Marked by `set_z3_leaf_modules`.
+        self.leaf_modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        # The patches of torch that are in place while any parameter is managed, and while any is gathered on use.
+        self.managed_patches: contextlib.ExitStack | None = None
+        self.sharded_patches: contextlib.ExitStack | None = None
+        # DeepSpeed's `ds_*` attributes, once a script has asked for them. They join the managed patches.
+        self.extra_patches: dict[tuple[Any, str], Any] = {}
+        # What the script gave to `init_distributed`, and to `checkpointing.configure` if it has called that.
+        self.requested_timeout: timedelta | None = None
+        self.checkpoint_in_cpu: bool | None = None
+        self._rings: shared_memory.SharedMemoryRings | None = None
+
+        # The rest belongs to higher layers, whose types this file cannot import.
+        # Each engine's `ShardedModel` and `ShardedOptimizer`.
+        self.models: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        # For each optimizer whose state is sharded, also after its engine has gone: this rank's share by parameter id.
+        self.state_shares: weakref.WeakKeyDictionary[Optimizer, dict[int, slice | None]] = weakref.WeakKeyDictionary()
+        # The builders of the open `zero.Init` blocks, and None for each block that suspends them.
+        self.zero_inits: list[Any] = []
+        # The checkpoint that is being written in the background. At most one, since engines may share a folder.
+        self.background_save: Any = None
+
+    def connect(self) -> World:
+        """The first call starts the process groups, so all ranks make it."""
+        if not hasattr(self, "world") or self.world.default_group is not dist.group.WORLD:
+            if not dist.is_initialized():
+                start_default_group()
+            self.world, self._rings = World(self._timeout(DEFAULT_TIMEOUT_SECONDS)), None
+            self.executor = Executor(self.world)
+            self.backward = BackwardTracker(self.executor)
+            self.calls = UnitCalls(self.executor, self.backward, self.registry, self.schedulers)
+        return self.world
+
+    def set_timeout(self, seconds: float) -> None:
+        self.connect().set_timeout(self._timeout(seconds))
+
+    def _timeout(self, seconds: float) -> timedelta:
+        """A config that leaves the timeout at its default yields to `init_distributed`."""
+        return (seconds == DEFAULT_TIMEOUT_SECONDS and self.requested_timeout) or timedelta(seconds=seconds)
+
+    def new_mesh(self, shape: MeshShape) -> Mesh:
+        """All ranks call this."""
+        world, doing = self.connect(), "choosing the transport"
+        with self.failing_together(doing):
+            is_wanted = world.wants_shared_memory() and shape[SHARD] > 1
+        if not all(self.all_gather_object(doing, is_wanted)):
+            return Mesh(world, shape)
+        self._rings = self._rings or shared_memory.connect(world.rank, world.size, world.coordinator.all_gather_in_step)
+        return Mesh(world, shape, self._rings)
+
+    def all_gather_object(self, doing: str, value: Any = None) -> list[Any]:
+        """See `Executor.all_gather_object`."""
+        self.connect()
+        return self.executor.all_gather_object(doing, value)
+
+    @contextlib.contextmanager
+    def failing_together(self, doing: str) -> Iterator[None]:
+        """A truezero error that the block raises on any rank is raised on all. The block must not communicate."""
+        failure = None
+        try:
+            yield
+        except TruezeroError as error:
+            failure = error
+        reports = self.all_gather_object(doing, failure and (type(failure), str(failure)))
+        if failure:
+            raise failure
+        for rank, report in enumerate(reports):
+            if report:
+                raise report[0](f"On rank {rank}: {report[1]}")
+
+    def _forget(self, flat: FlatParam) -> None:
+        self.schedulers.pop(flat, None)
+        if self.sharded_patches and not self.schedulers:
+            patches, self.sharded_patches = self.sharded_patches, None
+            patches.close()
+        if self.managed_patches and self.registry.is_empty:
+            patches, self.managed_patches = self.managed_patches, None
+            patches.close()
+
+
+runtime = Runtime()
+info_of = runtime.registry.get

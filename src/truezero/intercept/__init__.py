@@ -1,0 +1,1 @@
+"""Every patch of torch, and what a script gets when it touches a sharded parameter or its gradient."""

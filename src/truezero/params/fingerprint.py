@@ -1,0 +1,33 @@
+"""Tells whether a tensor's bits have changed, without keeping a copy of them."""
+
+import torch
+import xxhash
+from torch import Tensor
+
+_ROW_WORDS = 1024
+_ROWS_AT_ONCE = 4096
+
+
+def fold(values: Tensor) -> Tensor:
+    """Sums of the bits over rows and over columns, so that both a changed and a moved value show."""
+    words = values.view(-1).view(torch.uint8 if values.element_size() == 1 else torch.int16)
+    rows, rest = words.split([words.numel() - words.numel() % _ROW_WORDS, words.numel() % _ROW_WORDS])
+    blocks = rows.view(-1, _ROW_WORDS).split(_ROWS_AT_ONCE)
+    return torch.cat([rest.long(), *(block.sum(dim, dtype=torch.int64) for block in blocks for dim in (0, 1))])
+
+
+def _hash(values: Tensor) -> int:
+    return xxhash.xxh3_64_intdigest(values.view(-1).view(torch.uint8).numpy().data) if values.numel() else 0
+
+
+class Fingerprint:
+    """A hash of a contiguous tensor. Taking one does not wait for the device; reading `digest` does."""
+
+    def __init__(self, values: Tensor) -> None:
+        self._value: int | Tensor = _hash(values) if values.is_cpu else fold(values)
+
+    @property
+    def digest(self) -> int:
+        if isinstance(self._value, Tensor):
+            self._value = _hash(self._value.cpu())
+        return self._value

@@ -1,0 +1,171 @@
+"""One flat's gradient: what this rank has not reduced yet, and its shard of the sum over ranks."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import xxhash
+from torch import Tensor
+
+from truezero.distributed.mesh import Mesh
+from truezero.distributed.reducers import LocalGrad, Reducer, ReplicaSum
+from truezero.distributed.transfer import Transfer
+from truezero.params.accumulation import GradAccumulation
+from truezero.params.storage import Storage, StorageTier, StoredTensor, fetch, move_to
+from truezero.params.sums import Sum, sum_of_squares
+from truezero.plan.layout import ALIGNMENT
+from truezero.plan.shard_plan import FlatPlan
+
+
+@dataclass
+class Reduction:
+    """How one flat's gradients travel."""
+
+    reducer: Reducer
+    replica_sum: ReplicaSum | None
+    # `communication_data_type`.
+    wire_dtype: torch.dtype | None
+
+
+class ReduceRequest(NamedTuple):
+    # One bit for each parameter of which the rank has an unreduced gradient.
+    mask: int
+    # Whether any of them has been accumulated locally, and so is wider than the weights.
+    is_wide: bool
+
+
+class GradShard:
+    """Accumulates and reduces. Parameters are named by their index in the flat.
+
+    `sharded_grad` is a plain sum: the update alone averages, unscales and clips. So reducing early, late or several
+    times changes nothing but the rounding.
+    """
+
+    def __init__(
+        self, plan: FlatPlan, mesh: Mesh, storage: Storage, reduction: Reduction, accumulation: GradAccumulation
+    ) -> None:
+        self.accumulation = accumulation
+        self.dtype = torch.promote_types(plan.placement.dtype, torch.float32)
+        self.tier = storage.tiers[plan.placement.optimizer_tier]
+        self._weights_dtype = plan.placement.dtype
+        self._layout, self._shard_index = plan.layout(mesh.shape), mesh.group(plan.placement.shard_axes).index
+        self._mesh, self._storage, self._reduction = mesh, storage, reduction
+        self._seed_prefix = f"{mesh.world.rank} {next(iter(plan.shapes))}"
+        self.clear()
+
+    def clear(self) -> None:
+        self.unreduced_grads: dict[int, Tensor] = {}
+        self.sharded_grad: StoredTensor | None = None
+        # The parameters to which any rank has contributed in `sharded_grad`.
+        self.present: set[int] = set()
+        self.reductions = 0
+        self._squares: Tensor | None = None
+
+    @property
+    def divisor(self) -> float:
+        """`sharded_grad` divided by this is the gradient of one process."""
+        return self._mesh.gradient_divisor(self.accumulation.loss_scale)
+
+    def accumulate(self, index: int, gradient: Tensor, factor: float = 1.0) -> None:
+        if gradient.layout != torch.strided:
+            gradient = gradient.to_dense()
+        gradient = gradient.reshape(-1)
+        if factor != 1:
+            gradient = gradient.to(self.dtype) * factor
+        earlier = self.unreduced_grads.get(index)
+        self.unreduced_grads[index] = gradient if earlier is None else earlier.to(self.dtype).add_(gradient)
+
+    def piece(self, index: int) -> Tensor:
+        """This rank's piece of a parameter's reduced gradient, for reading."""
+        piece = self._layout.piece(index, self._shard_index)
+        if self.sharded_grad is None:
+            return torch.zeros(piece.numel, dtype=self.dtype, device=self.tier.device)
+        return fetch(self.sharded_grad)[piece.in_shard]
+
+    def replace_piece(self, index: int, values: Tensor | float) -> None:
+        if self.sharded_grad is None:
+            self.sharded_grad = self.tier.empty((self._layout.shard_numel,), self.dtype)
+            fetch(self.sharded_grad).zero_()
+        shard, part = fetch(self.sharded_grad), self._layout.piece(index, self._shard_index).in_shard
+        shard[part] = values
+        # Under qgZ a non-finite value takes its whole block along, with the padding after the tensor.
+        shard[part.stop : part.stop + -part.stop % ALIGNMENT].zero_()
+        self.present.add(index)
+        self._squares = None
+
+    def remove_piece(self, index: int) -> None:
+        self.replace_piece(index, 0.0)
+        self.present.remove(index)
+        if not self.present:
+            self.sharded_grad = None
+
+    def move(self, tier: StorageTier) -> None:
+        """Move `sharded_grad` temporarily, for `offload_states`. `move(self.tier)` moves it back."""
+        if self.sharded_grad is not None:
+            self.sharded_grad = move_to(tier, self.sharded_grad)
+
+    def squares(self) -> Tensor:
+        """The sum of the squares of `sharded_grad`, in float64."""
+        if self._squares is None:
+            assert self.sharded_grad is not None
+            self._squares = sum_of_squares(fetch(self.sharded_grad))
+        return self._squares
+
+    def request(self) -> ReduceRequest:
+        is_wide = any(gradient.dtype != self._weights_dtype for gradient in self.unreduced_grads.values())
+        return ReduceRequest(sum(1 << index for index in self.unreduced_grads), is_wide)
+
+    def start_reduce(self, requests: Sequence[ReduceRequest]) -> Transfer:
+        """All ranks call this with the same requests, and contribute what they have of the gradients asked for."""
+        mask = functools.reduce(int.__or__, (request.mask for request in requests))
+        dtype = self.dtype if any(request.is_wide for request in requests) else self._weights_dtype
+        asked = [index for index in range(mask.bit_length()) if mask >> index & 1]
+        grads = self.unreduced_grads
+        # A gradient that has grown wide since it was asked for waits for its next request.
+        ready = [index for index in asked if index in grads and grads[index].dtype in (dtype, self._weights_dtype)]
+        parts = [(self._layout.offsets[index], grads.pop(index)) for index in ready]
+        self.present.update(asked)
+        self.reductions += 1
+        seed = xxhash.xxh32_intdigest(f"{self._seed_prefix} {self.accumulation.steps} {self.reductions}".encode())
+        local = LocalGrad(parts, self._layout.numel, self._reduction.wire_dtype or dtype, self._storage.device, seed)
+        is_direct = self._reduction.replica_sum is None and self.tier.device == self._storage.device
+        return Transfer(self._reduce_in_place(local) if is_direct else self._reduce_then_add(local))
+
+    def _reduce_in_place(self, local: LocalGrad) -> Iterator[None]:
+        yield from self._reduction.reducer(local, Sum(self._claim).add)
+        self._squares = None
+        if self.accumulation.is_boundary:
+            self.squares()  # Now, while the shard is in the cache.
+
+    def _reduce_then_add(self, local: LocalGrad) -> Iterator[None]:
+        """For a shard that must first be summed among its replicas, or downloaded to the host."""
+        increment = local.empty(self._layout.shard_numel, self.dtype)
+        yield from self._reduction.reducer(local, Sum(lambda: (increment, True)).add)
+        local.parts.clear()
+        if self._reduction.replica_sum:
+            yield from self._reduction.replica_sum(increment, local.seed)
+        arrived, arrived_in, squares = increment, self._storage.on_device, None
+        if self.tier.device != increment.device:
+            squares = sum_of_squares(increment) if self.sharded_grad is None else None  # Saves the host a pass.
+            arrived_in = self._storage.staging
+            arrived = arrived_in.empty(increment.shape, self.dtype)
+            with self._storage.side_stream("download") as download:
+                arrived.copy_(increment, non_blocking=True)
+            yield
+            download.wait_on_host()
+        self._squares = squares if self.sharded_grad is None else None
+        if self.sharded_grad is None and self.tier == arrived_in:
+            self.sharded_grad = arrived
+        else:
+            Sum(self._claim).add(0, [arrived])
+
+    def _claim(self) -> tuple[Tensor, bool]:
+        """`sharded_grad`, and whether it is still uninitialised. It is allocated only when gradients arrive."""
+        is_new = self.sharded_grad is None
+        if self.sharded_grad is None:
+            self.sharded_grad = self.tier.empty((self._layout.shard_numel,), self.dtype)
+        elif self.tier.device == self._storage.device:
+            self.move(self.tier)  # `offload_states` may have taken it away.
+        return fetch(self.sharded_grad), is_new

@@ -1,0 +1,34 @@
+"""The one interface through which the audit watches the engine."""
+
+from collections.abc import Iterable, Sequence
+from typing import Generic, TypeVar
+
+from torch import Tensor
+
+# Always `ParamInfo`, whose file imports this one.
+Info = TypeVar("Info")
+
+
+class Observer(Generic[Info]):
+    """Ignores every event. Each flat has one, and the audit swaps in a subclass for the steps that it checks."""
+
+    def weights_in_use(self, infos: Iterable[Info]) -> None:
+        """The parameters have just been unsharded, or are about to be resharded."""
+
+    def weights_rewritten(self, infos: Sequence[Info], *, from_buffer: bool) -> None:
+        """The masters have new values. `from_buffer` says that a script wrote them into the unsharded weights first."""
+
+    def gradient_arrived(self, info: Info, values: Tensor | None) -> None:
+        """The engine has taken this from the parameter's `.grad`."""
+
+    def gradients_dropped(self, infos: Iterable[Info]) -> None:
+        """These gradients are cleared or zeroed."""
+
+    def gradient_assigned(self, info: Info, values: Tensor | None) -> None:
+        """The script is about to set `.grad`."""
+
+    def gradient_piece_set(self, info: Info, piece: Tensor) -> None:
+        """The script is about to replace this rank's piece of a reduced gradient."""
+
+    def gradient_handed_over(self, info: Info, values: Tensor, divisor: Tensor | None) -> None:
+        """The optimizer gets this rank's piece or the whole gradient, and may divide it by `divisor` itself."""

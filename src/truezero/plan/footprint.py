@@ -1,0 +1,32 @@
+"""The bytes that a rank keeps for a flat from step to step. The engine and `truezero plan` share this arithmetic."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from truezero.distributed.mesh import MeshShape
+from truezero.plan.placement import ON_DEVICE, TierSpec
+from truezero.plan.shard_plan import FlatPlan
+
+
+class Allocation(NamedTuple):
+    kind: Literal["weights", "gradients"]
+    tier: TierSpec
+    nbytes: int
+
+
+def memory_footprint(flat: FlatPlan, mesh: MeshShape, *, trains: bool = True) -> Iterator[Allocation]:
+    """On an accelerator, and without the optimizer's state."""
+    layout, placement = flat.layout(mesh), flat.placement
+    tier, itemsize = placement.master_tier, placement.dtype.itemsize
+    master_bytes = layout.shard_numel * placement.master_dtype.itemsize
+    is_wider, is_offloaded = placement.master_dtype != placement.dtype, tier != ON_DEVICE
+    if placement.persistent:
+        yield Allocation("weights", ON_DEVICE, layout.numel * itemsize)
+    if not placement.persistent or is_wider or is_offloaded:  # Otherwise the master is a view of those weights.
+        yield Allocation("weights", tier, master_bytes)
+    if placement.trainable and trains:
+        yield Allocation("gradients", tier, master_bytes)
+    if not placement.persistent and is_offloaded and (is_wider or tier.medium != placement.cache_tier.medium):
+        yield Allocation("weights", placement.cache_tier, layout.shard_numel * itemsize)
+    if placement.hpz_size > 1:
+        yield Allocation("weights", placement.cache_tier, layout.numel // placement.hpz_size * itemsize)

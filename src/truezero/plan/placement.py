@@ -1,0 +1,72 @@
+"""Where one parameter lives and in which dtype. A ZeRO stage is only a way of filling these fields in."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from truezero.config import Settings
+from truezero.distributed.mesh import REPLICATE, SHARD, Axes, MeshShape
+from truezero.errors import ConfigError
+
+Medium = Literal["device", "cpu", "nvme"]
+
+
+@dataclass(frozen=True)
+class TierSpec:
+    """Names a storage tier. `params.storage` opens it."""
+
+    medium: Medium = "device"
+    pinned: bool = False
+    folder: str | None = None
+
+    @classmethod
+    def from_config(cls, offload: Any) -> "TierSpec":
+        """From an `offload_param` or `offload_optimizer` block."""
+        if offload.device == "nvme":
+            return cls("nvme", folder=str(offload.nvme_path))
+        return cls() if offload.device == "none" else cls("cpu", pinned=offload.pin_memory)
+
+
+ON_DEVICE = TierSpec()
+
+
+@dataclass(frozen=True)
+class Placement:
+    # Forward and backward compute in `dtype`. The optimizer updates a master shard in `master_dtype`.
+    dtype: torch.dtype
+    master_dtype: torch.dtype
+    trainable: bool
+    # Always unsharded on every rank. Only the master, the gradient and the optimizer's state are sharded.
+    persistent: bool
+    # Whether scripts are told that the parameter is partitioned. Small ones at stage 3 are, though they are persistent.
+    is_stage3: bool
+    # One copy of the master is cut along `shard_axes`. Ranks along `replica_axes` hold the same shard.
+    shard_axes: Axes = (SHARD,)
+    replica_axes: Axes = (REPLICATE,)
+    master_tier: TierSpec = ON_DEVICE
+    # For the gradient shard and the optimizer's state, and for the fp32 master that a frozen weight gets if it thaws.
+    optimizer_tier: TierSpec = ON_DEVICE
+    # For what all-gathers start from: an offloaded master rounded to `dtype`, and hpZ's secondary shard.
+    cache_tier: TierSpec = ON_DEVICE
+    # qwZ: forward and backward gather the weights as int8.
+    quantized: bool = False
+    # hpZ: a secondary copy of the weights is cut over this many neighbouring ranks.
+    hpz_size: int = 1
+    # Under zero.Init, ranks may draw different initial values, and rank 0's count.
+    in_zero_init: bool = False
+
+
+def mesh_shape(settings: Settings, ranks: int) -> MeshShape:
+    zero = settings.zero
+    shards = 1 if zero.stage == 0 else ranks
+    if zero.stage == 3 and zero.mics_shard_size:
+        shards = zero.mics_shard_size
+        check_divides("mics_shard_size", shards, ranks, "ranks")
+    return {REPLICATE: ranks // shards, SHARD: shards}
+
+
+def check_divides(key: str, size: int, total: int, what: str) -> None:
+    if total % size:
+        fitting = ", ".join(str(count) for count in range(1, total + 1) if total % count == 0)
+        raise ConfigError(f"{key} is {size}, which does not divide the {total} {what}. Choose one of {fitting}.")

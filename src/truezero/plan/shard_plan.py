@@ -1,0 +1,137 @@
+"""Groups a model's parameters into flats, and gives each a placement."""
+
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from truezero import torch_private
+from truezero.config import Settings
+from truezero.distributed.mesh import SHARD, MeshShape, size_along
+from truezero.plan.layout import Layout
+from truezero.plan.placement import ON_DEVICE, Placement, TierSpec, check_divides, mesh_shape
+from truezero.plan.units import UnitPlan, plan_units
+
+# The dtypes that mixed precision casts.
+CAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# Persistent weights of neighbouring units share a flat up to this many elements, which merges their messages.
+_PERSISTENT_FLAT = 1 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class FlatPlan:
+    """Parameters with one placement, which share one buffer and so one all-gather and one reduce-scatter."""
+
+    unit_name: str
+    placement: Placement
+    shapes: dict[str, torch.Size]
+
+    @property
+    def numel(self) -> int:
+        return sum(shape.numel() for shape in self.shapes.values())
+
+    def layout(self, mesh: MeshShape) -> Layout:
+        return Layout([shape.numel() for shape in self.shapes.values()], size_along(mesh, self.placement.shard_axes))
+
+
+@dataclass(frozen=True)
+class ShardPlan:
+    """Names modules and parameters and holds neither, so a model on the meta device gives the same plan."""
+
+    mesh_shape: MeshShape
+    units: list[UnitPlan]
+    flats: list[FlatPlan]
+
+
+def make_plan(
+    model: nn.Module,
+    settings: Settings,
+    ranks: int,
+    *,
+    trains: bool = True,
+    leaves: Container[nn.Module] = (),
+    leave_out: Container[str] = (),
+) -> ShardPlan:
+    """Only if the engine `trains` do 16-bit weights get fp32 masters. The parameters in `leave_out` go in no flat."""
+    shape, zero = mesh_shape(settings, ranks), settings.zero
+    if zero.stage == 3:
+        check_divides("zero_hpz_partition_size", zero.hpz_partition_size, shape[SHARD], "ranks that share the weights")
+    units = plan_units(model, settings, leaves)
+    groups = list(_group_parameters(model, units, settings, leave_out))
+    # `ratio` offloads whole flats, from the first on.
+    to_offload = zero.offload_optimizer.ratio * sum(_numel(shapes) for _, kind, shapes in groups if kind.trainable)
+    flats = []
+    for unit, kind, shapes in groups:
+        flats.append(FlatPlan(unit.name, _place(kind, settings, trains, offloaded=to_offload > 0), shapes))
+        to_offload -= _numel(shapes) * kind.trainable
+    return ShardPlan(shape, units, flats)
+
+
+def is_quantized(param: nn.Parameter) -> bool:
+    """Weights such as bitsandbytes' carry state that we cannot see, so they stay unmanaged: whole, and as they are."""
+    own_dispatch = type(param).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return own_dispatch or hasattr(param, "quant_state") or hasattr(param, "SCB") or param.layout != torch.strided
+
+
+class _Kind(NamedTuple):
+    """What parameters must have in common to share a flat."""
+
+    dtype: torch.dtype
+    trainable: bool
+    persistent: bool
+
+
+def _group_parameters(
+    model: nn.Module, units: list[UnitPlan], settings: Settings, leave_out: Container[str]
+) -> Iterator[tuple[UnitPlan, _Kind, dict[str, torch.Size]]]:
+    """Yields each flat when it is begun. Its shapes are complete once the iterator has ended."""
+    params, zero = dict(model.named_parameters()), settings.zero
+    # torch's batch norm wants its weights in the dtype of its statistics, and buffers keep theirs.
+    norms = filter(torch_private.keeps_running_statistics, model.modules())
+    uncast = {param for norm in norms for param in norm.parameters(recurse=False)}
+    persistent_numel = 0
+    filling: dict[_Kind, dict[str, torch.Size]] = {}
+    for unit in units:
+        for name in unit.owns:
+            param = params[name]
+            if name in leave_out or is_quantized(param):
+                continue
+            cast = settings.dtype != torch.float32 and param.dtype in CAST_DTYPES and param not in uncast
+            small = param.numel() < zero.param_persistence_threshold
+            fits = persistent_numel + param.numel() <= zero.model_persistence_threshold
+            kind = _Kind(
+                settings.dtype if cast else param.dtype, param.requires_grad, zero.stage < 3 or (small and fits)
+            )
+            persistent_numel += param.numel() * kind.persistent
+            if kind not in filling:
+                yield unit, kind, filling.setdefault(kind, {})
+            filling[kind][name] = param.shape
+        filling = {
+            kind: shapes for kind, shapes in filling.items() if kind.persistent and _numel(shapes) < _PERSISTENT_FLAT
+        }
+
+
+def _numel(shapes: dict[str, torch.Size]) -> int:
+    return sum(shape.numel() for shape in shapes.values())
+
+
+def _place(kind: _Kind, settings: Settings, trains: bool, offloaded: bool) -> Placement:
+    zero, updated = settings.zero, kind.trainable and trains
+    param_tier = ON_DEVICE if kind.persistent else TierSpec.from_config(zero.offload_param)
+    optimizer_tier = TierSpec.from_config(zero.offload_optimizer)
+    master_tier = param_tier if not updated else optimizer_tier if offloaded else ON_DEVICE
+    wants_int8 = zero.quantized_weights or (zero.quantized_nontrainable_weights and not kind.trainable)
+    return Placement(
+        dtype=kind.dtype,
+        master_dtype=torch.promote_types(kind.dtype, torch.float32) if updated else kind.dtype,
+        trainable=kind.trainable,
+        persistent=kind.persistent,
+        is_stage3=zero.stage == 3,
+        master_tier=master_tier,
+        optimizer_tier=master_tier if kind.trainable else optimizer_tier,
+        cache_tier=param_tier,
+        quantized=wants_int8 and not kind.persistent and kind.dtype.is_floating_point and kind.dtype.itemsize > 1,
+        hpz_size=1 if kind.persistent else zero.hpz_partition_size,
+    )

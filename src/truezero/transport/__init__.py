@@ -1,1 +1,0 @@
-"""How ranks talk: process groups, agreement, shared memory and quantised traffic."""
