@@ -22,7 +22,7 @@ from truezero.sharding.model import ShardedModel
 
 
 class Auditor(Observer[ParamInfo]):
-    """The observer of one engine. It refers to neither the engine nor its `ShardedModel`, so deleting those ends it."""
+    """Audits one engine's steps. It holds neither the engine nor its `ShardedModel`, so deleting those ends it."""
 
     def __init__(self, model: ShardedModel, *, scheduled: bool) -> None:
         """`scheduled` says that the engine has a learning-rate schedule."""
@@ -76,7 +76,7 @@ class Auditor(Observer[ParamInfo]):
 
     @contextlib.contextmanager
     def updating(self, optimizer: ShardedOptimizer) -> Iterator[None]:
-        """Around the update, once writes are committed and gradients summed. A failure found by then prevents it."""
+        """Wraps the optimizer update, after writes and gradients are in. A failure found before it prevents it."""
         stands = runtime.all_gather_object("auditing a step", (self._step is not None, self._owed))
         step = self._step if all(begun for begun, _ in stands) else None
         number, self._owed = self._accumulation.steps + 1, max(max(owed, begun and not step) for begun, owed in stands)

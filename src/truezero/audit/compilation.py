@@ -25,7 +25,7 @@ from truezero.audit.sketch import relative_difference
 from truezero.errors import RankError
 from truezero.execution.runtime import runtime
 
-# Pairs of opposite errors with which a suspect's inputs are shaken, to learn how much it magnifies rounding.
+# How many pairs of opposite perturbations are applied to a unit's inputs, to see how much it magnifies rounding.
 _SHAKES = 3
 # A unit of so few parameters is cheap enough to be replayed in full even if another shares its graph.
 _SMALL = 1 << 18
@@ -35,16 +35,16 @@ _SMALL = 1 << 18
 class Subject:
     name: str
     module: nn.Module | None
-    # What the run calls, and what `torch.compile` returned, which is that or lies within it.
+    # `call` is what the run calls. `compiled` is what `torch.compile` returned: `call` itself, or a part of it.
     call: Callable[..., Any]
     compiled: Callable[..., Any] | None
 
 
 class History:
-    """What lasts from one audited step to the next."""
+    """The compilation check's state that is kept from one audited step to the next."""
 
     def __init__(self) -> None:
-        # For each graph, the units that share it and how often each has stood for it.
+        # For each compiled graph, the units that share it and how often each was chosen for the gradient comparison.
         self.turns: dict[Hashable, Counter[str]] = {}
         self._twins: list[tuple[object, Callable[..., Any]]] = []
         self.draws_otherwise: set[Hashable] = set()
@@ -52,7 +52,7 @@ class History:
         self.with_compiled_parts: set[type] = set()
 
     def twin(self, subject: Subject) -> Callable[..., Any]:
-        """The same code and back end, with a cache of its own so that the run never picks up these graphs."""
+        """Compile `subject` again with the same back end and a separate cache, so the run never uses these graphs."""
         source = subject.compiled and torch_private.compiled_from(subject.compiled)
         if not source:
             raise Unreplayable("it draws random numbers in a compiled function that is not a module's forward")
@@ -86,7 +86,7 @@ class CompilationCheck:
 
     @contextlib.contextmanager
     def _harmless(self, subject: Subject) -> Iterator[None]:
-        """The run's own call works, so an error in here is the replay's, and must not end the run."""
+        """Turn an error in a replay into a skipped check. The real call works, so the run must go on."""
         try:
             yield
         except RankError:

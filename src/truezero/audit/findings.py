@@ -1,4 +1,4 @@
-"""What the audit finds, and how it tells: a table, a message for each finding, and JSON."""
+"""The audit's findings, and their reports: a table, a message for each finding, and JSON."""
 
 import dataclasses
 import json
@@ -15,7 +15,7 @@ from truezero import log
 CHECKS = ("weights", "recomputation", "gradients", "compilation", "learning")
 DEFAULT_OUTPUT = "truezero-audit.json"
 _MOST_SHOWN = 3
-# All engines of this process that write to one file share it.
+# The step records written so far, by report path. Engines of this process that write to one file share its list.
 _written: dict[Path, list[dict[str, Any]]] = {}
 
 
@@ -78,7 +78,7 @@ def table(step: int, tally: Tally) -> str:
 
 
 def summarize(step: int, findings: Sequence[Finding]) -> str:
-    """The first few in full, preferring different causes."""
+    """Describe the first few findings in full, one for each cause, and count the rest."""
     shown = list({finding.cause: finding for finding in reversed(findings)}.values())
     shown = sorted(shown, key=findings.index)[:_MOST_SHOWN]
     others = [finding for finding in findings if finding not in shown]
@@ -88,7 +88,7 @@ def summarize(step: int, findings: Sequence[Finding]) -> str:
 
 
 def write(path: Path, step: int, tally: Tally) -> None:
-    """A report that cannot be written must neither stop a good run nor hide a failure."""
+    """Add this step to the JSON report. A failed write only warns, so it neither stops a run nor hides a failure."""
     record = {
         "step": step,
         "passed": not tally.of("failure"),

@@ -1,8 +1,8 @@
-"""What the ranks' autograd produced is what reached the optimizer, once, at the right scale.
+"""Checks that the gradients autograd produced on all ranks reach the optimizer once, at the right scale.
 
-Each rank keeps books of its own, taken from autograd before the engine sees anything: signed sums of each gradient over
-short stretches, in fp64. Sums are linear, so those of all ranks must add up to those of the gradient shards, within
-what rounding or quantisation can lose. A script's own changes are booked too, so that they hide no earlier error.
+Each rank keeps an *account* per parameter, taken from autograd before the engine sees it: signed sums of the gradient
+over short slices (*stretches*), in fp64. Sums are linear, so all ranks' must add up to those of the gradient shards,
+within what rounding or quantisation can lose. A script's edits are recorded too, so they hide no earlier error.
 """
 
 import functools
@@ -43,7 +43,7 @@ _MISHAPS = {
 
 
 class Stretches:
-    """Cuts each owner's piece of a parameter into stretches, so that a difference is laid at one rank's door."""
+    """Cuts each rank's piece of a parameter into short slices, so that a difference can be traced to one rank."""
 
     def __init__(self, info: ParamInfo) -> None:
         flat, self._width = info.flat, 2 if info.flat.dtype.is_complex else 1
@@ -53,7 +53,7 @@ class Stretches:
         self.columns = [slice(*pair) for pair in itertools.pairwise(itertools.accumulate(counts, initial=0))]
 
     def of_piece(self, values: Tensor) -> Tensor:
-        """[signed sums and sums of magnitudes, stretch]"""
+        """Shape [2, stretches]: the signed sum and the sum of magnitudes of each stretch."""
         values = real(values)
         weights = signs(self.length, values.device, torch.float64)
         # On CPU the widened values should stay in the cache.
@@ -69,7 +69,7 @@ class Stretches:
         return torch.cat([self.of_piece(values[piece]) for piece in self.pieces], dim=1)
 
     def int4_steps(self, values: Tensor) -> Tensor:
-        """A step is 1/7 of the block's largest value, rounded up to bfloat16."""
+        """The norm of int4's step sizes in each stretch. A step is 1/7 of its block's maximum, rounded to bf16."""
         largest = _in_rows(real(values).abs(), quantize.BLOCK).amax(1).double() * (1.02 / 7)
         steps = largest.repeat_interleave(quantize.BLOCK)
         return torch.cat([_in_rows(steps[piece], self.length).norm(dim=1) for piece in self.pieces])
@@ -109,11 +109,11 @@ class GradientCheck:
         while self._hooks:
             self._hooks.popitem()[1].remove()
 
-    # Keeping the books.
+    # Recording this rank's gradients.
 
     @torch_private.never_compiled
     def _approaching(self, info: ParamInfo, gradient: Tensor | None) -> None:
-        """This also runs for `torch.autograd.grad`, and before a script's later hooks. The node's own hook does not."""
+        """Hook the AccumulateGrad node, which unlike this hook skips `autograd.grad` and follows a script's hooks."""
         replay.forbid(f"it uses {info.name} by a way that cannot be redirected")
         if earlier := self._hooks.pop((info, "node"), None):
             earlier.remove()
@@ -181,7 +181,7 @@ class GradientCheck:
         self._book_piece(info, gradient.piece(info.index), -1.0)
 
     def digest(self) -> int | None:
-        """Of all that this rank's autograd produced."""
+        """A digest of all the gradients that this rank's autograd produced."""
         accounts = [self._accounts[info][_SUMS] for info in self._infos if info in self._accounts]
         return digest(torch.cat(accounts)) if accounts else None
 
@@ -189,10 +189,10 @@ class GradientCheck:
         return info in self._expected
 
     def typical_size(self, info: ParamInfo) -> float:
-        """No more than the largest element of the gradient that the optimizer got."""
+        """A lower bound on the largest magnitude in the gradient that the optimizer got."""
         return float(self._expected[info][0].abs().max()) / self._stretches(info).length / self._divisor
 
-    # Comparing them with the reduced gradients.
+    # Comparing the accounts with the reduced gradients.
 
     def conclude(self) -> None:
         """All ranks call this, once every gradient has been reduced."""
@@ -215,7 +215,7 @@ class GradientCheck:
         self._accounts.clear()
 
     def _bound(self, info: ParamInfo, account: Tensor) -> Tensor:
-        """A term may be rounded when it is scaled and when it is added, and on a narrow wire once for each rank."""
+        """The error allowed: a term is rounded when scaled, when added, and once per rank in a narrow wire dtype."""
         terms, length = account[_TERMS], self._stretches(info).length
         summing = torch.finfo(info.flat.grad.dtype)
         bound = terms * (summing.eps * account[_SIZES] + summing.tiny * length)
@@ -256,7 +256,7 @@ class GradientCheck:
         self._fail(info, problem, *_MISHAPS.get(mishaps[rank] or "", (cause, advice)), got, want, rank)
 
     def _note_edits(self, info: ParamInfo, account: Tensor, drops: list[int]) -> None:
-        """A script may do with its gradients as it likes, but these changes look like leftovers from DDP."""
+        """Warn of gradient edits that look left over from DDP: scaling by the world size, or clearing on some ranks."""
         after, before = account[_SUMS], account[_SUMS] - account[_EDITS]
         if account[_EDITS].any():
             self._tally.counts["gradients", "changed by the script"] += 1
@@ -268,7 +268,7 @@ class GradientCheck:
             problem = "The script cleared this gradient on some ranks only."
             self._warn(info, problem, "zero_grad() or .grad = None under a condition.", drops.index(max(drops)))
 
-    # Comparing them with what the optimizer gets.
+    # Comparing the accounts with what the optimizer gets.
 
     def expect_update(self, members: Iterable[ParamInfo]) -> None:
         """All ranks call this. Works out anew what the reduced gradients are to be divided by."""
@@ -327,7 +327,7 @@ def _enter(account: Tensor, sums: Tensor, factor: float, by_script: bool) -> Non
 
 
 def _grown(hops: int) -> float:
-    """Each hop's error may enlarge the next one's step by a seventh."""
+    """How much int4's step can grow over `hops` hops. Each hop's error may enlarge the next step by a seventh."""
     return (8 / 7) ** (hops - 1)
 
 

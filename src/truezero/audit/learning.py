@@ -1,4 +1,4 @@
-"""Every trainable parameter got a gradient and moved, and the ranks had different data. These only warn."""
+"""Warns unless every trainable parameter got a gradient and moved, and the ranks had different data."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -15,7 +15,7 @@ from truezero.distributed.world import World
 from truezero.execution.runtime import runtime
 from truezero.params.flat_param import ParamInfo
 
-# A plain step of this many roundings of the largest weight moves it under any optimizer.
+# If `lr * gradient` exceeds this fraction of the largest weight, any optimizer's step must change the weights.
 _VISIBLE = 256 * torch.finfo(torch.float32).eps
 
 
@@ -56,7 +56,7 @@ class LearningCheck:
                 break
 
     def _check_settings(self, mine: list[dict[str, str]], first: list[dict[str, str]]) -> None:
-        """Each rank updates its own shard, so above stage 0 nothing else would show this."""
+        """Compare optimizer hyperparameters with rank 0's. Above stage 0, no other check would show a mismatch."""
         for index, (group, theirs) in enumerate(zip(mine, first, strict=False)):
             for key in (key for key in group.keys() & theirs.keys() if group[key] != theirs[key]):
                 problem = f"The optimizer's {key} of group {index} is {group[key]} here and {theirs[key]} on rank 0."
@@ -117,7 +117,7 @@ class LearningCheck:
 def _left_out_at_random(
     model: nn.Module, infos: Collection[ParamInfo], gradients: GradientCheck, ran_by_rank: Sequence[set[str]]
 ) -> set[ParamInfo]:
-    """The parameters of which LayerDrop explains a missing gradient."""
+    """The parameters whose missing gradient LayerDrop can explain."""
     holders = {name: module for name, module in model.named_modules() if _drops_layers(module)}
     for holder, module in holders.items():
         for name, stack in module.named_children():
@@ -140,7 +140,7 @@ def _in_any_layer(info: ParamInfo) -> str:
 
 
 def _as_setting(key: str, value: Any) -> str | None:
-    """Most integers in a group are counters, which may differ between ranks."""
+    """A param group's value as text to compare across ranks. None for most integers: counters may differ by rank."""
     if isinstance(value, tuple | list) and key != "params":
         return repr(tuple(value)) if all(isinstance(item, float) for item in value) else None
     if key in ("lr", "weight_decay", "momentum") and isinstance(value, int | torch.Tensor):

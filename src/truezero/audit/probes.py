@@ -1,6 +1,6 @@
 """Tells the audit when a module is called, in a way that changes no compiled graph.
 
-Hooks would: the compiler traces them and guards on them, so blocks would stop sharing a graph.
+Module hooks would change the graphs: the compiler traces and guards on them, so blocks would stop sharing one.
 """
 
 from collections.abc import Callable, Iterator
@@ -20,7 +20,7 @@ running: list["Probe"] = []
 
 class Listener(Protocol):
     def module_called(self, probe: "Probe", args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Ending]:
-        """Gives what is to be called with the result, if there is one."""
+        """Return the callbacks that get the module's result. They are skipped if the module raises."""
 
 
 class Probe:
@@ -56,7 +56,7 @@ class Probe:
 
 
 class Probes:
-    """Those of one model. They reach down to the modules that are compiled, and no further."""
+    """Attaches a `Probe` to each module of one model, down to the compiled modules but not inside them."""
 
     def __init__(self, model: nn.Module, listener: Listener) -> None:
         for function in (Probe.__call__, replay.under_way):
@@ -65,7 +65,7 @@ class Probes:
         self._attached: dict[nn.Module, Probe] = {}
 
     def refresh(self) -> None:
-        """A script may compile or add modules at any time."""
+        """Attach and detach probes to match the model, since a script may compile or add modules at any time."""
         wanted = dict(reversed(list(self._walk(self._model, ""))))
         for module, probe in list(self._attached.items()):
             if module not in wanted or torch_private.calls_through(module) is not probe:
@@ -92,7 +92,7 @@ class Probes:
 
 
 def compiled_entry(module: nn.Module) -> Callable[..., Any] | None:
-    """What the script itself has compiled: the module, or its `forward`."""
+    """The module's call or its `forward`, if the script passed it to `torch.compile`. Otherwise None."""
     through = torch_private.calls_through(module)
     entries = (through.replaced if isinstance(through, Probe) else through, getattr(module, "forward", None))
     return next((entry for entry in entries if entry and torch_private.compiled_from(entry)), None)

@@ -6,7 +6,7 @@ checkpoint does. Every tensor that comes out must be the one that went in.
 The other is an autograd function whose backward runs the forward again and starts a pass of its own. The roots of that
 pass must be the function's outputs, and a module that gets the same inputs again must give the same outputs.
 
-A graph may run through several engines, so there is one watch for the process.
+An autograd graph may span several engines, so the process has a single `Watch`.
 """
 
 import contextlib
@@ -54,12 +54,12 @@ class Span:
     # For an autograd function: its outputs, and the modules that ran in it, with their inputs and outputs.
     outputs: list[Sketch] = field(default_factory=list)
     calls: dict[nn.Module, list[tuple[int, list[Sketch], list[Sketch], Any]]] = field(default_factory=dict)
-    # Its place in the forward pass, and the modules that it calls itself. If that is just one, it goes by that name.
+    # The span's place in the forward pass, and the modules it calls directly. If it calls just one, it takes that name.
     module: str = ""
     depth: int = 0
     end: int = 0
     called: set[str] = field(default_factory=set)
-    # The passes that its backward started, with the difference of their roots.
+    # For each nested pass that the span's backward started, how its roots differ from `outputs`, or None.
     passes: list[Difference | None] = field(default_factory=list)
 
     @property
@@ -71,7 +71,7 @@ class Watch:
     def __init__(self) -> None:
         self._tallies: list[Tally] = []
         self._patches = contextlib.ExitStack()
-        # Those on which an audited model has run. Others are left alone.
+        # The threads on which an audited model has run. Other threads are not watched.
         self._threads: set[int] = set()
         self._order = itertools.count()
         self._applying: list[Span] = []
@@ -81,7 +81,7 @@ class Watch:
         # In compiled code only their shape tells them apart.
         self._statistics: set[torch.Size] = set()
         self._met_compiled_code = False
-        # The bound of the narrowest dtype seen in use. An fp32 tensor may have been computed from such.
+        # The rounding bound of the narrowest dtype seen, since an fp32 tensor may have been computed from that dtype.
         self._coarsest = 0.0
         self.on_compiled_code: list[Callable[[], None]] = []
 
@@ -106,11 +106,11 @@ class Watch:
             self._recomputed.clear()
 
     def conclude(self, tally: Tally) -> None:
-        """The first engine to step reports what has been seen."""
+        """Move the results of all recomputations so far into `tally`, which is that of the first engine to step."""
         spans, self._recomputed = self._recomputed, {}
         firsts = []
         for span in spans:
-            # Several passes mean something else than a checkpoint: a solver, or work in tiles.
+            # A function that starts several backward passes is a solver or a tiled computation, not a checkpoint.
             found = span.differences + [each for each in span.passes if each and len(span.passes) == 1]
             if found:
                 firsts.append(min(found))
@@ -138,7 +138,7 @@ class Watch:
         note = None
         if self._tallies and is_plain(tensor) and not _is_seed(tensor):
             span.draws_after = replay.draws()
-            # Weights have a check of their own. A corner is enough to show that another module was recomputed.
+            # `WeightCheck` covers weights. A small slice of one is enough to show that another module was recomputed.
             part = (slice(8),) * tensor.ndim if isinstance(torch_private.view_base(tensor), nn.Parameter) else ()
             note = Sketch(_part_of(tensor, part)), part, tensor.requires_grad, next(self._order), _running_module()
         return note, pack(tensor)
@@ -207,7 +207,7 @@ class Watch:
         span.draws_after, span.end = replay.draws(), next(self._order)
         if len(span.called) == 1:
             span.module = span.called.pop()
-        # A function that differentiates another formula than it computed, such as a surrogate, has none of these marks.
+        # Only likely checkpoints are compared. A surrogate-gradient function, for example, shows none of these signs.
         has_code = span.calls or any(callable(arg) or isinstance(arg, torch.Generator) for arg in args)
         if span.drew or has_code or _NAMES_A_CHECKPOINT.search(cls.__name__):
             span.outputs = [Sketch(tensor) for tensor in tensors_in(result) if tensor.is_floating_point()]
@@ -261,10 +261,10 @@ class Watch:
         outputs, found = list(tensors_in(result)), []
         for order, earlier_inputs, earlier_outputs, draws in span.calls.get(probe.module, []):
             if len(inputs) == len(earlier_inputs) and all(map(Sketch.same_bits, inputs, earlier_inputs)):
-                # Where the draws are known to be others, no difference is put down to rounding.
+                # If the recomputation drew different random numbers, no difference is excused as rounding.
                 redrew = draws[0] != draws[1] and draws != (before, replay.draws())
                 pairs = [pair for pair in zip(earlier_outputs, outputs, strict=False) if pair[0].fits(pair[1])]
-                # What is only logged may differ. If it does enter the graph, the function's own outputs show that.
+                # Outputs with no gradient may differ. If one enters the graph, the function's own outputs show it.
                 pairs = [pair for pair in pairs if pair[1].requires_grad] or pairs
                 sizes = [(sketch.difference(got) or 0.0, 0.0 if redrew else self._bound(got)) for sketch, got in pairs]
                 size = max((size for size, bound in sizes if size > bound), default=0.0)

@@ -31,13 +31,13 @@ def under_way() -> bool:
 
 
 def forbid(reason: str) -> None:
-    """Ends a replay before it does what the run itself would notice."""
+    """Raise `Unreplayable` during a replay, before a side effect that would change the real run."""
     if under_way():
         raise Unreplayable(reason)
 
 
 def draws() -> tuple[int, ...]:
-    """Where torch's default generators stand."""
+    """Digests of the states of torch's default RNGs. They change when random numbers are drawn."""
     with torch_private.unobserved():
         return tuple(digest(read()) for read, _ in torch_generators())
 
@@ -52,10 +52,10 @@ class Outcome:
 
 
 class Call:
-    """Made just before the real call."""
+    """Records a call's inputs and reachable state just before it runs, so that it can be replayed afterwards."""
 
     def __init__(self, module: nn.Module | None, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """`target` is what is called, if that is not the `module`."""
+        """`target` is the function being called, where that is not `module` itself."""
         self._module, self._arguments = module, (args, dict(kwargs))
         self._before = Snapshot(() if module is None else set(module.modules()), (self._arguments, target))
         self._names = {} if module is None else {id(param): name for name, param in module.named_parameters()}
@@ -76,7 +76,7 @@ class Call:
 
     @contextlib.contextmanager
     def replaying(self) -> Iterator[None]:
-        """Around all replays of this call, which must come directly after it."""
+        """Enter this directly after the real call, around all its replays. On exit it restores the run's state."""
         global _depth
         self._copy_weights()
         after = self._before.retaken()
@@ -104,7 +104,7 @@ class Call:
     def eagerly(
         self, function: Callable[..., Any], *, gradients: bool, shake: tuple[int, float] | None = None
     ) -> Outcome:
-        """`shake` is a seed and a size, for random relative errors in the inputs."""
+        """Replay without compilation. `shake` is the seed and size of random relative errors added to the inputs."""
         private: dict[torch.Generator, Tensor] = {}
 
         def run(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -129,7 +129,7 @@ class Call:
 
     def compiled(self, function: Callable[..., Any], *, gradients: bool) -> Outcome:
         try:
-            # Compiled first with no graph retained, a backward would refuse the script's `retain_graph=True`.
+            # A backward first compiled without `retain_graph` would later refuse the script's `retain_graph=True`.
             return self._run(function, gradients, None, contextlib.nullcontext(), retain_graph=True)
         except RuntimeError as error:
             if "donated buffers" not in str(error):
@@ -171,7 +171,7 @@ class Call:
 
 
 class _Copy:
-    """A tensor's values. Stand-ins have its very strides, or the compiler would make a new graph for them."""
+    """A copy of a tensor, from which replays make their inputs. These keep its strides, to avoid a recompilation."""
 
     def __init__(self, tensor: Tensor, param: nn.Parameter | None = None) -> None:
         self._param, self._layout = param, (tensor.shape, tensor.stride())
@@ -197,7 +197,7 @@ def _noise(like: Tensor, seed: int) -> Tensor:
 
 
 def _shaken(values: Tensor, seed: int, size: float) -> Tensor:
-    """Whole numbers stay, since they are masks or positions and were never rounded."""
+    """Add random relative errors. Whole numbers are left alone: they are masks or positions, and were never rounded."""
     if not values.is_floating_point():
         return values
     wide = values.to(torch.promote_types(values.dtype, torch.float32))
@@ -219,7 +219,7 @@ def _signature(nodes: Iterable[Any]) -> Signature:
 
 
 def _inputs_for_backward(nodes: Collection[Any], leaves: Collection[Tensor]) -> list[Tensor] | None:
-    """Naming the inputs keeps the pass out of the run's own graph. But a reentrant checkpoint refuses that."""
+    """`inputs` for a replay's backward, if it would reach the real graph. Else None, as reentrant checkpoints need."""
     ours = set(map(id, leaves))
     escapes = any(id(node.variable) not in ours for node in nodes if hasattr(node, "variable"))
     return list(leaves) if escapes else None

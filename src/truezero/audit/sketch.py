@@ -36,7 +36,7 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def real(values: Tensor) -> Tensor:
-    """The elements in one row, a complex one as two."""
+    """Flatten to a 1-D real tensor. A complex element becomes two."""
     values = Tensor.detach(values).resolve_conj().resolve_neg()
     return (torch.view_as_real(values) if values.is_complex() else values).contiguous().view(-1)
 
@@ -97,7 +97,7 @@ class Sketch:
         return self.fits(other) and self._bits.digest == other._bits.digest
 
     def difference(self, tensor: Tensor) -> float | None:
-        """How far `tensor` is from the sketched one, as a share of that. None if their bits are the same."""
+        """The relative difference of `tensor` from the sketched tensor. None if their bits are the same."""
         with torch_private.unobserved():
             if self.fits(tensor) and digest(tensor) == self._bits.digest:
                 return None
@@ -115,7 +115,7 @@ def _column_sums(values: Tensor) -> Tensor:
 
 
 def rounding_bound(dtype: torch.dtype, device: torch.device) -> float:
-    """By how much two right ways of computing a block's result may differ, as a share of that result.
+    """The relative difference that rounding allows between two correct computations of a block's result.
 
     A 16-bit result is off by a few roundings, since sums are formed in fp32. A wider one carries those of long sums.
     """

@@ -69,7 +69,7 @@ class Snapshot:
         self._generators += _default_generators()
 
     def retaken(self) -> "Snapshot":
-        """The same containers and generators as they are now."""
+        """A new snapshot of the same containers and generators, with their current contents."""
         later = copy.copy(self)
         later._containers = [(read, write, read()) for read, write, _ in self._containers]
         later._generators = [(read, write, read()) for read, write, _ in self._generators]
@@ -149,7 +149,7 @@ class Snapshot:
 
 
 def substituted(value: Any, stand_ins: dict[int, Tensor]) -> Any:
-    """Tuples cannot be changed in place, and are made anew."""
+    """Replace the tensors in `value` by their stand-ins. Tuples are immutable, so they are rebuilt."""
     if not isinstance(value, tuple):
         return stand_ins.get(id(value), value)
     items = [substituted(item, stand_ins) for item in value]

@@ -1,4 +1,4 @@
-"""One audited step: puts the checks in place, passes on what it sees, and takes them away again."""
+"""One audited step: installs the checks, forwards module calls to them, and removes them afterwards."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""The weights that were computed with are those of the masters, and replicas agree.
+"""Checks that the weights used in forward and backward equal the masters, and that replicas agree.
 
 Every rank takes the digest of each owner's piece of each parameter that it uses. At the step, owners publish the
 digests of their masters, rounded or quantised as the copies should be. One flipped bit shows.
@@ -27,7 +27,7 @@ _MOST_SUMS, _SHORTEST_STRETCH = 16, 1 << 16
 
 class Print(NamedTuple):
     digest: int
-    # Of equal stretches. They serve only to say how large a difference is.
+    # Sums over equally long slices of the values. They only estimate how large a difference is.
     sums: list[float]
 
     def distance(self, other: "Print") -> float:
@@ -36,7 +36,7 @@ class Print(NamedTuple):
 
 
 class Master(NamedTuple):
-    """One rank's piece of a weight: as it is kept, and as its copies should be."""
+    """Digests of one rank's master piece: as stored, cast to the compute dtype, and after an int8 round trip."""
 
     dtype: torch.dtype
     kept: Print
@@ -106,7 +106,7 @@ class WeightCheck:
         for position, info in enumerate(chosen):
             masters = [of_rank[position] for of_rank in published]
             self._check_replica(info, masters[self._world.rank][-1], masters[info.flat.replica_group.ranks[0]][-1])
-            # Counted from the last write, since a rank that saw an edit coming has watched for longer.
+            # Versions are counted back from the last write, since a rank that began auditing earlier has more of them.
             ages = range(1, min(map(len, masters)) + 1)
             owners = {age: [masters[owner][-age] for owner in info.flat.shard_group.ranks] for age in ages}
             for age in ages:
@@ -139,7 +139,7 @@ class WeightCheck:
                 )
 
     def _print(self, values: Tensor, known_digest: int | None = None) -> Print:
-        """Copies mostly have the bits of a master, so the sums, which cost the most, are formed once."""
+        """Digest and sums of `values`. The costly sums are cached by digest, since most copies equal a master."""
         key = digest(values) if known_digest is None else known_digest, values.dtype
         if key not in self._prints:
             stretches = real(values).tensor_split(min(values.numel() // _SHORTEST_STRETCH + 1, _MOST_SUMS))
@@ -201,12 +201,12 @@ class WeightCheck:
 
 
 def _master_on_device(info: ParamInfo) -> Tensor:
-    """Digests differ between host and device, and `offload_states` can move a master within a step."""
+    """The master piece, copied to the device: digests differ on the host, where `offload_states` may move it."""
     return info.master_piece().to(info.flat.device)
 
 
 def _gap(use: Use, seen: Seen, masters: list[Master]) -> tuple[int, float] | None:
-    """The first owner whose piece was not as used, and by how much."""
+    """The first shard owner whose master piece differs from the values used, and the size of the difference."""
     for owner, (used, master) in enumerate(zip(seen.prints, masters, strict=True)):
         wanted = master.exact if use.exact or master.quantized is None else master.quantized
         if used.digest != wanted.digest:

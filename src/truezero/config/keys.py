@@ -37,7 +37,7 @@ class Key:
 
 
 def works(default: Any, note: str, *names: str) -> Any:
-    """A field of a block. `names` are its spellings in a config, where they are not just the field's name."""
+    """Declare a supported key as a field of a `Block`. `names` are its spellings, if not just the field's name."""
     aliases = AliasChoices(*names) if names else None
     if callable(default):
         return Field(default_factory=default, description=note, validation_alias=aliases)
@@ -49,7 +49,7 @@ def no_effect(names: str, note: str) -> Key:
 
 
 def refused(names: str, note: str, when: Callable[[Any], bool] = switched_on) -> Key:
-    """A feature that truezero lacks. Its key is harmless unless `when(value)`."""
+    """Declare a key for a feature that truezero lacks. The key is an error only if `when(value)` is true."""
     return Key(tuple(names.split()), Verdict.REFUSED, note, asks_for_feature=when)
 
 
@@ -59,7 +59,7 @@ class Block(BaseModel):
     model_config = ConfigDict(extra="forbid", populate_by_name=True, defer_build=True, protected_namespaces=())
 
     other_keys: ClassVar[tuple[Key, ...]] = ()
-    # These may still be "auto" when the config is read, so they cannot be required fields.
+    # Keys that the block requires. They may still be "auto" when the config is read, so they are not required fields.
     needed_keys: ClassVar[tuple[str, ...]] = ()
 
     @classmethod

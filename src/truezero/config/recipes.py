@@ -153,7 +153,7 @@ class _OneCycleParams(_ScheduleParams):
 
 
 def _unquoted(value: Any) -> Any:
-    """torch's classes would take "false" for true, and "10" for no milestone."""
+    """Parse quoted booleans and numbers. torch's classes would take "false" for true, and "10" for no milestone."""
     if isinstance(value, list):
         return [_unquoted(item) for item in value]
     if isinstance(value, str):

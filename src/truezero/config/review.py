@@ -140,7 +140,7 @@ def _judge_unknown(name: str, siblings: Mapping[str, Key], prefix: str) -> tuple
     if plain.startswith(("_", "#", "//", "$")) or plain in ("comment", "comments"):
         return Verdict.NO_EFFECT, "A comment."
     working = [(f"{at}{spelling}", spelling) for at, key in all_keys() if key.field for spelling in key.names]
-    # A word like "enabled" could belong anywhere; only a name with one home shows that a key has strayed.
+    # Suggest another block only if just one block has this key. A name like "enabled" occurs in many.
     homes = [path for path, spelling in working if plain == spelling or prefix + plain == path]
     if len(homes) == 1 and plain not in siblings and ("_" in plain or "." in plain or plain == "stage"):
         block, _, leaf = homes[0].rpartition(".")

@@ -161,7 +161,7 @@ class Settings(Block):
         return self.truezero.max_skipped_steps
 
     def batch(self, world_size: int) -> Batch:
-        """Works out the batch sizes that were left out. What cannot be worked out is 1."""
+        """Derive the batch sizes that the config leaves out. A size that cannot be derived defaults to 1."""
         total, micro = self.train_batch_size, self.train_micro_batch_size_per_gpu
         accumulation = self.gradient_accumulation_steps
         product = (micro or 1) * (accumulation or 1) * world_size

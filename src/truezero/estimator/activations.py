@@ -12,7 +12,7 @@ from truezero import torch_private
 from truezero.config import Settings
 from truezero.plan.shard_plan import CAST_DTYPES
 
-# Parameters in the order in which their gradients arrive, each with the most bytes of activations since the last.
+# Parameter names in the order of their gradients, each with the peak activation bytes since the previous gradient.
 Trace = dict[str, int]
 
 
@@ -36,7 +36,7 @@ class _Tally:
 
 
 def trace_activations(model: nn.Module, settings: Settings, loss_of: Callable[[nn.Module], Tensor]) -> Trace:
-    """`loss_of` gets a copy of `model`, and makes its own inputs."""
+    """Measure activations in one forward and backward. `loss_of` gets a copy of `model` and makes the inputs."""
     tally, trace, mode = _Tally(), Trace(), torch_private.fake_tensors()
 
     def arrived(name: str, param: Tensor) -> None:

@@ -10,7 +10,7 @@ from truezero.config import Settings, load_settings
 from truezero.estimator.activations import Trace
 from truezero.estimator.estimate import Estimate, estimate
 
-# The rest is left for the device's context, NCCL's buffers and the gaps in torch's allocator.
+# The share of device memory that a plan may fill. The rest is for the CUDA context, NCCL's buffers and fragmentation.
 USABLE_SHARE = 0.9
 
 _CPU, _NVME = {"device": "cpu"}, {"device": "nvme", "nvme_path": "/local/nvme"}
@@ -39,13 +39,13 @@ class Choice:
 
     @property
     def slowness(self) -> tuple[int, ...]:
-        """An order, not a time. The dearest comes first: the disk, the host, recomputation, traffic."""
+        """A sort key, not a time. It compares the costliest first: disk use, host use, recomputation, traffic."""
         found = self.estimate
         return found.disk, found.host, self.checkpointing, found.sent, self.settings.zero.stage == 3, found.peak
 
 
 def choices(model: nn.Module, config: Mapping[str, Any], ranks: int, traces: Mapping[bool, Trace]) -> Iterator[Choice]:
-    """`config` with its own ZeRO block and with each of ours. `traces` is by whether blocks are recomputed."""
+    """Estimate `config` with its own ZeRO block and each preset. `traces` is keyed by whether checkpointing is on."""
     own = {"your config": config["zero_optimization"]} if config.get("zero_optimization") else {}
     for name, block in (own | _BLOCKS).items():
         settings = load_settings({**config, "zero_optimization": block})

@@ -24,7 +24,7 @@ _WAITING_BUCKETS = 2
 
 @dataclass(frozen=True)
 class Estimate:
-    """The first six are on the device. The parts are not all at their largest at once, so `peak` is below their sum."""
+    """Bytes per rank. The first six are on the device. Parts peak at different times, so `peak` is below their sum."""
 
     weights: int
     gradients: int
@@ -35,12 +35,12 @@ class Estimate:
     peak: int
     host: int
     disk: int
-    # To other ranks, in one optimizer step.
+    # Bytes sent to other ranks in one optimizer step.
     sent: int
 
 
 def estimate(model: nn.Module, settings: Settings, ranks: int, trace: Trace) -> Estimate:
-    """`model` may be on the meta device. A config without an optimizer is taken to mean Adam."""
+    """Estimate one rank's memory and traffic. `model` may be on the meta device. The default optimizer is Adam."""
     rank = _Rank(model, settings, ranks)
     state, weights, optimizer = rank.state, rank.state["weights", "device"], rank.state["optimizer", "device"]
     peak, buffers = rank.backward_peak(trace)
@@ -82,7 +82,7 @@ class _Rank:
             self.state["optimizer", self._medium(plan)] += nbytes
 
     def _held_whole(self, copies: dict[str, int]) -> set[str]:
-        """What an optimizer of whole tensors gives to the rank that gets the most."""
+        """The parameters assigned to the most loaded rank, for an optimizer that needs whole tensors."""
         sizes = {name: numel for plan in self._trained for name, numel in _numels(plan)}
         holders, loads = deal_out(sizes, [0] * self._shards), Counter[int]()
         for name, holder in holders.items():
@@ -107,10 +107,10 @@ class _Rank:
         waits = self._zero.stage < 2 and self._accumulation > 1
         return sum(self._shard_bytes(plan) * self._shards for plan in self._trained) * waits
 
-    # Memory in time.
+    # Peak memory.
 
     def backward_peak(self, trace: Trace) -> tuple[int, int]:
-        """Follows the last micro-batch of a step. Gives the most bytes beside weights and optimizer, and of buffers."""
+        """Simulate a step's last backward. Returns peak bytes beyond weights and optimizer, and peak buffer bytes."""
         plan_of = {name: plan for plan in self._trained for name in plan.shapes}
         arrivals = {name: trace[name] for name in trace if name in plan_of}
         arrivals |= {name: 0 for name in reversed(plan_of) if name not in trace}
@@ -132,7 +132,7 @@ class _Rank:
             peak, most_buffers = max(peak, shards_held + unreduced + buffers + activations), max(most_buffers, buffers)
 
         def reduce(bucket: list[FlatPlan], activations: int) -> None:
-            """As in a round: those under way arrive, and then these leave."""
+            """Simulate one round: the reductions in flight finish, and then those of `bucket` start."""
             nonlocal waiting, travelling, shards_held, unreduced, under_way
             for plan in under_way:
                 shards_held += self._shard_bytes(plan) * (not has_shards and self._medium(plan) == "device")
@@ -174,7 +174,7 @@ class _Rank:
         return dtype.itemsize
 
     def _gathered_bytes(self) -> tuple[int, int, int]:
-        """The most that is in use at once, that is prefetched, and that is prefetched or kept for reuse."""
+        """Peak bytes of gathered weights: in use, prefetched, and prefetched or kept for reuse."""
         if not self._gathered:
             return 0, 0, 0
         of_unit: Counter[str] = Counter()
@@ -190,7 +190,7 @@ class _Rank:
         return in_use, ahead, live if zero.max_reuse_distance else ahead
 
     def update_peak(self) -> int:
-        """An optimizer of whole tensors gets copies of its share of the weights and gradients."""
+        """Peak extra bytes in the update. A whole-tensor optimizer copies its share of the weights and gradients."""
         copies = [2 * self._held_bytes(plan) for plan in self._trained]
         streamed = self._zero.offload_optimizer.device != "none"
         shards_held = self.state["gradients", "device"]
@@ -202,7 +202,7 @@ class _Rank:
         zero, shards, passes = self._zero, self._shards, 2 * self._accumulation
         sent = sum(self._bytes(plan) for plan in self._trained if plan.placement.persistent) * _to_others(shards)
         room, distance = zero.max_live_parameters, 0
-        # What forward used last is needed again soonest, after the root's weights, which it never lets go.
+        # The root's weights stay gathered, so they come first. Then come the flats that forward used last.
         of_root = [plan for plan in self._gathered if plan.unit_name == self._units[0].name]
         for plan in dict.fromkeys([*of_root, *reversed(self._gathered)]):
             numel = self._layouts[plan].numel
@@ -225,7 +225,7 @@ class _Rank:
         return round(sent) * (self._accumulation if self._zero.stage >= 2 else 1)
 
     def update_traffic(self) -> int:
-        """Pieces of weights and gradients go to the rank that holds the tensor, and new weights come back."""
+        """Bytes sent for a whole-tensor optimizer: pieces go to each tensor's holder, and new weights come back."""
         held, shards = sum(map(self._held_bytes, self._trained)), self._shards
         others = sum(map(self._shard_bytes, self._trained)) - held / shards
         return round(2 * others + held * _to_others(shards)) * (self._whole_tensors and shards > 1)

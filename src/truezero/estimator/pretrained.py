@@ -22,14 +22,14 @@ def load_on_meta(name: str) -> nn.Module:
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         config._attn_implementation = None  # The file may name a kernel that needs a GPU or another package.
-    except Exception as error:  # It raises errors of many libraries.
+    except Exception as error:  # transformers raises errors from many libraries.
         raise UsageError(
             f"Cannot read a model's config from {name!r}. Give a name on the Hugging Face Hub, or a folder with a "
             f"config.json. transformers says: {str(error).strip().splitlines()[0]}"
         ) from error
     config.use_cache = False
     for key in ("attention_dropout", "attention_probs_dropout_prob", "attn_pdrop"):
-        if hasattr(config, key):  # A GPU's attention kernel keeps no mask for it, and the CPU's cannot do it at all.
+        if hasattr(config, key):  # GPU attention kernels save no dropout mask, and the CPU's supports no dropout.
             setattr(config, key, 0.0)
     named = getattr(transformers, (config.architectures or [""])[0], None)
     causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
@@ -43,7 +43,7 @@ def load_on_meta(name: str) -> nn.Module:
 
 
 def language_loss(model: Any, tokens: int) -> Tensor:
-    """On as few sequences as the model's context allows."""
+    """The loss on `tokens` dummy tokens, in as few sequences as the model's context length allows."""
     rows = -(-tokens // (getattr(model.config, "max_position_embeddings", None) or tokens))
     ids = torch.zeros(rows, -(-tokens // rows), dtype=torch.long)
     if model.get_output_embeddings() is not None and "labels" in inspect.signature(model.forward).parameters:
@@ -52,7 +52,7 @@ def language_loss(model: Any, tokens: int) -> Tensor:
 
 
 def traces_of(model: Any, settings: Settings, tokens: int) -> dict[bool, Trace]:
-    """Without and with gradient checkpointing. A single empty trace if the model cannot run without real values."""
+    """Activation traces without and with gradient checkpointing. One empty trace if the model needs real values."""
     variants = {False: model}
     if model.supports_gradient_checkpointing:
         variants[True] = copy.deepcopy(model)

@@ -10,7 +10,7 @@ from truezero.monitor.writers import Writer, prepare_writers
 
 
 class Monitor:
-    """Every rank has one and calls it alike; only that of rank 0 prints and writes."""
+    """Reports step metrics. Every rank has a monitor and makes the same calls, but only rank 0 prints and writes."""
 
     def __init__(self, settings: Settings, rank: int) -> None:
         self._is_reporter = rank == 0

@@ -34,7 +34,7 @@ class StepRecord:
         return " | ".join(parts)
 
     def events(self, *, with_phases: bool) -> list[Event]:
-        """Under DeepSpeed's names where it has the figure, so that existing dashboards keep working."""
+        """The step's metrics as events, under DeepSpeed's names where it has them, so that dashboards keep working."""
         values = {
             "train_loss": self.loss,
             "lr": self.learning_rate,

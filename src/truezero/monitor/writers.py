@@ -1,4 +1,4 @@
-"""The places that figures go to. Every rank checks that a place is usable, and only rank 0 opens it."""
+"""The TensorBoard, CSV and W&B writers. Every rank checks that a destination is usable, and only rank 0 opens it."""
 
 import csv
 import importlib
@@ -84,7 +84,7 @@ class _CsvWriter:
                 csv.writer(file).writerow([samples, value])
 
     def close(self) -> None:
-        """No file stays open."""
+        """Nothing to close: each write opens and closes its file."""
 
 
 def _as_text_cell(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Picks, out of the ways in which ranks ended, the one that caused the others."""
+"""Picks the rank failure that caused the others."""
 
 import enum
 import json
@@ -8,14 +8,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-# What the ranks that were left say when another has gone.
+# Errors that surviving ranks raise when a peer has died.
 _LOST_PEER = re.compile(
     r"RankError|Dist(Backend|Network|Store)Error|Connection (closed|reset)|Broken pipe|NCCL communicator was aborted"
 )
 
 
 class Blame(enum.IntEnum):
-    """Lower is more likely to be the cause."""
+    """How likely a failure is to be the root cause. Lower is more likely."""
 
     RAISED = 0
     DIED = 1

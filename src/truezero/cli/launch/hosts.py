@@ -11,7 +11,7 @@ from truezero.errors import UsageError
 Cluster = dict[str, list[str]]  # the device ids of each host, in the order of node ranks
 
 DEFAULT_PORT = 29500
-_DEFAULT_HOSTFILE = Path("/job/hostfile")  # where the `deepspeed` command looks unasked
+_DEFAULT_HOSTFILE = Path("/job/hostfile")  # the `deepspeed` command's default
 _MOST_SLOTS = 4096
 
 
@@ -104,7 +104,7 @@ def place(args: argparse.Namespace, cluster: Cluster, node_rank: int) -> tuple[a
 
 
 def place_by_hand(args: argparse.Namespace, cluster: Cluster) -> tuple[argparse.Namespace, list[str] | None]:
-    """The same for this machine, when the user starts the launcher on each node."""
+    """`place` for this machine, under `--no_ssh`, where the user starts the launcher on each node."""
     if len(cluster) > 1:
         if args.node_rank not in range(len(cluster)):
             raise UsageError(

@@ -22,14 +22,14 @@ def _visibility_variable() -> str | None:
 
 
 def visible_devices() -> list[str]:
-    """The ids of the devices that this process may use. None, on a machine where ranks run on the CPU."""
+    """The ids of the devices that this process may use. Empty on a machine where ranks run on the CPU."""
     count = torch.accelerator.device_count()
     listed = os.environ.get(_visibility_variable() or "", "")
     return [entry.strip() for entry in listed.split(",")][:count] if listed else [str(i) for i in range(count)]
 
 
 def restrict_devices(devices: list[str]) -> None:
-    """Let child processes see only `devices`. On the CPU a device is just a place for a rank."""
+    """Let child processes see only `devices`. Does nothing on a machine without accelerators."""
     visible = visible_devices()
     if not visible or devices == visible[: len(devices)]:
         return

@@ -59,7 +59,7 @@ def _fill_in_rendezvous(args: argparse.Namespace) -> None:
     if args.rdzv_backend == "static" and args.node_rank not in range(most):
         raise UsageError(f"--node_rank is {args.node_rank}, but the nodes are numbered 0 to {most - 1}.")
     args.master_addr = args.master_addr or "127.0.0.1"
-    # Jobs on one node need no agreed port, and so never meet on the same one.
+    # A single-node job needs no fixed port, so concurrent jobs never collide.
     args.master_port = args.master_port or (_free_port() if most == 1 else hosts.DEFAULT_PORT)
 
 
@@ -98,7 +98,7 @@ def _set_command(args: argparse.Namespace) -> None:
 
 
 def _silence_torchrun() -> None:
-    """It reports each signal that it sends, which would bury the error."""
+    """Quiet torchrun's log, which reports each signal that it sends and would bury the script's error."""
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
     logging.getLogger("torch.distributed.elastic.agent.server.api").setLevel(logging.ERROR)
 

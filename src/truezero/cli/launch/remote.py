@@ -40,7 +40,7 @@ def _run(job: dict[str, Any]) -> failures.Failure | None:
 
 
 def main() -> None:
-    # The ranks must not inherit the channel. Unbuffered, it holds no lock that the interpreter would need to end.
+    # Ranks must not inherit ssh's stdin. It is unbuffered, so that its reader holds no lock that blocks Python's exit.
     channel = os.fdopen(os.dup(0), "rb", buffering=0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     job = json.loads(channel.readline())

@@ -47,7 +47,7 @@ def forwarded_environment() -> dict[str, str]:
 
 
 def _address_of(args: argparse.Namespace, host: str) -> str:
-    """The name in the hostfile may be one that only this machine's ssh knows."""
+    """Ask `host` for its IP address, since its hostfile name may be an alias that only this machine's ssh knows."""
     answer = subprocess.run(_ssh(args, host, "hostname -I"), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
     if answer.returncode or not answer.stdout.split():
         raise RankError(
@@ -138,7 +138,7 @@ def launch(args: argparse.Namespace, cluster: hosts.Cluster) -> failures.Failure
         _start(args, cluster, nodes, ended)
         for _ in nodes:
             if ended.get().failure:
-                time.sleep(_SECONDS_TO_FAIL_ALONE)  # the node with the cause may be a moment behind
+                time.sleep(_SECONDS_TO_FAIL_ALONE)  # the node that caused the failure may report it later
                 break
     except KeyboardInterrupt:
         return failures.interrupted(received[-1], time.time())

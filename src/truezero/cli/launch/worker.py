@@ -59,7 +59,7 @@ def _fail(error: BaseException, settings: dict[str, Any]) -> None:
             _record(settings["errors"], summary, details)
     except OSError:
         launcher_shows_it = False
-    # Experiment trackers learn of a crash through the hook, so it is called even when it need not be heard.
+    # Experiment trackers learn of a crash through `sys.excepthook`, so it is called even when its output is hidden.
     silent = launcher_shows_it and not settings["own_logs"]
     with contextlib.redirect_stderr(io.StringIO()) if silent else contextlib.nullcontext():
         sys.excepthook(type(error), error, error.__traceback__)
