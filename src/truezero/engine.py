@@ -46,7 +46,7 @@ class Engine(CheckpointMethods, nn.Module):
         self._progress = Progress(sharded)
         self._regions: list[Region] = []
         self._step_applied = False
-        self._before_forward: Callable[[], None] | None = None  # The audit's.
+        self._before_forward: Callable[[], None] | None = None  # Set by the auditor.
         self.monitor = self._progress.monitor
 
     def __getattr__(self, name: str) -> Any:

@@ -50,7 +50,7 @@ class Executor:
         self._is_needed = False
         # The wait that an interrupt has skipped.
         self._owed_wait: Phase | None = None
-        # A round has raised on all ranks, wherever each was. They then return to the script together.
+        # True after a request has raised on all ranks. The next wait then releases them together.
         self._refused = False
 
     def add_flat(self, flat: FlatParam) -> None:

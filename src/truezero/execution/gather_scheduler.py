@@ -126,7 +126,7 @@ class GatherScheduler:
         self._make_room(coming=0, in_use=keep)
 
     def _look_ahead(self, visit: Visit | None, needs: Needs) -> tuple[Needs, Needs]:
-        """What should be in flight now, and what to agree on now so that it can be launched at the next unit."""
+        """The flats to prefetch now, and those to request now so that they are launched at the next unit."""
         if visit is None:
             return {}, {}
         self._order.record(visit, needs)

@@ -175,7 +175,7 @@ class GradCollector:
         return sum(value for found in by_device.values() for value in torch.stack(found).tolist())
 
     def zero_grad(self, *, set_to_none: bool = True) -> None:
-        """For a script. It leaves what ranks that are further on have reduced."""
+        """The script's `zero_grad`. It keeps the gradients that faster ranks have already reduced."""
         self._executor.catch_up()
         for flat, edits in self._edits.items():
             if set_to_none:

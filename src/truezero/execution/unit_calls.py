@@ -93,7 +93,7 @@ class UnitCalls:
         forward = Pass.FORWARD if torch.is_grad_enabled() else Pass.INFERENCE
         call = Call(unit, unit.needs, self._innermost(), Pass.BACKWARD if torch_private.in_backward() else forward)
         self._running.append(call)
-        # The root's weights are the first that backward needs.
+        # If this is the outermost unit, its buffers stay after forward, because backward needs them first.
         limits = [scheduler.limits for flat in unit.needs if (scheduler := self._schedulers.get(flat))]
         keep = call.during is Pass.FORWARD and all(limit.live and limit.reuse_distance for limit in limits)
         call.cleanup.enter_context(

@@ -41,7 +41,7 @@ class ShardedOptimizer(Optimizer):
         self.skipped_steps = 0
         # Of the last step, before clipping.
         self.grad_norm: float | None = None
-        # The audit's.
+        # Set by the auditor, to wrap each update.
         self.around_update: Callable[[ShardedOptimizer], contextlib.AbstractContextManager[None]] | None = None
         self._updater: Updater | None = None
         self._step_guard = _StepGuard()

@@ -1,6 +1,6 @@
 """Strategies that fill an unsharded buffer from the ranks' master shards.
 
-To add one, subclass `AllGather`, give `Placement` a field that asks for it, and pick it in `choose_all_gathers`.
+To add one, subclass `AllGather` and pick it in `choose_all_gathers`. docs/architecture.md lists the other steps.
 """
 
 import abc
@@ -129,4 +129,5 @@ def choose_all_gathers(placement: Placement, mesh: Mesh, storage: Storage) -> di
     if placement.hpz_size > 1:
         node = mesh.inner_group(placement.shard_axes, placement.hpz_size)
         for_passes = HierarchicalAllGather(for_passes, node, storage.tiers[placement.cache_tier])
+    # Without qwZ the two keys are one, so a script's reads use hpZ too.
     return {Precision.EXACT: exact} | {pass_precision(placement): for_passes}

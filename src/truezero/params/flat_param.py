@@ -109,7 +109,7 @@ class FlatParam:
         return self.buffer
 
     def has(self, precision: Precision) -> bool:
-        """Whether such weights are here or on their way. Exact ones that the script can see are never replaced."""
+        """Whether a current buffer of this precision exists or is in flight. An exact one in use counts too."""
         buffer = self.current_buffer
         return buffer is not None and (buffer.precision == precision or (buffer.precision > precision and self.in_use))
 
@@ -131,7 +131,7 @@ class FlatParam:
             self.master.prefetch_for_all_gather()
 
     def start_all_gather(self, precision: Precision) -> Transfer | None:
-        """Keep the result if this rank has requested it. Otherwise return the transfer, for the caller to finish."""
+        """Launch the all-gather. Returns None if this rank keeps the buffer, or else a transfer to finish."""
         buffer = self._new_buffer(precision)
         transfer = self._fill(buffer)
         is_wanted = self.requested == precision

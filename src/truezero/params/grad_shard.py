@@ -137,7 +137,7 @@ class GradShard:
         yield from self._reduction.reducer(local, Sum(self._claim).add)
         self._squares = None
         if self.accumulation.is_boundary:
-            self.squares()  # Now, while the shard is in the cache.
+            self.squares()  # Computed now, while the shard is in the processor's cache.
 
     def _reduce_then_add(self, local: LocalGrad) -> Iterator[None]:
         """For a shard that must first be summed among its replicas, or downloaded to the host."""

@@ -54,7 +54,7 @@ def make_plan(
     leaves: Container[nn.Module] = (),
     leave_out: Container[str] = (),
 ) -> ShardPlan:
-    """Only if the engine `trains` do 16-bit weights get fp32 masters. The parameters in `leave_out` go in no flat."""
+    """16-bit weights get fp32 masters only if the engine `trains`. The parameters in `leave_out` go in no flat."""
     shape, zero = mesh_shape(settings, ranks), settings.zero
     if zero.stage == 3:
         check_divides("zero_hpz_partition_size", zero.hpz_partition_size, shape[SHARD], "ranks that share the weights")

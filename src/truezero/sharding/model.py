@@ -33,7 +33,7 @@ class ShardedModel:
     """Shards a module in place, and collects its gradients until it is closed. The engine is a thin layer over it."""
 
     def __init__(self, module: nn.Module, settings: Settings, *, trains: bool) -> None:
-        """All ranks call this. Only if it `trains` do 16-bit weights get fp32 masters."""
+        """All ranks call this. 16-bit weights get fp32 masters only if the engine `trains`."""
         self.module, self.settings, self.world = module, settings, runtime.connect()
         check_model(module, settings, self.world)
         self.mesh = runtime.new_mesh(mesh_shape(settings, self.world.size))
