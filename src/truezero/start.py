@@ -67,7 +67,7 @@ def initialize(
         with runtime.failing_together("initializing an engine"):
             engine = DeepSpeedEngine(sharded, sharded_optimizer, raw)
     engine.lr_scheduler = lr_scheduler
-    vars(engine)["mpu"] = mpu  # Never as a submodule.
+    vars(engine)["_mpu"] = mpu  # Never as a submodule.
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data, collate_fn=collate_fn)
     announce(sharded, sharded_optimizer)

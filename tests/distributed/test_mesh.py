@@ -76,3 +76,12 @@ def test_zero_init_refuses_a_group_of_some_ranks():
     group = dist.new_group([0, 1])
     with pytest.raises(ConfigError, match="data_parallel_group gives"):
         truezero.zero.Init(data_parallel_group=group)
+
+
+@pooled(ranks=3)
+def test_layout_attributes_yield_to_the_models_and_can_be_assigned():
+    model = Stack()
+    model.mp_world_size = 7
+    engine = truezero.initialize(model=model, config=config(0))[0]
+    engine.dp_world_size = 5
+    assert (engine.mp_world_size, engine.dp_world_size) == (7, 5)

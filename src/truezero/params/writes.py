@@ -70,6 +70,7 @@ def commit_writes(flat: FlatParam, declared: Sequence[int] = ()) -> None:
 
     accepted: dict[ParamInfo, Tensor] = {}
     refused: dict[ParamInfo, list[int]] = {}
+    is_undone = True
     for index in indexes:
         info, reports = flat.infos[index], {rank: claim[index] for rank, claim in enumerate(claims) if index in claim}
         writers = [rank for rank, (_, wrote) in reports.items() if wrote]
@@ -84,6 +85,7 @@ def commit_writes(flat: FlatParam, declared: Sequence[int] = ()) -> None:
                 continue
             # The write went into the master itself, so the old values can only come from a rank that made none.
             source = next((rank for rank in range(world.size) if rank not in writers), 0)
+            is_undone &= source not in writers
         accepted[info] = views[index] if views else torch.empty(info.shape, dtype=flat.dtype, device=flat.device)
         flat.mesh.all_ranks.broadcast(accepted[info], source)()
 
@@ -91,7 +93,8 @@ def commit_writes(flat: FlatParam, declared: Sequence[int] = ()) -> None:
         for info, values in accepted.items():
             _write_changes(master[info.piece.in_shard], values.view(-1)[info.piece.in_tensor].to(master.device))
     if refused:
-        raise UsageError(_refusal(flat, refused))
+        kept = "" if is_undone else " No rank had the old values any more, so all now have rank 0's."
+        raise UsageError(_refusal(flat, refused) + kept)
 
 
 def _deciding_rank(flat: FlatParam, modifiers: set[int | None], writers: list[int]) -> int | None:
