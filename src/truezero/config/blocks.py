@@ -1,10 +1,11 @@
 """The small blocks of the config: precision, checkpoints, monitoring, and truezero's own."""
 
 import os
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import torch
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from truezero.config.keys import (
     AS_NUMBER,
@@ -19,6 +20,7 @@ from truezero.config.keys import (
     switched_on,
     works,
 )
+from truezero.config.limits import NEVER_SECONDS
 from truezero.errors import ConfigError
 
 DEFAULT_TIMEOUT_SECONDS = 1800.0
@@ -113,7 +115,7 @@ class Checkpoint(Block):
 class LogFolder(Block):
     enabled: bool = works(False, "Write each step's figures.")
     output_path: PathText = works("", "The folder for all runs.")
-    job_name: str = works("DeepSpeedJobName", "This run's folder inside it.")
+    job_name: PathText = works("DeepSpeedJobName", "This run's folder inside it.")
 
 
 class Wandb(Block):
@@ -129,24 +131,37 @@ class Audit(Block):
     every: Positive | None = works(None, "Also audit every Nth step.")
     output: PathText | None = works(None, "Where to write the results as JSON, if not `truezero-audit.json`.")
 
+    @field_validator("output")
+    @classmethod
+    def _names_a_file(cls, output: str | None) -> str | None:
+        if output and not Path(output).name:
+            raise ValueError("should name a file, not a folder")
+        if output and os.path.expanduser(output).startswith("~"):
+            raise ValueError("the path starts with the home folder of an unknown user")
+        return output
+
     @model_validator(mode="after")
     def _obey_the_launcher(self) -> Self:
         self.enabled = self.enabled or switched_on(os.environ.get("TRUEZERO_AUDIT"))
         return self
 
 
+def _at_most_never(seconds: float) -> float:
+    return min(seconds, float(NEVER_SECONDS))
+
+
 def _default_rank_timeout() -> float:
     text = os.environ.get("TRUEZERO_RANK_TIMEOUT") or str(DEFAULT_TIMEOUT_SECONDS)
     try:
-        if 0 < float(text) < float("inf"):
-            return float(text)
+        if float(text) > 0:
+            return _at_most_never(float(text))
     except ValueError:
         pass
     raise ConfigError(f"TRUEZERO_RANK_TIMEOUT is {text!r}. Set it to a positive number of seconds.")
 
 
 class Limits(Block):
-    rank_timeout_seconds: Annotated[float, Field(gt=0, allow_inf_nan=False), AS_NUMBER] = works(
+    rank_timeout_seconds: Annotated[float, Field(gt=0), AfterValidator(_at_most_never), AS_NUMBER] = works(
         _default_rank_timeout, "How long a rank waits for the others: `TRUEZERO_RANK_TIMEOUT`, or else 1800."
     )
     max_skipped_steps: Positive = works(20, "The run stops after this many non-finite steps in a row.")

@@ -8,6 +8,8 @@ from typing import Annotated, Any, ClassVar, get_args
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
+from truezero.config.limits import path_fault
+
 
 class Verdict(StrEnum):
     WORKS = "works"
@@ -85,6 +87,13 @@ def _as_number(value: Any) -> Any:
     return int(number) if isinstance(number, float) and number.is_integer() else number
 
 
+def _as_path(value: Any) -> Any:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(text, str) and (fault := path_fault(text)):
+        raise ValueError(f"the path {fault}")
+    return text
+
+
 AS_NUMBER = BeforeValidator(_as_number)
 LOWERCASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
@@ -93,4 +102,4 @@ Count = Annotated[int, Field(ge=0), AS_NUMBER]
 Positive = Annotated[int, Field(gt=0), AS_NUMBER]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), AS_NUMBER]
 Fraction = Annotated[float, Field(ge=0, le=1), AS_NUMBER]
-PathText = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
+PathText = Annotated[str, BeforeValidator(_as_path)]

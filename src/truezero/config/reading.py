@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import hjson
 from hjson.decoder import make_scanner
 
+from truezero.config.limits import path_fault
 from truezero.errors import ConfigError
 
 ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
@@ -35,6 +36,8 @@ def read_config(source: ConfigSource) -> dict[str, Any]:
     if isinstance(source, str) and not os.path.exists(source) and (inline := _inline_config(source)):
         return _parse(inline, "the config string")
     path = os.fspath(source)
+    if fault := path_fault(path):
+        raise ConfigError(f"Cannot read the config file {path!r:.300}: the path {fault}. Check the path.")
     try:
         with open(os.path.expanduser(path), "rb") as file:
             return _parse(file.read(MAX_BYTES + 1), path)
@@ -45,7 +48,10 @@ def read_config(source: ConfigSource) -> dict[str, Any]:
 def _inline_config(text: str) -> bytes | None:
     """The config that `text` holds as JSON or as base64 of JSON, if it holds one."""
     if text.lstrip().startswith("{"):
-        return text.encode(errors="surrogateescape")
+        try:
+            return text.encode(errors="surrogateescape")
+        except UnicodeError as error:
+            raise ConfigError(f"The config string is not text: {error}.") from None
     try:
         decoded = base64.urlsafe_b64decode(text)
     except ValueError:

@@ -115,6 +115,7 @@ class _WarmupLRParams(_WarmupParams):
 
 
 class _WarmupDecayLRParams(_WarmupLRParams):
+    # Trainer fills in 0 when it only evaluates, so 0 is refused only when the schedule is built.
     total_num_steps: Count | None = None
 
     needed_keys = ("total_num_steps",)
@@ -248,3 +249,11 @@ class ScheduleRecipe(Recipe):
     }
     torch_base: ClassVar[Any] = torch.optim.lr_scheduler.LRScheduler
     torch_module: ClassVar[Any] = torch.optim.lr_scheduler
+
+    @field_validator("params")
+    @classmethod
+    def _positive_lengths(cls, params: dict[str, Any]) -> dict[str, Any]:
+        for name in ("step_size", "step_size_up", "T_max"):  # torch's classes divide by these without a check.
+            if isinstance(steps := params.get(name), int | float) and not steps > 0:
+                raise ValueError(f"its {name} is {steps}, but must be a positive number of steps")
+        return params

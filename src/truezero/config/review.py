@@ -1,6 +1,7 @@
 """Goes through a config key by key, and says what becomes of each."""
 
 import difflib
+import functools
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from truezero.errors import ConfigError
 from truezero.log import warn_once
 
 _NEAR_MISS = 0.8  # difflib's ratio for two swapped letters in "stage".
+_MOST_UNKNOWN_KEYS = 500  # In one block. Looking for each one's near misses is slow.
 _ABSENT = object()
 _AnyBlock = TypeVar("_AnyBlock", bound=Block)
 
@@ -87,6 +89,12 @@ def _review_block(
     keys = {name: key for key in block.declared_keys(given) for name in key.names}
     values: dict[str, Any] = {}
     spellings: dict[str, str] = {}
+    if len(given) > _MOST_UNKNOWN_KEYS:
+        given = {name: value for name, value in given.items() if not _is_comment(str(name))}
+        if len(unknown := [name for name in given if name not in keys]) > _MOST_UNKNOWN_KEYS:
+            note = f"One of {len(unknown):,} unknown keys. Check that this is the config you meant."
+            record(unknown[0], Verdict.REFUSED, note)
+            return None
     for name, value in given.items():
         key = keys.get(name)
         if key is None:
@@ -135,13 +143,23 @@ def _judge_unused(key: Key, value: Any) -> tuple[Verdict, str]:
     return key.verdict, key.note
 
 
+def _is_comment(name: str) -> bool:
+    plain = name.strip().lower()
+    return plain.startswith(("_", "-", "#", "//", "$")) or plain in ("comment", "comments")
+
+
+@functools.cache
+def _working_keys() -> list[tuple[str, str]]:
+    """The path and the last name of each spelling of each key that works."""
+    return [(f"{at}{spelling}", spelling) for at, key in all_keys() if key.field for spelling in key.names]
+
+
 def _judge_unknown(name: str, siblings: Mapping[str, Key], prefix: str) -> tuple[Verdict, str]:
-    plain = name.strip().lower().replace("-", "_")
-    if plain.startswith(("_", "#", "//", "$")) or plain in ("comment", "comments"):
+    if _is_comment(name):
         return Verdict.NO_EFFECT, "A comment."
-    working = [(f"{at}{spelling}", spelling) for at, key in all_keys() if key.field for spelling in key.names]
+    plain = name.strip().lower().replace("-", "_")
     # Suggest another block only if just one block has this key. A name like "enabled" occurs in many.
-    homes = [path for path, spelling in working if plain == spelling or prefix + plain == path]
+    homes = [path for path, spelling in _working_keys() if plain == spelling or prefix + plain == path]
     if len(homes) == 1 and plain not in siblings and ("_" in plain or "." in plain or plain == "stage"):
         block, _, leaf = homes[0].rpartition(".")
         return Verdict.REFUSED, f"Misplaced. Put {leaf} {f'inside the {block} block' if block else 'at the top level'}."

@@ -78,7 +78,7 @@ class _CsvWriter:
     def write(self, events: list[Event]) -> None:
         for name, value, samples in events:
             path = self._folder / (re.sub(r"[^\w.@=+-]", "_", name) + ".csv")
-            with path.open("a", newline="", encoding="utf-8") as file:
+            with path.open("a", newline="", encoding="utf-8", errors="backslashreplace") as file:
                 if file.tell() == 0:
                     csv.writer(file).writerow(["step", _as_text_cell(name.rpartition("/")[2])])
                 csv.writer(file).writerow([samples, value])

@@ -12,6 +12,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
+from truezero.config.limits import path_fault
 from truezero.errors import OffloadError
 
 _OPEN_FILES = 1 << 16
@@ -59,6 +60,8 @@ class DiskTier:
     device = torch.device("cpu")
 
     def __init__(self, folder: str) -> None:
+        if fault := path_fault(folder):
+            raise OffloadError(f"The path {folder!r:.200} {fault}. Set nvme_path to a folder on a fast disk.")
         self._folder = Path(folder)
         self._end = 0
         self._free: dict[int, list[int]] = {}
