@@ -72,3 +72,45 @@ def test_any_torch_scheduler():
 def test_auto_that_nobody_filled_in():
     with pytest.raises(ConfigError, match=r'total_num_steps.*"auto" counts as missing'):
         build({"scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": "auto"}}})
+
+
+NEEDED = {"total_num_steps": 10, "cycle_min_lr": 0.1, "cycle_max_lr": 0.2}
+LENGTHS = [
+    (name, key)
+    for name, params in ScheduleRecipe.params_of.items()
+    for key in params.model_fields
+    if key.endswith(("_steps", "_size", "_count"))
+]
+
+
+def with_length(name, key, value):
+    arguments = {needed: NEEDED[needed] for needed in ScheduleRecipe.params_of[name].needed_keys} | {key: value}
+    return getattr(schedules, name)(torch.optim.Adam([torch.ones(1)]), **arguments)
+
+
+@pytest.mark.parametrize("value", [-1, float("nan"), "auto"])
+@pytest.mark.parametrize(("name", "key"), LENGTHS)
+def test_a_class_refuses_what_is_no_length(name, key, value):
+    with pytest.raises(ConfigError, match=f"{key} is {value!r}"):
+        with_length(name, key, value)
+
+
+@pytest.mark.parametrize(("name", "key"), LENGTHS)
+def test_a_length_of_zero_is_refused_unless_it_skips_a_phase(name, key):
+    if key in ("total_num_steps", "cycle_first_step_size", "lr_range_test_step_size"):
+        with pytest.raises(ConfigError, match=f"{key} is 0"):
+            with_length(name, key, 0)
+    else:
+        with_length(name, key, 0).step(5000)
+
+
+def test_a_config_for_evaluation_may_have_no_steps():
+    assert load_settings({"scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": 0}}}).scheduler
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), [("WarmupDecayLR", "total_num_steps"), ("StepLR", "step_size"), ("CosineAnnealingLR", "T_max")]
+)
+def test_a_config_for_training_may_not_have_a_length_of_zero(name, key):
+    with pytest.raises(ConfigError, match=f"{key} is 0"):
+        build({"scheduler": {"type": name, "params": {key: 0}}})

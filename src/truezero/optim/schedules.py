@@ -1,5 +1,6 @@
 """DeepSpeed's five learning-rate schedules, with its signatures and its numbers. Call `step()` after each update."""
 
+import contextlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -65,10 +66,12 @@ def _current_rates(optimizer: Optimizer) -> list[float]:
     return [float(group["lr"]) for group in optimizer.param_groups]
 
 
-def _positive(name: str, value: int) -> int:
-    if value <= 0:
-        raise ConfigError(f"{name} is {value}, but must be a positive number of steps.")
-    return value
+def _length(name: str, value: Any, *, may_be_zero: bool = False, may_be_endless: bool = False) -> int:
+    with contextlib.suppress(TypeError):
+        if (value >= 0 if may_be_zero else value > 0) and (may_be_endless or value < math.inf):
+            return value
+    wanted = "0 or a positive number" if may_be_zero else "a positive number of steps"
+    raise ConfigError(f"{name} is {value!r:.60}, but must be {wanted}.")
 
 
 class _Warmup(_Schedule):
@@ -77,6 +80,7 @@ class _Warmup(_Schedule):
     ) -> None:
         if warmup_type not in ("log", "linear"):
             raise ConfigError(f'warmup_type is {warmup_type!r}. Use "log" or "linear".')
+        steps = _length("warmup_num_steps", steps, may_be_zero=True)
         if total_steps is not None and total_steps < steps:
             warn_once(f"total_num_steps is {total_steps}, so training ends within the {steps} steps of warm-up.")
         self.warmup_num_steps = max(2, steps)  # log(1) would divide by zero.
@@ -133,7 +137,7 @@ class WarmupDecayLR(WarmupLR):
         warmup_type: str = "log",
         last_batch_iteration: int = -1,
     ) -> None:
-        self.total_num_steps = total_num_steps
+        self.total_num_steps = _length("total_num_steps", total_num_steps)
         super().__init__(optimizer, warmup_min_lr, warmup_max_lr, warmup_num_steps, warmup_type, last_batch_iteration)
 
     def _height(self) -> float:
@@ -156,7 +160,7 @@ class WarmupCosineLR(_Warmup):
         warmup_type: str = "log",
         last_batch_iteration: int = -1,
     ) -> None:
-        self.total_num_steps = total_num_steps
+        self.total_num_steps = _length("total_num_steps", total_num_steps, may_be_endless=True)
         self.warmup_min_ratio = warmup_min_ratio
         self.cos_min_ratio = cos_min_ratio
         self.org_lrs = _current_rates(optimizer)
@@ -189,7 +193,7 @@ class LRRangeTest(_Schedule):
         last_batch_iteration: int = -1,
     ) -> None:
         self.min_lr = _per_group(optimizer, "lr_range_test_min_lr", lr_range_test_min_lr)
-        self.step_size = _positive("lr_range_test_step_size", lr_range_test_step_size)
+        self.step_size = _length("lr_range_test_step_size", lr_range_test_step_size)
         self.step_rate = lr_range_test_step_rate
         self.staircase = lr_range_test_staircase
         super().__init__(optimizer, last_batch_iteration)
@@ -224,11 +228,15 @@ class OneCycle(_Schedule):
         self.max_lrs = _per_group(optimizer, "cycle_max_lr", cycle_max_lr)
         self.min_moms = _per_group(optimizer, "cycle_min_mom", cycle_min_mom)
         self.max_moms = _per_group(optimizer, "cycle_max_mom", cycle_max_mom)
-        self.steps_up = _positive("cycle_first_step_size", cycle_first_step_size)
+        self.steps_up = _length("cycle_first_step_size", cycle_first_step_size)
         self.steps_down = self.steps_up if cycle_second_step_size is None else cycle_second_step_size
         self.stairs_up = cycle_first_stair_count
         self.stairs_down = self.stairs_up if cycle_second_stair_count is None else cycle_second_stair_count
         self.decay_step_size, self.decay_lr_rate, self.decay_mom_rate = decay_step_size, decay_lr_rate, decay_mom_rate
+        _length("cycle_second_step_size", self.steps_down, may_be_zero=True)
+        _length("cycle_first_stair_count", self.stairs_up, may_be_zero=True)
+        _length("cycle_second_stair_count", self.stairs_down, may_be_zero=True)
+        _length("decay_step_size", decay_step_size, may_be_zero=True, may_be_endless=True)
         self.cycle_momentum = cycle_momentum and "betas" in optimizer.defaults and "use_muon" not in optimizer.defaults
         if cycle_momentum and not self.cycle_momentum:
             warn_once(
