@@ -2,16 +2,25 @@
 
 import contextlib
 import errno
+import fcntl
 import os
+import re
+import secrets
 import stat
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
 
+from truezero.config.limits import path_fault
 from truezero.errors import CheckpointError
 
 PARTIAL = ".partial"
+
+# A writer's staged files and its lock file all end in that writer's random token.
+_STAGED = re.compile(rf"\..+{re.escape(PARTIAL)}-([0-9a-f]{{16}})", re.DOTALL)
+_ABANDONED_SECONDS = 24 * 3600  # where files cannot be locked, only age says that their writer is dead
 
 _ADVICE = {
     errno.ENOSPC: " Free some space or save elsewhere.",
@@ -24,6 +33,8 @@ _ADVICE = {
 @contextlib.contextmanager
 def explained(action: str, path: Path) -> Iterator[None]:
     """Turn an `OSError` into a `CheckpointError` that says "Cannot <action> <path>" and why."""
+    if fault := path_fault(path):
+        raise CheckpointError(f"Cannot {action} {str(path)!r:.200}: the path {fault}.")
     try:
         yield
     except OSError as error:
@@ -51,18 +62,88 @@ def make_folder(folder: Path) -> None:
 
 
 @contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Wait for the lock file `path` and hold it, where the file system has locks. It exists only while it is held."""
+    while True:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)  # NFS locks only writable files
+        try:
+            with contextlib.suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            if _is_at(descriptor, path):  # the last holder removes the file, and then this lock keeps nobody out
+                try:
+                    yield
+                finally:
+                    remove(path)
+                return
+        finally:
+            with contextlib.suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough: a forked loader shares the descriptor
+            os.close(descriptor)
+
+
+def _is_at(descriptor: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except FileNotFoundError:
+        return False
+
+
+@contextlib.contextmanager
+def staging(folder: Path) -> Iterator[Callable[[str], Path]]:
+    """Yield a function from a file's name to a hidden path in `folder` that no other writer uses.
+
+    What has not been renamed is removed at the end. Until then, a lock file tells other writers that this one lives.
+    """
+    sweep_staged(folder)
+    token = secrets.token_hex(8)
+    with locked(_writer_lock(folder, token)), contextlib.ExitStack() as cleanup:
+
+        def stage(name: str) -> Path:
+            path = folder / f".{name[:50]}{PARTIAL}-{token}"  # cut, so that the longest names can be staged too
+            cleanup.callback(remove, path)
+            return path
+
+        yield stage
+
+
+def _writer_lock(folder: Path, token: str) -> Path:
+    return folder / f".truezero-lock{PARTIAL}-{token}"
+
+
+def sweep_staged(folder: Path) -> None:
+    """Remove what killed writers staged in `folder`. The files of living writers stay."""
+    by_token: dict[str, list[Path]] = {}
+    for path in folder.glob(f".*{PARTIAL}-*"):
+        if staged := _STAGED.fullmatch(path.name):
+            by_token.setdefault(staged[1], []).append(path)
+    for token, paths in by_token.items():
+        lock = _writer_lock(folder, token)
+        with contextlib.suppress(OSError), contextlib.ExitStack() as held:
+            try:
+                descriptor = os.open(lock, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
+                held.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if not _is_at(descriptor, lock):
+                    continue
+            except FileNotFoundError:  # a writer makes its lock first and removes it last
+                paths = [path for path in paths if path != lock]
+            except BlockingIOError:
+                continue
+            except OSError:
+                if time.time() - max(path.lstat().st_mtime for path in paths) < _ABANDONED_SECONDS:
+                    continue
+            for path in paths:
+                remove(path)
+
+
+@contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a file to write. It becomes `path` in one step, on the disk, if the block ends without an error."""
-    partial = path.with_name(f".{path.name}{PARTIAL}")
-    with explained("write", path):
-        try:
-            partial.unlink(missing_ok=True)
-            yield partial
-            sync(partial)
-            os.replace(partial, path)
-        except BaseException:
-            remove(partial)
-            raise
+    with explained("write", path), staging(path.parent) as stage:
+        partial = stage(path.name)
+        yield partial
+        sync(partial)
+        os.replace(partial, path)
         sync(path.parent)
 
 

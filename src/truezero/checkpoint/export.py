@@ -18,6 +18,7 @@ from truezero.errors import CheckpointError, UsageError
 
 CONFIG = "config.json"
 
+_PUBLISH_LOCK = ".truezero-export.lock"
 _CHUNK_BYTES = 8 << 20
 _MODEL_FILE = re.compile(r"(model|pytorch_model)(-\d{5}-of-\d{5})?\.(safetensors|bin)(\.index\.json)?")
 
@@ -86,43 +87,50 @@ def write_model(
     *,
     max_file_bytes: int | None = 5 * 10**9,
     safetensors: bool = True,
+    config: bytes | None = None,
     advance: Callable[[int], None] = lambda nbytes: None,
 ) -> list[Path]:
-    """Write the weights, replacing any that `out` holds once all new ones are on the disk. Returns the files."""
+    """Write the weights and `config`, replacing those in `out` once all new files are on the disk. Returns the files.
+
+    Of several exports to one folder, the last to finish wins whole.
+    """
     stem, suffix = ("model", "safetensors") if safetensors else ("pytorch_model", "bin")
     shards = _shards(model.infos, max_file_bytes)
     files = {f"{stem}-{index + 1:05}-of-{len(shards):05}.{suffix}": names for index, names in enumerate(shards)}
     if len(shards) == 1:
         files = {f"{stem}.{suffix}": shards[0]}
     index_file = f"{stem}.{suffix}.index.json"
-    staged = {name: out / f".{name}{disk.PARTIAL}" for name in [*files, *([index_file] if len(shards) > 1 else [])]}
-    with disk.explained("write to", out), contextlib.ExitStack() as cleanup:
+    texts = {} if config is None else {CONFIG: config}
+    if len(shards) > 1:
+        weight_map = {name: file for file, names in files.items() for name in names}
+        index = {"metadata": {"total_size": model.nbytes}, "weight_map": weight_map}
+        texts[index_file] = (json.dumps(index, indent=2) + "\n").encode()
+    with disk.explained("write to", out):
         disk.make_folder(out)
-        for path in staged.values():
-            cleanup.callback(disk.remove, path)
-        for file, names in files.items():
-            (_write_safetensors if safetensors else _write_pickle)(model, names, staged[file], advance)
-        if index_file in staged:
-            weight_map = {name: file for file, names in files.items() for name in names}
-            index = {"metadata": {"total_size": model.nbytes}, "weight_map": weight_map}
-            staged[index_file].write_text(json.dumps(index, indent=2) + "\n")
-            disk.sync(staged[index_file])
-        # The old index goes first and the new one comes last, so that old and new shards never load together.
-        for old in sorted(out.iterdir(), key=lambda path: path.suffix != ".json"):
-            if _MODEL_FILE.fullmatch(old.name) and (old.name not in files or len(files) > 1):
-                old.unlink()
-        for name, path in staged.items():
-            os.replace(path, out / name)
-        disk.sync(out)
+        with disk.staging(out) as stage:
+            staged = {name: stage(name) for name in [*files, *texts]}
+            for file, names in files.items():
+                (_write_safetensors if safetensors else _write_pickle)(model, names, staged[file], advance)
+            for file, text in texts.items():
+                staged[file].write_bytes(text)
+                disk.sync(staged[file])
+            with disk.locked(out / _PUBLISH_LOCK):
+                # The old index goes first and the new one comes last, so that old and new shards never load together.
+                for old in sorted(out.iterdir(), key=lambda path: path.suffix != ".json"):
+                    if _MODEL_FILE.fullmatch(old.name) and (old.name not in files or len(files) > 1):
+                        old.unlink()
+                for name, path in staged.items():
+                    os.replace(path, out / name)
+                disk.sync(out)
     return [out / name for name in staged]
 
 
-def write_config(model: ModelView, out: Path) -> bool:
-    """Write the `config.json` that was saved with the checkpoint or lies beside it. False if there is none."""
+def model_config(model: ModelView, out: Path) -> bytes | None:
+    """The `config.json` for `out`, from the one that was saved with the checkpoint or lies beside it, if any."""
     checkpoint = model.checkpoint
-    beside = [path for path in (checkpoint.folder.parent / CONFIG, out / CONFIG) if path.is_file()]
+    beside = [path for path in (checkpoint.folder.parent / CONFIG, out / CONFIG) if os.path.isfile(path)]
     if checkpoint.run.model_config_json is None and not beside:
-        return False
+        return None
     try:
         config = dict(json.loads(checkpoint.run.model_config_json or disk.read_small(beside[0], 64 << 20)))
     except (ValueError, TypeError, RecursionError) as error:
@@ -132,8 +140,7 @@ def write_config(model: ModelView, out: Path) -> bool:
     if floats := floats & set(DTYPES.values()):
         # from_pretrained casts to this, so it must not be narrower than what the files hold.
         _set_dtype(config, str(floats.pop() if len(floats) == 1 else torch.float32).removeprefix("torch."))
-    disk.write_durably(out / CONFIG, (json.dumps(config, indent=2) + "\n").encode())
-    return True
+    return (json.dumps(config, indent=2) + "\n").encode()
 
 
 def _set_dtype(config: dict[str, object], dtype: str) -> None:

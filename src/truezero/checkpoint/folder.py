@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from truezero.checkpoint import disk, manifest
+from truezero.config.limits import path_fault
 from truezero.errors import CheckpointError
 
 LATEST = "latest"
@@ -19,8 +20,10 @@ _DEEPSPEED_FILE = re.compile(r"(bf16_)?(zero_pp_rank_\d+_)?mp_rank_\d+_(model|op
 
 
 def checked_root(root: object) -> Path:
-    if not isinstance(root, str | os.PathLike) or not os.fspath(root):
-        raise CheckpointError(f"The checkpoint folder is {root!r}. Give a path.")
+    if not isinstance(root, str | os.PathLike) or not isinstance(os.fspath(root), str) or not os.fspath(root):
+        raise CheckpointError(f"The checkpoint folder is {root!r:.200}. Give a path.")
+    if fault := path_fault(root):
+        raise CheckpointError(f"The path {os.fspath(root)!r:.200} {fault}. Give another.")
     if re.match(r"\w\w+://", os.fspath(root)):
         raise CheckpointError(f"{root} is a URL. Give a folder on a mounted file system.")
     return Path(root)
@@ -28,7 +31,8 @@ def checked_root(root: object) -> Path:
 
 def checked_tag(tag: object, source: str = "The tag") -> str:
     text = str(tag)
-    if text in ("", ".", "..", LATEST) or text != text.strip() or re.search(r"[/\\\x00-\x1f]", text):
+    unusable = re.search(r"[/\\\x00-\x1f\ud800-\udfff]", text) or path_fault(text)  # `latest` cannot hold surrogates
+    if text in ("", ".", "..", LATEST) or text != text.strip() or unusable:
         raise CheckpointError(
             f"{source} is {text!r:.200}, which does not name a folder directly inside the checkpoint folder. "
             "Use a plain name such as 'global_step100'."
@@ -41,7 +45,8 @@ def read_latest(root: Path) -> str | None:
     if not os.path.lexists(path):
         return None
     data = disk.read_small(path, 4096)
-    text = data.decode(json.detect_encoding(data), errors="replace")
+    # Two bytes are too few to tell UTF-16 from a letter and a NUL.
+    text = data.decode(json.detect_encoding(data) if len(data) > 2 else "utf-8", errors="replace")
     return checked_tag(text.strip().removesuffix("/"), f"The tag in {path}")
 
 
@@ -137,7 +142,7 @@ def _delete(folder: Path) -> None:
     with contextlib.ExitStack() as stack:
         stack.callback(lock(folder))
         (folder / manifest.NAME).unlink(missing_ok=True)  # first, so that what is left never looks whole
-        disk.remove(folder / f".{manifest.NAME}{disk.PARTIAL}")
+        disk.sweep_staged(folder)
         sweep(folder, set())
     with contextlib.suppress(OSError):
         folder.rmdir()

@@ -1,7 +1,12 @@
 """The manifest: which range of which tensor lies where, with checksums. Renaming it into place commits a save."""
 
+import contextlib
+import functools
+import itertools
 import json
 import math
+import re
+import reprlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -27,6 +32,14 @@ MAX_RANKS = 65_536
 MAX_DIMENSIONS = 32
 MAX_KEY_CHARS = 4096
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+
+_UNSCREENED_CHARS = 64 << 10  # junk this short is cheap to parse, which gives the more exact error
+_HEAD = re.compile(r'\s*\{\s*"format"\s*:\s*"([\w-]{1,40})"\s*,\s*"version"\s*:\s*(\d{1,9})\b')
+# Two pieces in a row, of which the second starts where the first starts, or not where it stops.
+_BROKEN_PIECES = re.compile(
+    r'\[\s*+(\d++)\s*+,\s*+(\d++)(?:\s*+,\s*+\d++){2}\s*+,\s*+"[^"\\:]{16,}+"\s*+\]\s*+,\s*+'
+    r"\[\s*+(?:\1\b|(?!\2\b))"
+)
 
 DATA_FILE = r"rank\d{5}-[0-9a-f]{12}\.safetensors"
 
@@ -98,8 +111,14 @@ def dump(manifest: Manifest, path: Path) -> bytes:
 
 
 def read(path: Path) -> Manifest:
+    with contextlib.suppress(MemoryError):
+        return _read(path)
+    raise CheckpointError(f"There is not enough memory to read {path}. Check that it is a checkpoint's manifest.")
+
+
+def _read(path: Path) -> Manifest:
     try:
-        document = json.loads(disk.read_small(path, MAX_BYTES))
+        document = _parsed(path)
         if not isinstance(document, dict) or document.get("format") != FORMAT:
             raise CheckpointError(f"{path} is not the manifest of a truezero checkpoint.")
         if document.get("version") != VERSION:
@@ -115,6 +134,67 @@ def read(path: Path) -> Manifest:
     return _validated(document["body"], path)
 
 
+def _parsed(path: Path) -> Any:
+    """Parsed junk can take hundreds of times its size, so a large file must first look like a manifest as text."""
+    data = disk.read_small(path, MAX_BYTES)
+    text = data.decode(json.detect_encoding(data), errors="surrogatepass")
+    del data
+    if len(text) <= _UNSCREENED_CHARS:
+        return json.loads(text)
+    if _layout().fullmatch(text) and not _BROKEN_PIECES.search(text):
+        return json.loads(text, object_hook=_refuse_bad_tensor)
+    head = _HEAD.match(text)
+    if head and (head[1], int(head[2])) != (FORMAT, VERSION):
+        return {"format": head[1], "version": int(head[2])}  # enough for `_read` to say what the file is
+    raise ValueError("it is not laid out as a manifest")
+
+
+@functools.cache
+def _layout() -> re.Pattern[str]:
+    """The JSON that `Manifest` can hold, in any order and spacing, with a few small fields that it does not know.
+
+    All repeats are possessive, so that matching takes linear time and no memory.
+    """
+    gap = r"[ \t\r\n]*+"
+    comma, colon = f"{gap},{gap}", f"{gap}:{gap}"
+    string, count = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"', "[0-9]{1,18}+"
+    scalar = rf"(?:{string}|[-+.\w]{{1,40}}+)"
+    other_key = r'(?!"(?:body|files|tensors|ties|dtype|shape|pieces)")"[-.\w]++"' + colon
+
+    def several(brackets: str, item: str, most: int) -> str:
+        return rf"\{brackets[0]}{gap}(?:{item}{gap}(?:,{gap}|(?=\{brackets[1]}))){{0,{most}}}+\{brackets[1]}"
+
+    def record(**fields: str) -> str:
+        orders = itertools.permutations(f'"{name}"{colon}{value}' for name, value in fields.items())
+        required = "|".join(comma.join(order) for order in orders)
+        return rf"\{{{gap}(?>{required})(?:{comma}{other_key}{scalar}){{0,8}}+{gap}\}}"
+
+    small = scalar
+    for _ in range(3):
+        small = f"(?>{scalar}|{several('[]', small, 32)}|{several('{}', other_key + small, 32)})"
+    piece = rf'\[{gap}{(count + comma) * 4}"[^"\\:]{{{CHECKSUM_CHARS},}}+"{gap}\]'
+    tensor = record(dtype=string, shape=several("[]", count, MAX_DIMENSIONS), pieces=several("[]", piece, MAX_BYTES))
+    file = record(name=string, size=count, header_size=count, header_checksum=string)
+    members = (
+        f'"files"{colon}{several("[]", file, MAX_RANKS)}',
+        f'"tensors"{colon}{several("{}", string + colon + tensor, MAX_TENSORS)}',
+        f'"ties"{colon}{several("{}", string + colon + string, MAX_TENSORS)}',
+        other_key + small,
+    )
+    body = several("{}", f"(?>{'|'.join(members)})", 16)
+    return re.compile(gap + several("{}", f'(?>"body"{colon}{body}|{other_key}{small})', 16) + gap)
+
+
+def _refuse_bad_tensor(entry: dict[str, Any]) -> dict[str, Any]:
+    """Stops the parser at the first faulty tensor. `_layout` has checked the types."""
+    if isinstance(pieces := entry.get("pieces"), list):
+        if entry["dtype"] not in DTYPES:
+            raise ValueError(f"a tensor has the unknown dtype {entry['dtype']!r:.40}")
+        if not _tiles(((piece[0], piece[1]) for piece in pieces), math.prod(entry["shape"])):
+            raise ValueError(f"the pieces of a tensor do not make up its shape {entry['shape']}")
+    return entry
+
+
 def _compact(value: Any) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
 
@@ -125,9 +205,8 @@ def _validated(body: Any, path: Path) -> Manifest:
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))
-        raise CheckpointError(
-            f"{path} is invalid at {place:.200}: {first['msg']}, not {first['input']!r:.200}."
-        ) from None
+        found = repr(first["input"]) if isinstance(first["input"], str) else reprlib.repr(first["input"])
+        raise CheckpointError(f"{path} is invalid at {place:.200}: {first['msg']}, not {found:.200}.") from None
     if fault := _fault(manifest):
         raise CheckpointError(f"{path} is invalid: {fault}.")
     return manifest
@@ -154,7 +233,7 @@ def _fault(manifest: Manifest) -> str | None:
     return None
 
 
-def _tiles(spans: list[tuple[int, int]], total: int) -> bool:
+def _tiles(spans: Iterable[tuple[int, int]], total: int) -> bool:
     end = 0
     for start, stop in spans:
         if start != end or stop <= start:

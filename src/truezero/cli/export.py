@@ -1,5 +1,6 @@
 """`truezero export`: a checkpoint in, an ordinary model folder out."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -20,7 +21,7 @@ def export(
 ) -> None:
     """Write a truezero or DeepSpeed checkpoint as safetensors that from_pretrained loads."""
     # Imported here so that `--help` need not load torch.
-    from truezero.checkpoint.export import CONFIG, ModelView, parse_dtype, parse_size, write_config, write_model
+    from truezero.checkpoint.export import CONFIG, ModelView, model_config, parse_dtype, parse_size, write_model
     from truezero.checkpoint.formats import open_checkpoint
     from truezero.log import warn
 
@@ -31,8 +32,8 @@ def export(
         with open_checkpoint(checkpoint, tag) as source:
             model = ModelView(source, cast, exclude_frozen)
             progress.update(task, description="Writing", total=model.nbytes)
-            write_model(model, out, max_file_bytes=limit, advance=lambda nbytes: progress.advance(task, nbytes))
-            has_config = write_config(model, out)
+            config = model_config(model, out)
+            write_model(model, out, max_file_bytes=limit, config=config, advance=partial(progress.advance, task))
     run = source.run
     if run.excluded and not exclude_frozen:
         warn(f"{len(run.excluded)} frozen weights, such as {run.excluded[0]}, were excluded when this was saved.")
@@ -41,5 +42,5 @@ def export(
     typer.echo(f"Wrote {len(model.keys)} tensors ({model.nbytes / 1e6:,.1f} MB) from {source.folder} to {out}.")
     if any(name.startswith("base_model.model.") for name in model.keys):
         typer.echo("These are a peft model's names. Build that model and pass the tensors to its load_state_dict.")
-    elif not has_config:
+    elif config is None:
         typer.echo(f"The checkpoint has no {CONFIG}. For from_pretrained, copy the model's into {out}.")

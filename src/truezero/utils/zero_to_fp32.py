@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from truezero.checkpoint import folder, manifest
+from truezero.checkpoint import disk, folder, manifest
 from truezero.checkpoint.export import ModelView, parse_dtype, parse_size, write_model
 from truezero.checkpoint.formats import open_checkpoint
 from truezero.errors import CheckpointError
@@ -114,7 +114,8 @@ def get_model_state_file(checkpoint_dir: _Path, zero_stage: int) -> str:
 
 
 def _is_ours(checkpoint_dir: _Path) -> bool:
-    return (Path(checkpoint_dir) / manifest.NAME).exists()
+    with disk.explained("read", Path(checkpoint_dir)):
+        return (Path(checkpoint_dir) / manifest.NAME).exists()
 
 
 def _deepspeed_files(checkpoint_dir: _Path, ending: str) -> list[str]:
