@@ -140,6 +140,8 @@ def test_hostfile_as_people_save_it(folder, encoding):
     [
         ("a slots=1\nb\n", "line 2"),
         ("a slots=0", "line 1"),
+        pytest.param("a slots=" + "9" * 5000, "slots is 9999", id="absurd"),
+        pytest.param("".join(f"n{i} slots=4096\n" for i in range(300)), "line 257", id="absurd_in_all"),
         ("-v slots=1", "line 1"),
         ("a slots=1\na slots=2", "twice"),
         ("# nothing", "names no host"),
@@ -220,3 +222,30 @@ def test_a_killed_rank_outranks_the_ranks_that_miss_it(folder):
     assert "Rank 0" in failures.first(ends).message
     cause = failures.first([*ends, failures.unexplained(2, "a", -9, 5)])
     assert "Rank 2" in cause.message and "out of memory" in cause.message and cause.status == 137
+
+
+def test_an_endless_hostfile_is_refused(folder):
+    os.truncate(folder / "hosts", 17 << 20)
+    with pytest.raises(UsageError, match="is over 16 MB"):
+        hosts.read_hostfile(folder / "hosts")
+
+
+@pytest.mark.parametrize("path", ["a\0b", "a\ud800", "a" * 300], ids=["nul", "surrogate", "long"])
+@pytest.mark.parametrize("option", ["--hostfile", "--log_dir", "--venv_script", "--enable_each_rank_log"])
+def test_an_unusable_path_is_refused(option, path):
+    with pytest.raises(UsageError, match=f"{option} is .*which has a"):
+        options.parse([option, path, "plain.py"])
+
+
+@pytest.mark.parametrize(
+    "option",
+    ["--monitor-interval=nan", "--monitor-interval=1e10", "--rdzv-conf=timeout=nan", "--rdzv-conf=read_timeout=0"],
+)
+def test_a_bad_timeout_is_refused(option):
+    with pytest.raises(UsageError, match=option.partition("=")[0]):
+        parse(f"{option} plain.py")
+
+
+def test_huge_timeouts_mean_never():
+    args = parse("--rdzv-conf timeout=inf,is_host=1,join_timeout=1e10,read_timeout=5 plain.py")
+    assert args.rdzv_conf == "timeout=1000000000,is_host=1,join_timeout=1000000000,read_timeout=5"

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import signal
 import socket
@@ -162,3 +163,37 @@ def test_two_nodes_started_by_hand(tmp_path, style):
         "10",
         "11",
     ]
+
+
+@pytest.mark.slow
+def test_two_nodes_restart_while_the_next_port_is_taken(tmp_path):
+    source = """
+        import os, torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.barrier()
+        dist.destroy_process_group()
+        raise SystemExit(os.environ["TORCHELASTIC_RESTART_COUNT"] == "0")
+    """
+    script = write(tmp_path / "flaky.py", source)
+    with port_before_a_taken_one() as port:
+        options = ["--nnodes", 2, "--master_port", port, "--max-restarts", 1, "--rdzv-conf", "timeout=inf"]
+        nodes = [start(tmp_path, *options, "--node_rank", rank, script) for rank in range(2)]
+        try:
+            errors = [node.communicate(timeout=240)[1] for node in nodes]
+        finally:
+            for node in nodes:
+                node.kill()
+    assert [node.returncode for node in nodes] == [0, 0], errors
+
+
+@contextlib.contextmanager
+def port_before_a_taken_one():
+    while True:
+        port = int(free_port())
+        try:
+            taken = socket.create_server(("127.0.0.1", port + 1))
+        except OSError:
+            continue
+        with taken:
+            yield port
+        return

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from truezero.config import load_settings, read_config
+from truezero.config.limits import path_fault
 from truezero.errors import UsageError
 
 if TYPE_CHECKING:
@@ -29,6 +30,8 @@ def plan(
     from truezero.estimator.choices import USABLE_SHARE, choices, fastest_that_fits
     from truezero.estimator.pretrained import load_on_meta, traces_of
 
+    if fault := path_fault(model):
+        raise UsageError(f"The model is {model!r:.200}, which {fault}. Give its name on the Hub, or its folder.")
     capacity = _parse_bytes(memory)
     raw = read_config(config) if config else {"bf16": {"enabled": True}}
     settings = load_settings(raw)

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from truezero.cli.launch import machine
+from truezero.config.limits import path_fault
 from truezero.errors import UsageError
 
 Cluster = dict[str, list[str]]  # the device ids of each host, in the order of node ranks
@@ -13,12 +14,19 @@ Cluster = dict[str, list[str]]  # the device ids of each host, in the order of n
 DEFAULT_PORT = 29500
 _DEFAULT_HOSTFILE = Path("/job/hostfile")  # the `deepspeed` command's default
 _MOST_SLOTS = 4096
+_MOST_SLOTS_IN_ALL = 2**20
+_MOST_BYTES = 16 << 20
 
 
 def read_lines(path: Path) -> list[tuple[int, str]]:
     """The numbered lines of a small text file that are neither blank nor comments."""
+    if fault := path_fault(path):
+        raise UsageError(f"Cannot read {str(path)!r:.200}: the path {fault}.")
     try:
-        raw = path.read_bytes()
+        with path.open("rb") as file:
+            raw = file.read(_MOST_BYTES + 1)
+        if len(raw) > _MOST_BYTES:
+            raise UsageError(f"{path} is over {_MOST_BYTES >> 20} MB. Check that this is the file you meant.")
         text = raw.decode(json.detect_encoding(raw))
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
@@ -30,14 +38,22 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
 
 def read_hostfile(path: Path) -> Cluster:
     cluster: Cluster = {}
+    total = 0
     for number, line in read_lines(path):
         # A name that began with a dash would be an option to ssh.
         entry = re.match(r"(\w[\w.@:%-]*)\s+slots\s*=\s*(\d+)(\s|#|$)", line)
-        if entry is None or not 0 < int(entry[2]) <= _MOST_SLOTS:
-            raise UsageError(f"{path}, line {number}: expected `NAME slots=N`, as in `node1 slots=8`, not {line!r}.")
+        if entry is None:
+            raise UsageError(
+                f"{path}, line {number}: expected `NAME slots=N`, as in `node1 slots=8`, not {line!r:.200}."
+            )
+        slots = float(entry[2])  # `int` refuses thousands of digits
+        if not 0 < slots <= _MOST_SLOTS:
+            raise UsageError(f"{path}, line {number}: slots is {entry[2]:.40}, but must be from 1 to {_MOST_SLOTS}.")
+        if (total := total + int(slots)) > _MOST_SLOTS_IN_ALL:
+            raise UsageError(f"{path}, line {number}: over {_MOST_SLOTS_IN_ALL:,} slots so far. Check the counts.")
         if entry[1] in cluster:
             raise UsageError(f"{path}, line {number}: {entry[1]} is listed twice. Keep one line for each host.")
-        cluster[entry[1]] = [str(slot) for slot in range(int(entry[2]))]
+        cluster[entry[1]] = [str(slot) for slot in range(int(slots))]
     if not cluster:
         raise UsageError(f"{path} names no host. Add a line `NAME slots=N` for each.")
     return cluster

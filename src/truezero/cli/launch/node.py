@@ -19,7 +19,7 @@ from torch.distributed.elastic.rendezvous import RendezvousError
 from torch.distributed.elastic.utils import macros
 
 from truezero import log
-from truezero.cli.launch import failures, hosts, machine, worker
+from truezero.cli.launch import failures, hosts, machine, restarts, worker
 from truezero.compat import alias
 from truezero.cores import usable_cores
 from truezero.distributed.startup import SHARED_DEVICES_VARIABLE
@@ -79,9 +79,7 @@ def _set_environment(args: argparse.Namespace, ranks: int, errors: Path) -> None
         threads = len(cores[0])
     os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     settings = {"errors": str(errors), "module": args.module, "cores": cores, "own_logs": args.redirects != "0"}
-    # A restarted rank must not read the addresses that the last attempt left in torchrun's store.
-    settings["own_store_on_restart"] = args.rdzv_backend == "static" and not args.standalone
-    if args.max_restarts:
+    if args.max_restarts:  # a restarted rank must not read the addresses that the last attempt left in the store
         os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
     os.environ[worker.SETTINGS_VARIABLE] = json.dumps(settings)
 
@@ -95,6 +93,14 @@ def _set_command(args: argparse.Namespace) -> None:
         args.training_script, arguments = worker.__file__.replace("$", "$$"), [script, *arguments]
     args.training_script_args = arguments
     args.module = args.run_path = False
+
+
+def _make_log_folder(folder: str | None) -> None:
+    try:
+        if folder and folder != os.devnull:
+            os.makedirs(folder, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"Cannot create the folder for logs, {folder}: {error.strerror}.") from error
 
 
 def _silence_torchrun() -> None:
@@ -115,8 +121,10 @@ def launch(args: argparse.Namespace, devices: list[str] | None) -> failures.Fail
         folder = Path(name)
         if args.log_dir is None and args.redirects == args.tee == "0":
             args.log_dir = name  # or torchrun leaves a folder behind on every run
+        _make_log_folder(args.log_dir)
         _set_environment(args, ranks, folder)
         _set_command(args)
+        restarts.allow(args)
         try:
             torchrun.run(args)
         except ChildFailedError as error:

@@ -2,7 +2,9 @@
 
 import argparse
 import ast
+import contextlib
 import importlib.machinery
+import math
 import os
 import shutil
 import sys
@@ -10,6 +12,7 @@ from pathlib import Path
 
 from torch.distributed.run import get_args_parser
 
+from truezero.config.limits import NEVER_SECONDS, path_fault
 from truezero.errors import UsageError
 
 # Any of these marks a command line that was written for the `deepspeed` command.
@@ -140,12 +143,41 @@ def _check(args: argparse.Namespace) -> None:
         raise UsageError(f"There is no script {args.training_script} in {os.getcwd()}. For a module, add --module.")
 
 
+def _check_paths(args: argparse.Namespace) -> None:
+    for name in ("training_script", "hostfile", "venv_script", "log_dir", "enable_each_rank_log"):
+        if (path := getattr(args, name)) and (fault := path_fault(path)):
+            subject = "The script" if name == "training_script" else f"--{name}"
+            raise UsageError(f"{subject} is {path!r:.200}, which {fault}. Check the path.")
+
+
+def _whole_seconds(name: str, value: str | int, may_be_zero: bool) -> int:
+    with contextlib.suppress(ValueError):
+        if (seconds := float(str(value))) > 0 or (may_be_zero and seconds == 0):
+            return math.ceil(min(seconds, NEVER_SECONDS))
+    raise UsageError(f"{name} is {value!r:.60}. Give a positive number of seconds.")
+
+
+def _limit_timeouts(args: argparse.Namespace) -> None:
+    if not 0 < args.monitor_interval < NEVER_SECONDS:
+        raise UsageError(f"--monitor-interval is {args.monitor_interval}. Give the seconds between checks, such as 1.")
+    if getattr(args, "shutdown_timeout", None) is not None:  # older releases of torch lack the option
+        args.shutdown_timeout = _whole_seconds("--shutdown-timeout", args.shutdown_timeout, may_be_zero=True)
+    entries = args.rdzv_conf.split(",")
+    for index, entry in enumerate(entries):
+        key, _, value = (part.strip() for part in entry.partition("="))
+        if key.endswith("timeout"):
+            entries[index] = f"{key}={_whole_seconds(f'--rdzv-conf {key}', value, may_be_zero=key == 'timeout')}"
+    args.rdzv_conf = ",".join(entries)
+
+
 def parse(arguments: list[str]) -> argparse.Namespace:
     parser = _parser()
     end = _script_position(parser, arguments) + 1
     args = parser.parse_args(arguments[:end])
     args.training_script_args = arguments[end:]
+    _check_paths(args)
     _check(args)
+    _limit_timeouts(args)
     args.local_rank_option = _local_rank_option(args)
     if args.enable_each_rank_log:
         args.log_dir, args.redirects = args.enable_each_rank_log, "3"

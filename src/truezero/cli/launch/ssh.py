@@ -39,7 +39,7 @@ def forwarded_environment() -> dict[str, str]:
     for path in (Path.home() / DEEPSPEED_ENVIRONMENT_NAME, Path(DEEPSPEED_ENVIRONMENT_NAME)):
         for number, line in hosts.read_lines(path) if path.is_file() else []:
             name, equals, value = (part.strip() for part in line.removeprefix("export ").partition("="))
-            if not name or not equals:
+            if not name or not equals or "\0" in line:
                 raise UsageError(f"{path}, line {number}: expected NAME=VALUE.")
             quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
             environment[name] = value[1:-1] if quoted else value

@@ -76,9 +76,6 @@ def main() -> dict[str, Any] | None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if settings["cores"]:
         os.sched_setaffinity(0, settings["cores"][int(os.environ["LOCAL_RANK"])])
-    if settings["own_store_on_restart"] and (restarts := int(os.environ["TORCHELASTIC_RESTART_COUNT"])):
-        port = int(os.environ["MASTER_PORT"]) + restarts
-        os.environ.update(TORCHELASTIC_USE_AGENT_STORE="False", MASTER_PORT=str(port))
     # The `deepspeed` command's names for the same facts.
     os.environ["LOCAL_SIZE"] = os.environ["LOCAL_WORLD_SIZE"]
     os.environ.update(CROSS_RANK=os.environ["GROUP_RANK"], CROSS_SIZE=os.environ["GROUP_WORLD_SIZE"])
