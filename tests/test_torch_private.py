@@ -240,3 +240,62 @@ def test_a_mesh_without_groups_opens_none():
         return mesh.mesh.tolist(), dist.get_pg_count()
 
     assert run_ranks(run) == [([[0, 1]], 1)] * 2
+
+
+def test_a_custom_forward_and_a_module_call_are_recognised():
+    seen = []
+
+    class Function(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            with torch.enable_grad():
+                seen.append(torch_private.inside_custom_forward())
+            return x
+
+    module = nn.Identity()
+    module.register_forward_hook(lambda *_: seen.append(torch_private.calls_under_way(module) == 1))
+    module(Function.apply(torch.ones(1)))
+    assert seen == [True, True]
+    assert not torch_private.inside_custom_forward() and not torch_private.inside_module_call()
+
+
+def test_subclasses_dispatch_again_as_in_a_script():
+    seen = []
+    watching = torch_private.dispatch_mode(lambda func, args, kwargs: seen.append(func) or func(*args, **kwargs))
+    with watching, torch_private.unobserved():
+        torch.ones(1)
+        with torch_private.as_in_a_script():
+            torch.zeros(1)
+    assert seen == [torch.ops.aten.zeros.default]
+
+
+def test_every_collective_passes_through_the_c10d_operators():
+    def main():
+        seen = []
+
+        def run(name, arguments, launch):
+            seen.append((name, torch_private.ranks_in_this_job(arguments["process_group"])))
+            return launch({})
+
+        kernels, peer = torch_private.around_collectives(run), 1 - dist.get_rank()
+        dist.all_reduce(count := torch.ones(()))
+        sending = dist.isend(count, peer)
+        dist.recv(torch.ones(()), peer), sending.wait()
+        del kernels
+        assert count == 2
+        assert seen == [(name, [0, 1]) for name in ("allreduce_", *torch_private.POINT_TO_POINT[:2])]
+
+    run_ranks(main)
+
+
+def test_new_groups_tell_their_timeouts_and_come_from_one_function():
+    def main():
+        made, (owner, name) = [], torch_private.NEW_GROUP
+        create = getattr(owner, name)
+        setattr(owner, name, lambda *args, **kwargs: made.append(create(*args, **kwargs)) or made[-1])
+        assert [dist.new_group(timeout=timedelta(seconds=77))] == made
+        assert torch_private.chosen_timeout(made[0]) == timedelta(seconds=77)
+        assert torch_private.chosen_timeout(dist.group.WORLD) is None
+        assert isinstance(torch_private.host_backend(made[0]), dist.ProcessGroupGloo)
+
+    run_ranks(main)

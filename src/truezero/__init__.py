@@ -38,6 +38,8 @@ def __getattr__(name: str) -> Any:
         value = getattr(importlib.import_module(f"truezero.{_NAMES[name]}"), name)
     else:
         return compat.lookup(name)
+    if name == "zero":
+        compat.modules.add_attributes()
     globals()[name] = value
     return value
 

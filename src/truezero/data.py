@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
 
 from truezero.errors import UsageError
+from truezero.skipping import SkipWatch
 
 __all__ = ["DistributedLoader", "RepeatingLoader"]
 
@@ -33,7 +34,9 @@ class DistributedLoader:
         pin_memory: bool = False,
         num_workers: int = 0,
         sampler: Iterable[Any] | None = None,
+        count_passes: Callable[[], int] = lambda: 0,
     ) -> None:
+        """`count_passes` gives the engine's backward passes so far, which tell the batches that were trained on."""
         self._is_stream = isinstance(dataset, IterableDataset)
         if self._is_stream and sampler is not None:
             raise UsageError("An iterable dataset has no indices to sample. Leave the sampler out.")
@@ -51,6 +54,9 @@ class DistributedLoader:
         self._start = 0  # Where the current pass began, and
         self._position = 0  # how far it has come, in samples over all ranks.
         self._batches: Iterator[Any] | None = None
+        self._count_passes = count_passes
+        self._passes_at_draws = (0, 0)  # When the last two batches were drawn.
+        self._watch: SkipWatch | None = None
 
     def __len__(self) -> int:
         per_rank = math.ceil(len(self.dataset if self._is_stream else self.data_sampler) / self._hands)
@@ -60,11 +66,15 @@ class DistributedLoader:
         if self._position > self._start + self._samples_per_batch:  # The last pass was left early.
             self._move_to(self._epoch + 1, 0, unless_script_has=True)
         else:  # A look at one batch, perhaps by one rank alone, must not move that rank on.
+            if self._watch and self._position > self._start:
+                self._watch.restart()
             self._move_to(self._epoch, self._start, unless_script_has=True)
         return self._until_the_epoch_ends()
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the order of the next pass. A loaded position within that same epoch is kept."""
+        if epoch != self._epoch:
+            self._stop_watching()
         self._move_to(epoch, self._start if epoch == self._epoch else 0)
 
     def state_dict(self) -> dict[str, int]:
@@ -72,7 +82,31 @@ class DistributedLoader:
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         """The next batch is the one after `state`, also for an iterator that is under way."""
+        self._stop_watching()
         self._move_to(state["epoch"], state["position"])
+
+    def state_for_checkpoint(self) -> dict[str, int]:
+        """Without a batch that has been drawn but not yet trained on, which the resumed run must get again."""
+        before_last, at_last = self._passes_at_draws
+        is_pending = before_last < at_last == self._count_passes() and self._position > self._start
+        return {"epoch": self._epoch, "position": self._position - self._samples_per_batch * is_pending}
+
+    def resume(self, state: Mapping[str, int], accumulation: int) -> None:
+        self.load_state_dict(state)
+        self._passes_at_draws = (self._count_passes(),) * 2
+        if state["epoch"] or state["position"]:
+            self._watch = SkipWatch(state["position"] // self._samples_per_batch, accumulation + 1)
+
+    def check_resumed(self) -> None:
+        """Raise if the script has begun to train after skipping batches that the loader had skipped already."""
+        if self._watch and self._count_passes() > self._passes_at_draws[1]:
+            self._watch.check(trains=True)
+            self._stop_watching()
+
+    def _stop_watching(self) -> None:
+        watch, self._watch = self._watch, None
+        if watch:
+            watch.close()
 
     @property
     def _samples_per_batch(self) -> int:
@@ -82,6 +116,7 @@ class DistributedLoader:
         chosen = getattr(self.data_sampler, "epoch", self._epoch)
         if unless_script_has and chosen != self._epoch:  # Scripts call the sampler's own set_epoch.
             epoch, position = chosen, 0
+            self._stop_watching()
         self._epoch, self._start, self._position, self._batches = epoch, position, position, None
         for source in (self.data_sampler, self.dataset if self._is_stream else None):
             if hasattr(source, "set_epoch"):
@@ -94,8 +129,14 @@ class DistributedLoader:
             try:
                 batch = next(self._batches)
             except StopIteration:
+                if self._watch:
+                    self._watch.check()
                 self._move_to(self._epoch + 1, 0)
                 return
+            self.check_resumed()
+            if self._watch:
+                self._watch.note(batch)
+            self._passes_at_draws = self._passes_at_draws[1], self._count_passes()
             self._position += self._samples_per_batch
             yield batch
 

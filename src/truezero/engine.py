@@ -17,7 +17,7 @@ from truezero.errors import UsageError
 from truezero.execution.backward import LossScaling
 from truezero.execution.runtime import runtime
 from truezero.optim.build import advance_schedule
-from truezero.optim.sharded import ShardedOptimizer
+from truezero.optim.sharded import ENGINE_STEP, ShardedOptimizer
 from truezero.progress import Progress
 from truezero.sharding import hooks
 from truezero.sharding.model import ShardedModel
@@ -67,6 +67,7 @@ class Engine(CheckpointMethods, nn.Module):
             with torch.autocast(self.device.type, dtype):
                 return self.module(*args, **kwargs)
         autocast = torch.autocast(self.device.type, dtype) if dtype else contextlib.nullcontext()
+        self._sharded.before_forward()
         if self._before_forward:
             self._before_forward()
         with self._progress.phase("forward"), autocast, hooks.unwinding(self.module):
@@ -104,17 +105,24 @@ class Engine(CheckpointMethods, nn.Module):
         """End a micro-batch. If it is the last of an update: clip, update, clear and advance the schedule."""
         if self._accumulation.no_sync:
             raise UsageError("engine.step() was called inside no_sync(). Leave the block first.")
-        self._step_applied = False
-        if self._accumulation.is_boundary:
-            learning_rate = float(next(iter(self.get_lr()), 0.0))
-            with self._progress.phase("step"):
-                self._optimizer.step()
-            self._step_applied = not self._optimizer.overflow
+        self._sharded.check_intact()
+        if isinstance(self.training_dataloader, DistributedLoader):
+            self.training_dataloader.check_resumed()
+        with runtime.transaction(ENGINE_STEP):
+            self._accumulation.apply_postponed_clears()
+            self._step_applied, is_boundary = False, self._accumulation.is_boundary
+            learning_rate = float(next(iter(self.get_lr()), 0.0)) if is_boundary else 0.0
+            if is_boundary:
+                with self._progress.phase("step"):
+                    self._optimizer.step()
+                self._step_applied = not self._optimizer.overflow
+                self.global_samples += self._batch.train_batch_size
+            self._accumulation.note_step()
+            self._accumulation.micro_steps += 1
             if self._step_applied and self.lr_scheduler is not None:
                 advance_schedule(self.lr_scheduler, lr_kwargs or {})
-            self.global_samples += self._batch.train_batch_size
-            self._progress.after_step(self._optimizer, self.global_samples, learning_rate)
-        self._accumulation.micro_steps += 1
+            if is_boundary:
+                self._progress.after_step(self._optimizer, self.global_samples, learning_rate)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._optimizer.zero_grad(set_to_none)
@@ -163,6 +171,7 @@ class Engine(CheckpointMethods, nn.Module):
             pin_memory=pin_memory and self.device.type != "cpu",
             num_workers=num_local_io_workers or 0,
             sampler=data_sampler if data_sampler is not None or route == "train" else range(len(dataset)),
+            count_passes=lambda accumulation=self._accumulation: accumulation.passes,  # type: ignore[misc]
         )
 
     # Accumulation.

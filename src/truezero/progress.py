@@ -87,7 +87,7 @@ class Progress:
             loss=sum(losses) / len(losses) if losses else None,
             learning_rate=learning_rate,
             grad_norm=optimizer.grad_norm,
-            loss_scale=optimizer.loss_scale if optimizer.model.settings.fp16.enabled else None,
+            loss_scale=optimizer.loss_scale if optimizer.model.settings.scales_loss else None,
             step_seconds=seconds,
             samples_per_second=self._batch_size / seconds,
             wait_seconds=(self._world.watchdog.waited_seconds - self._waited) / self._steps,

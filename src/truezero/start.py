@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from truezero import recompute
 from truezero.compat.accelerate_ranks import check_rank_count
+from truezero.compat.attributes import add_attributes
 from truezero.compat.engine import DeepSpeedEngine
 from truezero.config import ConfigSource, Settings, load_settings, read_config
 from truezero.data import DistributedLoader
@@ -45,6 +46,7 @@ def initialize(
     Returns the engine, the optimizer, the loader of `training_data` and the schedule; each but the first may be None.
     An optimizer or a schedule given here wins over the config's. Either may be a function that builds it.
     """
+    add_attributes()
     init_distributed(distributed_port=distributed_port)
     ranks = runtime.connect().size
     with runtime.failing_together("initializing an engine"):

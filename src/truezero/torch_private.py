@@ -5,8 +5,10 @@ import functools
 import inspect
 import math
 import sys
-import traceback
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
+from datetime import timedelta
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -25,6 +27,10 @@ no_torch_function = torch._C._disabled_torch_function_impl
 BACKWARD_ENTRIES = ((torch.autograd, "_engine_run_backward"), (torch.autograd.graph, "_engine_run_backward"))
 # Each non-reentrant checkpoint calls this as it begins, with the function that will recompute it.
 CHECKPOINT_BEGIN = (torch.utils.checkpoint._CheckpointFrame, "__init__")
+# The `c10d` operators between two ranks. gloo hangs if one of them is waited for twice.
+POINT_TO_POINT = ("send", "recv_", "recv_any_source_")
+# `new_group` calls this, however the script has imported it.
+NEW_GROUP = (torch.distributed.distributed_c10d, "_new_group_with_tag")
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -39,6 +45,12 @@ def version_of(tensor: Tensor) -> int:
     """Counts the in-place operations on `tensor` and its views. Writes through `.data` or NumPy do not count."""
     with subclasses_off():
         return tensor._version
+
+
+def views_alike(tensor: Tensor, other: Tensor) -> bool:
+    """Whether both are the same view of the same memory."""
+    same_layout = tensor.shape == other.shape and tensor.stride() == other.stride()
+    return same_layout and Tensor.data_ptr(tensor) == Tensor.data_ptr(other)
 
 
 def view_base(tensor: Tensor) -> Tensor:
@@ -58,17 +70,31 @@ def forbid_access(tensor: Tensor, message: str) -> None:
 
 
 def hollow_tensor(cls: Any, like: Tensor, device: torch.device) -> Any:
-    """An instance of the tensor subclass `cls` with the metadata of `like` and no memory."""
-    return Tensor._make_wrapper_subclass(cls, like.shape, strides=like.stride(), dtype=like.dtype, device=device)
+    """An instance of the tensor subclass `cls` with the metadata of `like`. Asking for its memory raises."""
+    hollow = Tensor._make_wrapper_subclass(
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+    torch._C._set_throw_on_mutable_data_ptr(hollow)  # type: ignore[attr-defined]
+    return hollow
 
 
 def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that an ATen operator changes in place."""
+    """The arguments that an operator says it changes in place."""
     return [
         args[position] if position < len(args) else kwargs.get(argument.name)
         for position, argument in enumerate(operator._schema.arguments)
         if argument.alias_info is not None and argument.alias_info.is_write
     ]
+
+
+def may_write_unmarked(operator: Any) -> bool:
+    """Whether an operator may change more than `written_arguments`, as collectives and batch norms do."""
+    return operator.namespace != "aten" or "batch_norm" in operator.__name__ or "instance_norm" in operator.__name__
+
+
+def inside_custom_forward() -> bool:
+    """Whether the caller is below the `forward` of an `autograd.Function`, which switches forward-mode AD off."""
+    return not torch._C._is_fwd_grad_enabled()
 
 
 @contextlib.contextmanager
@@ -80,10 +106,30 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-def calls_under_way(module: torch.nn.Module | None = None) -> int:
-    """How many calls of `module`, or of any module, are on this thread's stack."""
-    calls = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()) if frame.f_code.co_name == "_call_impl")
-    return sum(module is None or frame.f_locals.get("self") is module for frame in calls)
+@contextlib.contextmanager
+def as_in_a_script() -> Iterator[None]:
+    """Inside `unobserved`, for the user's code: tensor subclasses carry out their own operators again."""
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Python, False),
+        torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.PythonTLSSnapshot, False),
+    ):
+        yield
+
+
+def calls_under_way(module: torch.nn.Module) -> int:
+    """How many calls of `module` are on this thread's stack."""
+    return sum(frame.f_locals.get("self") is module for frame in _module_calls())
+
+
+def inside_module_call() -> bool:
+    return next(_module_calls(), None) is not None
+
+
+def _module_calls() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name == "_call_impl":
+            yield frame
 
 
 def read_by_module_cast() -> bool:
@@ -144,6 +190,21 @@ def pop_saved_hooks() -> None:
     torch._C._autograd._pop_saved_tensors_default_hooks()
 
 
+def run_first(param: Any, hook: torch.utils.hooks.RemovableHandle) -> None:
+    """Put a post-accumulate hook before the parameter's others. Autograd would not notice `move_to_end`."""
+    hooks = param._post_accumulate_grad_hooks
+    for key in [key for key in hooks if key != hook.id]:
+        hooks[key] = hooks.pop(key)
+
+
+def add_missing_hook_tables(optimizer: torch.optim.Optimizer) -> None:
+    """Wrappers such as Lookahead often skip `Optimizer.__init__`."""
+    for name in ("step", "state_dict", "load_state_dict"):
+        for when in ("pre", "post"):
+            if not hasattr(optimizer, table := f"_optimizer_{name}_{when}_hooks"):
+                setattr(optimizer, table, OrderedDict())
+
+
 @contextlib.contextmanager
 def step_hooks_run_once(optimizer: torch.optim.Optimizer) -> Iterator[None]:
     """Run the optimizer's step hooks around the block, and not for each `step()` inside it."""
@@ -161,6 +222,58 @@ def step_hooks_run_once(optimizer: torch.optim.Optimizer) -> Iterator[None]:
 
 def set_group_timeout(group: Any, timeout: Any) -> None:
     torch.distributed.distributed_c10d._set_pg_timeout(timeout, group)
+
+
+def chosen_timeout(group: Any) -> timedelta | None:
+    """The timeout of a process group, unless it is one of torch's defaults."""
+    defaults = torch.distributed.constants.default_pg_timeout, torch.distributed.constants.default_pg_nccl_timeout
+    options = (getattr(group._get_backend(device), "options", None) for device in group._device_types)
+    return max((each._timeout for each in options if each and each._timeout not in defaults), default=None)
+
+
+def host_backend(group: Any) -> Any:
+    """What sends a process group's CPU tensors. Its calls skip the dispatcher."""
+    return group._get_backend(torch.device("cpu"))
+
+
+def ranks_in_this_job(group: Any) -> list[int] | None:
+    """A group's global ranks. None if it has a store of its own, as one has that joins a trainer to a server."""
+    world: Any = torch.distributed.distributed_c10d._world
+    if group not in world.pg_map:
+        return None
+    own, default = (world.pg_map[each][1]._underlying_non_prefix_store for each in (group, world.default_pg))
+    return list(world.pg_group_ranks[group]) if own is default else None
+
+
+def around_collectives(
+    run: Callable[[str, dict[str, Any], Callable[[dict[str, Any]], Any]], Any],
+) -> torch.library.Library:
+    """While the result lives, `run(name, arguments, launch)` carries out every operator that takes a process group."""
+    library, key = torch.library.Library("c10d", "IMPL"), torch._C.DispatchKey.BackendSelect
+    below = torch._C._dispatch_keyset_full_after(key)
+
+    @starts_no_graph
+    def kernel(operator: Any, name: str, names: list[str], keys: Any, *args: Any) -> Any:
+        given = dict(zip(names, args, strict=False))
+        arguments = given | {"process_group": torch.distributed.ProcessGroup.unbox(given["process_group"])}
+        return run(name, arguments, lambda changed: operator.redispatch(keys & below, *(given | changed).values()))
+
+    for name in (name[6:] for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::")):
+        operator = getattr(torch.ops.c10d, name).default
+        if "process_group" in (names := [argument.name for argument in operator._schema.arguments]):
+            library.impl(operator, functools.partial(kernel, operator, name, names), key.name, with_keyset=True)
+    return library
+
+
+def wait_for_collective(result: Any) -> None:
+    """Given what any operator has returned, wait for the communication that it has started, if any."""
+    for part in result if isinstance(result, tuple | list) else (result,):
+        if isinstance(part, Tensor):
+            torch.ops._c10d_functional.wait_tensor(part)
+        elif isinstance(part, torch.ScriptObject) and part._type().name() == "Work":  # type: ignore[attr-defined]
+            work = torch.distributed.Work.unbox(part)
+            if work is not None:  # NCCL gives none for a blocking call.
+                work.wait()
 
 
 def mesh_without_groups(device_type: str, shape: Mapping[str, int]) -> DeviceMesh:

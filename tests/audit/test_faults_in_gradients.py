@@ -8,6 +8,7 @@ from support import auditing
 from support.auditing import VICTIM, engine_for, failure, flip_bit, victim, where
 from support.pool import on_gloo, pooled
 from support.training import GLOO, both_transports, config, on_ranks, train
+from truezero import torch_private
 from truezero.distributed import quantize
 from truezero.distributed.reducers import LocalGrad
 from truezero.params.storage import fetch
@@ -31,6 +32,12 @@ def test_gradient_that_never_reaches_the_reduction(tmp_path, env, stage):
     assert "hook on this parameter is gone" in found["cause"]
 
 
+def before_the_engines(engine, hook):
+    param = victim(engine).param
+    torch_private.run_first(param, param.register_post_accumulate_grad_hook(hook))
+    return engine
+
+
 def take(param):
     param.register_post_accumulate_grad_hook(lambda param: setattr(param, "grad", None))
 
@@ -43,10 +50,8 @@ def test_hook_that_takes_a_gradient(tmp_path):
 
 @pooled
 def test_hook_that_reduces_a_gradient_too(tmp_path):
-    def reduce_too(param):
-        param.register_post_accumulate_grad_hook(lambda param: dist.all_reduce(param.grad) and None)
-
-    found = failure(engine_for(tmp_path, config(2), before=reduce_too), tmp_path)
+    engine = before_the_engines(engine_for(tmp_path, config(2)), lambda param: dist.all_reduce(param.grad) and None)
+    found = failure(engine, tmp_path)
     assert (found["parameter"], found["problem"][:23]) == (VICTIM, "The gradient is 2 times")
 
 
@@ -60,10 +65,9 @@ def test_later_hook_that_takes_a_gradient_on_one_rank(tmp_path):
 
 @pooled
 def test_hook_that_flips_the_lowest_bit_on_one_rank(tmp_path):
-    def flip_lowest_bit(param):
-        param.register_post_accumulate_grad_hook(lambda param: flip_bit(param.grad))
-
-    engine = engine_for(tmp_path, config(2), before=flip_lowest_bit if dist.get_rank() == 1 else None)
+    engine = engine_for(tmp_path, config(2))
+    if dist.get_rank() == 1:
+        before_the_engines(engine, lambda param: flip_bit(param.grad))
     assert where(failure(engine, tmp_path)) == ("gradients", 1, 1, VICTIM)
 
 
@@ -112,7 +116,7 @@ def test_micro_batch_that_is_lost(tmp_path):
 def test_update_that_forgets_to_average(tmp_path):
     engine = engine_for(tmp_path, config(2), optimizer=auditing.training.adamw)
     update = engine.optimizer.updater.update
-    engine.optimizer.updater.update = lambda members, divisor: update(members, divisor / 2)
+    engine.optimizer.updater.update = lambda members, with_grads, divisor: update(members, with_grads, divisor / 2)
     assert "As the optimizer got it: The gradient is 2 times" in failure(engine, tmp_path)["problem"]
 
 

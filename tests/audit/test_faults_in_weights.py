@@ -1,6 +1,5 @@
 """Faults in the weights, planted for real. The audit must stop all ranks in the same step, and say where."""
 
-import pytest
 import torch
 import torch.distributed as dist
 
@@ -32,6 +31,7 @@ def test_hpz_cache_left_stale_by_a_load(tmp_path):
 @on_gloo
 def test_lowest_bit_of_a_gathered_weight(tmp_path):
     engine = engine_for(tmp_path, config(3))
+    train(engine, [0])  # In the first step the engine itself would find it.
     before = masters(engine.module)
 
     def damage(module, args):
@@ -40,7 +40,7 @@ def test_lowest_bit_of_a_gathered_weight(tmp_path):
 
     engine.module.blocks[1].up.register_forward_pre_hook(damage)
     found = failure(engine, tmp_path)
-    assert where(found) == ("weights", 1, 1, VICTIM)
+    assert where(found) == ("weights", 2, 1, VICTIM)
     assert 0 < found["difference"] < 1e-7
     torch.testing.assert_close(masters(engine.module), before, rtol=0, atol=0)
 
@@ -49,12 +49,13 @@ def test_lowest_bit_of_a_gathered_weight(tmp_path):
 @pooled
 def test_bit_in_the_16_bit_copy(tmp_path, env):
     engine = engine_for(tmp_path, config(1, precision="bf16"))
+    train(engine, [0])
     info = victim(engine)
     if dist.get_rank() == 0:
         flat = info.flat
         flip_bit(flat.buffer.data, flat.layout.offsets[info.index])
     dist.barrier()
-    assert where(failure(engine, tmp_path)) == ("weights", 1, 0, VICTIM)
+    assert where(failure(engine, tmp_path)) == ("weights", 2, 0, VICTIM)
 
 
 @both_transports
@@ -102,29 +103,11 @@ def test_quantisation_beyond_its_bound(tmp_path, monkeypatch):
 
 
 @pooled
-def test_replicas_drift_under_an_optimizer_that_draws(tmp_path):
-    class Noisy(torch.optim.SGD):
-        def step(self):
-            for param in self.param_groups[0]["params"]:
-                param.data.add_(param.grad + 1e-6 * torch.randn_like(param), alpha=-0.1)
-
-    engine = engine_for(tmp_path, config(0), optimizer=lambda model: Noisy(model.parameters()))
+def test_replicas_drift_after_damage_to_one_ranks_state(tmp_path):
+    engine = engine_for(tmp_path, config(0))
+    train(engine, [0])
+    if dist.get_rank() == 1:
+        victim(engine).state.values["momentum_buffer"].add_(1e-3)
     found = failure(engine, tmp_path)
-    assert where(found) == ("weights", 1, 1, "stem.weight")
+    assert where(found) == ("weights", 2, 1, VICTIM)
     assert "drifted" in found["cause"]
-
-
-@pooled
-def test_learning_rates_differ_between_ranks(tmp_path):
-    engine = engine_for(tmp_path, config(2))
-    engine.optimizer.param_groups[0]["lr"] /= 1 + dist.get_rank()
-    assert "lr of group 0 is 0.025 here and 0.05 on rank 0" in failure(engine, tmp_path)["problem"]
-
-
-@pytest.mark.parametrize(("key", "value"), [("lr", 0), ("lr", torch.tensor(0.5)), ("maximize", True)])
-@pooled
-def test_settings_that_are_no_floats_differ_between_ranks(tmp_path, key, value):
-    engine = engine_for(tmp_path, config(2))
-    if dist.get_rank():
-        engine.optimizer.param_groups[0][key] = value
-    assert f"{key} of group 0" in failure(engine, tmp_path)["problem"]

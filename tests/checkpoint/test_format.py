@@ -136,7 +136,7 @@ def test_a_forged_manifest_is_refused_before_anything_is_read(saved, change, wor
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ('{"format": "truezero-checkpoint", "version": 2}', "format 2.*Upgrade"),
+        ('{"format": "truezero-checkpoint", "version": 3}', "format 3.*Upgrade"),
         ('{"name": "a web app"}', "not the manifest"),
         ("[" * 100_000, "damaged"),
     ],

@@ -96,19 +96,20 @@ def kill_everywhere(saves, tmp_path, victim, tag, **checkpoint):
         outcomes.append(steps)
 
 
-def test_after_kill_9_at_any_point_the_old_or_the_new_checkpoint_is_whole(saves, tmp_path):
-    points = 0
-    for victim, tag in [(0, "step1"), (1, "step1"), (0, "step2")]:
-        outcomes = kill_everywhere(saves, tmp_path / f"{victim}{tag}", victim, tag)
-        assert outcomes == sorted(outcomes) and outcomes[0] == 0 and (victim == 1 or outcomes[-1] == 1)
-        points += len(outcomes)
-    assert points >= 50
+@pytest.mark.parametrize(
+    ("victim", "tag"),
+    [(0, "step1"), *(pytest.param(*each, marks=pytest.mark.slow) for each in [(1, "step1"), (0, "step2")])],
+)
+def test_after_kill_9_at_any_point_the_old_or_the_new_checkpoint_is_whole(saves, tmp_path, victim, tag):
+    outcomes = kill_everywhere(saves, tmp_path, victim, tag)
+    assert outcomes == sorted(outcomes) and outcomes[0] == 0 and (victim == 1 or outcomes[-1] == 1)
+    assert len(outcomes) >= (20 if victim == 0 else 10)
 
     def recover():
         """An engine loads what a kill left, and its next save clears the remains."""
         expected = [whole_state(engine_after(1))["weight/fc1.weight"]]
         engine = engine_after(1)
-        for root in sorted(tmp_path.glob("*/*"))[::7]:
+        for root in sorted(tmp_path.iterdir())[::7]:
             engine.load_checkpoint(root)
             train(engine, range(engine.global_steps, 1), own_batch)
             assert_same([whole_state(engine)["weight/fc1.weight"]], expected)

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import truezero
+from scripts.optimizers import Lookahead
 from support.checkpoints import (
     DEEPSPEED_FIXTURES,
     FIXTURES,
@@ -260,3 +261,14 @@ def test_the_checkpoint_of_format_1_still_opens():
     run_ranks(main)
     with open_checkpoint(fixture) as checkpoint:
         assert checkpoint.ties == {"head.weight": "embed.weight"}
+
+
+def test_format_2_opens_with_its_wrapped_optimizer_and_its_pending_step():
+    def main():
+        engine = tiny_engine(config(3), seed=1, optimizer=Lookahead)
+        engine.load_checkpoint(FIXTURES / "format2")
+        engine.step()
+        want = safetensors.torch.load_file(FIXTURES / "format2" / "expected.safetensors")
+        torch.testing.assert_close(masters(engine.module), want)
+
+    run_ranks(main, 3)

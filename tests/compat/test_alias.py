@@ -171,7 +171,7 @@ def test_parameter_attributes_follow_the_engine(stage):
         assert weight.ds_tensor.numel() == weight.partition_numel()
         return weight.partition_numel()
 
-    assert sum(with_alias(check, 2)) == (15 if stage == 3 else 0)
+    assert with_alias(check, 2) == ([8, 8] if stage == 3 else [0, 0])
 
 
 COMPILING_SCRIPT = """

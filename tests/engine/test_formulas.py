@@ -9,6 +9,7 @@ from support.pool import pooled
 from support.ranks import run_ranks
 from support.training import GLOO, Stack, adamw, config, squared, start, train
 from truezero.execution.runtime import runtime
+from truezero.intercept.proxy import Proxy
 
 RANKS = 4
 NOTHING_KEPT = {"stage3_max_live_parameters": 0}
@@ -26,7 +27,8 @@ def bytes_in_tensors():
     """Every live storage once. Those of single parameters lie inside those of their flats."""
     gc.collect()
     with torch._C.DisableTorchFunctionSubclass():
-        storages = [each.untyped_storage() for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
+        tensors = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
+        storages = [each.untyped_storage() for each in tensors if type(each) is not Proxy]
     # A hidden parameter's one element may refuse to tell its address.
     total, end = sum(each.nbytes() for each in set(storages) if each.nbytes() <= 4), 0
     storages = [each for each in storages if each.nbytes() > 4]

@@ -92,7 +92,7 @@ class NormalisedAdam(torch.optim.Adam):
 
 def kept_elements(engine):
     """For each rank, how many elements of state it keeps."""
-    states = engine.optimizer.state.values()
+    states = engine.optimizer.state_dict()["state"].values()
     mine = sum(value.numel() for state in states for value in state.values() if torch.is_tensor(value) and value.ndim)
     kept = [None] * dist.get_world_size()
     dist.all_gather_object(kept, mine)
@@ -126,7 +126,7 @@ def test_a_warm_up_from_zero_does_not_hide_what_an_optimizer_needs(kind, divided
     engine = start(model, config(3), lambda _: optimizer)
     assert (optimizer.calls, schedule.get_last_lr()) == (0, [0])
     train(engine, range(1))
-    assert all(kept_elements(engine)) == divided
+    assert (sum(kept_elements(engine)) == sum(param.numel() for param in model.parameters())) == divided
 
 
 @pytest.mark.parametrize("kind", [torch.optim.Muon, Muon])
@@ -175,9 +175,7 @@ def test_a_parameter_that_no_rank_used_keeps_its_value_moments_and_count(stage):
         close(safe_get_full_optimizer_state(model.blocks[1][0].weight, "exp_avg"), state["exp_avg"])
         assert model.blocks[2][0].weight not in engine.optimizer.state
     assert state["step"] == 2
-    assert {
-        int(engine.optimizer.state[p]["step"]) for p in model.blocks[1].parameters() if p in engine.optimizer.state
-    } <= {2}
+    assert [int(engine.optimizer.state[param]["step"]) for param in model.blocks[1].parameters()] == [2] * 4
 
 
 @on_gloo

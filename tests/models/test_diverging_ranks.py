@@ -172,9 +172,9 @@ def test_a_dead_rank(transport):
     assert "rank 1: not inside truezero: dead" in message
 
 
-def test_a_parameter_used_by_one_rank_alone_is_named():
+def test_a_parameter_used_while_another_rank_blocks_elsewhere_is_named():
     message = stop_message(lambda engine: print(engine.blocks[1][0].weight), lambda engine: None)
-    assert "rank 0: using the partitioned parameter blocks.1.0.weight" in message and "GatheredParameters" in message
+    assert "rank 0: using the partitioned parameter blocks.1.0.weight" in message and "cannot see" in message
 
 
 @pytest.mark.parametrize("transport", ["shared", pytest.param("gloo", marks=pytest.mark.slow)])

@@ -408,7 +408,7 @@ def test_gradients_changed_in_place_to_other_values_on_each_rank(stage):
     engine = start(seeded(Stack), config(stage))
     engine.backward(fit(engine, dist.get_rank(), 0))
     engine.module.head.bias.grad += dist.get_rank()
-    with pytest.raises(UsageError, match="other values on each rank"):
+    with pytest.raises(UsageError, match="different values on different ranks"):
         engine.step()
     engine.zero_grad()
     train(engine, [0])

@@ -103,7 +103,7 @@ def test_moments_of_another_size_are_refused(stage):
     train(engine, range(2))
     for state in engine.optimizer.state.values() if dist.get_rank() == 0 else ():
         state["exp_avg"] = torch.zeros(1234)
-    with pytest.raises(UsageError, match=r"exp_avg of .* fits neither"):
+    with pytest.raises(UsageError, match=r"exp_avg of .* does not fit"):
         train(engine, [2])
 
 

@@ -107,7 +107,7 @@ def test_state_is_in_files_and_a_step_claims_no_more_room(tmp_path):
         assert isinstance(flat.master.stored, DiskTensor)
         assert isinstance(flat.grad.sharded_grad, DiskTensor) == flat.placement.trainable
         assert isinstance(flat.master._rounded, DiskTensor) == flat.placement.trainable
-    moments = [value for state in engine.optimizer.state.values() for key, value in state.items() if key != "step"]
+    moments = [value for info in model.infos.values() for key, value in info.state.values.items() if key != "step"]
     assert moments and all(isinstance(value, DiskTensor) for value in moments)
     assert [disk._end for disk in model.storage.disks] == claimed
     assert not any(extents for disk in model.storage.disks for extents in disk._free.values())

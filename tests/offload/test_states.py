@@ -27,7 +27,7 @@ def in_files(engine):
     kinds = {
         "masters": [flat.master.stored for flat in flats],
         "gradients": [flat.grad.sharded_grad for flat in flats],
-        "moments": [state["exp_avg"] for state in engine.optimizer.state.values()],
+        "moments": [info.state.values.get("exp_avg") for flat in flats for info in flat.infos],
     }
     return {kind for kind, values in kinds.items() if any(isinstance(value, DiskTensor) for value in values)}
 

@@ -33,23 +33,31 @@ class Twins:
             for name, param in self.plain.named_parameters()
         }
         self.plain.to(dtype)
+        # The masters before the edits since the last update.
+        self.originals = {}
         self.optimizer = optimizer(list(self.masters.values()))
 
     def edit(self, action, plain_action=None):
-        """Run `action(model)` on both. Elements that it leaves alone keep their master's bits."""
+        """Run `action(model)` on both. Elements that have their former 16-bit value keep their master's bits."""
         action(self.model)
         (plain_action or action)(self.plain)
         for name, param in self.plain.named_parameters():
             master, values = self.masters[name], param.detach()
-            master.copy_(torch.where(master.to(values.dtype) == values, master, values))
+            original = self.originals.setdefault(name, master.clone())
+            master.copy_(torch.where(original.to(values.dtype) == values, original, values))
 
-    def round_masters(self):
+    def round_masters(self, changed=None):
+        """After the masters, or those named in `changed`, were written in fp32."""
+        self.originals = {name: old for name, old in self.originals.items() if changed and name not in changed}
         for name, param in self.plain.named_parameters():
             param.data.copy_(self.masters[name])
 
     def backward(self):
         self.steps += 1
         self.engine.backward(squared(self.engine, dist.get_rank(), self.steps))
+        self.follow_backward()
+
+    def follow_backward(self):
         scale, ranks = self.engine.loss_scale(), dist.get_world_size()
         share = scale / self.settings["gradient_accumulation_steps"]
         for rank in range(ranks):
@@ -61,6 +69,9 @@ class Twins:
 
     def step(self):
         self.engine.step()
+        self.follow_step()
+
+    def follow_step(self):
         if self.engine.was_step_applied():
             self.optimizer.step()
             self.optimizer.zero_grad()

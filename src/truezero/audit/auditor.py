@@ -12,6 +12,7 @@ from truezero.audit.compilation import History
 from truezero.audit.findings import Tally
 from truezero.audit.recomputation import watch
 from truezero.audit.step import AuditedStep
+from truezero.audit.update import UpdateCheck
 from truezero.errors import AuditError
 from truezero.execution.runtime import runtime
 from truezero.optim.sharded import ShardedOptimizer
@@ -66,6 +67,7 @@ class Auditor(Observer[ParamInfo]):
             self._step = AuditedStep(
                 self._units, self._infos, self._settings, self._mesh, self._accumulation, self._history
             )
+            self._step.gradients.follow_passes(self._gradients)
 
     def _end(self) -> None:
         if self._step:
@@ -89,9 +91,10 @@ class Auditor(Observer[ParamInfo]):
             else:
                 with torch_private.unobserved():
                     self._before_update(step, optimizer, number)
+                    update = UpdateCheck(optimizer, number, step.tally)
                 yield
                 with torch_private.unobserved():
-                    self._after_update(step, optimizer, number)
+                    self._after_update(step, update, optimizer, number)
                 # A step that overflowed has shown nothing of the gradients.
                 self._owed = max(self._owed - 1, 0) + int(optimizer.overflow)
         finally:
@@ -102,17 +105,18 @@ class Auditor(Observer[ParamInfo]):
     def _before_update(self, step: AuditedStep, optimizer: ShardedOptimizer, number: int) -> None:
         step.weights.conclude()
         watch.conclude(step.tally)
-        step.learning.before_update(step.weights, step.gradients, optimizer.param_groups)
+        step.learning.before_update(step.weights, step.gradients)
         step.gradients.conclude()
         step.gradients.expect_update(optimizer.members())
         if any(runtime.all_gather_object("auditing a step", bool(step.tally.of("failure")))):
             self._gradients.clear()  # A script that catches the error must not apply them.
             self._report(step, number)
 
-    def _after_update(self, step: AuditedStep, optimizer: ShardedOptimizer, number: int) -> None:
+    def _after_update(self, step: AuditedStep, update: UpdateCheck, optimizer: ShardedOptimizer, number: int) -> None:
         if not optimizer.overflow:
             members, groups = optimizer.members(), optimizer.param_groups
             step.weights.conclude(members)
+            update.conclude(step.gradients.divisor(optimizer.grad_norm))
             rates = [float(group["lr"]) if group.get("lr") is not None else None for group in groups]
             warming_up = number == 1 or self._scheduled or any("initial_lr" in group for group in groups)
             if warming_up and not any(rates):

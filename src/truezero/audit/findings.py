@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-import os
+import secrets
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from typing import Any
 from truezero import log
 
 # In the order of causes before effects: wrong weights also make a recomputation differ.
-CHECKS = ("weights", "recomputation", "gradients", "compilation", "learning")
+CHECKS = ("weights", "recomputation", "gradients", "compilation", "update", "learning")
 DEFAULT_OUTPUT = "truezero-audit.json"
 _MOST_SHOWN = 3
 # The step records written so far, by report path. Engines of this process that write to one file share its list.
@@ -62,7 +62,7 @@ class Tally:
         severities = {finding.severity for finding in self.findings if finding.check == check}
         if severities:
             return "FAILED" if "failure" in severities else "warning"
-        return "ok" if self.counted(check) else "-"
+        return "ok" if any("not checked" not in what for what in self.counted(check)) else "-"
 
     def counted(self, check: str) -> dict[str, int]:
         return {what: count for (name, what), count in self.counts.items() if name == check and count}
@@ -98,7 +98,7 @@ def write(path: Path, step: int, tally: Tally) -> None:
     # JSON has no infinity.
     steps = _written.setdefault(path, [])
     steps.append(json.loads(json.dumps(record), parse_constant=lambda _: None))
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(8)}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         report = {"passed": all(each["passed"] for each in steps), "steps": steps}

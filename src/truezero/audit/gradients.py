@@ -22,12 +22,15 @@ from truezero.audit.sketch import digest, real, signs
 from truezero.config import Settings
 from truezero.distributed import quantize
 from truezero.distributed.mesh import DATA_PARALLEL, Mesh
+from truezero.execution.grad_collector import GradCollector
 from truezero.execution.runtime import runtime
 from truezero.params.accumulation import GradAccumulation
 from truezero.params.flat_param import ParamInfo
 
 _STRETCHES = 4096
 _ELEMENTS_AT_ONCE = 1 << 17
+# The engine forms the norm for clipping in fp32, from long sums.
+_NORM_ERROR = 1e-3
 # The rows of an account: signed sums, sums of magnitudes, norms of int4's steps, the script's part of the signed sums,
 # and in every column the number of terms.
 _SUMS, _SIZES, _STEPS, _EDITS, _TERMS = _ROWS = range(5)
@@ -89,6 +92,9 @@ class GradientCheck:
         self._mesh = mesh
         self._stretches = functools.cache(Stretches)
         self._accounts: dict[ParamInfo, Tensor] = {}
+        # Of backward passes inside a loss. They wait for the factor of the pass that follows.
+        self._provisional: dict[ParamInfo, Tensor] = {}
+        self._collector: GradCollector | None = None
         self._dropped: Counter[str] = Counter()
         # The digests of what autograd has produced and the engine has yet to take.
         self._on_the_way: dict[ParamInfo, int] = {}
@@ -96,7 +102,8 @@ class GradientCheck:
         self._mishaps: dict[str, str] = {}
         # Once the ranks' accounts are added up: the sums that each reduced gradient must have, and within what.
         self._expected: dict[ParamInfo, tuple[Tensor, Tensor]] = {}
-        self._divisor = 1.0
+        self._divisor = self._unclipped_divisor = 1.0
+        self._norm = 0.0
         self._hooks: dict[object, Any] = {}
         for info in self._infos:
             if (param := info.param) is not None:
@@ -108,6 +115,21 @@ class GradientCheck:
     def close(self) -> None:
         while self._hooks:
             self._hooks.popitem()[1].remove()
+        if self._collector:
+            vars(self._collector).pop("after_backward", None)
+
+    def follow_passes(self, collector: GradCollector) -> None:
+        """Learn of the end of each backward pass. No hook would: a pass may reach no parameter at all."""
+        after_backward, self._collector = collector.after_backward, collector
+
+        def ending() -> None:
+            if not runtime.backward.scaling.is_inside_loss:
+                self._adopt_early(self._infos)
+                for info in list(self._provisional):
+                    self._adopt(info, average=runtime.backward.scaling.wants_average)
+            after_backward()
+
+        vars(collector)["after_backward"] = ending
 
     # Recording this rank's gradients.
 
@@ -125,19 +147,36 @@ class GradientCheck:
         if gradients[0] is not None:
             runtime.backward.join()
             scaling, accumulation = runtime.backward.scaling, self._accumulation
-            share = 1 / accumulation.length if scaling.wants_average else 1.0
-            self._book(info, gradients[0], accumulation.loss_scale * share / scaling.applied)
+            waits = scaling.is_inside_loss and accumulation.length > 1
+            share = 1 / accumulation.length if scaling.wants_average and not waits else 1.0
+            self._adopt_early([info])
+            self._book(info, gradients[0], accumulation.loss_scale * share / scaling.applied, provisional=waits)
             self._on_the_way[info] = _digest(gradients[0])
+
+    def _adopt(self, info: ParamInfo, *, average: bool) -> None:
+        with torch_private.unobserved():
+            waiting = self._provisional.pop(info)
+            waiting[:_TERMS] /= self._accumulation.length if average else 1
+            waiting[_TERMS] += 1
+            self._account(info).add_(waiting)
+
+    def _adopt_early(self, infos: Iterable[ParamInfo]) -> None:
+        """If the script reads a gradient or steps before another pass has followed, the engine takes the average."""
+        for info in infos:
+            if info in self._provisional and info.index not in info.flat.grad.provisional:
+                self._adopt(info, average=True)
 
     def arrived(self, info: ParamInfo, values: Tensor | None) -> None:
         produced = self._on_the_way.pop(info, None)
         if produced is not None and (values is None or _digest(values) != produced):
             self._mishaps[info.name] = "taken" if values is None else "changed"
 
-    def _book(self, info: ParamInfo, values: Tensor, factor: float, *, by_script: bool = False) -> None:
+    def _book(
+        self, info: ParamInfo, values: Tensor, factor: float, *, by_script: bool = False, provisional: bool = False
+    ) -> None:
         with torch_private.unobserved():
             values = values.detach() if values.layout == torch.strided else values.to_dense()
-            stretches, account = self._stretches(info), self._account(info)
+            stretches, account = self._stretches(info), self._account(info, provisional=provisional)
             _enter(account, stretches.of_whole(values), factor, by_script)
             if hops := self._quantized_hops(info):
                 steps = stretches.int4_steps(values) * abs(factor)
@@ -152,18 +191,22 @@ class GradientCheck:
                 account = self._account(info)[:, stretches.columns[info.flat.shard_group.index]]
                 _enter(account, stretches.of_piece(piece).to(account.device), factor, by_script=True)
 
-    def _account(self, info: ParamInfo) -> Tensor:
-        if info not in self._accounts:
+    def _account(self, info: ParamInfo, *, provisional: bool = False) -> Tensor:
+        accounts = self._provisional if provisional else self._accounts
+        if info not in accounts:
             shape = len(_ROWS), self._stretches(info).columns[-1].stop
-            self._accounts[info] = torch.zeros(shape, dtype=torch.float64, device=self._world.device)
-        return self._accounts[info]
+            accounts[info] = torch.zeros(shape, dtype=torch.float64, device=self._world.device)
+        return accounts[info]
 
     def dropped(self, infos: Iterable[ParamInfo]) -> None:
-        self._dropped.update(info.name for info in infos if self._accounts.pop(info, None) is not None)
+        for info in infos:
+            found = [accounts.pop(info) for accounts in (self._accounts, self._provisional) if info in accounts]
+            self._dropped[info.name] += bool(found)
 
     def assigned(self, info: ParamInfo, values: Tensor | None) -> None:
         if values is not None:
             self._withdraw(info)
+            self._provisional.pop(info, None)
             self._book(info, values, self._accumulation.loss_scale, by_script=True)
         elif torch_private.in_backward():
             self._mishaps[info.name] = "taken"
@@ -172,9 +215,11 @@ class GradientCheck:
 
     def piece_set(self, info: ParamInfo, piece: Tensor) -> None:
         self._withdraw(info)
+        self._provisional.pop(info, None)
         self._book_piece(info, piece, info.flat.grad.divisor)
 
     def _withdraw(self, info: ParamInfo) -> None:
+        self._adopt_early([info])
         gradient = info.flat.grad
         if info.index in gradient.unreduced_grads:
             self._book(info, gradient.unreduced_grads[info.index], -1.0, by_script=True)
@@ -196,6 +241,7 @@ class GradientCheck:
 
     def conclude(self) -> None:
         """All ranks call this, once every gradient has been reduced."""
+        self._adopt_early(self._infos)
         self._mishaps |= {info.name: "stranded" for info in self._on_the_way}
         known = [info.name for info in self._infos if info in self._accounts or _is_reduced(info)]
         reports = runtime.all_gather_object("auditing the gradients", (known, self._mishaps, self._dropped))
@@ -272,14 +318,25 @@ class GradientCheck:
 
     def expect_update(self, members: Iterable[ParamInfo]) -> None:
         """All ranks call this. Works out anew what the reduced gradients are to be divided by."""
-        self._divisor = self._mesh.gradient_divisor(self._accumulation.loss_scale)
-        if self._infos and (limit := self._settings.gradient_clipping):
+        self._unclipped_divisor = self._mesh.data_parallel_size * self._accumulation.loss_scale
+        if self._infos and self._settings.gradient_clipping:
             counted = (info for info in members if _is_reduced(info) and info.flat.replica_group.index == 0)
             pieces = (info.flat.grad.piece(info.index) for info in counted)
             parts = (part for piece in pieces for part in real(piece).split(_ELEMENTS_AT_ONCE))
             mine = sum(float(torch.linalg.vector_norm(part, dtype=torch.float64)) ** 2 for part in parts)
             squares = runtime.all_gather_object("auditing the gradients", mine)
-            self._divisor *= max(1.0, (math.sqrt(sum(squares)) / self._divisor + 1e-6) / limit)
+            self._norm = math.sqrt(sum(squares)) / self._unclipped_divisor
+        self._divisor = self.divisor()
+
+    def divisor(self, engines_norm: float | None = None) -> float:
+        """What averages, unscales and clips the reduced gradients.
+
+        The engine's norm is taken if it is the audit's but for rounding, which Muon's bf16 would magnify.
+        """
+        norm, limit = self._norm, self._settings.gradient_clipping
+        if engines_norm is not None and math.isclose(engines_norm, norm, rel_tol=_NORM_ERROR):
+            norm = engines_norm
+        return self._unclipped_divisor * (max(1.0, (norm + 1e-6) / limit) if limit else 1.0)
 
     def handed_over(self, info: ParamInfo, values: Tensor, divisor: Tensor | None) -> None:
         if info not in self._expected:
@@ -292,10 +349,9 @@ class GradientCheck:
             own = stretches.columns[info.flat.shard_group.index]
             found, want, bound = stretches.of_piece(values), want[own], bound[own]
         got, sizes = found.to(want.device) * (self._divisor / (1.0 if divisor is None else float(divisor)))
-        # The engine forms the norm for clipping in fp32, from long sums.
         precision = torch.finfo(torch.float32)
         bound = bound + 2 * precision.eps * sizes + precision.tiny * stretches.length * self._divisor
-        bound += 1e-3 * want.abs() * bool(self._settings.gradient_clipping)
+        bound += _NORM_ERROR * want.abs() * bool(self._settings.gradient_clipping)
         if want.isfinite().all() and not ((got - want).abs() <= bound).all():
             problem = _diagnose(got, want, bound, stretches.length, None)[0]
             cause = "the sum was right, but it was averaged, unscaled or clipped wrongly, or damaged on the last way."

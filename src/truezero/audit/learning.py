@@ -33,18 +33,14 @@ class LearningCheck:
     def batch_given(self, inputs: Any) -> None:
         self._batches += [digest(tensor) for tensor in tensors_in(inputs) if not isinstance(tensor, nn.Parameter)]
 
-    def before_update(
-        self, weights: WeightCheck, gradients: GradientCheck, groups: Sequence[Mapping[str, Any]]
-    ) -> None:
+    def before_update(self, weights: WeightCheck, gradients: GradientCheck) -> None:
         """All ranks call this, before the gradients are concluded."""
         for info in self._trainable():
             largest = float(info.master_piece().abs().max()) if info.piece.numel else 0.0
             self._before[info] = weights.last_digest(info), largest
-        numbers = [{key: text for key, value in group.items() if (text := _as_setting(key, value))} for group in groups]
-        mine = tuple(self._batches) or None, gradients.digest(), numbers
+        mine = tuple(self._batches) or None, gradients.digest()
         reports = runtime.all_gather_object("auditing the batches", mine)
-        self._check_settings(numbers, reports[0][2])
-        for rank, (batches, produced, _) in enumerate(reports[: self._world.rank]):
+        for rank, (batches, produced) in enumerate(reports[: self._world.rank]):
             if (batches and batches == mine[0]) or (produced and not batches and produced == mine[1]):
                 self._warn(
                     "model",
@@ -54,15 +50,6 @@ class LearningCheck:
                     rank=self._world.rank,
                 )
                 break
-
-    def _check_settings(self, mine: list[dict[str, str]], first: list[dict[str, str]]) -> None:
-        """Compare optimizer hyperparameters with rank 0's. Above stage 0, no other check would show a mismatch."""
-        for index, (group, theirs) in enumerate(zip(mine, first, strict=False)):
-            for key in (key for key in group.keys() & theirs.keys() if group[key] != theirs[key]):
-                problem = f"The optimizer's {key} of group {index} is {group[key]} here and {theirs[key]} on rank 0."
-                cause = "a schedule that follows this rank's own loss, or that only some ranks step."
-                advice = "step the schedule on every rank, with a metric that is averaged over the ranks."
-                self._tally.findings.append(Finding("weights", problem, cause, advice, "model", rank=self._world.rank))
 
     def after_update(
         self, weights: WeightCheck, gradients: GradientCheck, rates: Mapping[ParamInfo, float | None]
@@ -137,15 +124,6 @@ def _drops_layers(module: nn.Module) -> bool:
 
 def _in_any_layer(info: ParamInfo) -> str:
     return re.sub(r"\.\d+\.", ".", info.name, count=1)
-
-
-def _as_setting(key: str, value: Any) -> str | None:
-    """A param group's value as text to compare across ranks. None for most integers: counters may differ by rank."""
-    if isinstance(value, tuple | list) and key != "params":
-        return repr(tuple(value)) if all(isinstance(item, float) for item in value) else None
-    if key in ("lr", "weight_decay", "momentum") and isinstance(value, int | torch.Tensor):
-        return repr(float(value))
-    return repr(value) if isinstance(value, float | bool) else None
 
 
 def _why_no_gradient(info: ParamInfo, ran: set[str]) -> tuple[str, str]:

@@ -25,7 +25,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from truezero import torch_private
 from truezero.audit import probes, replay
 from truezero.audit.findings import Finding, Tally
-from truezero.audit.sketch import Sketch, is_plain, rounding_bound, tensors_in
+from truezero.audit.sketch import Sketch, has_values, rounding_bound, tensors_in
 from truezero.execution.runtime import runtime
 from truezero.intercept.audited_autograd import around_autograd
 
@@ -136,7 +136,7 @@ class Watch:
     @torch_private.never_compiled
     def _pack(self, span: Span, pack: Callable[[Tensor], Any], tensor: Tensor) -> Any:
         note = None
-        if self._tallies and is_plain(tensor) and not _is_seed(tensor):
+        if self._tallies and has_values(tensor) and not _is_seed(tensor):
             span.draws_after = replay.draws()
             # `WeightCheck` covers weights. A small slice of one is enough to show that another module was recomputed.
             part = (slice(8),) * tensor.ndim if isinstance(torch_private.view_base(tensor), nn.Parameter) else ()
@@ -156,7 +156,7 @@ class Watch:
             tensor = unpack(packed)
         finally:
             self._unpacking.pop()
-        if note and span.recomputed and self._tallies and is_plain(tensor):
+        if note and span.recomputed and self._tallies and has_values(tensor):
             sketch, part, differentiable, order, module = note
             self._recomputed[span] = None
             is_workspace = not differentiable and self._is_workspace(tensor, node)
@@ -223,7 +223,7 @@ class Watch:
         found = []
         for root, gradient in zip(roots, gradients, strict=False):
             # A sum that only serves to start the pass is not an output.
-            if is_plain(root) and (root.ndim or gradient is None or gradient != 1):
+            if has_values(root) and (root.ndim or gradient is None or gradient != 1):
                 sizes = [sketch.difference(root) or 0.0 for sketch in span.outputs if sketch.fits(root)]
                 if sizes:
                     self._recomputed[span] = None

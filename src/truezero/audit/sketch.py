@@ -17,7 +17,7 @@ _COLUMNS = 4096
 _HUGE = 1e30
 
 
-def is_plain(value: object) -> bool:
+def has_values(value: object) -> bool:
     """Whether this is an ordinary tensor with values: not sparse, fake, hidden or of another subclass."""
     if not isinstance(value, Tensor) or type(value) not in (Tensor, nn.Parameter):
         return False
@@ -26,7 +26,7 @@ def is_plain(value: object) -> bool:
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
-        if is_plain(value):
+        if has_values(value):
             yield value
     elif isinstance(value, list | tuple | Mapping):
         for item in value.values() if isinstance(value, Mapping) else value:

@@ -8,6 +8,7 @@ import collections
 import contextvars
 import copy
 import functools
+import pickle
 import random
 import sys
 import types
@@ -18,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from truezero.audit.sketch import is_plain
+from truezero.audit.sketch import has_values
 
 # How many objects and functions the walk passes through on its way from a module or an argument.
 _REACH = 4
@@ -55,6 +56,10 @@ def _same(first: Any, second: Any) -> bool:
     return first is second
 
 
+def _comparable(generator_state: Any) -> bytes:
+    return pickle.dumps(generator_state.tolist() if isinstance(generator_state, Tensor) else generator_state)
+
+
 class Snapshot:
     def __init__(self, modules: Collection[nn.Module], arguments: Any) -> None:
         self._modules = modules
@@ -75,6 +80,13 @@ class Snapshot:
         later._generators = [(read, write, read()) for read, write, _ in self._generators]
         return later
 
+    def has_changed(self) -> bool:
+        """Whether any container has other items now."""
+        return not all(_same(tuple(read()), tuple(items)) for read, _, items in self._containers)
+
+    def has_drawn(self) -> bool:
+        return any(_comparable(read()) != _comparable(state) for read, _, state in self._generators)
+
     def restore(self, stand_ins: dict[int, Tensor]) -> None:
         """Put everything back, with the `stand_ins` in the places of the tensors that have those ids."""
         for read, write, items in self._containers:
@@ -87,7 +99,7 @@ class Snapshot:
     def _visit(self, value: Any, distance: int) -> None:
         if isinstance(value, Tensor):
             is_near = distance <= 1 or value.numel() <= _LARGEST_FAR_TENSOR
-            if isinstance(value, nn.Parameter) or (is_plain(value) and is_near):
+            if isinstance(value, nn.Parameter) or (has_values(value) and is_near):
                 self.tensors.append(value)
         elif isinstance(value, tuple):
             self._follow(value, distance)

@@ -188,9 +188,8 @@ class WeightCheck:
                 info,
                 f"The master weight differs from its replica on rank {info.flat.replica_group.ranks[0]}.",
                 mine.kept.distance(first.kept),
-                "the ranks have drifted apart: an optimizer that draws random numbers or has another state on each "
-                "rank, or faulty memory.",
-                "seed the optimizer alike on all ranks and resume from a checkpoint, or use ZeRO stage 1 or higher.",
+                "the ranks have drifted apart: the optimizer's state is damaged on one, or a device computes wrongly.",
+                "resume from a checkpoint. If it happens again, test this device.",
             )
 
     def _fail(self, info: ParamInfo, problem: str, size: float, cause: str, advice: str) -> None:

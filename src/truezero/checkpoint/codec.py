@@ -8,7 +8,6 @@ import collections
 import datetime
 import enum
 import json
-import sys
 from argparse import Namespace
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
@@ -19,8 +18,10 @@ import numpy as np
 import safetensors.torch
 import torch
 
+from truezero.checkpoint.objects import Trusted, find_class
 from truezero.checkpoint.tensor_file import DTYPE_NAMES
 from truezero.errors import CheckpointError
+from truezero.params.storage import is_plain
 
 MAX_DEPTH = 64
 
@@ -44,17 +45,17 @@ _SIMPLE: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
 }
 
 
-def encode(value: Any, name: str) -> bytes:
-    """`name` is what an error calls `value`."""
+def encode(value: Any, name: str, trusted: Trusted | None = None) -> bytes:
+    """`name` is what an error calls `value`. With `trusted`, it may hold objects, and its tensors keep their device."""
     arrays: dict[str, torch.Tensor] = {}
-    tree = json.dumps(_Encoder(arrays).node(value, name, 0), separators=(",", ":"))
+    tree = json.dumps(_Encoder(arrays, trusted).node(value, name, 0), separators=(",", ":"))
     return safetensors.torch.save(arrays | {"tree": bytes_tensor(tree.encode())})
 
 
-def decode(data: bytes, name: str) -> Any:
+def decode(data: bytes, name: str, trusted: Trusted | None = None) -> Any:
     try:
         arrays = safetensors.torch.load(data)
-        return _decode(json.loads(arrays["tree"].numpy().tobytes()), arrays, 0)
+        return _decode(json.loads(arrays["tree"].numpy().tobytes()), arrays, trusted, 0)
     except Exception as error:
         raise CheckpointError(f"{name} cannot be read: {type(error).__name__}: {error}") from error
 
@@ -64,8 +65,8 @@ def bytes_tensor(data: bytes | bytearray) -> torch.Tensor:
 
 
 class _Encoder:
-    def __init__(self, arrays: dict[str, torch.Tensor]) -> None:
-        self.arrays = arrays
+    def __init__(self, arrays: dict[str, torch.Tensor], trusted: Trusted | None) -> None:
+        self.arrays, self.trusted = arrays, trusted
 
     def node(self, value: Any, place: str, depth: int) -> Any:
         if value is None or type(value) in (bool, int, float, str):
@@ -85,8 +86,10 @@ class _Encoder:
             return "defaultdict", [getattr(value.default_factory, "__name__", ""), self._pairs(value, place, depth)]
         if isinstance(value, Mapping):  # lightning's hyperparameters are a subclass of dict
             return kind if _MAPPINGS.get(kind) is type(value) else "dict", self._pairs(value, place, depth)
-        if isinstance(value, torch.Tensor) and value.layout == torch.strided and value.dtype in DTYPE_NAMES:
-            return "tensor", self._array(value.detach().to("cpu", copy=True).contiguous())
+        if is_plain(value) and value.dtype in DTYPE_NAMES:
+            return "device tensor" if self.trusted and not value.is_cpu else "tensor", self._array(
+                value.detach().to("cpu", copy=True).contiguous()
+            )
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSU":
             payload = [value.dtype.str, list(value.shape), self._array(bytes_tensor(value.tobytes()))]
             return "ndarray" if isinstance(value, np.ndarray) else "numpy scalar", payload
@@ -99,10 +102,15 @@ class _Encoder:
         for simple, (cls, to_plain, _) in _SIMPLE.items():
             if isinstance(value, cls):
                 return simple, self.node(to_plain(value), place, depth)
+        if self.trusted and isinstance(value, torch.Generator):
+            return "generator", self.node([value.device.type != "cpu", value.get_state()], place, depth)
+        if self.trusted and (parts := self.trusted.take_apart(value)):
+            return "object", self.node(parts, place, depth)
         raise CheckpointError(
             f"A checkpoint cannot hold {place}, of type {type(value).__module__}.{type(value).__qualname__}: "
             "restoring it would run code from the file. Store its data instead, as numbers, strings, lists, dicts, "
             "dense tensors or arrays (for example its `state_dict()`, or `dataclasses.asdict`)."
+            + (" Or pass its class, if you trust it, to torch.serialization.add_safe_globals." if self.trusted else "")
         )
 
     def _pairs(self, mapping: Mapping[Any, Any], place: str, depth: int) -> list[list[Any]]:
@@ -117,7 +125,7 @@ class _Encoder:
         return name
 
 
-def _decode(node: Any, arrays: dict[str, torch.Tensor], depth: int) -> Any:
+def _decode(node: Any, arrays: dict[str, torch.Tensor], trusted: Trusted | None, depth: int) -> Any:
     if not isinstance(node, list):
         return node
     if depth > MAX_DEPTH:
@@ -125,7 +133,7 @@ def _decode(node: Any, arrays: dict[str, torch.Tensor], depth: int) -> Any:
     kind, payload = node
 
     def child(item: Any) -> Any:
-        return _decode(item, arrays, depth + 1)
+        return _decode(item, arrays, trusted, depth + 1)
 
     def pairs(items: list[list[Any]]) -> dict[Any, Any]:
         return {child(key): child(value) for key, value in items}
@@ -146,6 +154,13 @@ def _decode(node: Any, arrays: dict[str, torch.Tensor], depth: int) -> Any:
             return collections.defaultdict(_FACTORIES[payload[0]], pairs(payload[1]))
         case "tensor":
             return arrays.pop(payload).clone()
+        case "device tensor" if trusted:
+            return arrays.pop(payload).to(trusted.device, copy=True)
+        case "generator" if trusted:
+            on_device, state = child(payload)
+            return torch.Generator(trusted.device if on_device else "cpu").set_state(state)
+        case "object" if trusted:
+            return trusted.put_together(*child(payload))
         case "ndarray" | "numpy scalar":
             array = np.frombuffer(arrays.pop(payload[2]).numpy(), dtype=payload[0]).reshape(payload[1]).copy()
             return array if kind == "ndarray" else array[()]
@@ -162,8 +177,6 @@ def _decode(node: Any, arrays: dict[str, torch.Tensor], depth: int) -> Any:
 
 def _enum_member(module: str, qualified_name: str, value: Any) -> Any:
     """The member with this value if the script has already imported its class, and else the bare value."""
-    found: Any = sys.modules.get(module)
-    for name in qualified_name.split("."):
-        found = getattr(found, "__dict__", {}).get(name)  # not getattr: a lazy module would import something
+    found = find_class(module, qualified_name)
     members: Any = found if isinstance(found, enum.EnumType) else ()
     return next((member for member in members if member.value == value), value)

@@ -13,6 +13,12 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveFloat
 WEIGHT = "weight/"
 BUFFER = "buffer/"
 GRADIENT = "gradient/"
+# Followed by the name of a tensor subclass in the model, a slash and the path of a plain tensor inside it.
+INNER = "inner/"
+# Followed by a parameter's name: the entries of its optimizer state that are neither numbers nor plain tensors.
+OBJECTS = "optimizer_objects/"
+# What `optim.own_state` collects.
+OWN_STATE = "optimizer_own"
 
 _FILL_ELEMENTS = 1 << 22
 
@@ -69,6 +75,7 @@ class StateRecord(Record):
 
     values: dict[str, Any] = {}
     tensors: list[str] = []
+    has_objects: bool = False
 
 
 class OptimizerRecord(Record):
@@ -88,7 +95,8 @@ class RunRecord(Record):
     micro_steps: NonNegativeInt | None = None
     accumulation: NonNegativeInt | None = None
     gradient_divisor: PositiveFloat = 1.0  # what turns saved gradients into those of one process
-    frozen: list[str] = []
+    owed_step: bool | None = None  # after backward and before `step()`: whether that step is a boundary
+    frozen: list[str] = []  # and never trained
     excluded: list[str] = []  # frozen weights that were left out
     extra_state: dict[str, Any] = {}  # entries of `state_dict()` that are neither parameters nor buffers
     model_config_json: str | None = None
@@ -148,6 +156,9 @@ class Checkpoint(ABC):
     def read_whole(self, key: str) -> torch.Tensor:
         info = self.tensors[key]
         return self.read(key, 0, info.numel).view(info.shape)
+
+    def read_bytes(self, key: str) -> bytes:
+        return self.read_whole(key).numpy().tobytes()
 
     def model_keys(self) -> dict[str, str]:
         """The key of each name in the model's `state_dict()`, the other names of tied weights included."""

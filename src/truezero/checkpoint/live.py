@@ -9,14 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from truezero.checkpoint.objects import Trusted
 from truezero.data import DistributedLoader
 from truezero.execution.runtime import info_of, runtime
 from truezero.optim.sharded import ShardedOptimizer
+from truezero.optim.wrapped import family
 from truezero.params.flat_param import ParamInfo
 from truezero.sharding.model import ShardedModel
-
-# Group settings that choose how this process computes an update, not what the update is.
-LOCAL_SETTINGS = frozenset({"params", "param_names", "fused", "foreach", "capturable", "differentiable"})
 
 
 class Engine(Protocol):
@@ -25,6 +24,8 @@ class Engine(Protocol):
     global_samples: int
     lr_scheduler: Any
     training_dataloader: DistributedLoader | None
+
+    def step(self) -> None: ...
 
 
 @dataclass
@@ -41,6 +42,15 @@ class Entry:
     @property
     def info(self) -> ParamInfo | None:
         return info_of(self.tensor)
+
+
+def never_trained(param: Tensor) -> bool:
+    """What `exclude_frozen_parameters` may leave out."""
+    return not param.requires_grad and not getattr(info_of(param), "was_trained", False)
+
+
+def trusted_classes(optimizer: ShardedOptimizer) -> Trusted:
+    return Trusted(family(optimizer.updater.optimizer).values(), optimizer.model.world.device)
 
 
 class Inventory:

@@ -10,16 +10,18 @@ import torch
 from torch import Tensor
 
 from truezero import torch_private
-from truezero.checkpoint import folder, live, writer
-from truezero.checkpoint.contents import GRADIENT, WEIGHT, Checkpoint, rank_key
+from truezero.checkpoint import folder, live, owed_step, writer
+from truezero.checkpoint.contents import GRADIENT, INNER, WEIGHT, Checkpoint, TensorInfo, rank_key
 from truezero.checkpoint.formats import open_tag
 from truezero.checkpoint.load_optimizer import OptimizerLoad
 from truezero.checkpoint.together import gathered, on_first_rank, together
+from truezero.data import DistributedLoader
 from truezero.errors import CheckpointError
 from truezero.execution.runtime import runtime
 from truezero.log import warn
 from truezero.params.flat_param import ParamInfo
 from truezero.params.rewrite import rewrite
+from truezero.params.subclasses import inner_tensors, is_wrapper
 
 _DOING = "loading a checkpoint"
 
@@ -34,7 +36,12 @@ class Options:
 
 def load(engine: live.Engine, root: Any, tag: Any, options: Options) -> tuple[str, dict[str, Any]] | tuple[None, None]:
     model = engine._sharded
-    if any(other != options for other in live.synchronize(model, _DOING, options)):
+    failure, model.failure = model.failure, None
+    try:
+        everyone = live.synchronize(model, _DOING, options)
+    finally:
+        model.failure = failure
+    if any(other != options for other in everyone):
         raise CheckpointError("The ranks passed different options to load_checkpoint. Pass the same on all.")
     writer.finish_background_save()
     path = _find(root, tag)
@@ -76,7 +83,7 @@ class _Load:
         self._check_names()
         matched = [(entry, key) for entry in inventory.weights + inventory.buffers if (key := self._key_of(entry))]
         self.sharded = {entry.info: key for entry, key in matched if entry.info}
-        self.whole = [(entry.tensor, key) for entry, key in matched if not entry.info]
+        self.whole = [pair for entry, key in matched if not entry.info for pair in self._targets(entry, key)]
         names = {info: key.removeprefix(WEIGHT) for info, key in self.sharded.items()}
         self.optimizer: OptimizerLoad | None = None
         self.gradients: dict[ParamInfo, str] = {}
@@ -132,6 +139,22 @@ class _Load:
                 "Build the model as it was saved."
             )
         return key
+
+    def _targets(self, entry: live.Entry, key: str) -> Iterator[tuple[Tensor, str]]:
+        """The plain tensors to fill for an unmanaged one, each with its key."""
+        if not is_wrapper(entry.tensor):
+            yield entry.tensor, key
+            return
+        name = key.split("/", 2 if key.startswith("rank") else 1)[-1]
+        for path, inner in inner_tensors(entry.tensor).items():
+            shared, tensors = f"{INNER}{name}/{path}", self.checkpoint.tensors
+            own = rank_key(self.world.rank, shared)
+            if tensors.get(shared) != TensorInfo(tuple(inner.shape), inner.dtype):
+                raise CheckpointError(
+                    f"{entry.name} is a {type(entry.tensor).__name__} in the model, but not such a one in "
+                    f"{self.checkpoint.folder}. Load the checkpoint first, and quantise the model afterwards."
+                )
+            yield inner, own if self.same_ranks and own in tensors else shared
 
     def _equal(self, key: str, other: str) -> bool:
         tensor_info, read = self.checkpoint.tensors[key], self.checkpoint.read
@@ -191,11 +214,24 @@ class _Load:
         try:
             self._apply_weights()
             together(_DOING, self._apply_rest)
+            if self.optimizer:
+                self.engine._optimizer.after_load()
+            self._mend()
         except CheckpointError as error:
+            self.engine._sharded.failure = "a load failed halfway"
             raise CheckpointError(
                 f"{error} This happened after the files had been verified, so the engine is partly loaded. "
                 "Load a checkpoint again before you train."
             ) from error
+
+    def _mend(self) -> None:
+        """A load repairs a failed update if it has replaced all that the update had touched."""
+        model, optimizer = self.engine._sharded, self.engine._optimizer
+        if model.failure and all(info in self.sharded for info in model.infos.values() if info.was_trained):
+            model.failure = None
+            if self.optimizer is None and optimizer.optimizer is not None:
+                model.grads.clear()
+                optimizer.updater.state.forget()
 
     def _apply_what_may_refuse(self) -> None:
         """The schedule and the modules run the script's own code on their state. If that raises, it is undone."""
@@ -249,11 +285,22 @@ class _Load:
             (run.micro_steps or 0) if self.keeps_accumulation else run.global_steps * accumulation.length
         )
         engine._sharded.grads.clear()
+        accumulation.note_step()
+        accumulation.postponed_clears.clear()
+        if run.owed_step is not None and self.optimizer and self.keeps_accumulation:
+            accumulation.owed_step = run.owed_step
+            owed_step.take_before_forward(engine)
+        frozen = set(run.frozen)
+        for info, key in self.sharded.items():
+            info.was_trained |= run.global_steps > 0 and key.removeprefix(WEIGHT) not in frozen
         for info, key in self.gradients.items():
             summed = self.checkpoint.read(key, info.piece.in_tensor.start, info.piece.in_tensor.stop)
             summed *= info.flat.grad.divisor / run.gradient_divisor
             runtime.grad_edits[info.flat].replace_piece(info, summed)
-        if run.loader is not None and hasattr(loader := engine.training_dataloader, "load_state_dict"):
+        loader = engine.training_dataloader
+        if run.loader is not None and isinstance(loader, DistributedLoader):
+            loader.resume(run.loader, accumulation.length)
+        elif run.loader is not None and hasattr(loader, "load_state_dict"):
             loader.load_state_dict(run.loader)  # type: ignore[union-attr]
         if self.random_state is not None:
             live.set_random_state(self.random_state, self.world.device)

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from truezero import torch_private
-from truezero.checkpoint import live
-from truezero.checkpoint.contents import Checkpoint, GroupRecord, StateRecord, optimizer_key
+from truezero.checkpoint import codec, live
+from truezero.checkpoint.contents import OBJECTS, OWN_STATE, Checkpoint, GroupRecord, StateRecord, optimizer_key
+from truezero.checkpoint.objects import Trusted
 from truezero.errors import CheckpointError
 from truezero.log import warn
+from truezero.optim import own_state
 from truezero.optim.sharded import ShardedOptimizer
 from truezero.params.disk import DiskTensor
 from truezero.params.flat_param import ParamInfo
@@ -37,6 +39,8 @@ class OptimizerLoad:
         self.members = optimizer.members()
         self.states: dict[ParamInfo, StateRecord] = {}
         self.settings: dict[int, dict[str, Any]] = {}
+        self.objects: dict[ParamInfo, dict[str, Any]] = {}
+        self.own_state: dict[str, Any] = {}
         if checkpoint.optimizer_fault:
             raise CheckpointError(
                 f"The optimizer's state in {checkpoint.folder} cannot be read: {checkpoint.optimizer_fault}. {_ADVICE}"
@@ -49,9 +53,20 @@ class OptimizerLoad:
         self.states = {info: record.state[name] for info, name in saved.items() if name in record.state}
         self._check_kind(record.kind)
         self._check_shapes()
+        updater, trusted = optimizer.updater, live.trusted_classes(optimizer)
+        wanted = (info for info, state in self.states.items() if state.has_objects)
+        keys = {info: OBJECTS + names[info] for info in wanted if updater.share_of(info) or not updater.whole_tensors}
+        with torch_private.as_in_a_script():
+            self.objects = {info: self._decoded(key, trusted) for info, key in keys.items()}
+            self.own_state = self._decoded(OWN_STATE, trusted) if OWN_STATE in checkpoint.tensors else {}
         self._match_groups(record.groups, saved)
         if dropped := sorted(record.state.keys() & set(names.values()) - set(saved.values())):
             warn(f"The optimizer lacks {len(dropped)} weights, such as {dropped[0]}, so their state is not loaded.")
+
+    def _decoded(self, key: str, trusted: Trusted) -> Any:
+        if key not in self.checkpoint.tensors:
+            raise CheckpointError(f"{self.checkpoint.folder} lacks {key}. {_ADVICE}")
+        return codec.decode(self.checkpoint.read_bytes(key), f"{key} in {self.checkpoint.folder}", trusted)
 
     def _check_kind(self, saved: str | None) -> None:
         kind = live.optimizer_kind(self.optimizer.updater.optimizer)
@@ -100,27 +115,34 @@ class OptimizerLoad:
 
     def apply(self) -> None:
         optimizer, updater = self.optimizer, self.optimizer.updater
+        states = {info: self._state(info) for info in self.states}
+        for info in self.members:
+            if info not in states and _is_unused(info.state.values):
+                states[info] = info.state.values
+        updater.state.forget()
+        if self.record is not None:
+            with optimizer.unguarded(), torch_private.as_in_a_script():
+                own_state.restore(updater, self.own_state)
         for index, settings in self.settings.items():
             _update_group(optimizer.param_groups[index], settings)
-        for info in self.members:
-            share = updater.share_of(info)
-            if share and info in self.states:
-                updater.set_state(info, self._state(info, share))
-            elif not _is_unused(updater.state_of(info)):
-                updater.set_state(info, {})
+        for info, state in states.items():
+            updater.state.load(info, state)
         if self.record is not None:
             optimizer.state.update(self.record.own)
         if self.checkpoint.run.loss_scale is not None:
             optimizer.loss_scaler.load_state_dict(self.checkpoint.run.loss_scale)
 
-    def _state(self, info: ParamInfo, share: slice) -> dict[str, Any]:
+    def _state(self, info: ParamInfo) -> dict[str, Any]:
         record, gradient, updater = self.states[info], info.flat.grad, self.optimizer.updater
         group, device = self.optimizer.param_groups[self.members[info]], gradient.tier.device
         step_device = device if group.get("capturable") or group.get("fused") else torch.device("cpu")
         state = {
             name: _moved(value, step_device if name == "step" else device) for name, value in record.values.items()
         }
-        for name in record.tensors:
+        state |= self.objects.get(info, {})
+        share = updater.share_of(info)
+        for name in record.tensors if share else ():
+            assert share is not None
             key = optimizer_key(self.names[info], name)
             tensor_info = self.checkpoint.tensors[key]
             if updater.whole_tensors:
@@ -128,7 +150,7 @@ class OptimizerLoad:
             else:
                 shape, start = (share.stop - share.start,), share.start
                 dtype = gradient.dtype if tensor_info.dtype.is_floating_point else tensor_info.dtype
-            stored = updater.state_of(info).get(name)
+            stored = info.state.values.get(name)
             if not _is_reusable(stored, shape, dtype):
                 stored = gradient.tier.empty(shape, dtype)
             self.checkpoint.fill(key, start, fetch(stored).view(-1))  # type: ignore[arg-type]
@@ -152,7 +174,7 @@ def _moved(value: Any, device: torch.device) -> Any:
 
 def _update_group(group: dict[str, Any], settings: dict[str, Any]) -> None:
     for key, value in settings.items():
-        if key in live.LOCAL_SETTINGS:
+        if key in own_state.LOCAL_SETTINGS:
             continue
         if isinstance(group.get(key), Tensor):  # a compiled update or a schedule may hold on to it
             group[key].copy_(torch.as_tensor(value))

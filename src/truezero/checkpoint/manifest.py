@@ -21,7 +21,9 @@ from truezero.errors import CheckpointError
 
 NAME = "manifest.json"
 FORMAT = "truezero-checkpoint"
-VERSION = 1
+VERSION = 2
+# Format 2 only adds keys and fields, so one reader takes both.
+READABLE_VERSIONS = (1, 2)
 
 BLOCK_BYTES = 1 << 20  # a piece has one checksum for each block, so any range of it can be verified alone
 CHECKSUM_CHARS = 16
@@ -121,9 +123,9 @@ def _read(path: Path) -> Manifest:
         document = _parsed(path)
         if not isinstance(document, dict) or document.get("format") != FORMAT:
             raise CheckpointError(f"{path} is not the manifest of a truezero checkpoint.")
-        if document.get("version") != VERSION:
+        if document.get("version") not in READABLE_VERSIONS:
             raise CheckpointError(
-                f"{path} is of format {document.get('version')!r:.40}, and this release reads format {VERSION}. "
+                f"{path} is of format {document.get('version')!r:.40}, and this release reads up to format {VERSION}. "
                 "Upgrade truezero to load a newer format."
             )
         intact = checksum(_compact(document.get("body"))) == document.get("checksum")

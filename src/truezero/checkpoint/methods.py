@@ -14,9 +14,10 @@ from truezero.checkpoint import disk, folder, live, load, save, writer
 from truezero.checkpoint.tensor_file import write_tensors
 from truezero.checkpoint.together import on_first_rank
 from truezero.errors import UsageError
-from truezero.execution.runtime import info_of
+from truezero.execution.runtime import info_of, runtime
 from truezero.log import warn
 from truezero.params.pieces import assemble
+from truezero.params.subclasses import dense, is_wrapper
 from truezero.sharding.model import ShardedModel
 
 _Path = str | os.PathLike[str]
@@ -38,7 +39,8 @@ class CheckpointMethods:
         The tag is `global_step<N>` by default. `load_checkpoint` gives `client_state` back.
         """
         engine, state = cast(live.Engine, self), {} if client_state is None else client_state
-        save.save(engine, save_dir, tag, state, save_latest=save_latest, exclude_frozen=exclude_frozen_parameters)
+        with runtime.transaction("saving a checkpoint"):
+            save.save(engine, save_dir, tag, state, save_latest=save_latest, exclude_frozen=exclude_frozen_parameters)
         return True
 
     def wait_for_checkpoint(self) -> None:
@@ -65,7 +67,8 @@ class CheckpointMethods:
                 "utils.zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint and call the model's load_state_dict."
             )
         flags = load_module_strict, load_optimizer_states, load_lr_scheduler_states, load_module_only
-        return load.load(cast(live.Engine, self), load_dir, tag, load.Options(*map(bool, flags)))
+        with runtime.transaction("loading a checkpoint"), torch.inference_mode(False):
+            return load.load(cast(live.Engine, self), load_dir, tag, load.Options(*map(bool, flags)))
 
     def save_16bit_model(
         self, save_dir: _Path, save_filename: str = "pytorch_model.bin", exclude_frozen_parameters: bool = False
@@ -74,8 +77,13 @@ class CheckpointMethods:
 
         There it returns False, and writes nothing, unless `stage3_gather_16bit_weights_on_model_save` is on.
         """
+        with runtime.transaction("saving the model"):
+            return self._save_16bit_model(save_dir, save_filename, exclude_frozen_parameters)
+
+    def _save_16bit_model(self, save_dir: _Path, save_filename: str, exclude_frozen_parameters: bool) -> bool:
         model = self._sharded
-        path = folder.checked_root(save_dir) / save_filename
+        model.check_intact()
+        path = folder.checked_root(folder.checked_root(save_dir) / save_filename)
         if not model.is_stage3:
             if model.world.rank == 0:
                 _write_state_dict(_on_host(self.module_state_dict(None, "", False, exclude_frozen_parameters)), path)
@@ -98,7 +106,7 @@ class CheckpointMethods:
         live.synchronize(model, "gathering the model's weights")
         state = self.module_state_dict(keep_vars=True, exclude_frozen_parameters=exclude_frozen_parameters)
         whole: dict[int, Tensor] = {}
-        with torch_private.unobserved():
+        with torch_private.unobserved(), torch_private.as_in_a_script():
             for key, value in {id(value): value for value in state.values()}.items():
                 info = info_of(value)
                 if info is not None and info.flat.replica_group.index == 0:
@@ -106,7 +114,7 @@ class CheckpointMethods:
                     if gathered is not None:
                         whole[key] = gathered.cpu()
                 elif info is None and isinstance(value, Tensor) and model.world.rank == 0:
-                    whole[key] = value.data.to("cpu", copy=True)
+                    whole[key] = (dense(value) if is_wrapper(value) else value.data).to("cpu", copy=True)
         if model.world.rank > 0:
             return None
         return OrderedDict((name, whole.get(id(value), value)) for name, value in state.items())
@@ -124,7 +132,7 @@ class CheckpointMethods:
         state = OrderedDict() if destination is None else destination
         nn.Module.state_dict(self._sharded.module, destination=state, prefix=prefix, keep_vars=True)
         for name, value in list(state.items()):
-            if exclude_frozen_parameters and isinstance(value, nn.Parameter) and not value.requires_grad:
+            if exclude_frozen_parameters and isinstance(value, nn.Parameter) and live.never_trained(value):
                 del state[name]
             elif isinstance(value, Tensor) and not keep_vars:
                 state[name] = value.detach()
@@ -139,7 +147,9 @@ def _on_host(state: dict[str, Any]) -> dict[str, Any]:
     """Copies that belong to no flat buffer. Tied weights still share one."""
     copies: dict[object, Tensor] = {}
     for name, value in state.items():
-        if isinstance(value, Tensor) and value.layout == torch.strided:
+        if is_wrapper(value):
+            state[name] = dense(value).cpu()
+        elif isinstance(value, Tensor) and value.layout == torch.strided:
             place = value.data_ptr(), value.shape, value.stride(), value.dtype
             if place not in copies:
                 copies[place] = value.to("cpu", copy=True)

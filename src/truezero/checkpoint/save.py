@@ -1,9 +1,10 @@
 """Lists an engine's state as pieces, each with one rank to write it, and hands them to the writer."""
 
+import contextlib
 import dataclasses
 import json
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,9 @@ from truezero.checkpoint import codec, folder, live, writer
 from truezero.checkpoint.contents import (
     BUFFER,
     GRADIENT,
+    INNER,
+    OBJECTS,
+    OWN_STATE,
     WEIGHT,
     GroupRecord,
     OptimizerRecord,
@@ -26,15 +30,20 @@ from truezero.checkpoint.contents import (
     optimizer_key,
     rank_key,
 )
+from truezero.checkpoint.objects import Trusted
 from truezero.checkpoint.reader import CLIENT_STATE, RANDOM_STATE, RUN
 from truezero.checkpoint.tensor_file import host_chunks
 from truezero.checkpoint.together import gathered, together
+from truezero.data import DistributedLoader
 from truezero.distributed.group import Group
 from truezero.errors import CheckpointError
 from truezero.intercept.grad_proxy import has_grad
+from truezero.intercept.proxy import Proxy
 from truezero.log import warn
+from truezero.optim import own_state
 from truezero.params.flat_param import ParamInfo
-from truezero.params.storage import fetch, is_bulky
+from truezero.params.storage import fetch, is_bulky, is_plain
+from truezero.params.subclasses import dense, inner_tensors, is_wrapper
 
 _DOING = "saving a checkpoint"
 _SMALLEST_SPLIT = 1 << 18  # elements; one replica writes a smaller piece alone
@@ -45,9 +54,18 @@ def save(
 ) -> None:
     model = engine._sharded
     settings = model.settings.checkpoint
-    tags = live.synchronize(
-        model, _DOING, f"global_step{model.accumulation.steps}" if tag is None else str(tag), gradients=True
-    )
+    counts = model.accumulation
+    client_state = _fetched(client_state)
+    if engine._optimizer.optimizer is not None:
+        engine._optimizer.synchronize(_DOING)
+    mine = f"global_step{counts.steps}" if tag is None else str(tag), counts.micro_steps + counts.step_is_next
+    tags, positions = zip(*live.synchronize(model, _DOING, mine, gradients=True), strict=True)
+    if len(set(positions)) > 1 and counts.forced_boundary is None:
+        raise CheckpointError(
+            f"Nothing was saved: the ranks have run backward on {min(positions)} to {max(positions)} micro-batches, "
+            "so the gradients are incomplete. Save at the same point of the loop on all ranks. In a signal handler, "
+            "set a flag, all-reduce it after engine.step(), and save there."
+        )
     writer.finish_background_save()
     inventory = live.Inventory(model)
     with torch_private.unobserved():
@@ -62,7 +80,15 @@ def save(
         writer.write(destination, pieces, snapshot.ties, background=settings.async_save)
 
 
-def _agreed(tags: list[str], validation: str) -> str:
+def _fetched(state: Any) -> Any:
+    """With values in place of proxies, such as `p.grad`. A later fetch would break into the save's collectives."""
+    proxies: list[Proxy] = []
+    with contextlib.suppress(RecursionError):  # The codec names a value that contains itself.
+        torch_private.map_instances(Proxy, proxies.append, state)
+    return torch_private.map_instances(Proxy, Proxy.clone, state) if proxies else state
+
+
+def _agreed(tags: Sequence[str], validation: str) -> str:
     if other := next((rank for rank, tag in enumerate(tags) if tag != tags[0]), None):
         problem = f"Rank 0 saves under the tag {tags[0]!r}, but rank {other} under {tags[other]!r}."
         if validation == "fail":
@@ -75,9 +101,11 @@ def _agreed(tags: list[str], validation: str) -> str:
 class _Snapshot:
     def __init__(self, engine: live.Engine, inventory: live.Inventory, exclude_frozen: bool) -> None:
         self.engine, self.inventory, self.world = engine, inventory, engine._sharded.world
-        self.frozen = [entry for entry in inventory.weights if not entry.tensor.requires_grad]
-        self.excluded = [entry for entry in inventory.weights if exclude_frozen and not entry.tensor.requires_grad]
-        self.weights = [entry for entry in inventory.weights if not exclude_frozen or entry.tensor.requires_grad]
+        self.frozen = [entry for entry in inventory.weights if live.never_trained(entry.tensor)]
+        self.excluded = self.frozen if exclude_frozen else []
+        self.weights = [
+            entry for entry in inventory.weights if not (exclude_frozen and live.never_trained(entry.tensor))
+        ]
         self.scales = [] if exclude_frozen else inventory.scales
         self.ties = {alias: entry.name for entry in self.weights + inventory.buffers for alias in entry.names[1:]}
         self.names = {entry.info: entry.name for entry in inventory.weights if entry.info}
@@ -99,6 +127,8 @@ class _Snapshot:
         random_state = _encoded(live.random_state(self.world.device), "the random state")
         self._pieces.append(Piece.whole(rank_key(self.world.rank, RANDOM_STATE), random_state))
         self._per_rank = {BUFFER + entry.name: _dense(entry) for entry in self.inventory.buffers + self.scales}
+        for entry in self.inventory.buffers:
+            self._per_rank |= _inner(entry)
         self._per_rank[CLIENT_STATE] = _encoded(dict(client_state), "client_state")
         states = self._list_optimizer_state()
         digests = {key: _digest(tensor) for key, tensor in self._per_rank.items()}
@@ -118,7 +148,11 @@ class _Snapshot:
 
     def _weight_pieces(self, entry: live.Entry) -> Iterator[Piece]:
         if (info := entry.info) is None:
-            yield _shared_out(Piece.whole(WEIGHT + entry.name, _dense(entry)), self.engine._sharded.mesh.all_ranks)
+            # A subclass is loaded from its inner tensors. Its dense values are for exports, and are made when written.
+            tensor_info = TensorInfo(tuple(entry.tensor.shape), entry.tensor.dtype)
+            pieces = [Piece(WEIGHT + entry.name, tensor_info, 0, tensor_info.numel, partial(_dense, entry))]
+            pieces += [Piece.whole(key, inner) for key, inner in _inner(entry).items()]
+            yield from (_shared_out(piece, self.engine._sharded.mesh.all_ranks) for piece in pieces)
             return
         yield _cut_like(info, WEIGHT + entry.name, info.flat.master.dtype, info.master_piece)
         if has_grad(info):
@@ -127,21 +161,37 @@ class _Snapshot:
 
     def _list_optimizer_state(self) -> dict[str, dict[str, Any]]:
         optimizer, records = self.engine._optimizer, {}
+        if optimizer.optimizer is None:
+            return {}
+        updater, trusted = optimizer.updater, live.trusted_classes(optimizer)
         for info in optimizer.members():
-            share, name = optimizer.updater.share_of(info), self.names[info]
-            state = optimizer.updater.state_of(info)
-            if share is None or not state:
+            share, name, state = updater.share_of(info), self.names[info], info.state.values
+            if share is None or (updater.replicated and info.flat.shard_group.index):
                 continue
             bulky = {key: value for key, value in state.items() if is_bulky(value)}
             for key, stored in bulky.items():
-                if optimizer.updater.whole_tensors:
+                if updater.whole_tensors:
                     tensor_info = TensorInfo(tuple(stored.shape), stored.dtype)
                     piece = Piece(optimizer_key(name, key), tensor_info, 0, tensor_info.numel, partial(fetch, stored))
-                    self._pieces.append(_shared_out(piece, info.flat.replica_group))
+                    # Replicas of an unknown optimizer may have drawn other random numbers, so the first writes it all.
+                    self._pieces += (
+                        [piece] * (info.flat.replica_group.index == 0)
+                        if updater.replicated
+                        else [_shared_out(piece, info.flat.replica_group)]
+                    )
                 else:
                     self._pieces.append(_cut_like(info, optimizer_key(name, key), stored.dtype, partial(fetch, stored)))
-            if share.start == 0 and info.flat.replica_group.index == 0:
-                records[name] = {"values": {k: v for k, v in state.items() if k not in bulky}, "tensors": list(bulky)}
+            rest = {key: value for key, value in state.items() if key not in bulky} | updater.state.extras(info)
+            if share.start == 0 and info.flat.replica_group.index == 0 and (rest or bulky):
+                objects = {key: rest.pop(key) for key, value in list(rest.items()) if not _is_number(value)}
+                records[name] = {"values": rest, "tensors": list(bulky), "has_objects": bool(objects)}
+                if objects:
+                    self._pieces.append(_piece_of(OBJECTS + name, objects, f"the optimizer's state of {name}", trusted))
+        if self.world.rank == 0:
+            with torch_private.as_in_a_script():
+                self._pieces.append(
+                    _piece_of(OWN_STATE, own_state.collect(updater), "the optimizer's state_dict()", trusted)
+                )
         return records
 
     def _run_record(self, states: dict[str, StateRecord]) -> RunRecord:
@@ -157,6 +207,7 @@ class _Snapshot:
             micro_steps=int(model.accumulation.micro_steps),
             accumulation=model.accumulation.length,
             gradient_divisor=float(model.mesh.gradient_divisor(model.accumulation.loss_scale)),
+            owed_step=model.accumulation.is_boundary if model.accumulation.step_is_next else None,
             frozen=[entry.name for entry in self.frozen],
             excluded=[name for entry in self.excluded for name in entry.names],
             extra_state=self.inventory.extra_state,
@@ -165,7 +216,7 @@ class _Snapshot:
             scheduler_kind=None if scheduler is None else type(scheduler).__name__,
             scheduler=None if scheduler is None else live.without_functions(scheduler.state_dict()),
             loss_scale=optimizer.loss_scaler.state_dict(),
-            loader=loader.state_dict() if loader is not None and hasattr(loader, "state_dict") else None,
+            loader=_position(loader),
         )
 
     def _optimizer_record(self, states: dict[str, StateRecord]) -> OptimizerRecord | None:
@@ -174,7 +225,7 @@ class _Snapshot:
             return None
         groups = []
         for group in optimizer.param_groups:
-            settings = {key: value for key, value in group.items() if key not in live.LOCAL_SETTINGS}
+            settings = {key: value for key, value in group.items() if key not in own_state.LOCAL_SETTINGS}
             groups.append(GroupRecord(parameters=[], settings=live.without_functions(settings)))
         for info, index in optimizer.members().items():
             groups[index].parameters.append(self.names[info])
@@ -205,7 +256,27 @@ def _shared_out(piece: Piece, holders: Group) -> Piece:
 def _dense(entry: live.Entry) -> Tensor:
     if entry.tensor.is_meta:
         raise CheckpointError(f"{entry.name} is on the meta device and has no values to save.")
-    return entry.tensor.data if entry.tensor.layout == torch.strided else entry.tensor.to_dense()
+    with torch_private.as_in_a_script():
+        return dense(entry.tensor)
+
+
+def _inner(entry: live.Entry) -> dict[str, Tensor]:
+    inner = inner_tensors(entry.tensor) if is_wrapper(entry.tensor) else {}
+    return {f"{INNER}{entry.name}/{path}": tensor for path, tensor in inner.items()}
+
+
+def _is_number(value: Any) -> bool:
+    return value is None or isinstance(value, bool | int | float | str) or (is_plain(value) and not value.ndim)
+
+
+def _piece_of(key: str, value: Any, name: str, trusted: Trusted) -> Piece:
+    return Piece.whole(key, codec.bytes_tensor(codec.encode(value, name, trusted)))
+
+
+def _position(loader: Any) -> Any:
+    if isinstance(loader, DistributedLoader):
+        return loader.state_for_checkpoint()
+    return loader.state_dict() if hasattr(loader, "state_dict") else None
 
 
 def _encoded(value: Any, name: str) -> Tensor:

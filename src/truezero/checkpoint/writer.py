@@ -10,6 +10,7 @@ Receipts are files because a background thread may not use the ranks' control ch
 import atexit
 import contextlib
 import dataclasses
+import math
 import os
 import secrets
 import sys
@@ -31,6 +32,7 @@ from truezero.execution.runtime import runtime
 from truezero.log import logger
 
 STALL_SECONDS = 600.0  # how long rank 0's background thread waits for a rank whose file has stopped growing
+_SECONDS_AFTER_A_FAILURE = 5.0  # the same once a rank is lost, since the process cannot exit before this thread
 _CHUNK_BYTES = 16 * BLOCK_BYTES
 
 
@@ -151,8 +153,9 @@ class _Save:
                     return
                 if (now_written := sum(self.files[rank].stat().st_size for rank in late)) != written:
                     written, progress_time = now_written, time.monotonic()
-            if time.monotonic() - progress_time > STALL_SECONDS:
-                raise CheckpointError(f"Ranks {late} wrote nothing to {self.folder} for {STALL_SECONDS:.0f} s.")
+            patience = min(STALL_SECONDS, _SECONDS_AFTER_A_FAILURE if runtime.world.watchdog.has_failed else math.inf)
+            if time.monotonic() - progress_time > patience:
+                raise CheckpointError(f"Ranks {late} wrote nothing to {self.folder} for {patience:.0f} s.")
             cancelled.wait(0.05)
         raise CheckpointError(f"The save to {self.folder} was given up because another rank failed.")
 

@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from truezero.compat.adapter_saving import keeping_adapters_whole
 from truezero.compat.engine import DeepSpeedEngine
+from truezero.compat.partition import PartitionSource, partition_numel
 from truezero.execution.runtime import info_of, runtime
 from truezero.intercept.install import add_patches
+from truezero.intercept.proxy import Proxy
 from truezero.optim.sharded import ShardedOptimizer
 
 
@@ -32,9 +34,9 @@ _READERS: dict[str, Callable[[nn.Parameter, Any], Any]] = {
     "ds_status": lambda param, info: (
         ZeroParamStatus.AVAILABLE if info.flat.is_unsharded else ZeroParamStatus.NOT_AVAILABLE
     ),
-    "ds_tensor": lambda param, info: info.master_piece(),
+    "ds_tensor": lambda param, info: Proxy(PartitionSource(info)),
     "ds_active_sub_modules": lambda param, info: set(),
-    "partition_numel": lambda param, info: lambda: info.piece.numel,
+    "partition_numel": lambda param, info: lambda: partition_numel(info),
 }
 
 
@@ -53,6 +55,19 @@ class _PartitionedAttribute:
         if not is_zero_param(param):
             raise AttributeError(f"{self.name} exists only on parameters that ZeRO stage 3 has partitioned")
         return _READERS[self.name](param, info_of(param))
+
+
+class _Partition(_PartitionedAttribute):
+    """`ds_tensor`. Assigning to it writes the weight."""
+
+    def __get__(self, param: nn.Parameter | None, owner: type | None = None) -> Any:
+        return vars(param)[self.name] if param is not None and self.name in vars(param) else super().__get__(param)
+
+    def __set__(self, param: nn.Parameter, values: Tensor) -> None:
+        if is_zero_param(param):
+            super().__get__(param).data = values
+        else:
+            vars(param)[self.name] = values
 
 
 class _SavedWeightStatus:
@@ -104,6 +119,7 @@ def add_attributes() -> None:
     if (Tensor, "ds_status") in runtime.extra_patches:
         return
     on_parameters = {(nn.Parameter, name): _PartitionedAttribute(name) for name in _READERS}
+    on_parameters[nn.Parameter, "ds_tensor"] = _Partition("ds_tensor")
     add_patches({**on_parameters, (Tensor, "ds_status"): _SavedWeightStatus()})
     ShardedOptimizer.parameter_offload = property(lambda self: _ParameterOffload())  # type: ignore[attr-defined]
     consolidate = keeping_adapters_whole(DeepSpeedEngine._zero3_consolidated_16bit_state_dict)

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -50,7 +50,11 @@ class StateOffloading:
 
         The engine stays usable, only slower. The copies are complete on return, whatever `non_blocking` says.
         """
-        model, doing = self._sharded, "offloading the engine's states"
+        with runtime.transaction(doing := "offloading the engine's states"):
+            self._offload(doing, include, device, pin_memory)
+
+    def _offload(self, doing: str, include: Any, device: OffloadDeviceEnum | str, pin_memory: bool) -> None:
+        model = self._sharded
         model.synchronize(doing, gradients=True)
         with runtime.failing_together(doing):
             named = OffloadStateTypeEnum if include is None else [include] if isinstance(include, str) else include
@@ -99,8 +103,7 @@ class StateOffloading:
         if self._optimizer.optimizer is not None:
             updater = self._optimizer.updater
             for info in flat.infos:
-                if state := updater.state_of(info):
-                    updater.set_state(info, state, tier)
+                updater.state.store(info, info.state.values, tier)
 
 
 def _choose(choices: type[Choice], given: object, argument: str) -> Choice:

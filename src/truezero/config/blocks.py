@@ -78,10 +78,13 @@ class TorchAutocast(Block):
 
 
 class DataTypes(Block):
+    buffer_dtype: DtypeName | None = works(
+        None, "Cast floating-point buffers to `fp32`, `bf16` or `fp16`. Running statistics of norms keep theirs."
+    )
+
     other_keys = (
         no_effect("grad_accum_dtype", "Gradients are always summed in fp32."),
         no_effect("param_dtype", "The `fp16` and `bf16` blocks choose the dtype of the weights."),
-        refused("buffer_dtype", "Buffers keep the dtype that they have. Cast them before `initialize`."),
         refused("keep_in_fp32_modules", "Choosing fp32 weights by name is not supported. Use `torch_autocast`."),
     )
 

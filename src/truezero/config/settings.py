@@ -144,6 +144,14 @@ class Settings(Block):
         return blocks.DTYPES[self.communication_data_type] if self.communication_data_type else None
 
     @property
+    def buffer_dtype(self) -> torch.dtype | None:
+        return blocks.DTYPES[self.data_types.buffer_dtype] if self.data_types.buffer_dtype else None
+
+    @property
+    def scales_loss(self) -> bool:
+        return self.fp16.enabled or self.autocast_dtype == torch.float16
+
+    @property
     def autocast_dtype(self) -> torch.dtype | None:
         if not self.torch_autocast.enabled:
             return None

@@ -14,6 +14,7 @@ The coordinator only agrees. Its methods yield each finished round as data, and 
 import enum
 import itertools
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
 
@@ -31,8 +32,10 @@ class Phase(enum.IntEnum):
     AFTER_BACKWARD = 3
     # Before something that all ranks usually do at the same place, though one may do it alone.
     WAITING_FOR_PEERS = 4
-    # Before something that all ranks must do at the same place, such as a step or a save.
-    IN_ALL_GATHER_OBJECT = 5
+    # Before a collective of the script's over some of the ranks.
+    IN_SUBGROUP = 5
+    # Before something that all ranks must do at the same place, such as a step, a save or the script's barrier.
+    IN_ALL_GATHER_OBJECT = 6
 
 
 class RequestKind(enum.IntEnum):
@@ -42,7 +45,7 @@ class RequestKind(enum.IntEnum):
     ALL_GATHER_QUANTIZED = 1
     ALL_GATHER = 2
     REDUCE = 3
-    READ_GRAD = 4
+    READ = 4
 
 
 class Request(NamedTuple):
@@ -74,6 +77,14 @@ class Coordinator:
         self._channel = channel
         self._queued: dict[tuple[int, int], Any] = {}
         self._posted: Callable[[], list[Any]] | None = None
+        # The answer to the posted round, if `offer` has been called for it.
+        self.offered: Future[list[Any]] | None = None
+        # How many rounds this rank has received.
+        self.rounds = 0
+
+    @property
+    def has_posted(self) -> bool:
+        return self._posted is not None
 
     def request(self, kind: RequestKind, target: int, detail: Any = None) -> None:
         """Queue a request for the next round that this rank posts."""
@@ -110,6 +121,16 @@ class Coordinator:
             if finished.earliest_phase == phase:
                 return
 
+    def offer(self, in_background: Callable[[Callable[[], list[Any]]], Future[list[Any]]]) -> Future[list[Any]]:
+        """Post a round unless one is open, and await it on another thread. `receive` does not block once it is done."""
+        if self._posted is None:
+            self._post(Phase.IN_SUBGROUP, None)
+        if self.offered is None:
+            assert self._posted is not None
+            self.offered = in_background(self._posted)
+            self._posted = self.offered.result
+        return self.offered
+
     def all_gather_in_step(self, value: Any) -> list[Any]:
         """Every rank's `value`, without a round.
 
@@ -125,7 +146,8 @@ class Coordinator:
 
     def _receive(self) -> Round:
         assert self._posted is not None
-        receive, self._posted = self._posted, None
+        receive, self._posted, self.offered = self._posted, None, None
+        self.rounds += 1
         phases, requests_by_rank, values = zip(*receive(), strict=True)
         union: dict[tuple[int, int], list[Any]] = {}
         # Most ranks post the same, and each distinct post is read once.

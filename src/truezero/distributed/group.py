@@ -4,6 +4,7 @@ Each method launches its collective and returns a function that waits for it. Th
 they can go back to the allocator afterwards with no `record_stream`.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,12 +12,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from truezero import torch_private
 from truezero.distributed.shared_memory import SharedMemoryRings
 from truezero.distributed.transfer import Wait
 from truezero.distributed.watchdog import Watchdog
 
 # Beyond this many ranks, one collective call beats a Python call for each peer.
 _DIRECT_RANKS = 8
+_EXCHANGE_TAG = 1
 # torch 2.13 renamed these two and deprecated the old names.
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
@@ -78,9 +81,22 @@ class Group:
         """Send to the rank `distance` before this one, and receive from the one as far after it. Host tensors only."""
         self._watchdog.sent_bytes += outgoing.nbytes
         with self._watchdog.communicating():
-            works = [self.handle.recv([incoming], (self.index + distance) % self.size, 0)]
-            works += [self.handle.send([outgoing], (self.index - distance) % self.size, 0)]
+            works = [self._host.recv([incoming], (self.index + distance) % self.size, 0)]
+            works += [self._host.send([outgoing], (self.index - distance) % self.size, 0)]
         return self._wait_for(works, (outgoing, incoming))
+
+    def exchange(self, rows: Tensor, members: Sequence[int]) -> Wait:
+        """An all-gather in place among some of the ranks, in no order with the other calls. Host tensors only."""
+        own = rows[members.index(self.index)]
+        others = {peer: row for peer, row in zip(members, rows, strict=True) if peer != self.index}
+        with self._watchdog.communicating():
+            works = [self._host.recv([row], peer, _EXCHANGE_TAG) for peer, row in others.items()]
+            works += [self._host.send([own], peer, _EXCHANGE_TAG) for peer in others]
+        return self._wait_for(works, rows)
+
+    @functools.cached_property
+    def _host(self) -> Any:
+        return torch_private.host_backend(self.handle)
 
     def _send_and_receive(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> Wait:
         return self._launch(0, dist.all_to_all, incoming, outgoing)
@@ -122,8 +138,8 @@ class GlooGroup(Group):
         if not outgoing[self.index].is_cpu:
             return self._through_host(outgoing, incoming)
         with self._watchdog.communicating():
-            works = [self.handle.recv([part], peer, 0) for peer, part in enumerate(incoming) if part.numel()]
-            works += [self.handle.send([part], peer, 0) for peer, part in enumerate(outgoing) if part.numel()]
+            works = [self._host.recv([part], peer, 0) for peer, part in enumerate(incoming) if part.numel()]
+            works += [self._host.send([part], peer, 0) for peer, part in enumerate(outgoing) if part.numel()]
         return self._wait_for(works, (outgoing, incoming))
 
     def _through_host(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> Wait:

@@ -1,16 +1,23 @@
 """Bounds every wait for another rank, and turns one that fails into an error that says who was doing what."""
 
+import concurrent.futures
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
+from typing import TypeVar
+
+from torch.distributed import Store
 
 from truezero import torch_private
 from truezero.config.blocks import DEFAULT_TIMEOUT_SECONDS
+from truezero.distributed.background import in_background
 from truezero.errors import RankError, TruezeroError
 
 # When one rank gives up, its connections close and the other waiting ranks follow within this time.
 _REPORT_SECONDS = 3.0
+
+T = TypeVar("T")
 
 
 def name_ranks(ranks: list[int]) -> str:
@@ -37,6 +44,38 @@ class Watchdog:
         self.doing = "starting"
         self.waited_seconds = 0.0
         self.sent_bytes = 0
+        self._asks_for_reports = True
+
+    @property
+    def has_failed(self) -> bool:
+        return self._failure is not None
+
+    @contextlib.contextmanager
+    def waiting_up_to(self, timeout: timedelta | None) -> Iterator[None]:
+        usual, self.timeout = self.timeout, timeout or self.timeout
+        try:
+            yield
+        finally:
+            self.timeout = usual
+
+    @contextlib.contextmanager
+    def without_reports(self) -> Iterator[None]:
+        """For a wait whose failure nobody will read."""
+        self._asks_for_reports = False
+        try:
+            yield
+        finally:
+            self._asks_for_reports = True
+
+    def ask_store(self, question: Callable[[Store], T]) -> T:
+        """A store whose host has frozen never answers, whatever its own timeout is."""
+        with self.communicating():
+            try:
+                return in_background(lambda: question(torch_private.default_store())).result(
+                    self.timeout.total_seconds()
+                )
+            except TimeoutError as error:
+                raise RuntimeError("the store does not answer") from error
 
     @contextlib.contextmanager
     def communicating(self) -> Iterator[None]:
@@ -70,9 +109,8 @@ class Watchdog:
         cause = f"timed out after {seconds:g} s" if timed_out else "lost a rank, which ended, died or timed out"
         return (
             f"Waiting for the other ranks {cause}.{describe_ranks(self._collect_reports())}\n"
-            "Every rank must reach each step, save and load, and must not wait in a collective of its own, such as "
-            "dist.barrier(), while another needs it for a forward or backward pass. To use a partitioned parameter on "
-            "one rank, enter zero.GatheredParameters on all. If a rank is only slow, raise "
+            "Every rank must reach each step, save and load. While others need a rank, it must not block in a way that "
+            "truezero cannot see, such as dist.recv(), a lock or a loop that polls. If a rank is only slow, raise "
             '"truezero": {"rank_timeout_seconds": ...} in the config, or TRUEZERO_RANK_TIMEOUT.'
         )
 
@@ -81,7 +119,8 @@ class Watchdog:
         doing = ["not inside truezero: dead, out of data, or busy or blocked in the script's own code"] * self._size
         doing[self._rank] = self.doing
         keys = [f"truezero/doing/{rank}" for rank in range(self._size)]
-        with contextlib.suppress(RuntimeError, ValueError):  # The store may have died with its rank.
+
+        def read_store() -> None:
             store = torch_private.default_store()
             store.set(keys[self._rank], self.doing)
             deadline = time.monotonic() + _REPORT_SECONDS
@@ -90,4 +129,7 @@ class Watchdog:
             for rank, key in enumerate(keys):
                 if store.check([key]):
                     doing[rank] = store.get(key).decode()
-        return doing
+
+        if self._asks_for_reports:  # The store may have died or frozen with its rank.
+            concurrent.futures.wait([in_background(read_store)], 2 * _REPORT_SECONDS)
+        return list(doing)

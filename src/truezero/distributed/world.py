@@ -37,7 +37,9 @@ class World:
         self.watchdog = Watchdog(self.rank, self.size)
         self._handles: dict[tuple[Purpose, tuple[tuple[int, ...], ...]], Any] = {}
         self.set_timeout(timeout)
-        self.coordinator = Coordinator(Channel(self.group([range(self.size)], "control")))
+        self.is_opening_groups = False
+        self.control = self.group([range(self.size)], "control")
+        self.coordinator = Coordinator(Channel(self.control))
         nodes = self.coordinator.all_gather_in_step((socket.gethostname(), os.environ.get("LOCAL_WORLD_SIZE")))
         hosts = [host for host, _ in nodes]
         per_node = {int(count or hosts.count(host)) for host, count in set(nodes)}
@@ -62,11 +64,19 @@ class World:
     def _new_handle(self, partition: Sequence[Sequence[int]], on_host: bool) -> Any:
         default = dist.get_backend()
         backend = "gloo" if default == "gloo" or (on_host and default != "fake") else None
-        with self.watchdog.communicating():
-            handle, _ = dist.new_subgroups_by_enumeration(
-                [list(ranks) for ranks in partition], timeout=self.watchdog.timeout, backend=backend
-            )
+        self.is_opening_groups = True
+        try:
+            with self.watchdog.communicating():
+                handle, _ = dist.new_subgroups_by_enumeration(
+                    [list(ranks) for ranks in partition], timeout=self.watchdog.timeout, backend=backend
+                )
+        finally:
+            self.is_opening_groups = False
         return handle
+
+    def owns(self, handle: Any) -> bool:
+        """Whether a process group is one of truezero's, and not the script's."""
+        return any(handle is own for own in self._handles.values())
 
     def set_timeout(self, timeout: timedelta) -> None:
         """Bound each wait for another rank."""

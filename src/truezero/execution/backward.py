@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -11,7 +12,9 @@ import torch
 from truezero import torch_private
 from truezero.distributed.coordinator import Phase
 from truezero.execution.executor import Executor
+from truezero.execution.thread_guard import STARTING_THREAD, current_thread
 
+# In torch's thread-local storage during a backward pass: its `LossScaling`, which also identifies it.
 _TOKEN = "truezero backward pass"
 
 
@@ -22,6 +25,8 @@ class LossScaling:
     by_scale: float | None = None
     # False if the script has itself divided the loss by the accumulation count.
     wants_average: bool = True
+    # The pass runs while the loss is still being computed, and takes `wants_average` from the pass that follows.
+    is_inside_loss: bool = False
 
     @property
     def applied(self) -> float:
@@ -42,8 +47,13 @@ class BackwardTracker:
         # Identifies the pass that has the scope.
         self._owner: object | None = None
         self._at_end: dict[Callable[[], None], None] = {}
-        # Objects that live as long as a graph whose backward will gather, each with the thread that recorded it.
-        self._gathering_graphs: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+        # By the thread that recorded it: objects that live as long as a graph whose backward will gather.
+        self._gathering_graphs: defaultdict[int, weakref.WeakSet[object]] = defaultdict(weakref.WeakSet)
+
+    @property
+    def is_open(self) -> bool:
+        """Whether a backward pass has reached an engine and not yet ended."""
+        return self._owner is not None
 
     @property
     def is_running(self) -> bool:
@@ -51,15 +61,15 @@ class BackwardTracker:
         return self._owner is not None and torch_private.in_backward()
 
     def note_gathering_graph(self, kept_by_graph: object) -> None:
-        self._gathering_graphs[kept_by_graph] = threading.get_ident()
+        self._gathering_graphs[threading.get_ident()].add(kept_by_graph)
 
     def join(self, at_end: Callable[[], None] | None = None) -> bool:
         """Whether the caller is inside a backward pass. If so, `at_end` is called once when it ends."""
         if not torch_private.in_backward():
             return False
-        if self._owner is None:
+        if self._owner is None or not self._executor.guard.is_mine:
             token = torch_private.thread_local(_TOKEN)
-            self._begin(token or object(), LossScaling())
+            self._begin(token or object(), token or LossScaling())
             if token is None:  # Started from C++.
                 torch_private.call_after_backward(lambda: self._end(None))
         if at_end:
@@ -72,8 +82,14 @@ class BackwardTracker:
         if torch_private.thread_local(_TOKEN) is not None:  # A pass inside another, as in a reentrant checkpoint.
             yield
             return
-        token, gathers = object(), threading.get_ident() in self._gathering_graphs.values()
-        with self._ending(token), torch_private.thread_local_set(_TOKEN, token), _on_one_thread(gathers):
+        thread = threading.get_ident()
+        token = LossScaling(is_inside_loss=torch_private.inside_custom_forward() or torch_private.inside_module_call())
+        with (
+            self._ending(token),
+            torch_private.thread_local_set(_TOKEN, token),
+            torch_private.thread_local_set(STARTING_THREAD, thread),
+            _on_one_thread(bool(self._gathering_graphs.get(thread))),
+        ):
             yield
 
     @contextlib.contextmanager
@@ -94,6 +110,7 @@ class BackwardTracker:
     def _begin(self, token: object, scaling: LossScaling) -> None:
         self._executor.enter_scope(Phase.AFTER_BACKWARD, "running a backward pass")
         self._owner, self.scaling = token, scaling
+        self._executor.guard.training_thread = current_thread()
         self.passes += 1
 
     @contextlib.contextmanager

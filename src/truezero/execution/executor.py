@@ -13,9 +13,10 @@ from truezero.distributed.transfer import Transfer
 from truezero.distributed.watchdog import describe_ranks
 from truezero.distributed.world import World
 from truezero.errors import RankError, TruezeroError, UsageError
+from truezero.execution.reads import Read, read_whole
+from truezero.execution.thread_guard import ThreadGuard
 from truezero.execution.tracing import traced
 from truezero.params.flat_param import FlatParam, FlatState, ParamInfo
-from truezero.params.pieces import assemble
 from truezero.params.unsharded import Precision
 from truezero.params.writes import commit_writes, find_writes
 from truezero.torch_private import unobserved
@@ -39,12 +40,13 @@ class Executor:
     """
 
     def __init__(self, world: World) -> None:
-        self._coordinator, self._watchdog = world.coordinator, world.watchdog
+        self.coordinator, self._watchdog = world.coordinator, world.watchdog
+        self.guard = ThreadGuard(world.watchdog)
         self.flat_numbers = itertools.count()
         self._flats: weakref.WeakValueDictionary[int, FlatParam] = weakref.WeakValueDictionary()
         self._transfers: list[Transfer] = []
-        # The gradients that this rank has asked to read, until they are delivered.
-        self._read_grads: dict[ParamInfo, Tensor | None] = {}
+        # What this rank has asked to read, until it is delivered.
+        self._reads: dict[tuple[FlatParam, Read], Tensor | None] = {}
         self._scopes: list[_Scope] = []
         # Whether other ranks may need this one in the current scope. If not, it ends without a round.
         self._is_needed = False
@@ -59,23 +61,23 @@ class Executor:
     # Requests and rounds.
 
     def request(self, kind: RequestKind, flat: FlatParam, detail: Any = None) -> None:
-        self._coordinator.request(kind, flat.number, detail)
+        self.coordinator.request(kind, flat.number, detail)
         self._is_needed = True
 
     def has_queued(self, kind: RequestKind) -> bool:
-        return self._coordinator.has_queued(kind)
+        return self.coordinator.has_queued(kind)
 
     def post(self) -> None:
         """Send the queued requests. They are executed at this rank's next call."""
-        self._run(self._coordinator.post())
+        self._run(self.coordinator.post())
 
     def receive(self) -> None:
         """Execute the round that this rank has posted, if there is one."""
-        self._run(self._coordinator.receive())
+        self._run(self.coordinator.receive())
 
     def flush(self) -> None:
         """Send the queued requests, and execute them now."""
-        self._run(self._coordinator.flush())
+        self._run(self.coordinator.flush())
 
     def _execute(self, request: Request) -> None:
         flat = self._flat(request.target)
@@ -88,12 +90,12 @@ class Executor:
                 self._reduce(flat, request.details)
             case RequestKind.COMMIT_WRITES:
                 commit_writes(flat)
-            case RequestKind.READ_GRAD:
-                self._deliver_grads(flat, request.details)
+            case RequestKind.READ:
+                self._deliver(flat, request.details)
 
     def _all_gather(self, flat: FlatParam, precision: Precision) -> None:
         # Another rank may have asked first.
-        self._coordinator.withdraw(ALL_GATHER_KINDS[precision], flat.number)
+        self.coordinator.withdraw(ALL_GATHER_KINDS[precision], flat.number)
         if unwanted := flat.start_all_gather(precision):
             self._transfers.append(unwanted)
 
@@ -103,17 +105,18 @@ class Executor:
         with traced("reduce", [flat]):
             self._transfers.append(flat.grad.start_reduce(requests))
 
-    def _deliver_grads(self, flat: FlatParam, indexes: list[int]) -> None:
-        if not flat.takes_grads:
-            raise _deleted()
-        requests = self._coordinator.all_gather_in_step(flat.grad.request())
-        if requests := [request for request in requests if request.mask]:
-            self._reduce(flat, requests)
+    def _deliver(self, flat: FlatParam, reads: list[Read]) -> None:
+        if any(read.what == "grad" for read in reads):
+            if not flat.takes_grads:
+                raise _deleted()
+            requests = self.coordinator.all_gather_in_step(flat.grad.request())
+            if requests := [request for request in requests if request.mask]:
+                self._reduce(flat, requests)
         self._finish_transfers()
-        for info in (flat.infos[index] for index in sorted(set(indexes))):
-            whole = assemble(info, flat.grad.piece(info.index))
-            if info in self._read_grads and whole is not None:
-                self._read_grads[info] = whole.div_(flat.grad.divisor)
+        for read in sorted(set(reads)):
+            whole = read_whole(flat.infos[read.position], read)
+            if (flat, read) in self._reads:
+                self._reads[flat, read] = whole
 
     def _run(self, rounds: Iterable[Round]) -> list[Any]:
         """Returns the values that the ranks posted in the last round."""
@@ -158,12 +161,17 @@ class Executor:
 
     @property
     def in_scope(self) -> bool:
-        return bool(self._scopes)
+        return bool(self._scopes) and self.guard.is_mine
 
     def enter_scope(self, ends_in: Phase, doing: str) -> None:
-        if not self._scopes:
-            self.catch_up()
-            self._is_needed, self._watchdog.doing = False, doing
+        self.guard.acquire(doing)
+        try:
+            if not self._scopes:
+                self.catch_up()
+                self._is_needed, self._watchdog.doing = False, doing
+        except BaseException:
+            self.guard.release()
+            raise
         self._scopes.append(_Scope(ends_in, doing))
 
     def mark_needed(self) -> None:
@@ -173,12 +181,15 @@ class Executor:
     def leave_scope(self, error: BaseException | None = None) -> None:
         """A rank that raised still waits for the others, so that the script can catch the error and go on."""
         scope = self._scopes.pop()
-        if self._scopes or not self._is_needed:
-            return
-        if isinstance(error, RankError) or (error is not None and not isinstance(error, Exception)):
-            self._owed_wait = scope.phase
-        else:
-            self._wait(scope.phase)
+        try:
+            if self._scopes or not self._is_needed:
+                return
+            if isinstance(error, RankError) or (error is not None and not isinstance(error, Exception)):
+                self._owed_wait = scope.phase
+            else:
+                self._wait(scope.phase)
+        finally:
+            self.guard.release()
 
     @contextlib.contextmanager
     def scope(self, ends_in: Phase, doing: str) -> Iterator[None]:
@@ -193,8 +204,9 @@ class Executor:
     def catch_up(self) -> None:
         """Make the wait that an interrupt skipped, so that nothing from before it is still in flight."""
         if self._owed_wait and not self._scopes:
-            phase, self._owed_wait = self._owed_wait, None
-            self._wait(phase)
+            with self.guard.held("finishing an interrupted pass"):
+                phase, self._owed_wait = self._owed_wait, None
+                self._wait(phase)
 
     def wait_for_peers(self, doing: str) -> None:
         """Let ranks that have more passes to run finish them first."""
@@ -205,7 +217,7 @@ class Executor:
         refusal: TruezeroError | None = None
         while True:
             try:
-                self._run(self._coordinator.wait(Phase.AFTER_USE if self._refused else phase))
+                self._run(self.coordinator.wait(Phase.AFTER_USE if self._refused else phase))
                 break
             except RankError:
                 raise
@@ -222,15 +234,16 @@ class Executor:
 
         `doing` must be the same on all ranks. Afterwards they are in step, and may launch collectives directly.
         """
-        self.catch_up()
-        self._watchdog.doing = doing
-        try:
-            posted = self._run(self._coordinator.wait(Phase.IN_ALL_GATHER_OBJECT, (doing, value)))
-        finally:
-            if self._scopes:
-                self._watchdog.doing = self._scopes[0].doing
-            elif self._refused:
-                self._wait(Phase.AFTER_USE)
+        with self.guard.held(doing):
+            self.catch_up()
+            self._watchdog.doing = doing
+            try:
+                posted = self._run(self.coordinator.wait(Phase.IN_ALL_GATHER_OBJECT, (doing, value)))
+            finally:
+                if self._scopes:
+                    self._watchdog.doing = self._scopes[0].doing
+                elif self._refused:
+                    self._wait(Phase.AFTER_USE)
         if any(other != doing for other, _ in posted):
             raise RankError(
                 f"The ranks are doing different things:{describe_ranks([other for other, _ in posted])}\n"
@@ -243,27 +256,29 @@ class Executor:
         self, flats: Iterable[FlatParam], doing: str, value: Any = None, declared: Collection[ParamInfo] = ()
     ) -> list[Any]:
         """`all_gather_object`, and then commit all writes to `flats`. Afterwards the masters are the weights."""
-        pending = {info.flat.number for info in declared} | {flat.number for flat in flats if find_writes(flat)}
-        reports = self.all_gather_object(doing, (sorted(pending), value))
-        refusal = None
-        for flat in map(self._flat, sorted({number for numbers, _ in reports for number in numbers})):
-            try:
-                with unobserved():
-                    commit_writes(flat, [info.index for info in declared if info.flat is flat])
-            except UsageError as error:
-                refusal = refusal or error
+        with self.guard.held(doing):
+            pending = {info.flat.number for info in declared} | {flat.number for flat in flats if find_writes(flat)}
+            reports = self.all_gather_object(doing, (sorted(pending), value))
+            refusal = None
+            for flat in map(self._flat, sorted({number for numbers, _ in reports for number in numbers})):
+                try:
+                    with unobserved():
+                        commit_writes(flat, [info.index for info in declared if info.flat is flat])
+                except UsageError as error:
+                    refusal = refusal or error
         if refusal:
             raise refusal
         return [value for _, value in reports]
 
-    def read_grad(self, info: ParamInfo) -> Tensor:
-        """The gradient that one process would have, in fp32. Call this inside a scope."""
-        self._read_grads[info] = None
-        self.request(RequestKind.READ_GRAD, info.flat, info.index)
-        self.flush()
-        whole = self._read_grads.pop(info)
-        assert whole is not None
-        return whole
+    def read(self, flat: FlatParam, read: Read) -> Tensor | None:
+        """The whole tensor that one process would have. Call this inside a scope."""
+        self._reads[flat, read] = None
+        try:
+            self.request(RequestKind.READ, flat, read)
+            self.flush()
+            return self._reads[flat, read]
+        finally:
+            del self._reads[flat, read]
 
 
 def _deleted() -> RankError:

@@ -22,24 +22,32 @@ from truezero.params.accumulation import GradAccumulation
 from truezero.params.flat_param import FlatParam, ParamInfo
 from truezero.params.grad_shard import GradShard, Reduction
 from truezero.params.sharded_parameter import raw_grad
+from truezero.params.undo import note_interim
+from truezero.plan.shard_plan import can_train
 
 # In elements. A larger bucket would only start the reduction later.
 LARGEST_BUCKET = 1 << 21
 # A flat that lacks some gradients is reduced as it is once backward has moved this many flats on.
 _MOST_INCOMPLETE = 4
+UNSCALED_LOSS = (
+    "With fp16, a plain loss.backward() lets small gradients underflow. "
+    "Call engine.backward(loss), or engine.scale(loss).backward()."
+)
 
 
 class GradCollector:
     """Gives each of an engine's flats a `GradShard`, and hooks their parameters until `close`."""
 
     def __init__(self, flats: list[FlatParam], settings: Settings, accumulation: GradAccumulation) -> None:
-        self.flats = [flat for flat in flats if flat.dtype.is_floating_point or flat.dtype.is_complex]
+        self.flats = [flat for flat in flats if can_train(flat.dtype)]
         self._accumulation, self._executor = accumulation, runtime.executor
         self._bucket = min(settings.zero.reduce_bucket_size, LARGEST_BUCKET)
         self._reduces_every_micro_batch = settings.zero.stage >= 2
-        self._needs_scaled_loss = settings.fp16.enabled
+        self._needs_scaled_loss = settings.scales_loss
         self._gathers_in_backward = not all(flat.placement.persistent for flat in flats)
         self._has_warned_of_drops = False
+        # The last backward pass ran inside a loss, without the loss scale.
+        self.awaits_scaled_pass = False
         # For each flat that backward has reached, the indexes of the gradients that are yet to come.
         self._missing: dict[FlatParam, set[int]] = {}
         self._ready: dict[FlatParam, None] = {}
@@ -58,6 +66,7 @@ class GradCollector:
             trainable, param.requires_grad = param.requires_grad, True
             hook = param.register_post_accumulate_grad_hook(functools.partial(self._on_grad, info))
             param.requires_grad = trainable
+            torch_private.run_first(param, hook)  # The script's hooks then see the gradient of one process.
         return hook
 
     def close(self) -> None:
@@ -77,12 +86,20 @@ class GradCollector:
             raw_grad.__set__(param, None)
         runtime.backward.join(self.after_backward)
         info.flat.observer.gradient_arrived(info, values)
+        if self._accumulation.owed_step is not None:
+            raise UsageError(
+                "The loaded checkpoint was saved between backward and step, and that step is still to be taken. "
+                "Call engine.step() directly after load_checkpoint()."
+            )
+        scaling = runtime.backward.scaling
+        is_provisional = scaling.is_inside_loss and self._accumulation.length > 1
         if values is not None:
             if values.requires_grad:
                 values = values.detach().clone()  # The graph may still need them as they are.
                 self._edits[info.flat].had_graph.add(info.index)
-            info.flat.grad.accumulate(info.index, values, self._scale_correction())
-        if self._reduces_now and (finished := self._finished_flat(info)):
+            factor = self._accumulation.loss_scale / scaling.applied if is_provisional else self._scale_correction()
+            info.flat.grad.accumulate(info.index, values, factor, provisional=is_provisional)
+        if self._reduces_now and not is_provisional and (finished := self._finished_flat(info)):
             self._add_to_bucket(finished)
 
     @property
@@ -92,11 +109,9 @@ class GradCollector:
     def _scale_correction(self) -> float:
         """The factor from the scaling that this pass's loss had to the one that the gradient shards have."""
         scaling, accumulation = runtime.backward.scaling, self._accumulation
-        if self._needs_scaled_loss and scaling.by_backward is None and scaling.by_scale is None:
-            raise UsageError(
-                "With fp16, a plain loss.backward() lets small gradients underflow. "
-                "Call engine.backward(loss), or engine.scale(loss).backward()."
-            )
+        is_scaled = scaling.by_backward is not None or scaling.by_scale is not None
+        if self._needs_scaled_loss and not is_scaled and not scaling.is_inside_loss:
+            raise UsageError(UNSCALED_LOSS)
         return accumulation.loss_scale / (accumulation.length if scaling.wants_average else 1) / scaling.applied
 
     def _finished_flat(self, arrived: ParamInfo) -> FlatParam | None:
@@ -129,9 +144,20 @@ class GradCollector:
                 self._executor.request(RequestKind.REDUCE, flat, flat.grad.request())
 
     def after_backward(self) -> None:
+        scaling = runtime.backward.scaling
+        for flat in self.flats:
+            note_interim(flat)  # The script may have called the model and not the engine.
+        if not scaling.is_inside_loss:
+            self.adopt_provisional(average=scaling.wants_average)
+            self._accumulation.passes += 1
+        self.awaits_scaled_pass = scaling.is_inside_loss and self._needs_scaled_loss and scaling.by_scale is None
         if self._reduces_now:
             self._executor.mark_needed()
             self.request_all()
+
+    def adopt_provisional(self, *, average: bool = True) -> None:
+        for flat in self.flats:
+            flat.grad.adopt_provisional(1 / self._accumulation.length if average else 1.0)
 
     def request_all(self) -> None:
         """Queue the reduction of every gradient that is still unreduced."""
@@ -146,7 +172,7 @@ class GradCollector:
 
     @property
     def has_grads(self) -> bool:
-        return any(flat.grad.unreduced_grads or flat.grad.present for flat in self.flats)
+        return any(flat.grad.unreduced_grads or flat.grad.provisional or flat.grad.present for flat in self.flats)
 
     def edit_summaries(self) -> dict[str, EditSummary]:
         found = ((flat, edits.summary()) for flat, edits in self._edits.items())
@@ -177,12 +203,11 @@ class GradCollector:
     def zero_grad(self, *, set_to_none: bool = True) -> None:
         """The script's `zero_grad`. It keeps the gradients that faster ranks have already reduced."""
         self._executor.catch_up()
+        self._accumulation.passes_at_step, self.awaits_scaled_pass = self._accumulation.passes, False
         for flat, edits in self._edits.items():
-            if set_to_none:
-                edits.discard_all()
-            else:
-                for info in flat.infos:
-                    edits.zero(info)
+            clears = [edits.discard_all] if set_to_none else [functools.partial(edits.zero, i) for i in flat.infos]
+            for clear in clears:
+                self._accumulation.clear_now_or_later(clear)
 
     def clear(self) -> None:
         """After a step or a load, when all ranks are in step."""

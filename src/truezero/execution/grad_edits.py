@@ -19,9 +19,17 @@ class EditSummary(NamedTuple):
 
     # Grows with each edit, and by more the later it came.
     weight: int
-    # The sums of the values that were written in place, and of their magnitudes.
+    # The sums of the values that were written in place, and of their squares.
     total: float
-    size: float
+    squares: float
+
+
+def checksum(values: Tensor) -> Tensor:
+    """What goes into an `EditSummary`. The first sum is weighted by position, so that a moved value shows."""
+    real = (torch.view_as_real(values) if values.is_complex() else values).reshape(-1)
+    real = real.to(torch.promote_types(real.dtype, torch.float32)).nan_to_num(1.0, 2.0, 3.0)
+    weighted = real * torch.linspace(0.5, 1.5, len(real), device=real.device)
+    return torch.stack([weighted.sum(dtype=torch.float64), torch.linalg.vector_norm(real, dtype=torch.float64) ** 2])
 
 
 class GradEdits:
@@ -55,7 +63,9 @@ class GradEdits:
 
     def has(self, info: ParamInfo) -> bool:
         """Whether `.grad` is not None."""
-        return info.index in self._grad.unreduced_grads or self._is_reduced(info)
+        return (
+            info.index in self._grad.unreduced_grads or info.index in self._grad.provisional or self._is_reduced(info)
+        )
 
     def generation(self, info: ParamInfo) -> Generation:
         return self._grad.accumulation.steps, self._drops[None] + self._drops[info.index]
@@ -70,6 +80,7 @@ class GradEdits:
         self._drops[None] += 1
         if self._is_behind:
             self._grad.unreduced_grads.clear()
+            self._grad.provisional.clear()
         else:
             weight = self._weight + (1 + self._grad.reductions) * bool(self._grad.present)
             self.clear()
@@ -77,6 +88,7 @@ class GradEdits:
 
     def discard(self, info: ParamInfo) -> None:
         self._drops[info.index] += 1
+        self._grad.provisional.pop(info.index, None)
         self._grad.unreduced_grads.pop(info.index, None)
         self.had_graph.discard(info.index)
         if self._is_reduced(info):
@@ -85,6 +97,7 @@ class GradEdits:
 
     def zero(self, info: ParamInfo) -> None:
         self._flat.observer.gradients_dropped([info])
+        self._grad.adopt_provisional(1 / self._grad.accumulation.length)
         if (unreduced := self._grad.unreduced_grads.get(info.index)) is not None:
             self._grad.unreduced_grads[info.index] = torch.zeros_like(unreduced)
         if self._is_reduced(info):
@@ -100,14 +113,14 @@ class GradEdits:
 
     def set_whole(self, info: ParamInfo, values: Tensor) -> None:
         """Store the result of an in-place edit, which every rank has made on its own."""
-        real = torch.view_as_real(values) if values.is_complex() else values
-        self._written_sums.append(torch.stack([real.sum(dtype=torch.float64), real.abs().sum(dtype=torch.float64)]))
+        self._written_sums.append(checksum(values))
         self.set_piece(info, values.view(-1)[info.piece.in_tensor])
 
     def set_piece(self, info: ParamInfo, values: Tensor) -> None:
         """Make `values` this rank's piece of the gradient that one process would have."""
         self._flat.observer.gradient_piece_set(info, values)
         self._grad.unreduced_grads.pop(info.index, None)
+        self._grad.provisional.pop(info.index, None)
         with torch_private.unobserved():
             self.replace_piece(info, values.to(self._grad.tier.device, self._grad.dtype) * self._grad.divisor)
 

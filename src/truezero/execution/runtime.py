@@ -15,11 +15,14 @@ from truezero.distributed import shared_memory
 from truezero.distributed.mesh import SHARD, Mesh, MeshShape
 from truezero.distributed.startup import start_default_group
 from truezero.distributed.world import World
-from truezero.errors import TruezeroError
+from truezero.errors import TruezeroError, UsageError
+from truezero.execution import signals
 from truezero.execution.backward import BackwardTracker
 from truezero.execution.executor import Executor
 from truezero.execution.gather_scheduler import GatherScheduler
 from truezero.execution.grad_edits import GradEdits
+from truezero.execution.script_waits import ScriptWaits
+from truezero.execution.thread_guard import current_thread
 from truezero.execution.unit_calls import Unit, UnitCalls
 from truezero.params.flat_param import FlatParam
 from truezero.params.registry import Registry
@@ -37,6 +40,7 @@ class Runtime:
     executor: Executor
     backward: BackwardTracker
     calls: UnitCalls
+    script_waits: ScriptWaits
 
     def __init__(self) -> None:
         self.registry = Registry(on_freed=self._forget)
@@ -46,6 +50,9 @@ class Runtime:
         self.grad_edits: dict[FlatParam, GradEdits] = {}
         # Each hooked module's unit, with the handles of its hooks.
         self.units: weakref.WeakKeyDictionary[nn.Module, tuple[Unit, list[Any]]] = weakref.WeakKeyDictionary()
+        # For `sharding.hooks.outlive`: what keeps each sharded model's parameters, and all such objects still alive.
+        self.outliving: weakref.WeakKeyDictionary[nn.Module, object] = weakref.WeakKeyDictionary()
+        self.shard_keepers: weakref.WeakSet[object] = weakref.WeakSet()
         # Marked by `set_z3_leaf_modules`.
         self.leaf_modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         # The patches of torch that are in place while any parameter is managed, and while any is gathered on use.
@@ -56,6 +63,11 @@ class Runtime:
         # What the script gave to `init_distributed`, and to `checkpointing.configure` if it has called that.
         self.requested_timeout: timedelta | None = None
         self.checkpoint_in_cpu: bool | None = None
+        # For `intercept.collectives`: its kernels in torch's dispatcher, and whether `sys.exit` was given an error.
+        self.collective_kernels: object = None
+        self.exits_with_failure = False
+        # What the running step, save or load calls itself.
+        self._transaction: str | None = None
         self._rings: shared_memory.SharedMemoryRings | None = None
 
         # The rest belongs to higher layers, whose types this file cannot import.
@@ -72,12 +84,15 @@ class Runtime:
     def connect(self) -> World:
         """The first call starts the process groups, so all ranks make it."""
         if not hasattr(self, "world") or self.world.default_group is not dist.group.WORLD:
+            if hasattr(self, "script_waits"):
+                self.script_waits.deactivate()
             if not dist.is_initialized():
                 start_default_group()
             self.world, self._rings = World(self._timeout(DEFAULT_TIMEOUT_SECONDS)), None
             self.executor = Executor(self.world)
             self.backward = BackwardTracker(self.executor)
             self.calls = UnitCalls(self.executor, self.backward, self.registry, self.schedulers)
+            self.script_waits = ScriptWaits(self.world, self.executor, self.registry)
         return self.world
 
     def set_timeout(self, seconds: float) -> None:
@@ -103,6 +118,27 @@ class Runtime:
         return self.executor.all_gather_object(doing, value)
 
     @contextlib.contextmanager
+    def transaction(self, doing: str, *, within: str | None = None) -> Iterator[None]:
+        """For a step, save or load. No signal handler and no other thread gets to see it half done.
+
+        Transactions do not nest, except inside the one that `within` names.
+        """
+        guard = self.executor.guard
+        with guard.held(doing), signals.deferring(signals.ALL_SIGNALS):
+            outer = self._transaction
+            if outer not in (None, within) or self.backward.is_open:
+                raise UsageError(
+                    f"This rank began {doing} while it was {outer or 'running a backward pass'}, when the engine's "
+                    "state is half changed. In a hook, set a flag, and act on it after engine.step() has returned."
+                )
+            self._transaction, guard.training_thread = doing, current_thread()
+            self.exits_with_failure = False  # The script has caught that exit.
+            try:
+                yield
+            finally:
+                self._transaction = outer
+
+    @contextlib.contextmanager
     def failing_together(self, doing: str) -> Iterator[None]:
         """A truezero error that the block raises on any rank is raised on all. The block must not communicate."""
         failure = None
@@ -119,6 +155,7 @@ class Runtime:
 
     def _forget(self, flat: FlatParam) -> None:
         self.schedulers.pop(flat, None)
+        self.calls.pinned.pop(flat, None)
         if self.sharded_patches and not self.schedulers:
             patches, self.sharded_patches = self.sharded_patches, None
             patches.close()

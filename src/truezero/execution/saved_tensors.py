@@ -72,6 +72,10 @@ def handle_for(tensor: Tensor, in_use: Needs, registry: Registry) -> WeightHandl
     info = registry.bound_views.get(torch_private.storage_id(tensor)) or _resharded_base(tensor, registry)
     if info is not None:
         return WeightHandle.of(info, tensor) if tensor.dtype == info.flat.dtype and not tensor.is_conj() else None
+    if (info := registry.get(tensor)) and not info.flat.placement.persistent and tensor.dtype == info.flat.dtype:
+        # Its `.data` is rebound just now. As in torch, backward gets whatever the parameter holds then.
+        return WeightHandle.of(info, None)
+    info = None
     if tensor.dtype.itemsize == 2 and in_use and torch_private.inside_autocast():
         info = _cast_from(torch_private.view_base(tensor), in_use, registry)
     return WeightHandle.of(info, tensor) if info else None

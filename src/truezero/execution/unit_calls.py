@@ -17,6 +17,7 @@ from torch import Tensor
 
 from truezero import torch_private
 from truezero.distributed.coordinator import Phase
+from truezero.errors import UsageError
 from truezero.execution.backward import BackwardTracker
 from truezero.execution.executor import Executor
 from truezero.execution.gather_scheduler import GatherScheduler, Needs, Pass, Visit
@@ -25,6 +26,9 @@ from truezero.execution.tracing import traced
 from truezero.params.flat_param import FlatParam
 from truezero.params.registry import Registry
 from truezero.params.unsharded import Precision
+
+# In elements: how much may stay gathered because of `data_ptr()` outside a pass.
+_MOST_PINNED = 1 << 30
 
 
 @dataclass(eq=False)
@@ -84,6 +88,8 @@ class UnitCalls:
         self._reopened: dict[Call, Needs] = {}
         # Unsharded until the next backward pass ends, because autograd has saved the parameters and not handles.
         self._saved_directly: list[Needs] = []
+        # Aliases that keep buffers alive, because the script took an address outside a pass.
+        self.pinned: dict[FlatParam, Tensor] = {}
         self._active_schedulers: dict[GatherScheduler, None] = {}
 
     # Forward.
@@ -91,14 +97,16 @@ class UnitCalls:
     def enter(self, unit: Unit) -> None:
         """Start a run of `unit`. `leave` must follow, also if this raises."""
         forward = Pass.FORWARD if torch.is_grad_enabled() else Pass.INFERENCE
-        call = Call(unit, unit.needs, self._innermost(), Pass.BACKWARD if torch_private.in_backward() else forward)
-        self._running.append(call)
+        during = Pass.BACKWARD if torch_private.in_backward() else forward
         # If this is the outermost unit, its buffers stay after forward, because backward needs them first.
         limits = [scheduler.limits for flat in unit.needs if (scheduler := self._schedulers.get(flat))]
-        keep = call.during is Pass.FORWARD and all(limit.live and limit.reuse_distance for limit in limits)
+        keep = during is Pass.FORWARD and all(limit.live and limit.reuse_distance for limit in limits)
+        call = Call(unit, unit.needs, None, during)
         call.cleanup.enter_context(
             self.scope(Phase.AFTER_FORWARD, "running a forward pass", unit.needs if keep else {})
         )
+        call.parent = self._innermost()  # Only now is no other thread inside.
+        self._running.append(call)
         if any(not flat.open_blocks for flat in unit.flats_below):
             self._executor.mark_needed()
         if unit.needs:
@@ -211,6 +219,20 @@ class UnitCalls:
                 self._start(call, None)
                 yield
 
+    def pin(self, flat: FlatParam, alias: Tensor) -> None:
+        """Keep a buffer whose address the script has taken: until the running unit ends, or else the next step."""
+        if self.in_pass() and self._running:
+            self._running[-1].cleanup.callback(id, alias)
+        elif torch_private.in_backward():
+            self._backward.join(functools.partial(id, alias))  # type: ignore[arg-type]
+        elif flat not in self.pinned and self.pinned and sum(f.layout.numel for f in self.pinned) > _MOST_PINNED:
+            raise UsageError(
+                f"The address of a parameter of {flat.name} would keep it gathered, and too many others already are. "
+                "Take addresses inside zero.GatheredParameters. To find tied weights, compare them with `is`."
+            )
+        else:
+            self.pinned[flat] = alias
+
     @contextlib.contextmanager
     def without_handles(self) -> Iterator[None]:
         """Lift our saved-tensor hooks, for a `torch.func` transform inside a unit. The unit then stays unsharded."""
@@ -272,16 +294,16 @@ class UnitCalls:
 
     def in_pass(self) -> bool:
         """Whether a unit or a backward pass is running."""
-        return bool(self._running) or torch_private.in_backward()
+        return (bool(self._running) and self._executor.guard.is_mine) or torch_private.in_backward()
 
     def is_running(self, unit: Unit) -> bool:
         """False if a checkpoint has begun since: its recomputation will enter the unit anew, and must save the same."""
-        if not self._running or self._running[-1].unit is not unit:
+        if not self.runs_of(unit) or self._running[-1].unit is not unit:
             return False
         return not unit.needs or _call_of(torch_private.current_saved_hooks()) is self._running[-1]
 
     def runs_of(self, unit: Unit) -> int:
-        return sum(call.unit is unit for call in self._running)
+        return sum(call.unit is unit for call in self._running) if self._executor.guard.is_mine else 0
 
 
 def _restore(call: Call, packed: Any) -> Tensor:

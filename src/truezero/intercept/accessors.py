@@ -1,4 +1,4 @@
-"""`.data`, `.grad`, `detach()` and `numpy()` of managed parameters.
+"""`.data`, `.grad`, and the methods that give away the memory of managed parameters.
 
 An unsharded parameter is a plain `nn.Parameter`, for the compiler's sake, and torch has no hook for these. So they are
 patched onto that class. For any other parameter they do what torch's own do.
@@ -6,6 +6,7 @@ patched onto that class. For any other parameter they do what torch's own do.
 
 import contextlib
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -18,21 +19,70 @@ from truezero.errors import UsageError
 from truezero.execution.build import build_flat
 from truezero.execution.runtime import info_of, runtime
 from truezero.intercept.gather_on_use import DeferredDetach, unsharded
-from truezero.intercept.grad_proxy import GradProxy, grad_of
+from truezero.intercept.grad_proxy import GradSource, grad_of
+from truezero.intercept.proxy import Proxy
 from truezero.params.flat_param import ParamInfo
 from truezero.params.sharded_parameter import ShardedParameter, raw_data, raw_grad
 from truezero.params.writes import track_alias
 from truezero.plan.shard_plan import FlatPlan
 
+# Their results can be written through `.data`, NumPy or an address, which the parameter's version does not count.
+_VIEW_METHODS = (
+    *("__getitem__", "__iter__", "chunk", "diagonal", "flatten", "narrow", "permute", "ravel", "reshape", "select"),
+    *("split", "squeeze", "t", "transpose", "unbind", "unsqueeze", "view", "view_as", "__dlpack__", "untyped_storage"),
+)
+
+
+def _in_pass() -> bool:
+    return torch_private.in_backward() or torch_private.inside_module_call()
+
 
 def _alias(info: ParamInfo, make: Callable[[Any], Tensor]) -> Tensor:
-    with contextlib.nullcontext() if info.flat.is_unsharded else unsharded([info]):
+    with contextlib.ExitStack() as stack:
+        guard = runtime.executor.guard
+        if not info.flat.placement.persistent and not guard.in_forked_child:  # Another thread may reshard it.
+            stack.enter_context(guard.held(f"using the partitioned parameter {info.name}"))
+        if not info.flat.is_unsharded:
+            stack.enter_context(unsharded([info]))
         track_alias(info)
         alias = make(info.param)
+    _remember(info, alias)
+    return alias
+
+
+def _remember(info: ParamInfo, alias: Tensor) -> None:
     writes = info.writes
     writes.handed_out = True
     writes.aliases = [*(earlier for earlier in writes.aliases if earlier() is not None), weakref.ref(alias)]
-    return alias
+
+
+def _tracking(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a view method, so that the parameter is fingerprinted before the view escapes.
+
+    Forward and backward skip this for speed, and rely on the first step's check of all weights.
+    """
+
+    @functools.wraps(method)
+    @torch_private.starts_no_graph
+    def track_and_call(param: nn.Parameter, *args: Any, **kwargs: Any) -> Any:
+        info = None if torch.compiler.is_compiling() else info_of(param)
+        if info and info.flat.placement.persistent and not _in_pass():
+            track_alias(info)
+        return method(param, *args, **kwargs)
+
+    return track_and_call
+
+
+@torch_private.starts_no_graph
+def _data_ptr(param: nn.Parameter) -> int:
+    """An address keeps nothing alive, so the buffer is pinned for as long as the script can be expected to use it."""
+    info = info_of(param)
+    if info is None or (info.flat.is_unsharded and (info.flat.open_blocks or _in_pass())):
+        return Tensor.data_ptr(param)
+    alias = _alias(info, raw_data.__get__)
+    if not info.flat.placement.persistent:
+        runtime.calls.pin(info.flat, alias)
+    return alias.data_ptr()
 
 
 @torch_private.starts_no_graph
@@ -69,8 +119,7 @@ def _set_data(param: nn.Parameter, values: Tensor) -> None:
     if info is None:
         raw_data.__set__(param, values)
     elif (values.shape, values.dtype, values.device) == (info.shape, info.flat.dtype, info.flat.device):
-        info.flat.undo_rebinding(info)
-        _overwrite(info, values)
+        _assign(info, values)
     elif _widens_in_forward(info, values):
         track_alias(info)
         raw_data.__set__(param, values)  # Until `find_writes` next looks.
@@ -82,23 +131,44 @@ def _widens_in_forward(info: ParamInfo, values: Tensor) -> bool:
     """As routers do that call `self.classifier.to(torch.float32)` each time they run."""
     flat = info.flat
     wider = values.dtype == torch.float32 and flat.dtype in (torch.float16, torch.bfloat16)
-    fits = flat.is_unsharded and (values.shape, values.device) == (info.shape, flat.device)
-    return wider and fits and (torch_private.in_backward() or torch_private.calls_under_way() > 0)
+    return wider and flat.is_unsharded and (values.shape, values.device) == (info.shape, flat.device) and _in_pass()
 
 
-def _overwrite(info: ParamInfo, values: Tensor) -> None:
-    with unsharded([info]), torch_private.unobserved():
-        view = info.flat.bound_buffer.views[info.index]
-        if (values.data_ptr(), values.stride()) == (view.data_ptr(), view.stride()):
-            return
+def _assign(info: ParamInfo, values: Tensor) -> None:
+    flat, param = info.flat, info.param
+    values = values.clone() if isinstance(values, Proxy) else values
+    info.writes.tied_to = None
+    info.writes.assignments += 1
+    if flat.is_unsharded and _in_pass():
+        # What autograd saves of the new values must outlive the next assignment, as in fake quantisation.
         track_alias(info)
-        # Earlier aliases keep the old values, as in `old = p.data; p.data = average; ...; p.data = old`.
-        before = view.clone()
-        for alias in (reference() for reference in info.writes.aliases):
-            if alias is not None and torch_private.storage_id(alias) == torch_private.storage_id(view):
-                alias.data = before.as_strided(alias.shape, alias.stride(), alias.storage_offset())
-        info.writes.aliases, info.writes.handed_out = [], True
-        view.copy_(values.clone() if torch_private.storage_id(values) == torch_private.storage_id(view) else values)
+        raw_data.__set__(param, values)  # Until `undo_rebinding`.
+        return
+    with unsharded([info]), torch_private.unobserved():
+        view = flat.bound_buffer.views[info.index]
+        raw_data.__set__(param, view)
+        if torch_private.views_alike(values, view):
+            return
+        flat.overwrite(info, values)
+        if (source := _source_of(values)) and source is not info:
+            info.writes.tied_to = source, source.writes.assignments
+        elif _can_follow(values):
+            raw_data.__set__(values, view)  # In torch the two now share their memory.
+            _remember(info, values)
+
+
+def _source_of(values: Tensor) -> ParamInfo | None:
+    """The managed parameter whose memory `values` views."""
+    if (info := runtime.registry.owner_of(values)) or not torch_private.other_users_of_storage(values):
+        return info
+    storage = torch_private.storage_id(values)
+    buffered = (info for info in runtime.registry if info.flat.buffer and info.flat.buffer.views)
+    return next((i for i in buffered if torch_private.storage_id(i.flat.buffer.views[i.index]) == storage), None)  # type: ignore[union-attr]
+
+
+def _can_follow(values: Tensor) -> bool:
+    is_ordinary = type(values) is Tensor and not values.requires_grad and not values.is_inference()
+    return is_ordinary and not torch_private.other_users_of_storage(values)
 
 
 def _leave_flat(info: ParamInfo, values: Tensor) -> None:
@@ -136,16 +206,17 @@ def _set_grad(param: nn.Parameter, values: Tensor | None) -> None:
     if info is None or not info.flat.takes_grads:
         raw_grad.__set__(param, values)
         return
-    if isinstance(values, GradProxy) and values.info is info and values.selection is None:
-        values.edits()  # Raises if that gradient is gone.
+    source = values.source if isinstance(values, Proxy) and values.selection is None else None
+    if isinstance(source, GradSource) and source.info is info:
+        source.edits()  # Raises if that gradient is gone.
         return
-    with torch_private.subclasses_off():
-        if raw_grad.__get__(param) is not None:  # The caller is a gradient hook that runs before ours.
-            raw_grad.__set__(param, values)
-            return
     if values is not None and values.shape != info.shape:
         raise UsageError(f"The gradient given to {info.name} has shape {list(values.shape)}, not {list(info.shape)}.")
-    runtime.grad_edits[info.flat].assign(info, values)
+    edits = runtime.grad_edits[info.flat]
+    if values is None:
+        info.flat.grad.accumulation.clear_now_or_later(functools.partial(edits.assign, info, None))
+    else:
+        edits.assign(info, values)
 
 
 _plain_new = nn.Parameter.__new__
@@ -161,5 +232,7 @@ ACCESSORS: dict[str, Any] = {
     "grad": property(_get_grad, _set_grad, lambda param: _set_grad(param, None)),
     "detach": _detach,
     "numpy": _numpy,
+    "data_ptr": _data_ptr,
+    **{name: _tracking(getattr(Tensor, name)) for name in _VIEW_METHODS},
     "__new__": staticmethod(_new),
 }

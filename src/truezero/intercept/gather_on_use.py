@@ -40,11 +40,16 @@ class GatherOnUse(ShardedParameter):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _on_use(func, args, kwargs or {})
 
+    # torch does not show these four to `__torch_function__`.
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return _on_use(lambda whole: whole.__deepcopy__(memo), (self,), {})
 
     def as_subclass(self, cls: type) -> Any:
         return _on_use(lambda whole: whole.as_subclass(cls), (self,), {})
+
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        return _on_use(Tensor.set_, (self, *args), kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _on_use(lambda whole: whole.__reduce_ex__(protocol), (self,), {})

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from truezero.execution.build import build_flat
 from truezero.execution.gather_scheduler import GatherScheduler
 from truezero.execution.runtime import runtime
 from truezero.intercept.accessors import ACCESSORS
+from truezero.intercept.collectives import noting_status, watch_collectives
 from truezero.intercept.patching import patched
 from truezero.params.flat_param import FlatContext, FlatParam
 from truezero.plan.shard_plan import FlatPlan
@@ -30,6 +32,7 @@ def manage(
         runtime.managed_patches = _apply({**_for_managed_parameters(), **runtime.extra_patches})
     if runtime.sharded_patches is None and not flat.placement.persistent:
         runtime.sharded_patches = _apply(_for_sharded_parameters())
+    watch_collectives()
     return flat
 
 
@@ -49,7 +52,8 @@ def _apply(patches: Patches) -> contextlib.ExitStack:
 
 def _for_managed_parameters() -> Patches:
     accessors = {(nn.Parameter, name): accessor for name, accessor in ACCESSORS.items()}
-    return accessors | {place: _watching_backward(getattr(*place)) for place in torch_private.BACKWARD_ENTRIES}
+    entries = {place: _watching_backward(getattr(*place)) for place in torch_private.BACKWARD_ENTRIES}
+    return accessors | entries | {(sys, "exit"): noting_status(sys.exit)}
 
 
 def _watching_backward(run: Callable[..., Any]) -> Callable[..., Any]:

@@ -19,6 +19,7 @@ ELEMENT_WISE: tuple[type[Optimizer], ...] = (
 )
 # These need whole tensors, but treat each alone.
 TENSOR_WISE: tuple[type[Optimizer], ...] = (Lamb, Muon, torch.optim.Adafactor, torch.optim.Muon)
+KNOWN_WHOLE = (*TENSOR_WISE, torch.optim.SparseAdam)
 # State of those optimizers that is one number for the whole parameter, which matters where that is a scalar too.
 COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
 # The state of the element-wise ones that has a value for each element. Scripts keep things of their own beside it.

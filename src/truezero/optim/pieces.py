@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from truezero import log
-from truezero.optim.kinds import MOMENTS, is_patched, steps_like
+from truezero.optim.kinds import is_patched, steps_like
 from truezero.optim.updates import Members, Updater, written_back
 from truezero.params.flat_param import ParamInfo
 from truezero.params.rewrite import by_flat, rewrite
-from truezero.params.storage import copy_to, fetch, is_bulky, prefetch
+from truezero.params.storage import fetch, is_bulky, prefetch
+
+_Groups = Mapping[int, dict[str, Any]]
 
 
 class PieceUpdater(Updater):
@@ -20,89 +22,85 @@ class PieceUpdater(Updater):
 
     whole_tensors = False
 
-    def share_of(self, info: ParamInfo) -> slice | None:
-        return info.piece.in_tensor if info.piece.numel else None
-
-    def fit_state(self, members: Members) -> str | None:
-        """The fused kernels check no sizes."""
-        for info in members:
-            state, gradient = self.state_of(info), info.flat.grad
-            wanted = (info.piece.numel,), gradient.dtype
-            for name in MOMENTS & state.keys():
-                if not info.piece.numel:
-                    del state[name]
-                elif (value := state[name]) is not None and (value.shape, value.dtype) != wanted:
-                    if value.shape.numel() not in (info.shape.numel(), info.piece.numel):
-                        return f"{name} of {info.name}"
-                    values = fetch(value).detach().reshape(-1)
-                    piece = values if len(values) == info.piece.numel else values[info.piece.in_tensor]
-                    state[name] = copy_to(gradient.tier, piece, gradient.dtype)
+    def holder_of(self, info: ParamInfo) -> None:
         return None
 
-    def update(self, members: Members, divisor: float) -> None:
+    def update(self, members: Members, with_grads: Members, divisor: float) -> BaseException | None:
         if is_patched(self.optimizer):
             log.warn_once(
                 "The optimizer's step was replaced after initialize(), and sees only this rank's pieces of a few "
                 "parameters in each call. If it needs whole tensors, replace it before initialize()."
             )
-        upcoming = list(by_flat(members).values())[:0:-1]
-        for infos, master in rewrite(members):
-            self._prefetch(upcoming.pop() if upcoming else [])
-            gradient = infos[0].flat.grad
-            assert gradient.sharded_grad is not None
-            grad_shard = fetch(gradient.sharded_grad).to(master.device)
-            stand_ins = {info: master[info.piece.in_shard] for info in infos if info.piece.numel}
-            for info, stand_in in stand_ins.items():
-                stand_in.grad = grad_shard[info.piece.in_shard]
-            if self._can_fuse(master):
-                self._fused_step(stand_ins, members, torch.full((), divisor, dtype=torch.float32, device=master.device))
-            else:
-                grad_shard.div_(divisor)
-                self._step(stand_ins, members)
-            gradient.clear()
+        upcoming, failure = list(by_flat(with_grads).values())[:0:-1], None
+        for infos, master in rewrite(with_grads):
+            try:
+                if failure is None:
+                    self._prefetch(upcoming.pop() if upcoming else [])
+                    self._update_flat(infos, master, with_grads, divisor)
+            except BaseException as error:
+                failure = error
+            infos[0].flat.grad.clear()
+        return failure
 
-    def _can_fuse(self, master: Tensor) -> bool:
-        groups = self.optimizer.param_groups
-        usual = all(group.get("fused") is not False and not group.get("differentiable") for group in groups)
+    def _update_flat(self, infos: list[ParamInfo], master: Tensor, members: Members, divisor: float) -> None:
+        sharded_grad = infos[0].flat.grad.sharded_grad
+        assert sharded_grad is not None
+        grad_shard = fetch(sharded_grad).to(master.device)
+        stand_ins = {info: master[info.piece.in_shard] for info in infos if info.piece.numel}
+        for info, stand_in in stand_ins.items():
+            stand_in.grad = grad_shard[info.piece.in_shard]
+        # Only this flat's groups, so that a step's time does not grow with flats times groups.
+        groups = {at: self.optimizer.param_groups[at] for at in sorted({members[info] for info in infos})}
+        if self._can_fuse(master, groups):
+            # Averaging, unscaling and clipping are one division, which torch's kernel folds into the update.
+            self.optimizer.grad_scale = torch.full((), divisor, dtype=torch.float32, device=master.device)  # type: ignore[attr-defined]
+            try:
+                self._step(stand_ins, members, groups, fused=True, foreach=False)
+            finally:
+                del self.optimizer.grad_scale  # type: ignore[attr-defined]
+        else:
+            grad_shard.div_(divisor)
+            self._step(stand_ins, members, groups)
+
+    def _can_fuse(self, master: Tensor, groups: _Groups) -> bool:
+        usual = all(group.get("fused") is not False and not group.get("differentiable") for group in groups.values())
         has_kernel = master.dtype == torch.float32 and master.device.type in ("cpu", "cuda", "xpu")
         return usual and has_kernel and steps_like(self.optimizer, (torch.optim.Adam, torch.optim.AdamW))
 
-    def _fused_step(self, stand_ins: Mapping[ParamInfo, Tensor], members: Members, divisor: Tensor) -> None:
-        """Averaging, unscaling and clipping are one division, which torch's kernel folds into the update."""
-        self.optimizer.grad_scale = divisor  # type: ignore[attr-defined]
-        try:
-            self._step(stand_ins, members, fused=True, foreach=False)
-        finally:
-            del self.optimizer.grad_scale  # type: ignore[attr-defined]
-
-    def _step(self, stand_ins: Mapping[ParamInfo, Tensor], members: Members, **overrides: Any) -> None:
+    def _step(self, stand_ins: Mapping[ParamInfo, Tensor], members: Members, groups: _Groups, **overrides: Any) -> None:
         optimizer = self.optimizer
-        groups, state = optimizer.param_groups, optimizer.state
-        saved = [{key: group[key] for key in ("params", *overrides)} for group in groups]
-        for group in groups:
+        all_groups, state = optimizer.param_groups, optimizer.state
+        saved = [{key: group[key] for key in ("params", *overrides)} for group in groups.values()]
+        for group in groups.values():
             group.update(params=[], **overrides)
-        optimizer.state = defaultdict(dict)
+        optimizer.param_groups, optimizer.state = list(groups.values()), defaultdict(dict)
+        try:
+            handed = self._hand_over(stand_ins, members, groups, is_fused=bool(overrides))
+            optimizer.step()
+        finally:
+            results, optimizer.state, optimizer.param_groups = optimizer.state, state, all_groups
+            for group, before in zip(groups.values(), saved, strict=True):
+                group.update(before)
+        for info, stand_in in stand_ins.items():
+            stored, given, new = info.state.values, handed[info], results[stand_in]
+            self.state.store(info, {name: written_back(stored.get(name), given.get(name), new[name]) for name in new})
+
+    def _hand_over(
+        self, stand_ins: Mapping[ParamInfo, Tensor], members: Members, groups: _Groups, *, is_fused: bool
+    ) -> dict[ParamInfo, dict[str, Any]]:
+        optimizer = self.optimizer
         for info, stand_in in stand_ins.items():
             if stand_in.grad is not None:
                 info.flat.observer.gradient_handed_over(info, stand_in.grad, getattr(optimizer, "grad_scale", None))
             groups[members[info]]["params"].append(stand_in)
             optimizer.state[stand_in] = {
-                name: fetch(value).to(stand_in.device) if is_bulky(value) or (name == "step" and overrides) else value
-                for name, value in state.get(info.param, {}).items()  # type: ignore[arg-type]
+                name: fetch(value).to(stand_in.device) if is_bulky(value) or (name == "step" and is_fused) else value
+                for name, value in info.state.values.items()
             }
-        handed = {info: dict(optimizer.state[stand_in]) for info, stand_in in stand_ins.items()}
-        try:
-            optimizer.step()
-        finally:
-            results, optimizer.state = optimizer.state, state
-            for group, before in zip(groups, saved, strict=True):
-                group.update(before)
-        for info, stand_in in stand_ins.items():
-            stored, given, new = self.state_of(info), handed[info], results[stand_in]
-            self.set_state(info, {name: written_back(stored.get(name), given.get(name), new[name]) for name in new})
+        return {info: dict(optimizer.state[stand_in]) for info, stand_in in stand_ins.items()}
 
     def _prefetch(self, infos: list[ParamInfo]) -> None:
         for info in infos:
             prefetch(info.flat.grad.sharded_grad if info is infos[0] else None)
-            for value in self.state_of(info).values():
+            for value in info.state.values.values():
                 prefetch(value)

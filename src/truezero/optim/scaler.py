@@ -9,8 +9,8 @@ from truezero.params.accumulation import GradAccumulation
 class LossScaler:
     def __init__(self, settings: Settings, accumulation: GradAccumulation) -> None:
         self._fp16, self._accumulation, self._most_skipped = settings.fp16, accumulation, settings.max_skipped_steps
-        self.dynamic = self._fp16.enabled and not self._fp16.loss_scale
-        if self._fp16.enabled:
+        self.dynamic = settings.scales_loss and not self._fp16.loss_scale
+        if settings.scales_loss:
             accumulation.loss_scale = float(self._fp16.loss_scale or 2**self._fp16.initial_scale_power)
         self._good_steps = self._bad_steps = 0
         self._patience = self._fp16.hysteresis

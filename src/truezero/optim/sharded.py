@@ -1,9 +1,11 @@
 """The optimizer that `initialize` returns: the user's own, stepped on the ranks' shards."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Callable
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -13,18 +15,24 @@ from truezero import log, torch_private
 from truezero.cores import usable_cores
 from truezero.errors import UsageError
 from truezero.execution.build import check_disk, reserve_disk
+from truezero.execution.grad_collector import UNSCALED_LOSS
 from truezero.execution.runtime import info_of, runtime
-from truezero.optim import checks
+from truezero.optim import checks, shard_dict
 from truezero.optim.kinds import ELEMENT_WISE, steps_like
 from truezero.optim.pieces import PieceUpdater
 from truezero.optim.scaler import LossScaler
-from truezero.optim.updates import SHARD_MARK, Members, Updater
-from truezero.optim.whole import WholeUpdater
-from truezero.params.disk import DiskTensor
+from truezero.optim.updates import Members, Updater
+from truezero.optim.whole import WholeUpdater, needs_all_parameters, trainable
 from truezero.params.flat_param import ParamInfo
 from truezero.sharding.model import ShardedModel
 
 __all__ = ["ShardedOptimizer"]
+
+
+ENGINE_STEP = "running engine.step()"
+_DOING = "taking an optimizer step"
+# Methods that move the weights between two states, as schedule-free optimizers have.
+_MODES = ("train", "eval")
 
 
 class ShardedOptimizer(Optimizer):
@@ -45,17 +53,36 @@ class ShardedOptimizer(Optimizer):
         self.around_update: Callable[[ShardedOptimizer], contextlib.AbstractContextManager[None]] | None = None
         self._updater: Updater | None = None
         self._step_guard = _StepGuard()
+        self._last_mode: str | None = None
         if optimizer is not None:
-            self._updater = (PieceUpdater if steps_like(optimizer, ELEMENT_WISE) else WholeUpdater)(optimizer)
-            members = self.members()
-            checks.same_members(members, runtime.all_gather_object("sharding the optimizer", checks.digest(members)))
-            self.updater.adopt_state(members)
-            reserve_disk(model.storage, self.updater.room_for_state(members))
-            model.on_close(optimizer.register_step_pre_hook(self._step_guard).remove)
-            model.on_close(optimizer.register_load_state_dict_pre_hook(_refuse_direct_load).remove)
-            runtime.optimizers.add(self)
-            if any(flat.grad.tier.device != flat.device for flat in model.grads.flats):
-                _use_host_cores(model.world.node_size)
+            self._adopt(optimizer)
+
+    def _adopt(self, optimizer: Optimizer) -> None:
+        model, members, doing = self.model, self.members(), "sharding the optimizer"
+        torch_private.add_missing_hook_tables(optimizer)
+        checks.same_members(members, runtime.all_gather_object(doing, checks.digest(members)))
+        if steps_like(optimizer, ELEMENT_WISE):
+            self._updater = PieceUpdater(optimizer)
+        else:
+            self._updater = WholeUpdater(optimizer, model.module, replicated=needs_all_parameters(optimizer, members))
+            for name in (name for name in _MODES if callable(getattr(type(optimizer), name, None))):
+                setattr(optimizer, name, functools.partial(_switch_mode, weakref.ref(self), name))
+                model.on_close(functools.partial(delattr, optimizer, name))
+        self._updater.adopt_state(members)
+        model.on_close(self._updater.close)
+        self.synchronize(doing)
+        reserve_disk(model.storage, self._updater.room_for_state(members))
+        model.on_close(optimizer.register_step_pre_hook(self._step_guard).remove)
+        model.on_close(optimizer.register_load_state_dict_pre_hook(self._step_guard.refuse_load).remove)
+        runtime.optimizers.add(self)
+        if any(flat.grad.tier.device != flat.device for flat in model.grads.flats):
+            _use_host_cores(model.world.node_size)
+
+    def __getattr__(self, name: str) -> Any:
+        """The user's optimizer may have further methods and attributes."""
+        if name.startswith("_") or name == "optimizer" or self.optimizer is None:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self.optimizer, name)
 
     @property
     def updater(self) -> Updater:
@@ -78,6 +105,10 @@ class ShardedOptimizer(Optimizer):
     @property
     def state(self) -> Any:  # type: ignore[override]
         return self.optimizer.state if self.optimizer is not None else {}
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self.updater.optimizer.state = state
 
     @property
     def defaults(self) -> dict[str, Any]:  # type: ignore[override]
@@ -124,25 +155,50 @@ class ShardedOptimizer(Optimizer):
         """Clip, update and clear the gradients. All ranks call this."""
         with torch.enable_grad():
             loss, optimizer = closure() if closure else None, self.updater.optimizer
-        self._step_guard.is_open = True
-        try:
-            with torch_private.step_hooks_run_once(optimizer):
-                self._step()
-        finally:
-            self._step_guard.is_open = False
+        with (
+            runtime.transaction(_DOING, within=ENGINE_STEP),
+            self.unguarded(),
+            torch_private.step_hooks_run_once(optimizer),
+        ):
+            self.model.accumulation.apply_postponed_clears()
+            members = self.synchronize(_DOING, for_step=True)
+            check_disk(self.model.storage)
+            with self.around_update(self) if self.around_update else contextlib.nullcontext():
+                self._update(members)
         return loss
 
-    def _step(self) -> None:
+    @contextlib.contextmanager
+    def unguarded(self) -> Iterator[None]:
+        """Inside, the user's optimizer accepts a step and a load."""
+        self._step_guard.is_open = True
+        try:
+            yield
+        finally:
+            self._step_guard.is_open = False
+
+    def synchronize(self, doing: str, *, for_step: bool = False) -> Members:
+        """Take in the script's changes to weights and state, and check that all ranks have made the same."""
         self.model.check_open()
-        model, members = self.model, self.members()
-        mine = checks.digest(members), model.grads.edit_summaries(), self.updater.fit_state(members)
-        digests, edits, misfits = zip(*model.synchronize("taking an optimizer step", mine, gradients=True), strict=True)
+        model, members, state = self.model, self.members(), self.updater.state
+        misfit, settings = state.absorb(members), checks.settings_of(self.updater.optimizer) if for_step else []
+        self.updater.note_members(members)
+        grads = (model.grads.edit_summaries(), model.grads.awaits_scaled_pass) if for_step else ({}, False)
+        mine = checks.digest(members), misfit, state.edit_summaries(), checks.settings_digest(settings), *grads
+        reports = model.synchronize(doing, mine, gradients=for_step)
+        digests, misfits, state_edits, setting_digests, grad_edits, unscaled = zip(*reports, strict=True)
         checks.same_members(members, digests)
-        checks.same_edits(edits)
+        try:
+            checks.same_edits(grad_edits)
+        except UsageError:
+            model.grads.clear()  # No later edit could make them agree again.
+            raise
         checks.no_misfit(misfits)
-        check_disk(model.storage)
-        with self.around_update(self) if self.around_update else contextlib.nullcontext():
-            self._update(members)
+        checks.same_state_edits(state_edits)
+        state.clear_edits()
+        checks.same_settings(settings, setting_digests)
+        if any(unscaled):
+            raise UsageError(UNSCALED_LOSS)
+        return members
 
     def _update(self, members: Members) -> None:
         model, gradients = self.model, self.model.grads
@@ -151,19 +207,64 @@ class ShardedOptimizer(Optimizer):
             squares, culprit = self._measure(used)
             divisor = model.mesh.gradient_divisor(self.loss_scale)
             self.grad_norm, self.overflow = math.sqrt(squares) / divisor, not math.isfinite(squares)
+            model.accumulation.is_first_step = False
             if not self.overflow:
                 if limit := model.settings.gradient_clipping:
                     divisor *= max(1.0, (self.grad_norm + 1e-6) / limit)
-                for info in used:
-                    info.flat.widen_master()
-                self.updater.update({info: group for info, group in members.items() if info in used}, divisor)
+                with_grads = {info: group for info, group in members.items() if info in used}
+                with self._marking_failure():
+                    for info in used:
+                        info.flat.widen_master()
+                        info.was_trained = True
+                    self._conclude(members, self.updater.update(members, with_grads, divisor))
         gradients.clear()
         model.accumulation.steps += 1
+        model.accumulation.note_step()
         if self.overflow:
             self.skipped_steps += 1
             self.loss_scaler.after_skipped_step(culprit)
         else:
             self.loss_scaler.after_good_step()
+
+    @contextlib.contextmanager
+    def _marking_failure(self) -> Iterator[None]:
+        """Masters change in place, so after an error there is no old state to return to."""
+        try:
+            yield
+        except BaseException as error:
+            self.model.failure = self.model.failure or f"of {type(error).__name__}: {error}".rstrip(".")
+            raise
+
+    def _conclude(self, members: Members, failure: BaseException | None) -> None:
+        state, problem = self.updater.state, failure and f"{type(failure).__name__}: {failure}".rstrip(".")
+        reports = runtime.world.coordinator.all_gather_in_step((problem, state.changes(members)))
+        state.publish(members, [changes for _, changes in reports])
+        for rank, (problem, _) in enumerate(reports):
+            if problem:
+                self.model.failure = f"rank {rank} raised {problem}"
+                if failure:
+                    raise failure
+                self.model.check_intact()
+
+    def _switch_mode(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        """Run `train` or `eval` on the fp32 masters. A repeat, as Trainer makes many, skips the collectives."""
+        optimizer, updater, mode = self.updater.optimizer, self.updater, repr((name, args, kwargs))
+        own = getattr(type(optimizer), name)
+        method = functools.update_wrapper(functools.partial(own, optimizer, *args, **kwargs), own)
+        if mode == self._last_mode or self._step_guard.is_open or not isinstance(updater, WholeUpdater):
+            return method()
+        with runtime.transaction(doing := f"calling the optimizer's {name}()"), self.unguarded():
+            members = self.synchronize(doing)
+            with torch_private.unobserved(), self._marking_failure():
+                result = updater.run(method, trainable(members))
+                self._conclude(members, None)
+        self._last_mode = mode
+        return result
+
+    def after_load(self) -> None:
+        """Show the script the state that has replaced the shares. All ranks call this."""
+        self._last_mode = None
+        self.updater.publish(self.members(), "loading the optimizer's state")
 
     def _measure(self, used: dict[ParamInfo, None]) -> tuple[float, str]:
         """The squared norm of the summed gradient, and a parameter whose gradient is not finite. Alike on all ranks."""
@@ -171,29 +272,31 @@ class ShardedOptimizer(Optimizer):
         if not math.isfinite(squares):
             pieces = ((info.name, info.flat.grad.piece(info.index)) for info in used)
             culprit = next((name for name, piece in pieces if not piece.norm().isfinite()), None)
-        reports = runtime.all_gather_object("taking an optimizer step", (squares, culprit))
+        reports = runtime.all_gather_object(_DOING, (squares, culprit))
         return sum(squares for squares, _ in reports), next((name for _, name in reports if name), "the model")
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's shard. To resume on other ranks or settings, use the engine's `save_checkpoint`."""
-        packed = self.optimizer.state_dict() if self.optimizer is not None else {"state": {}, "param_groups": []}
-        packed["state"] = torch_private.map_instances(DiskTensor, lambda stored: stored.map().clone(), packed["state"])
+        packed = shard_dict.pack(self.updater, self.members()) if self._updater else {"state": {}, "param_groups": []}
         return {**packed, "loss_scaler": self.loss_scaler.state_dict(), "shard": self._shard()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict.get("shard") != self._shard():
-            raise UsageError(
-                "This optimizer state was not saved by this rank with these settings. Use the engine's "
-                "save_checkpoint and load_checkpoint, or load a plain optimizer's state before initialize()."
-            )
-        members = self.members()
-        for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
-            group.update({key: value for key, value in saved.items() if key not in ("params", SHARD_MARK)})
-            for param, key in zip(group["params"], saved["params"], strict=True):
-                if (info := info_of(param)) in members and info is not None:
-                    state = torch_private.map_instances(torch.Tensor, torch.clone, state_dict["state"].get(key, {}))
-                    self.updater.set_state(info, state)
-        self.loss_scaler.load_state_dict(state_dict["loss_scaler"])
+        """All ranks call this, each with its own shard."""
+        with runtime.transaction(doing := "loading the optimizer's state"):
+            with runtime.failing_together(doing):
+                sizes = [len(group["params"]) for group in state_dict.get("param_groups", ())]
+                same_groups = sizes == [len(group["params"]) for group in self.param_groups]
+                if state_dict.get("shard") != self._shard() or not same_groups:
+                    raise UsageError(
+                        "This optimizer state was not saved by this rank with these settings and groups. Use the "
+                        "engine's save_checkpoint and load_checkpoint, or load a plain optimizer's state before "
+                        "initialize()."
+                    )
+            if self._updater:
+                with self.unguarded():
+                    shard_dict.unpack(self.updater, self.members(), state_dict)
+                self.after_load()
+            self.loss_scaler.load_state_dict(state_dict["loss_scaler"])
 
     def _shard(self) -> list[list[int]]:
         shares = (self.updater.share_of(info) for info in self.members())
@@ -203,9 +306,14 @@ class ShardedOptimizer(Optimizer):
         return f"ShardedOptimizer({self.optimizer!r})"
 
 
-def updater_of(info: ParamInfo) -> Updater | None:
-    """What keeps the optimizer state of a parameter."""
-    return next((each.updater for each in runtime.optimizers if each.model.infos.get(info.name) is info), None)
+def optimizer_of(info: ParamInfo) -> ShardedOptimizer | None:
+    """The one that keeps the state of a parameter."""
+    return next((each for each in runtime.optimizers if each.model.infos.get(info.name) is info), None)
+
+
+def _switch_mode(sharded: "weakref.ref[ShardedOptimizer]", name: str, *args: Any, **kwargs: Any) -> Any:
+    """Set on the user's optimizer, which must not keep the engine alive."""
+    return cast(ShardedOptimizer, sharded())._switch_mode(name, *args, **kwargs)
 
 
 class _StepGuard:
@@ -220,16 +328,17 @@ class _StepGuard:
                 "returned."
             )
 
+    def refuse_load(self, optimizer: Optimizer, state: Any) -> None:
+        if not self.is_open:
+            raise UsageError(
+                "This optimizer now works on shards. Load a plain optimizer's state before initialize(). To resume, "
+                "use the engine's save_checkpoint and load_checkpoint, or on each rank the optimizer that initialize() "
+                "returned."
+            )
+
 
 def _use_host_cores(ranks_on_node: int) -> None:
     """Launchers leave each rank one thread, on which the offloaded update of a large model takes many seconds."""
     if torch.get_num_threads() == 1 and (threads := usable_cores() // ranks_on_node) > 1:
         torch.set_num_threads(threads)
         log.inform(f"The offloaded update runs on {threads} threads in each rank. To choose, set OMP_NUM_THREADS > 1.")
-
-
-def _refuse_direct_load(optimizer: Optimizer, state: Any) -> None:
-    raise UsageError(
-        "This optimizer now works on shards. Load a plain optimizer's state before initialize(). To resume, use the "
-        "engine's save_checkpoint and load_checkpoint, or on each rank the optimizer that initialize() returned."
-    )

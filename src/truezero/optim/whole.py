@@ -1,19 +1,25 @@
-"""The update by any other optimizer: each parameter is put together on one rank, updated there and sent back."""
+"""The update by any other optimizer, which gets whole fp32 tensors.
+
+If it treats each tensor alone, each parameter is put together on one rank, updated there and sent back. If not, every
+rank runs it on all parameters, exactly as one process would, and keeps its own piece of the result.
+"""
 
 import contextlib
-from collections.abc import Mapping
-from typing import TypeVar
+import itertools
+from collections.abc import Callable, Container, Mapping
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from truezero import log
+from truezero import log, torch_private
 from truezero.errors import UsageError
 from truezero.execution.runtime import info_of, runtime
-from truezero.optim.kinds import TENSOR_WISE, is_patched, steps_like
+from truezero.optim.kinds import ELEMENT_WISE, KNOWN_WHOLE, is_patched, steps_like
 from truezero.optim.trial import seeing_only, treats_tensors_alone
 from truezero.optim.updates import Members, Updater, written_back
+from truezero.optim.wrapped import all_groups, family
 from truezero.params.flat_param import ParamInfo
 from truezero.params.pieces import assemble, scatter
 from truezero.params.rewrite import by_flat, rewrite
@@ -31,101 +37,137 @@ def deal_out(sizes: Mapping[_Key, int], loads: list[int]) -> dict[_Key, int]:
     return holders
 
 
+def needs_all_parameters(optimizer: Optimizer, members: Members) -> bool:
+    """All ranks call this."""
+    if steps_like(optimizer, KNOWN_WHOLE):
+        return False
+    is_sharded = any(info.flat.shard_group.size > 1 for info in members)
+    verdict = is_sharded and not is_patched(optimizer) and treats_tensors_alone(optimizer, runtime.world.device)
+    needs_all = not all(runtime.all_gather_object("sharding the optimizer", verdict))
+    if is_sharded and needs_all:
+        log.warn(
+            f"{type(optimizer).__name__} may need all parameters at once, so every rank keeps all of its state and "
+            "does all of its work. If it clips by a global norm, use gradient_clipping instead."
+        )
+    return needs_all
+
+
 class WholeUpdater(Updater):
-    """Calls `step` once, and on the parameters themselves: an unknown optimizer may count calls and know them by id."""
+    """Steps the optimizer on the real parameters, bound to whole fp32 tensors.
+
+    An unknown class gets exactly one call, since it may count calls and know its parameters by id.
+    """
 
     whole_tensors = True
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        super().__init__(optimizer)
+    def __init__(self, optimizer: Optimizer, model: nn.Module, *, replicated: bool) -> None:
+        super().__init__(optimizer, replicated=replicated)
         self._holders: dict[ParamInfo, int] = {}
         self._loads: list[int] = []
-        # If not, one rank of those that share the masters runs the optimizer exactly as one process would.
-        self._divided = True
-
-    def adopt_state(self, members: Members) -> None:
-        if not steps_like(self.optimizer, (*TENSOR_WISE, torch.optim.SparseAdam)):
-            world, sharded = runtime.world, any(info.flat.shard_group.size > 1 for info in members)
-            verdict = sharded and not is_patched(self.optimizer) and treats_tensors_alone(self.optimizer, world.device)
-            self._divided = all(runtime.all_gather_object("sharding the optimizer", verdict))
-            if sharded and not self._divided:
-                log.warn(
-                    f"{type(self.optimizer).__name__} may need all parameters at once, so rank 0 keeps all of its "
-                    "state and does all of its work. If it clips by a global norm, use gradient_clipping instead."
-                )
-        super().adopt_state(members)
+        self._is_known = steps_like(optimizer, KNOWN_WHOLE)
+        self._sparse_tables = sparse_tables(optimizer, model)
 
     def holder_of(self, info: ParamInfo) -> int:
-        """The index, in the group that shares the masters, of the rank that updates this parameter."""
-        if not self._divided:
-            return 0
+        if self.replicated:
+            return info.flat.shard_group.index
         if info not in self._holders:
-            params = (param for group in self.optimizer.param_groups for param in group["params"])
-            unassigned = [new for param in params if (new := info_of(param)) and new not in self._holders]
-            sizes = {new: new.shape.numel() for new in sorted(unassigned, key=lambda new: new.order)}
-            self._loads = self._loads or [0] * info.flat.shard_group.size
-            self._holders |= deal_out(sizes, self._loads)
+            # Groups that were added later are dealt one by one, so that it does not matter when a rank first asks.
+            groups = [group["params"] for group in self.optimizer.param_groups]
+            for params in groups if self._holders else [list(itertools.chain(*groups))]:
+                self._deal([new for param in params if (new := info_of(param))], info.flat.shard_group.size)
+            self._deal([info], info.flat.shard_group.size)
         return self._holders[info]
 
-    def share_of(self, info: ParamInfo) -> slice | None:
-        return slice(0, info.shape.numel()) if self.holder_of(info) == info.flat.shard_group.index else None
+    def _deal(self, infos: list[ParamInfo], ranks: int) -> None:
+        unassigned = sorted(set(infos) - self._holders.keys(), key=lambda info: info.order)
+        self._loads = self._loads or [0] * ranks
+        self._holders |= deal_out({info: info.shape.numel() for info in unassigned}, self._loads)
 
-    def update(self, members: Members, divisor: float) -> None:
-        flats = by_flat(members)
-        offloaded = any(flat.master.tier != flat.context.storage.on_device for flat in flats)
-        # Where that changes nothing, offloaded state passes through the device one flat at a time.
-        for infos in flats.values() if offloaded and steps_like(self.optimizer, TENSOR_WISE) else [members]:
-            self._update_at_once({info: members[info] for info in infos}, divisor)
+    def update(self, members: Members, with_grads: Members, divisor: float) -> None:
+        flats = by_flat(with_grads)
+        if not self._is_known:  # It may move a parameter that has no gradient, as Lookahead does.
+            self.run(self.optimizer.step, trainable(members, with_grads), with_grads, divisor)
+        elif any(flat.master.tier != flat.context.storage.on_device for flat in flats):
+            for infos in flats.values():  # Offloaded state passes through the device one flat at a time.
+                self.run(self.optimizer.step, infos, with_grads, divisor)
+        else:
+            self.run(self.optimizer.step, list(with_grads), with_grads, divisor)
 
-    def _update_at_once(self, members: Members, divisor: float) -> None:
-        held: dict[ParamInfo, tuple[Tensor, Tensor]] = {}
-        for infos in by_flat(members).values():
-            gradient = infos[0].flat.grad
-            for info in infos:
-                weight = assemble(info, info.master_piece(), on=self.holder_of(info))
-                grad = assemble(info, gradient.piece(info.index), on=self.holder_of(info))
-                if weight is not None and grad is not None:
-                    grad.div_(divisor)
-                    sparse = isinstance(self.optimizer, torch.optim.SparseAdam)
-                    held[info] = weight, grad.to_sparse(1) if sparse else grad
-            gradient.clear()
+    def run(
+        self,
+        method: Callable[[], Any],
+        infos: list[ParamInfo],
+        with_grads: Container[ParamInfo] = (),
+        divisor: float = 1,
+    ) -> Any:
+        """Call a method of the optimizer on the whole masters of `infos`. All ranks call this in step."""
+        held: dict[ParamInfo, tuple[Tensor, Tensor | None]] = {}
+        sparse = self._sparse_tables | given_to_sparse_adam(self.optimizer)
+        for flat, own in by_flat(infos).items():
+            for info in own:
+                holder = None if self.replicated else self.holder_of(info)
+                weight = assemble(info, info.master_piece(), on=holder)
+                grad = assemble(info, flat.grad.piece(info.index), on=holder) if info in with_grads else None
+                if grad is not None:
+                    grad = grad.div_(divisor).to_sparse(1) if id(info.param) in sparse else grad.div_(divisor)
+                if weight is not None:
+                    held[info] = weight, grad
+            if with_grads:
+                flat.grad.clear()
         with runtime.failing_together("running the optimizer"):
-            weights = self._step_on(held) if self._divided or held else {}
+            result, weights = self._call(method, held)
         held.clear()
         self._reconcile_groups()
-        for infos, master in rewrite(members):
-            for info in infos:
-                scatter(info, weights.pop(info, None), self.holder_of(info), master[info.piece.in_shard])
+        for own, master in rewrite(infos):
+            for info in own:
+                self._write_back(info, weights.pop(info, None), master[info.piece.in_shard])
+        return result
 
-    def _step_on(self, held: Mapping[ParamInfo, tuple[Tensor, Tensor]]) -> dict[ParamInfo, Tensor]:
-        """The new weights, given the old ones and their gradients."""
-        stored, given = {info: dict(self.state_of(info)) for info in held}, {}
+    def _write_back(self, info: ParamInfo, weight: Tensor | None, piece: Tensor) -> None:
+        if self.replicated and weight is not None:
+            piece.copy_(weight.reshape(-1)[info.piece.in_tensor])
+        else:
+            scatter(info, weight, self.holder_of(info), piece)
+        if not self._is_known and (replicas := info.flat.replica_group).size > 1:  # It may draw random numbers.
+            replicas.broadcast(values := piece.to(info.flat.device), replicas.ranks[0])()
+            piece.copy_(values)
+
+    def _call(
+        self, method: Callable[[], Any], held: Mapping[ParamInfo, tuple[Tensor, Tensor | None]]
+    ) -> tuple[Any, dict[ParamInfo, Tensor]]:
+        """Its result and the new weights, given the old ones and their gradients."""
+        given = {
+            info: {key: fetch(v).to(info.flat.device) if is_bulky(v) else v for key, v in info.state.values.items()}
+            for info in held
+        }
+        states = {info: dict(state) for info, state in given.items()}
         with contextlib.ExitStack() as stack:
             params = {
                 info: stack.enter_context(runtime.registry.unmanaged(info, *tensors)) for info, tensors in held.items()
             }
-            if self._divided:
+            if not self.replicated:
                 stack.enter_context(seeing_only(self.optimizer, set(params.values())))
-            for info, state in stored.items():
-                given[info] = {name: fetch(v).to(info.flat.device) for name, v in state.items() if is_bulky(v)}
-                self.state_of(info).update(given[info])
+            stack.enter_context(self.state.in_tables(states))
             try:
-                self.optimizer.step()
+                with torch_private.as_in_a_script():
+                    result = method()
             except Exception as error:
-                raise UsageError(f"{type(self.optimizer).__name__}.step() raised {error!r}") from error
+                name = getattr(method, "__name__", "step")
+                raise UsageError(f"{type(self.optimizer).__name__}.{name}() raised {error!r}") from error
             weights = {info: param.data for info, param in params.items()}
-        for info, old in stored.items():
-            new = self.state_of(info).items()
-            self.set_state(info, {name: written_back(old.get(name), given[info].get(name), v) for name, v in new})
-        return weights
+        for info, new in states.items():
+            for key in (key for key in given[info].keys() & new.keys() if given[info][key] is not new[key]):
+                self.state.mark_replaced(info, key)
+            old = info.state.values
+            self.state.store(info, {key: written_back(old.get(key), given[info].get(key), new[key]) for key in new})
+        return result, weights
 
     def _reconcile_groups(self) -> None:
         """An optimizer may write into its groups, such as a step size that it derives from all parameters."""
-        groups = self.optimizer.param_groups
-        kinds = float if self._divided else int | float
-        mine = [{key: value for key, value in group.items() if isinstance(value, kinds)} for group in groups]
+        groups = all_groups(self.optimizer)
+        mine = [{key: value for key, value in group.items() if isinstance(value, float)} for group in groups]
         everyone = runtime.all_gather_object("running the optimizer", mine)
-        if not self._divided:
+        if self.replicated:  # They can differ only by rounding.
             for group, values in zip(groups, everyone[0], strict=True):
                 group.update(values)
             return
@@ -133,6 +175,26 @@ class WholeUpdater(Updater):
             for first, other in zip(everyone[0], theirs, strict=True):
                 if keys := [key for key in first.keys() & other.keys() if repr(first[key]) != repr(other[key])]:
                     raise UsageError(
-                        f"{type(self.optimizer).__name__} has another {min(keys)!r} on each rank. If it computes that "
-                        "from all parameters at once, it cannot be sharded: use ZeRO stage 0."
+                        f"{type(self.optimizer).__name__} computed a different {min(keys)!r} on each rank. If it takes "
+                        "that from all parameters at once, it cannot be sharded: use ZeRO stage 0."
                     )
+
+
+def trainable(members: Members, also: Container[ParamInfo] = ()) -> list[ParamInfo]:
+    infos = [
+        info for info in members if info in also or info.was_trained or getattr(info.param, "requires_grad", False)
+    ]
+    for info in infos:
+        info.flat.widen_master()
+    return infos
+
+
+def sparse_tables(optimizer: Optimizer, model: nn.Module) -> set[int]:
+    """The ids of the embeddings whose gradients an unknown optimizer expects as sparse tensors."""
+    tables = (each for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.sparse)
+    return set() if steps_like(optimizer, ELEMENT_WISE + KNOWN_WHOLE) else {id(table.weight) for table in tables}
+
+
+def given_to_sparse_adam(optimizer: Optimizer) -> set[int]:
+    kinds = (each for each in family(optimizer).values() if steps_like(each, [torch.optim.SparseAdam]))
+    return {id(param) for each in kinds for group in each.param_groups for param in group["params"]}

@@ -1,6 +1,7 @@
 """Counts the micro-batches whose gradients go into one update."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 
 @dataclass
@@ -14,8 +15,39 @@ class GradAccumulation:
     # Set by a script that decides for itself which micro-batch is the last.
     forced_boundary: bool | None = None
     no_sync: bool = False
+    # Until the engine's first update, all weights are fingerprinted, to find code that writes to them unseen.
+    is_first_step: bool = True
+    # This rank's backward passes: so far, when the current micro-batch began, and in the one before.
+    passes: int = 0
+    passes_at_step: int = 0
+    usual_passes: int = 1
+    # After loading a checkpoint that was saved between backward and step: whether that step is a boundary.
+    owed_step: bool | None = None
+    # Gradients that the script has cleared since. That comes before the owed step only if the script takes it itself.
+    postponed_clears: list[Callable[[], None]] = field(default_factory=list)
+
+    def clear_now_or_later(self, clear: Callable[[], None]) -> None:
+        if self.owed_step is None:
+            clear()
+        else:
+            self.postponed_clears.append(clear)
+
+    def apply_postponed_clears(self) -> None:
+        while self.postponed_clears:
+            self.postponed_clears.pop(0)()
+
+    @property
+    def step_is_next(self) -> bool:
+        """Whether this micro-batch has had its backward passes, as far as the one before tells."""
+        return self.owed_step is not None or self.passes - self.passes_at_step >= self.usual_passes
+
+    def note_step(self) -> None:
+        self.usual_passes = self.passes - self.passes_at_step or self.usual_passes
+        self.passes_at_step, self.owed_step = self.passes, None
 
     @property
     def is_boundary(self) -> bool:
         """Whether an update follows the current micro-batch."""
+        if self.forced_boundary is None and self.owed_step is not None:
+            return self.owed_step
         return (self.micro_steps + 1) % self.length == 0 if self.forced_boundary is None else self.forced_boundary

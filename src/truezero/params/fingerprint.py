@@ -26,6 +26,12 @@ class Fingerprint:
     def __init__(self, values: Tensor) -> None:
         self._value: int | Tensor = _hash(values) if values.is_cpu else fold(values)
 
+    def matches(self, other: "Fingerprint") -> bool:
+        """On a device, this waits for it once and downloads nothing."""
+        if isinstance(self._value, Tensor) and isinstance(other._value, Tensor):
+            return torch.equal(self._value, other._value)
+        return self.digest == other.digest
+
     @property
     def digest(self) -> int:
         if isinstance(self._value, Tensor):

@@ -13,10 +13,12 @@ from truezero import torch_private
 from truezero.distributed.mesh import Mesh
 from truezero.distributed.transfer import Transfer
 from truezero.params.all_gather import choose_all_gathers, pass_precision
+from truezero.params.fingerprint import Fingerprint
 from truezero.params.grad_shard import GradShard
 from truezero.params.master import MasterShard
 from truezero.params.observer import Observer
-from truezero.params.sharded_parameter import ShardedParameter, bind, new_placeholder, unbind
+from truezero.params.optimizer_state import OptimizerState
+from truezero.params.sharded_parameter import ShardedParameter, bind, new_placeholder, raw_data, unbind
 from truezero.params.storage import Storage, fetch
 from truezero.params.unsharded import Precision, UnshardedBuffer
 from truezero.plan.shard_plan import FlatPlan
@@ -116,7 +118,7 @@ class FlatParam:
     @property
     def in_use(self) -> bool:
         """Whether anything outside the flat can still reach the buffer."""
-        return self.buffer is not None and (self.users > 0 or any(map(self.is_aliased, self.buffer.fingerprints)))
+        return self.buffer is not None and (self.users > 0 or any(map(self.is_aliased, [*self.buffer.fingerprints])))
 
     def is_aliased(self, index: int) -> bool:
         """Whether a tensor other than the parameter itself views its part of the buffer."""
@@ -215,7 +217,17 @@ class FlatParam:
                 bind(param, view)
                 if not self.placement.persistent:
                     self.context.bound_views[torch_private.storage_id(view)] = info
+        self.watch(everything=self._grad is not None and self._grad.accumulation.is_first_step)
         self.observer.weights_in_use(self.infos)
+
+    def watch(self, *, everything: bool = False) -> None:
+        """Fingerprint the unsharded parameters that may be written in a way that leaves no other trace."""
+        buffer = self.bound_buffer
+        for info in self.infos:
+            if (everything or info.writes.always_watched) and info.index not in buffer.fingerprints:
+                with torch_private.unobserved():
+                    buffer.fingerprints[info.index] = Fingerprint(buffer.views[info.index])
+                info.writes.is_probed = True
 
     def _unbind(self) -> None:
         for info in self.infos:
@@ -227,13 +239,33 @@ class FlatParam:
             self.context.bound_views.pop(torch_private.storage_id(view), None)
 
     def undo_rebinding(self, info: "ParamInfo") -> None:
-        """If the parameter has been given other memory, as cuDNN's `set_` does, bring it and its values back."""
-        if self.is_unsharded and (param := info.param) is not None:
-            view = self.bound_buffer.views[info.index]
-            if param.data_ptr() != view.data_ptr():
-                with torch_private.unobserved():
-                    view.copy_(param)
-                bind(param, view)
+        """If the parameter has been given other memory, by `.data =` or `set_`, bring it and its values back."""
+        if not self.is_unsharded or (param := info.param) is None:
+            return
+        view = self.bound_buffer.views[info.index]
+        if torch_private.views_alike(param, view):
+            return
+        with torch_private.unobserved():
+            values = raw_data.__get__(param)
+            bind(param, view)
+            if values.shape != view.shape:
+                info.writes.reshaped_to = values.shape
+            else:
+                self.overwrite(info, values)
+
+    def overwrite(self, info: "ParamInfo", values: Tensor) -> None:
+        """As `p.data = values`: earlier aliases keep the old values, as in `old = p.data; p.data = x; p.data = old`."""
+        buffer = self.bound_buffer
+        view = buffer.views[info.index]
+        if info.index not in buffer.fingerprints:
+            buffer.fingerprints[info.index] = Fingerprint(view)
+        before, storage = view.clone(), torch_private.storage_id(view)
+        values = values.clone() if torch_private.storage_id(values) == storage else values
+        for alias in (reference() for reference in info.writes.aliases):
+            if alias is not None and torch_private.storage_id(alias) == storage:
+                alias.data = before.as_strided(alias.shape, alias.stride(), alias.storage_offset())
+        info.writes.aliases, info.writes.handed_out = [], True
+        view.copy_(values)
 
     def undo_moves(self) -> None:
         """Bring back every parameter and view that no longer lies in the buffer."""
@@ -302,6 +334,20 @@ class WriteRecord:
     handed_out: bool = False
     # What `.data` and `detach()` have returned. These must keep their values when `.data` is assigned.
     aliases: list[weakref.ref[Tensor]] = field(default_factory=list)
+    # Set once a write has shown only in the fingerprint, with no alias handed out. It is then compared at every step.
+    always_watched: bool = False
+    # Whether its fingerprint was taken only by `FlatParam.watch`.
+    is_probed: bool = False
+    # How often the script has assigned to `.data`.
+    assignments: int = 0
+    # If it last assigned another parameter's memory: that parameter, and its `assignments` then.
+    tied_to: "tuple[ParamInfo, int] | None" = None
+    # The shape that an in-place operation such as `t_` gave the parameter, until that write has been refused.
+    reshaped_to: torch.Size | None = None
+    # For `params.undo`: this rank's piece of the master before the writes since the last update, and of the weights
+    # when a forward pass last used a write that was not yet committed.
+    original: Tensor | None = None
+    interim: Tensor | None = None
 
 
 class ParamInfo:
@@ -313,6 +359,9 @@ class ParamInfo:
         self.order = flat.number, index
         self.piece = flat.layout.piece(index, flat.shard_group.index)
         self.writes = WriteRecord(torch_private.version_of(param))
+        self.state = OptimizerState()
+        # Whether an optimizer has ever changed it. If so it is saved, frozen or not.
+        self.was_trained = False
         self._param: weakref.ref[nn.Parameter] | None = weakref.ref(param)
         self._placeholder: Tensor | None = None
 

@@ -57,6 +57,8 @@ class GradShard:
 
     def clear(self) -> None:
         self.unreduced_grads: dict[int, Tensor] = {}
+        # From backward passes inside a loss. They wait for the factor of the pass that follows.
+        self.provisional: dict[int, Tensor] = {}
         self.sharded_grad: StoredTensor | None = None
         # The parameters to which any rank has contributed in `sharded_grad`.
         self.present: set[int] = set()
@@ -68,14 +70,19 @@ class GradShard:
         """`sharded_grad` divided by this is the gradient of one process."""
         return self._mesh.gradient_divisor(self.accumulation.loss_scale)
 
-    def accumulate(self, index: int, gradient: Tensor, factor: float = 1.0) -> None:
+    def accumulate(self, index: int, gradient: Tensor, factor: float = 1.0, *, provisional: bool = False) -> None:
+        sums = self.provisional if provisional else self.unreduced_grads
         if gradient.layout != torch.strided:
             gradient = gradient.to_dense()
         gradient = gradient.reshape(-1)
         if factor != 1:
             gradient = gradient.to(self.dtype) * factor
-        earlier = self.unreduced_grads.get(index)
-        self.unreduced_grads[index] = gradient if earlier is None else earlier.to(self.dtype).add_(gradient)
+        earlier = sums.get(index)
+        sums[index] = gradient if earlier is None else earlier.to(self.dtype).add_(gradient)
+
+    def adopt_provisional(self, factor: float) -> None:
+        while self.provisional:
+            self.accumulate(*self.provisional.popitem(), factor)
 
     def piece(self, index: int) -> Tensor:
         """This rank's piece of a parameter's reduced gradient, for reading."""

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from truezero.params.flat_param import FlatParam, FlatState, ParamInfo
 from truezero.params.sharded_parameter import bind, raw_data, raw_grad
-from truezero.torch_private import subclasses_off, version_of
+from truezero.torch_private import subclasses_off, version_of, view_base
 
 
 class Registry:
@@ -27,8 +27,16 @@ class Registry:
     def is_empty(self) -> bool:
         return not self._watchers
 
+    def __iter__(self) -> Iterator[ParamInfo]:
+        return iter([*self._infos.values()])
+
     def get(self, param: object) -> ParamInfo | None:
         return self._infos.get(id(param))
+
+    def owner_of(self, tensor: Tensor) -> ParamInfo | None:
+        """The parameter that `tensor` is, or that autograd knows it as a view of."""
+        with subclasses_off():
+            return self.get(tensor) or self.get(view_base(tensor))
 
     def add(self, flat: FlatParam) -> None:
         """The parameters of `flat` leave the flats that they were in."""
@@ -38,6 +46,7 @@ class Registry:
             self._infos[key] = info
             self._watchers[key] = weakref.ref(info.param, functools.partial(self._on_deleted, key))
             if earlier:
+                info.was_trained = earlier.was_trained
                 self._vacate(earlier)
 
     def release(self, param: nn.Parameter, values: Tensor) -> None:
@@ -46,7 +55,7 @@ class Registry:
         self._remove(id(param))
 
     @contextlib.contextmanager
-    def unmanaged(self, info: ParamInfo, values: Tensor, gradient: Tensor) -> Iterator[nn.Parameter]:
+    def unmanaged(self, info: ParamInfo, values: Tensor, gradient: Tensor | None) -> Iterator[nn.Parameter]:
         """Inside, the parameter is an ordinary one with these values and this gradient."""
         param = info.param
         assert param is not None

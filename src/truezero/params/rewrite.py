@@ -36,6 +36,8 @@ def rewrite(infos: Iterable[ParamInfo], *, from_buffer: bool = False) -> Iterato
         flat.wait()
         yield grouped[flat], fetch(flat.master.stored)
         if not from_buffer:
+            for info in grouped[flat]:
+                info.writes.original = info.writes.interim = None
             torch.autograd.graph.increment_version([info.param for info in grouped[flat] if info.param is not None])
         with torch_private.unobserved():
             flat.master.mark_written()
@@ -66,6 +68,10 @@ def _mark_committed(flat: FlatParam) -> None:
     for info in flat.infos:
         if (param := info.param) is not None:
             info.writes.committed_version = torch_private.version_of(param)
+        if not flat.open_blocks:
+            info.writes.handed_out = any(alias() is not None for alias in info.writes.aliases)
     if buffer := flat.buffer:
-        watched = [index for index in buffer.fingerprints if flat.open_blocks or flat.is_aliased(index)]
+        watched = [index for index in [*buffer.fingerprints] if flat.open_blocks or flat.is_aliased(index)]
         buffer.fingerprints = {index: Fingerprint(buffer.views[index]) for index in watched}
+    if flat.is_unsharded:
+        flat.watch(everything=flat.takes_grads and flat.grad.accumulation.is_first_step)

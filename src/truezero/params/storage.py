@@ -4,12 +4,13 @@ import contextlib
 import ctypes
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeGuard
 
 import torch
 from torch import Tensor
 
 from truezero.params.disk import DiskTensor, DiskTier
+from truezero.params.subclasses import is_wrapper
 from truezero.plan.placement import TierSpec
 
 StoredTensor = Tensor | DiskTensor
@@ -41,8 +42,12 @@ def prefetch(stored: object) -> None:
 
 
 def is_bulky(value: object) -> bool:
-    """Whether an entry of an optimizer's state belongs in a storage tier. A step counter does not."""
-    return isinstance(value, DiskTensor) or (isinstance(value, Tensor) and value.ndim > 0)
+    """Whether an entry of an optimizer's state belongs in a storage tier. Counters and subclasses do not."""
+    return isinstance(value, DiskTensor) or (is_plain(value) and value.ndim > 0)
+
+
+def is_plain(value: object) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and not is_wrapper(value) and value.layout == torch.strided
 
 
 def copy_to(tier: StorageTier, values: Tensor, dtype: torch.dtype | None = None) -> StoredTensor:

@@ -15,14 +15,13 @@ from truezero.errors import UsageError
 from truezero.params.fingerprint import Fingerprint
 from truezero.params.flat_param import FlatParam, ParamInfo
 from truezero.params.rewrite import rewrite
+from truezero.params.undo import undone_by_arithmetic, write_piece
 from truezero.params.unsharded import Precision
-
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def track_alias(info: ParamInfo) -> None:
     """Call this before a script gets an alias of an unsharded parameter."""
-    buffer = info.flat.bound_buffer
+    buffer, info.writes.is_probed = info.flat.bound_buffer, False
     if info.index not in buffer.fingerprints:
         with torch_private.unobserved():
             buffer.fingerprints[info.index] = Fingerprint(buffer.views[info.index])
@@ -34,17 +33,25 @@ def find_writes(flat: FlatParam) -> set[int]:
     found = {
         info.index
         for info in flat.infos
-        if (param := info.param) is not None and torch_private.version_of(param) != info.writes.committed_version
+        if (param := info.param) is not None
+        if torch_private.version_of(param) != info.writes.committed_version or info.writes.reshaped_to is not None
     }
     if buffer := flat.buffer:
         for index in buffer.fingerprints.keys() - found:
             with torch_private.unobserved():
-                unchanged = Fingerprint(buffer.views[index]).digest == buffer.fingerprints[index].digest
+                unchanged = Fingerprint(buffer.views[index]).matches(buffer.fingerprints[index])
+            writes = flat.infos[index].writes
             if not unchanged:
                 found.add(index)
-            elif not flat.open_blocks and not flat.is_aliased(index):
+                writes.always_watched |= writes.is_probed
+            elif not flat.open_blocks and not flat.is_aliased(index) and not _stays_watched(flat.infos[index]):
                 del buffer.fingerprints[index]
     return found
+
+
+def _stays_watched(info: ParamInfo) -> bool:
+    is_first_step = info.flat.takes_grads and info.flat.grad.accumulation.is_first_step
+    return info.flat.is_unsharded and (info.writes.always_watched or is_first_step)
 
 
 def commit_writes(flat: FlatParam, declared: Sequence[int] = ()) -> None:
@@ -58,6 +65,7 @@ def commit_writes(flat: FlatParam, declared: Sequence[int] = ()) -> None:
     buffer = flat.current_buffer
     views = buffer.make_views() if buffer and buffer.precision is Precision.EXACT else None
     written = find_writes(flat)
+    _refuse_reshaping(flat)
     written |= {info.index for info in flat.infos if info.writes.modifier_rank == world.rank and info.writes.handed_out}
     # For each rank, by index: the modifier rank that it declares, and whether it may have written.
     claims = world.coordinator.all_gather_in_step(
@@ -70,7 +78,7 @@ def commit_writes(flat: FlatParam, declared: Sequence[int] = ()) -> None:
 
     accepted: dict[ParamInfo, Tensor] = {}
     refused: dict[ParamInfo, list[int]] = {}
-    is_undone = True
+    could_roll_back = True
     for index in indexes:
         info, reports = flat.infos[index], {rank: claim[index] for rank, claim in enumerate(claims) if index in claim}
         writers = [rank for rank, (_, wrote) in reports.items() if wrote]
@@ -85,15 +93,17 @@ def commit_writes(flat: FlatParam, declared: Sequence[int] = ()) -> None:
                 continue
             # The write went into the master itself, so the old values can only come from a rank that made none.
             source = next((rank for rank in range(world.size) if rank not in writers), 0)
-            is_undone &= source not in writers
+            could_roll_back &= source not in writers
         accepted[info] = views[index] if views else torch.empty(info.shape, dtype=flat.dtype, device=flat.device)
         flat.mesh.all_ranks.broadcast(accepted[info], source)()
 
+    pieces = {info: values.view(-1)[info.piece.in_tensor] for info, values in accepted.items()}
+    votes = world.coordinator.all_gather_in_step([undone_by_arithmetic(*each) for each in pieces.items()])
     for _, master in rewrite([*accepted, *refused], from_buffer=True):
-        for info, values in accepted.items():
-            _write_changes(master[info.piece.in_shard], values.view(-1)[info.piece.in_tensor].to(master.device))
+        for (info, piece), *undone in zip(pieces.items(), *votes, strict=True):
+            write_piece(info, master[info.piece.in_shard], piece, undone=True in undone and False not in undone)
     if refused:
-        kept = "" if is_undone else " No rank had the old values any more, so all now have rank 0's."
+        kept = "" if could_roll_back else " No rank had the old values any more, so all now have rank 0's."
         raise UsageError(_refusal(flat, refused) + kept)
 
 
@@ -106,13 +116,17 @@ def _deciding_rank(flat: FlatParam, modifiers: set[int | None], writers: list[in
     return 0 if flat.placement.in_zero_init and 0 in writers else None
 
 
-def _write_changes(master: Tensor, values: Tensor) -> None:
-    """Elements that the write left alone keep the low bits that only the master has."""
-    if master.dtype == values.dtype or values.element_size() not in _BITS:
-        master.copy_(values)
-    else:
-        bits = _BITS[values.element_size()]
-        master.copy_(torch.where(master.to(values.dtype).view(bits) == values.view(bits), master, values))
+def _refuse_reshaping(flat: FlatParam) -> None:
+    mine = {info.name: list(shape) for info in flat.infos if (shape := info.writes.reshaped_to) is not None}
+    for info in flat.infos:
+        info.writes.reshaped_to = None
+    for name, shape in (
+        pair for found in flat.mesh.world.coordinator.all_gather_in_step(mine) for pair in found.items()
+    ):
+        raise UsageError(
+            f"An in-place operation gave {name} the shape {shape}, which was refused: a sharded parameter keeps its "
+            "shape. Change it before initialize()."
+        )
 
 
 def _refusal(flat: FlatParam, refused: dict[ParamInfo, list[int]]) -> str:

@@ -1,5 +1,7 @@
 """Groups a model's parameters into flats, and gives each a placement."""
 
+import inspect
+import re
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -69,10 +71,24 @@ def make_plan(
     return ShardPlan(shape, units, flats)
 
 
+def can_train(dtype: torch.dtype) -> bool:
+    """Integers cannot, and torch has no arithmetic for the gradients of eight-bit floats."""
+    return (dtype.is_floating_point or dtype.is_complex) and dtype.itemsize > 1
+
+
 def is_quantized(param: nn.Parameter) -> bool:
     """Weights such as bitsandbytes' carry state that we cannot see, so they stay unmanaged: whole, and as they are."""
     own_dispatch = type(param).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     return own_dispatch or hasattr(param, "quant_state") or hasattr(param, "SCB") or param.layout != torch.strided
+
+
+def kept_in_fp32(model: nn.Module, *, strict_only: bool = False) -> Iterator[nn.Parameter]:
+    """The parameters that the model or a part of it lists, as transformers does: by a pattern in their names."""
+    lists = ("_keep_in_fp32_modules_strict", *(() if strict_only else ("_keep_in_fp32_modules",)))
+    for module in model.modules():
+        if patterns := [pattern for name in lists for pattern in inspect.getattr_static(module, name, None) or ()]:
+            listed = re.compile("|".join(pattern.replace("*", ".*") for pattern in patterns))
+            yield from (param for name, param in module.named_parameters() if listed.search(name))
 
 
 class _Kind(NamedTuple):
@@ -91,6 +107,7 @@ def _group_parameters(
     # torch's batch norm wants its weights in the dtype of its statistics, and buffers keep theirs.
     norms = filter(torch_private.keeps_running_statistics, model.modules())
     uncast = {param for norm in norms for param in norm.parameters(recurse=False)}
+    uncast |= {param for param in kept_in_fp32(model) if param.dtype == torch.float32}
     persistent_numel = 0
     filling: dict[_Kind, dict[str, torch.Size]] = {}
     for unit in units:
@@ -118,7 +135,7 @@ def _numel(shapes: dict[str, torch.Size]) -> int:
 
 
 def _place(kind: _Kind, settings: Settings, trains: bool, offloaded: bool) -> Placement:
-    zero, updated = settings.zero, kind.trainable and trains
+    zero, updated = settings.zero, kind.trainable and trains and can_train(kind.dtype)
     param_tier = ON_DEVICE if kind.persistent else TierSpec.from_config(zero.offload_param)
     optimizer_tier = TierSpec.from_config(zero.offload_optimizer)
     master_tier = param_tier if not updated else optimizer_tier if offloaded else ON_DEVICE

@@ -10,7 +10,8 @@ from truezero.config import Settings
 from truezero.distributed.world import World
 from truezero.errors import UsageError
 from truezero.execution.runtime import info_of, runtime
-from truezero.plan.shard_plan import is_quantized
+from truezero.params.subclasses import inner_tensors, is_wrapper
+from truezero.plan.shard_plan import can_train, is_quantized
 
 DOING = "initializing an engine"
 
@@ -39,6 +40,12 @@ def _check_parameters(model: nn.Module, world: World) -> None:
             raise UsageError(f"{name} is on the meta device and has no values. Build the model under zero.Init.")
         if is_quantized(param) and param.requires_grad:
             raise UsageError(f"{name} is a {type(param).__name__}, which cannot be sharded. Freeze it.")
+        if param.requires_grad and not can_train(param.dtype):
+            raise UsageError(f"{name} is {param.dtype}, which cannot be trained. Freeze it, or keep it in 16 bits.")
+        if is_wrapper(param) and not inner_tensors(param):
+            raise UsageError(
+                f"{name} is a {type(param).__name__}, whose values cannot be found. Give it __tensor_flatten__."
+            )
         if is_quantized(param) and param.device != world.device:
             raise UsageError(f"The quantised weight {name} is on {param.device}. Load the model onto {world.device}.")
 
@@ -64,10 +71,24 @@ def _has_no_gaps(tensor: Tensor) -> bool:
     return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).is_contiguous()
 
 
+def _inner_layout(param: Tensor) -> list[str]:
+    if param.layout != torch.strided:  # Its size depends on its values, so it is compared and not broadcast.
+        values = param.detach().to_dense().cpu().view(-1).view(torch.uint8).numpy()
+        return [f"sparse, with the hash {xxhash.xxh3_64_hexdigest(values.data)}"]
+    return [f"{path} {inner.dtype} {list(inner.shape)}" for path, inner in inner_tensors(param).items() if path]
+
+
 def _describe(model: nn.Module, settings: Settings, world: World) -> list[str]:
     zero = settings.zero
     agreed = {
         "dtype": settings.dtype,
+        "buffer_dtype": settings.buffer_dtype,
+        "torch_autocast": settings.autocast_dtype,
+        "max_skipped_steps": settings.max_skipped_steps,
+        "scheduler": settings.scheduler and (settings.scheduler.type, sorted(settings.scheduler.params.items())),
+        "dataloader_drop_last": settings.dataloader_drop_last,
+        **{f"fp16.{key}": value for key, value in vars(settings.fp16).items()},
+        **{f"checkpoint.{key}": value for key, value in vars(settings.checkpoint).items()},
         "audit": (settings.audit.enabled, settings.audit.first_steps, settings.audit.every),
         "batch": settings.batch(world.size),
         "gradient_clipping": settings.gradient_clipping,
@@ -81,5 +102,6 @@ def _describe(model: nn.Module, settings: Settings, world: World) -> list[str]:
     for name, param in model.named_parameters(remove_duplicate=False):
         notes = [f"tied to {first_names[param]}"] if first_names.setdefault(param, name) != name else []
         notes += ["frozen"] * (not param.requires_grad) + ["partitioned"] * bool(info_of(param))
+        notes += _inner_layout(param) if is_quantized(param) else []
         lines.append(", ".join([f"parameter {name} ({param.dtype} {list(param.shape)}", *notes]) + ")")
     return lines + [f"buffer {name} ({buffer.dtype} {list(buffer.shape)})" for name, buffer in model.named_buffers()]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -33,8 +34,9 @@ def unit_of(module: nn.Module) -> Unit | None:
 @never_compiled
 def _enter(module: nn.Module, args: Any) -> None:
     if unit := unit_of(module):
+        # Ctrl-C skips forward hooks. A unit with more runs open than its module has calls on the stack has a stale one.
         if unit.flats_below and (runs := runtime.calls.runs_of(unit)) and runs >= calls_under_way(module):
-            runtime.calls.leave(unit, KeyboardInterrupt())  # An interrupt that no engine saw has left it open.
+            runtime.calls.leave(unit, KeyboardInterrupt())
         runtime.calls.enter(unit)
 
 
@@ -69,6 +71,27 @@ def unwinding(module: nn.Module) -> Iterator[None]:
         if not isinstance(error, Exception) and (unit := unit_of(module)):
             runtime.calls.leave(unit, error)
         raise
+
+
+class _Cycle:
+    """Refers to itself, so that only the garbage collector frees it."""
+
+    def __init__(self, params: list[nn.Parameter]) -> None:
+        self.params, self.itself = params, self
+
+
+def outlive(model: nn.Module) -> None:
+    """Keep a deleted model's shards until the garbage collector next runs.
+
+    A rank whose `main()` has returned must still serve one that is saving the model in its own.
+    """
+    runtime.outliving[model] = cycle = _Cycle(list(model.parameters()))
+    runtime.shard_keepers.add(cycle)
+
+
+def collect_outliving() -> None:
+    if len(runtime.shard_keepers) > len(runtime.outliving):
+        gc.collect()
 
 
 def scope_generation(model: nn.Module) -> None:

@@ -22,10 +22,13 @@ from truezero.intercept.install import manage
 from truezero.params.accumulation import GradAccumulation
 from truezero.params.flat_param import FlatContext, FlatParam, ParamInfo
 from truezero.params.sharded_parameter import raw_grad
+from truezero.params.subclasses import inner_tensors
+from truezero.params.undo import note_interim
 from truezero.plan.footprint import memory_footprint
 from truezero.plan.placement import mesh_shape
-from truezero.plan.shard_plan import ShardPlan, make_plan
+from truezero.plan.shard_plan import CAST_DTYPES, ShardPlan, make_plan
 from truezero.sharding import hooks
+from truezero.sharding.aliases import following
 from truezero.sharding.checks import DOING, check_model
 
 
@@ -35,6 +38,7 @@ class ShardedModel:
     def __init__(self, module: nn.Module, settings: Settings, *, trains: bool) -> None:
         """All ranks call this. 16-bit weights get fp32 masters only if the engine `trains`."""
         self.module, self.settings, self.world = module, settings, runtime.connect()
+        hooks.collect_outliving()
         check_model(module, settings, self.world)
         self.mesh = runtime.new_mesh(mesh_shape(settings, self.world.size))
         self.batch = settings.batch(self.mesh.data_parallel_size)
@@ -46,13 +50,22 @@ class ShardedModel:
         )
         context = _open_tiers(self.plan, self.mesh, trains)
         self.storage = context.storage
-        self.flats = self._build_flats(context)
+        with following(dict(module.named_parameters())):
+            self.flats = self._build_flats(context)
         self.infos = {info.name: info for flat in self.flats for info in flat.infos}
         modules = dict(module.named_modules(remove_duplicate=False))
         self.units = {modules[unit.path]: unit for unit in self.plan.units}
         self._known = {id(param): param for param in module.parameters()}
+        runtime.all_gather_object(DOING)
         self._broadcast_buffers()
+        self._broadcast_unmanaged()
         self.grads = GradCollector(self.flats, settings, self.accumulation)
+        for flat in self.flats:
+            if flat.is_unsharded:
+                flat.watch(everything=trains)
+        self.accumulation.is_first_step = trains
+        # Why the weights are in no defined state: an update has raised halfway.
+        self.failure: str | None = None
         self._hook_units()
         self._cleanup = contextlib.ExitStack()
         self._cleanup.callback(self.grads.close)
@@ -67,6 +80,19 @@ class ShardedModel:
     def check_open(self) -> None:
         if self.closed:
             raise UsageError("This engine was destroyed, or its model was initialized again. Use the newer engine.")
+        self.check_intact()
+
+    def check_intact(self) -> None:
+        if self.failure:
+            raise UsageError(
+                f"An update was left half done, because {self.failure}. The engine will not compute, step or save with "
+                "these weights. Load a checkpoint, or start again."
+            )
+
+    def before_forward(self) -> None:
+        self.check_intact()
+        for flat in self.flats:
+            note_interim(flat)
 
     def on_close(self, action: Callable[[], object]) -> None:
         """`action` must not refer to this object, since it also runs when this object is deleted."""
@@ -83,16 +109,33 @@ class ShardedModel:
         """All-gather `value` and commit the script's writes. With `gradients`, also reduce all that are unreduced."""
         self.check_open()
         runtime.calls.reshard_saved_directly()
+        runtime.calls.pinned.clear()
         if gradients:
+            self.grads.adopt_provisional()
             self.grads.request_all()
         strays = [name for name, param in self.module.named_parameters() if id(param) not in self._known]
-        reports = runtime.executor.synchronize(self.flats, doing, (strays[:5], value))
-        if strays := next((names for names, _ in reports if names), []):
+        reports = runtime.executor.synchronize(self.flats, doing, (strays[:5], self._new_tie(), value))
+        if tie := next((tie for _, tie, _ in reports if tie), None):
+            raise UsageError(
+                f"{tie}, which would tie the two, but it only got a copy of the values. To tie them, use one "
+                "nn.Parameter in both places before initialize(). To copy, use copy_()."
+            )
+        if strays := next((names for names, _, _ in reports if names), []):
             raise UsageError(
                 f"{', '.join(strays)} joined the model after initialize(), and would drift apart between ranks. "
                 "Add parameters first, or call initialize() again. load_state_dict(assign=True) also does this."
             )
-        return [value for _, value in reports]
+        return [value for _, _, value in reports]
+
+    def _new_tie(self) -> str | None:
+        """Names a parameter that one process would have sharing memory with another, if either trains. Told once."""
+        for info in runtime.registry:
+            if info.writes.tied_to:
+                (source, assignments), info.writes.tied_to = info.writes.tied_to, None
+                trains = any(getattr(each.param, "requires_grad", False) for each in (info, source))
+                if trains and source.param is not None and source.writes.assignments == assignments:
+                    return f"The .data of {info.name} was set to that of {source.name}"
+        return None
 
     def unmanaged_parameters(self) -> Iterator[tuple[str, Tensor]]:
         """Those in none of this engine's flats: quantised ones, and frozen ones shared with an earlier engine."""
@@ -131,15 +174,26 @@ class ShardedModel:
     def _broadcast_buffers(self) -> None:
         moved: dict[Tensor, Tensor] = {}
         for module in self.module.modules():
+            dtype = None if torch_private.keeps_running_statistics(module) else self.settings.buffer_dtype
             for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
                 if buffer not in moved and not buffer.is_meta and buffer.layout == torch.strided:
                     with torch_private.unobserved():
-                        moved[buffer] = buffer.to(self.world.device)
-                        values = moved[buffer].clone(memory_format=torch.contiguous_format)
-                        self.mesh.all_ranks.broadcast(values, 0)()
-                        if not torch.equal(values, moved[buffer]):
-                            moved[buffer].copy_(values)
+                        moved[buffer] = buffer.to(self.world.device, dtype if buffer.dtype in CAST_DTYPES else None)
+                    self._broadcast(moved[buffer])
                 setattr(module, name, moved.get(buffer, buffer))
+
+    def _broadcast_unmanaged(self) -> None:
+        for _, param in self.unmanaged_parameters():
+            if not info_of(param) and param.layout == torch.strided:
+                self._broadcast(param)
+
+    def _broadcast(self, tensor: Tensor) -> None:
+        for inner in inner_tensors(tensor).values():
+            with torch_private.unobserved():
+                own = inner.to(self.world.device).contiguous().view(-1).view(torch.uint8)
+                self.mesh.all_ranks.broadcast(first := own.clone(), 0)()
+                if not torch.equal(first, own):
+                    inner.copy_(first.view(inner.dtype).view(inner.shape))
 
     def _hook_units(self) -> None:
         """Only units that have something to gather are hooked. Without any, the model runs as it is."""
@@ -153,6 +207,7 @@ class ShardedModel:
                 hooks.attach(module, Unit(plan.name, needs, below))
         if everything:
             hooks.scope_generation(self.module)
+            hooks.outlive(self.module)
 
 
 def _open_tiers(plan: ShardPlan, mesh: Mesh, trains: bool) -> FlatContext:

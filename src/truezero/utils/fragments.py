@@ -4,7 +4,10 @@
 copies. Where the ranks pass different values to a `full` setter, each keeps its own piece.
 """
 
+import contextlib
+import functools
 from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,21 +15,39 @@ from torch import Tensor, nn
 from truezero.errors import UsageError
 from truezero.execution.runtime import info_of, runtime
 from truezero.intercept.grad_proxy import has_grad, whole_grad
+from truezero.intercept.proxy import Proxy
 from truezero.optim.kinds import COUNTERS
-from truezero.optim.sharded import updater_of
-from truezero.optim.updates import Updater
-from truezero.params.disk import DiskTensor
+from truezero.optim.sharded import ShardedOptimizer, optimizer_of
 from truezero.params.flat_param import ParamInfo
 from truezero.params.pieces import assemble, whole_master
 from truezero.params.rewrite import rewrite
-from truezero.params.storage import fetch
+from truezero.params.subclasses import dense, is_wrapper
 from truezero.torch_private import unobserved
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _exclusive(function: _Function) -> _Function:
+    """No other thread may start a round while the ranks are in step."""
+
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with (
+            contextlib.nullcontext()
+            if runtime.registry.is_empty
+            else runtime.executor.guard.held("using a safe_ function")
+        ):
+            return function(*args, **kwargs)
+
+    return cast(_Function, run)
 
 
 def _committed(param: nn.Parameter, doing: str) -> ParamInfo:
     info = info_of(param)
     if info is None:
         raise UsageError(f"This parameter of shape {list(param.shape)} belongs to no engine. Call initialize() first.")
+    if optimizer := optimizer_of(info):
+        optimizer.model.check_intact()
     runtime.executor.synchronize([info.flat], f"{doing} of {info.name}")
     return info
 
@@ -41,24 +62,28 @@ def _checked(value: Tensor, shape: torch.Size | tuple[int, ...], info: ParamInfo
 
 
 def _widened(values: Tensor) -> Tensor:
-    return values.to(torch.promote_types(values.dtype, torch.float32)) if values.is_floating_point() else values
+    return values.float() if values.is_floating_point() and values.itemsize < 4 else values
 
 
+@_exclusive
 def safe_get_full_fp32_param(param: nn.Parameter) -> Tensor:
     if info_of(param) is None:
-        return _widened(param.detach().clone())
+        return _widened(dense(param).clone())
     return _widened(whole_master(_committed(param, "reading the weight")))
 
 
+@_exclusive
 def safe_get_local_fp32_param(param: nn.Parameter) -> Tensor:
     return _widened(_committed(param, "reading the weight").master_piece().clone())
 
 
+@_exclusive
 def safe_set_full_fp32_param(param: nn.Parameter, value: Tensor) -> None:
     info = _committed(param, "setting the weight")
     _set_weight(info, _checked(value, info.shape, info).reshape(-1)[info.piece.in_tensor])
 
 
+@_exclusive
 def safe_set_local_fp32_param(param: nn.Parameter, value: Tensor) -> None:
     info = _committed(param, "setting the weight")
     _set_weight(info, _checked(value, (info.piece.numel,), info))
@@ -78,6 +103,7 @@ def _as_on_first_replica(info: ParamInfo, piece: Tensor) -> Tensor:
     return piece
 
 
+@_exclusive
 def safe_get_full_grad(param: nn.Parameter) -> Tensor | None:
     """The gradient so far, averaged over the ranks and not clipped. None if no rank has one."""
     info = info_of(param)
@@ -87,21 +113,25 @@ def safe_get_full_grad(param: nn.Parameter) -> Tensor | None:
     return whole_grad(info) if anywhere else None
 
 
+@_exclusive
 def safe_get_local_grad(param: nn.Parameter) -> Tensor | None:
     info, whole = _committed(param, "reading the gradient"), safe_get_full_grad(param)
     return None if whole is None else whole.view(-1)[info.piece.in_tensor].clone()
 
 
+@_exclusive
 def safe_set_full_grad(param: nn.Parameter, value: Tensor) -> None:
     info = _committed(param, "setting the gradient")
     _set_gradient(info, _checked(value, info.shape, info).reshape(-1)[info.piece.in_tensor])
 
 
+@_exclusive
 def safe_set_local_grad(param: nn.Parameter, value: Tensor) -> None:
     info = _committed(param, "setting the gradient")
     _set_gradient(info, _checked(value, (info.piece.numel,), info))
 
 
+@_exclusive
 def safe_update_full_grad_vectorized(
     param_list: Iterable[nn.Parameter], update_func: Callable[[Tensor, nn.Parameter], Tensor]
 ) -> None:
@@ -117,43 +147,35 @@ def _set_gradient(info: ParamInfo, piece: Tensor) -> None:
     runtime.grad_edits[info.flat].set_piece(info, _as_on_first_replica(info, piece))
 
 
-def _state(info: ParamInfo, key: str) -> tuple[Updater, int, torch.Size | None] | None:
-    """The updater, a rank that holds the state, and its shape unless it is cut like the weight. None without state."""
-    updater = updater_of(info)
-    state = updater.state_of(info) if updater else {}
-    value = state.get(key)
-    shape = getattr(value, "shape", torch.Size())
-    is_cut = updater and not updater.whole_tensors and key not in COUNTERS and len(shape) == 1
-    mine = (sorted(state), None if is_cut else shape)
-    reports = runtime.all_gather_object(f"using the optimizer state of {info.name}", mine)
-    holder = next((rank for rank, (keys, _) in enumerate(reports) if keys), None)
-    if updater is None or holder is None:
-        return None
-    if key not in reports[holder][0]:
-        raise UsageError(f"The optimizer keeps no {key!r} for {info.name}. It keeps {', '.join(reports[holder][0])}.")
-    return updater, holder, reports[holder][1]
+def _state(info: ParamInfo) -> dict[str, Any]:
+    """As the script sees it: the same on all ranks, with a proxy for each tensor."""
+    optimizer = optimizer_of(info)
+    return optimizer.updater.state.visible(info) if optimizer else {}
 
 
+def _entry(info: ParamInfo, key: str) -> Any:
+    state = _state(info)
+    if key not in state:
+        raise UsageError(f"The optimizer keeps no {key!r} for {info.name}. It keeps {', '.join(sorted(state))}.")
+    if not isinstance(state[key], Tensor | int | float) or (
+        is_wrapper(state[key]) and not isinstance(state[key], Proxy)
+    ):
+        raise UsageError(
+            f"The optimizer's {key!r} of {info.name} is no plain tensor. Only save_checkpoint can take it."
+        )
+    return state[key]
+
+
+@_exclusive
 def safe_get_full_optimizer_state(param: nn.Parameter, optim_state_key: str) -> Tensor | None:
     """None until the optimizer has made state for the parameter."""
     info = _committed(param, "reading the optimizer state")
-    if (found := _state(info, optim_state_key)) is None:
+    if not _state(info):
         return None
-    updater, holder, shape = found
-    world, value = runtime.world, updater.state_of(info).get(optim_state_key)
-    value = fetch(value) if isinstance(value, DiskTensor) else value
-    dtype = runtime.all_gather_object(
-        "reading optimizer state", None if value is None else torch.as_tensor(value).dtype
-    )[holder]
-    if shape is None:
-        return assemble(info, torch.empty(0, dtype=dtype) if value is None else value)
-    whole = torch.empty(shape, dtype=dtype, device=world.device)
-    if world.rank == holder:
-        whole.copy_(torch.as_tensor(value))
-    info.flat.mesh.all_ranks.broadcast(whole, holder)()
-    return whole
+    return torch.as_tensor(_entry(info, optim_state_key)).clone().to(info.flat.device)
 
 
+@_exclusive
 def safe_get_local_optimizer_state(param: nn.Parameter, optim_state_key: str) -> Tensor | None:
     """State that has not one value for each element, such as `step`, comes whole."""
     info, whole = (
@@ -166,26 +188,30 @@ def safe_get_local_optimizer_state(param: nn.Parameter, optim_state_key: str) ->
 
 
 def _is_per_element(info: ParamInfo, key: str, shape: torch.Size | None) -> bool:
-    return key not in COUNTERS and shape in (None, info.shape)
+    return key not in COUNTERS and shape == info.shape
 
 
+@_exclusive
 def safe_set_full_optimizer_state(param: nn.Parameter, value: Tensor, optim_state_key: str) -> None:
     info = _committed(param, "setting the optimizer state")
-    if (found := _state(info, optim_state_key)) is None:
+    if not _state(info):
         raise UsageError(f"The optimizer has no state for {info.name} yet. Set it after the first step.")
-    updater, _, shape = found
-    value = _checked(value, info.shape if shape is None else shape, info)
-    value = _as_on_first_replica(info, value.reshape(-1)[info.piece.in_tensor] if shape is None else value)
-    if state := updater.state_of(info):
-        if isinstance(state[optim_state_key], Tensor | DiskTensor):
-            fetch(state[optim_state_key]).copy_(value)
-        else:
-            state[optim_state_key] = value.item()
+    entry = _entry(info, optim_state_key)
+    value = _checked(value, getattr(entry, "shape", ()), info).to(info.flat.device).contiguous()
+    if _is_per_element(info, optim_state_key, value.shape):
+        value = assemble(info, _as_on_first_replica(info, value.view(-1)[info.piece.in_tensor]))  # type: ignore[assignment]
+    else:
+        info.flat.mesh.all_ranks.broadcast(value, 0)()
+    if isinstance(entry, Tensor):
+        entry.copy_(value)
+    else:
+        cast(ShardedOptimizer, optimizer_of(info)).state[param][optim_state_key] = type(entry)(value.item())
 
 
+@_exclusive
 def safe_set_local_optimizer_state(param: nn.Parameter, value: Tensor, optim_state_key: str) -> None:
     info = _committed(param, "setting the optimizer state")
-    if (found := _state(info, optim_state_key)) and _is_per_element(info, optim_state_key, found[2]):
+    if _state(info) and _is_per_element(info, optim_state_key, getattr(_entry(info, optim_state_key), "shape", None)):
         whole = assemble(info, _checked(value, (info.piece.numel,), info))
         assert whole is not None
         value = whole

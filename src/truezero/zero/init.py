@@ -28,7 +28,7 @@ from truezero.intercept.gather_on_use import GatherOnUse
 from truezero.intercept.install import manage
 from truezero.params.flat_param import FlatParam, FlatState
 from truezero.plan.placement import Placement, TierSpec, mesh_shape
-from truezero.plan.shard_plan import CAST_DTYPES, FlatPlan, is_quantized
+from truezero.plan.shard_plan import CAST_DTYPES, FlatPlan, is_quantized, kept_in_fp32
 
 _DOING = "building a model under zero.Init"
 
@@ -120,6 +120,8 @@ class _Builder:
         self._waiting: dict[nn.Parameter, tuple[str, nn.Module]] = {}
         # Each with whether it keeps its dtype at the end.
         self._flats: list[tuple[weakref.ref[FlatParam], bool]] = []
+        # Any of these may list weights to keep in fp32.
+        self._parents: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.watching = contextlib.ExitStack()
         self.watching.enter_context(watching_construction(self._note_parameter, self.note_module))
 
@@ -127,10 +129,12 @@ class _Builder:
         if runtime.zero_inits[-1] is self and param is not None:
             self._partition_finished(building=module)
             self._wait(module, name, param)
+            self._parents.add(module)
 
     def note_module(self, parent: nn.Module | None, name: str, child: nn.Module | None) -> None:
         """A module that joins its parent is finished, and so is a copy."""
         if runtime.zero_inits[-1] is self and child is not None:
+            self._parents.add(child if parent is None else parent)
             for module in child.modules():
                 for key, param in module.named_parameters(recurse=False):
                     self._wait(module, key, param)
@@ -184,6 +188,7 @@ class _Builder:
 
     def finish(self) -> None:
         self.partition_waiting()
+        self._separate_fp32()
         flats = {flat: keeps_dtype for reference, keeps_dtype in self._flats if (flat := reference())}
         runtime.executor.synchronize(flats, _DOING)
         for flat, keeps_dtype in flats.items():
@@ -192,3 +197,16 @@ class _Builder:
                 if self._dtype and flat.dtype in CAST_DTYPES and not keeps_dtype:
                     flat.cast(self._dtype)
             check_disk(self._context.storage)
+
+    def _separate_fp32(self) -> None:
+        """Give a flat of its own to each weight that `from_pretrained` would load in fp32."""
+        inner = {child for parent in self._parents for child in parent.children()}
+        roots = [module for module in self._parents if module not in inner]
+        listed = (param for root in roots for param in kept_in_fp32(root, strict_only=self._dtype != torch.float16))
+        infos = {info for param in listed if (info := info_of(param)) and info.flat.context is self._context}
+        infos = {info for info in infos if info.flat.dtype in (torch.float16, torch.bfloat16, torch.float32)}
+        runtime.executor.synchronize({info.flat for info in infos}, _DOING)
+        for info in sorted(infos, key=lambda info: info.order):
+            plan = FlatPlan(info.name, self._placement(torch.float32), {info.name: info.shape})
+            flat = manage(plan, [info.param], self._context, self._scheduler)  # type: ignore[list-item]
+            self._flats.append((weakref.ref(flat), True))

@@ -1,0 +1,62 @@
+"""`ds_tensor`: a parameter cut as DeepSpeed cuts it, into equal partitions with padding at the end."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from truezero.distributed.coordinator import Phase, RequestKind
+from truezero.execution.reads import Read
+from truezero.execution.runtime import runtime
+from truezero.intercept.proxy import Source, fetch_whole
+from truezero.params.flat_param import ParamInfo
+from truezero.params.rewrite import rewrite
+from truezero.params.undo import write_wide_piece
+from truezero.params.writes import find_writes
+from truezero.torch_private import unobserved
+
+
+def partition_numel(info: ParamInfo) -> int:
+    return -(-info.shape.numel() // info.flat.shard_group.size)
+
+
+@dataclass(frozen=True)
+class PartitionSource(Source):
+    """Scripts compute offsets from DeepSpeed's cut, which is not that of a flat. So reads and writes communicate."""
+
+    info: ParamInfo
+    is_written_together = True
+
+    @property
+    def name(self) -> str:
+        return f"the ds_tensor of {self.info.name}"
+
+    def metadata(self) -> tuple[torch.Size, torch.dtype, torch.device]:
+        return torch.Size([partition_numel(self.info)]), self.info.flat.dtype, self.info.flat.device
+
+    def read(self) -> Tensor:
+        flat, size = self.info.flat, partition_numel(self.info)
+        with runtime.executor.guard.held(f"reading {self.name}"):
+            if find_writes(flat):
+                with runtime.calls.scope(Phase.AFTER_USE, f"reading {self.name}"):
+                    runtime.executor.request(RequestKind.COMMIT_WRITES, flat)
+            whole = fetch_whole(self.info, Read(self.info.index, "master"), self.name).view(-1)
+        own = whole[flat.shard_group.index * size :][:size]
+        return torch.cat([own, own.new_zeros(size - len(own))])
+
+    def write(self, values: Tensor) -> None:
+        """All ranks call this."""
+        info, group, replicas = self.info, self.info.flat.shard_group, self.info.flat.replica_group
+        with runtime.executor.guard.held(f"writing to {self.name}"), unobserved():
+            runtime.executor.synchronize([info.flat], f"writing to {self.name}")
+            whole = values.repeat(group.size)
+            group.all_gather(whole)()
+            replicas.broadcast(whole, replicas.ranks[0])()
+            original = None
+            for _, master in rewrite([info]):
+                piece, new = master[info.piece.in_shard], whole[info.piece.in_tensor]
+                if master.dtype == info.flat.dtype:
+                    piece.copy_(new)
+                else:
+                    original = write_wide_piece(info, piece, new)
+            info.writes.original = original

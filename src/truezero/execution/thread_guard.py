@@ -1,0 +1,77 @@
+"""Lets one thread at a time use the ranks' connections, and keeps forked children away from them."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+
+from truezero import torch_private
+from truezero.distributed.watchdog import Watchdog
+from truezero.errors import UsageError
+from truezero.execution import signals
+
+# In torch's thread-local storage during a backward pass: the thread that started it.
+STARTING_THREAD = "truezero starting thread"
+
+
+def current_thread() -> int:
+    """Autograd's own threads count as the one that called `backward`."""
+    return torch_private.thread_local(STARTING_THREAD) or threading.get_ident()
+
+
+class ThreadGuard:
+    """A reentrant lock. The training thread waits for it, and any other raises if it is taken.
+
+    While it is held, the handlers of stop signals wait, since one that saved would enter the engine in mid-operation.
+    """
+
+    def __init__(self, watchdog: Watchdog) -> None:
+        self._watchdog, self._process = watchdog, os.getpid()
+        self._lock = threading.Lock()
+        self._holder: int | None = None
+        self._depth = 0
+        self._deferred = contextlib.ExitStack()
+        # The thread that last initialized, ran a backward pass, stepped, saved or loaded.
+        self.training_thread = current_thread()
+
+    @property
+    def in_forked_child(self) -> bool:
+        return os.getpid() != self._process
+
+    @property
+    def is_mine(self) -> bool:
+        return self._holder == current_thread()
+
+    def acquire(self, doing: str) -> None:
+        thread = current_thread()
+        if self.in_forked_child:
+            raise UsageError(
+                f"A forked child process, such as a DataLoader's worker, is {doing}, which needs the other ranks. "
+                "Give it a copy that was made before the fork, as by p.detach().clone()."
+            )
+        if self._holder != thread:
+            patience = self._watchdog.timeout.total_seconds() if thread == self.training_thread else 0
+            with contextlib.ExitStack() as deferred:  # First, so that no handler can raise with the lock half taken.
+                deferred.enter_context(signals.deferring(signals.STOP_SIGNALS, yields_to_second_interrupt=True))
+                if not self._lock.acquire(timeout=min(patience, threading.TIMEOUT_MAX)):
+                    raise UsageError(
+                        f"This thread is {doing} while another is {self._watchdog.doing}. Use the model from one "
+                        "thread at a time, or give this one a copy, as by p.detach().clone()."
+                    )
+                self._holder, self._deferred = thread, deferred.pop_all()
+        self._depth += 1
+
+    def release(self) -> None:
+        self._depth -= 1
+        if not self._depth:
+            deferred, self._holder = self._deferred.pop_all(), None
+            self._lock.release()
+            deferred.close()
+
+    @contextlib.contextmanager
+    def held(self, doing: str) -> Iterator[None]:
+        self.acquire(doing)
+        try:
+            yield
+        finally:
+            self.release()

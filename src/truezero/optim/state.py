@@ -1,0 +1,297 @@
+"""Keeps `optimizer.state` true to one process, while each rank stores only its share.
+
+The share is in `ParamInfo.state`. Between updates the optimizer's own tables hold a proxy for each tensor, and a copy
+of each number. A script may change those tables freely, and `absorb` carries its changes into the shares.
+"""
+
+import contextlib
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from truezero import torch_private
+from truezero.execution.grad_edits import EditSummary, checksum
+from truezero.intercept.proxy import Proxy
+from truezero.optim.kinds import COUNTERS, MOMENTS
+from truezero.optim.state_proxy import EditLog, HeldElsewhere, StateSource
+from truezero.optim.wrapped import family
+from truezero.params.disk import DiskTensor
+from truezero.params.flat_param import ParamInfo
+from truezero.params.optimizer_state import OptimizerState, TensorSpec
+from truezero.params.storage import StorageTier, copy_to, is_bulky, is_plain, move_to
+
+# One parameter's state. The keys of a wrapped optimizer begin with its path, as in "inner./exp_avg".
+State = dict[str, Any]
+
+
+class _Value(NamedTuple):
+    """Immutable and small, so every rank gets a copy."""
+
+    value: Any
+
+
+class _Object(NamedTuple):
+    kind: str
+
+
+# What one process would have under each key.
+Description = dict[str, TensorSpec | _Value | _Object]
+
+
+class ShardedState:
+    """Stores this rank's share of the optimizer's state, and shows the script proxies in its `state` dicts, or tables.
+
+    After an update, `changes` and `publish` refresh the proxies. Before one, `absorb` takes in the script's edits.
+    `holder_of` gives the index in the shard group that keeps a parameter's state whole, or None if it is cut.
+    """
+
+    def __init__(self, optimizer: Optimizer, holder_of: Callable[[ParamInfo], int | None], *, replicated: bool) -> None:
+        self._optimizer, self._holder_of, self._replicated = optimizer, holder_of, replicated
+        self._described: dict[ParamInfo, Description] = {}
+        self._shown: dict[ParamInfo, State] = {}
+        self._replacement_counts: dict[tuple[ParamInfo, str], int] = {}
+        self._edits: EditLog = {}
+
+    # This rank's share.
+
+    def keeps(self, info: ParamInfo) -> bool:
+        holder = self._holder_of(info)
+        return bool(info.piece.numel) if holder is None else holder == info.flat.shard_group.index
+
+    def store(self, info: ParamInfo, state: Mapping[str, Any], tier: StorageTier | None = None) -> None:
+        """Keep this rank's share in `tier`, by default where the gradient shard is. Counters stay as they are."""
+        tier = tier or info.flat.grad.tier
+        info.state.values = {key: move_to(tier, value) if is_bulky(value) else value for key, value in state.items()}
+
+    def mark_replaced(self, info: ParamInfo, key: str) -> None:
+        self._replacement_counts[info, key] = self._replacement_counts.get((info, key), 0) + 1
+
+    @contextlib.contextmanager
+    def in_tables(self, states: dict[ParamInfo, State]) -> Iterator[None]:
+        """Inside, the optimizers have just these states. Afterwards `states` holds what they have left there."""
+        params = {info: info.param for info in states}
+        outside = {path: _take_parameters(table) for path, table in self._tables().items()}
+        tables = self._tables()
+        for info, state in states.items():
+            for path, part in _split(state, tables).items():
+                tables[path][params[info]] = part
+        try:
+            yield
+        finally:
+            tables = self._tables()
+            inside = {path: _take_parameters(table) for path, table in tables.items()}
+            states.update({info: _joined(inside, param) for info, param in params.items()})
+            for path, table in tables.items():
+                table.update(outside.get(path, {}))
+
+    # From the shares to the script.
+
+    def changes(self, infos: Iterable[ParamInfo]) -> dict[tuple[int, int], Description]:
+        """What this rank must tell the others of `infos`, after their shares have changed."""
+        found = {}
+        for info in infos:
+            is_first = self.keeps(info) and (self._holder_of(info) is not None or info.piece.in_tensor.start == 0)
+            if is_first and not self._replicated and info.flat.replica_group.index == 0:
+                description = self._describe(info, info.state.values)
+                if repr(description) != repr(self._described.get(info, {})):
+                    found[info.order] = description
+        return found
+
+    def publish(self, infos: Iterable[ParamInfo], changes: Iterable[Mapping[tuple[int, int], Description]]) -> None:
+        """Given every rank's `changes`, bring the optimizers' tables up to date."""
+        merged, tables = {order: each for found in changes for order, each in found.items()}, self._tables()
+        for info in infos:
+            if self._replicated:
+                self._show(info, self._describe(info, info.state.values), tables)
+            elif info.order in merged or self._holder_of(info) is not None:
+                self._show(info, merged.get(info.order, self._described.get(info, {})), tables)
+
+    def visible(self, info: ParamInfo) -> State:
+        return _joined(self._tables(), info.param)
+
+    def forget(self) -> None:
+        """Empty the shares and the tables."""
+        for info in self._described:
+            info.state = OptimizerState()
+        for table in self._tables().values():
+            _take_parameters(table)
+        self._described.clear()
+        self._shown.clear()
+        self._edits.clear()
+
+    def hand_back(self) -> None:
+        """When the engine has gone, leave this rank's share in the tables, for a later engine to take over."""
+        shares = {info.param: self.extras(info) | info.state.values for info in self._described}
+        self.forget()
+        tables = self._tables()
+        for param, state in shares.items():
+            for path, part in _split(state, tables).items():
+                tables[path][param] = part
+
+    def take_share(self, info: ParamInfo) -> None:
+        """The reverse of `hand_back`."""
+        self.load(info, _joined(self._tables(), info.param))
+
+    def load(self, info: ParamInfo, state: Mapping[str, Any]) -> None:
+        """Take a saved share, with the script's extras. `publish` must follow."""
+        extras = {key: value for key, value in state.items() if self._is_extra(info, key, value)}
+        if extras:
+            self._optimizer.state.setdefault(info.param, {}).update(extras)  # type: ignore[arg-type]
+        self._described.setdefault(info, {})
+        if self.keeps(info):
+            self.store(info, {key: value for key, value in state.items() if key not in extras})
+
+    def _is_extra(self, info: ParamInfo, key: str, value: Any) -> bool:
+        is_piece = is_bulky(value) and tuple(value.shape) == (info.piece.numel,) != tuple(info.shape)
+        return self._holder_of(info) is None and key not in MOMENTS | COUNTERS and not is_piece
+
+    def _describe(self, info: ParamInfo, state: Mapping[str, Any]) -> Description:
+        holder, description = self._holder_of(info), Description()
+        for key, value in state.items():
+            if isinstance(value, DiskTensor) or is_plain(value):
+                is_cut = holder is None and key not in COUNTERS and (key in MOMENTS or is_bulky(value))
+                shape = info.shape if is_cut else torch.Size(value.shape)
+                on_host = not is_cut and not is_bulky(value) and value.is_cpu  # type: ignore[union-attr]
+                first = info.flat.layout.offsets[info.index] // info.flat.layout.shard_numel
+                serial = self._replacement_counts.get((info, key), 0)
+                description[key] = TensorSpec(
+                    shape, value.dtype, is_cut, first if holder is None else holder, on_host, serial
+                )
+            else:
+                description[key] = _Value(value) if _is_small(value) else _Object(type(value).__name__)
+        return description
+
+    def _show(self, info: ParamInfo, description: Description, tables: Mapping[str, Any]) -> None:
+        before, specs, shown = self._shown.get(info, {}), info.state.specs, {}
+        is_local = self._replicated or info.flat.shard_group.size == 1
+        for key in specs.keys() - description.keys():
+            del specs[key]
+        for key, entry in description.items():
+            if isinstance(entry, TensorSpec):
+                is_same = specs.get(key) == entry and key in before
+                shown[key] = before[key] if is_same else Proxy(StateSource(info, key, entry, is_local, self._edits))
+                specs[key] = shown[key].source.spec
+                continue
+            specs.pop(key, None)
+            if isinstance(entry, _Value) or self.keeps(info):
+                shown[key] = entry.value if isinstance(entry, _Value) else info.state.values[key]
+            else:
+                shown[key] = HeldElsewhere(f"the {entry.kind} in {key} of {info.name}, which another rank keeps")
+        parts = _split(self.extras(info, tables) | shown, tables)
+        self._described[info], self._shown[info] = description, shown
+        for path, table in tables.items():
+            if path in parts:  # In place, since the script may hold the dict.
+                table.setdefault(info.param, {}).clear()
+                table[info.param].update(parts[path])
+            else:
+                table.pop(info.param, None)
+
+    # From the script to the shares.
+
+    def extras(self, info: ParamInfo, tables: Mapping[str, Any] | None = None) -> State:
+        """What a script keeps beside the moments of an element-wise optimizer. It stays whole on every rank."""
+        if self._holder_of(info) is not None:
+            return {}
+        known, state = self._shown.get(info, {}), _joined(tables or self._tables(), info.param)
+        return {key: value for key, value in state.items() if key not in MOMENTS | COUNTERS and key not in known}
+
+    def absorb(self, infos: Iterable[ParamInfo]) -> str | None:
+        """Take in what the script has put into the tables or removed from them. Names a tensor that does not fit."""
+        tables, edited = self._tables(), {}
+        for info in infos:
+            state, shown = _joined(tables, info.param), self._shown.get(info, {})
+            if state.keys() != shown.keys():
+                state = {key: state[key] for key in state if key not in self.extras(info, tables)}
+            if state.keys() != shown.keys() or any(state[key] is not shown[key] for key in shown):
+                # Proxies of other entries are read before any of them changes.
+                new = {key: _real(value) for key, value in state.items() if key not in shown or value is not shown[key]}
+                if misfit := next((key for key, value in new.items() if not self._fits(info, key, value)), None):
+                    return f"{misfit} of {info.name}"
+                edited[info] = state, new
+        for info, (state, new) in edited.items():
+            with torch_private.unobserved():
+                self._replace(info, list(state), new, tables)
+        return None
+
+    def _fits(self, info: ParamInfo, key: str, value: Any) -> bool:
+        """The fused kernels check no sizes."""
+        is_moment = self._holder_of(info) is None and key in MOMENTS and value is not None
+        return not is_moment or (is_plain(value) and value.numel() == info.shape.numel())
+
+    def _replace(self, info: ParamInfo, keys: list[str], new: State, tables: Mapping[str, Any]) -> None:
+        own = {key: self._own_part(info, key, value) for key, value in new.items()}
+        described = self._described.get(info, {}) | self._describe(info, own)
+        description = {key: described[key] for key in keys}
+        for key in new:
+            info.state.specs.pop(key, None)
+        if self.keeps(info):
+            self.store(info, {key: own[key] if key in own else info.state.values[key] for key in keys})
+        # The CRC of the keys and shapes goes into the summary's `weight`, so ranks that changed other entries disagree.
+        outline = repr({key: entry[:2] for key, entry in description.items()})
+        sums = [checksum(value).cpu() for value in new.values() if is_plain(value)]
+        sums += [torch.zeros(2, dtype=torch.float64, device="cpu")]
+        self._edits.setdefault(f"{info.name}\0{zlib.crc32(outline.encode())}", []).extend(sums)
+        self._show(info, description, tables)
+
+    def _own_part(self, info: ParamInfo, key: str, value: Any) -> Any:
+        if not is_plain(value) or key in COUNTERS:
+            return value
+        grad, values = info.flat.grad, value.detach()
+        if self._holder_of(info) is None and (key in MOMENTS or value.shape == info.shape):
+            return copy_to(grad.tier, values.reshape(-1)[info.piece.in_tensor], grad.dtype)
+        return values.to(grad.dtype, copy=True) if values.is_floating_point() and values.ndim else values
+
+    def edit_summaries(self) -> dict[str, EditSummary]:
+        """By parameter name. The step compares these, since each rank has applied the edits to its own share."""
+        summaries: dict[str, EditSummary] = {}
+        for label, sums in self._edits.items():
+            name, _, outline = label.partition("\0")
+            new = len(sums) + int(outline or 0), *torch.stack(sums).sum(0).tolist()
+            summaries[name] = EditSummary(*map(sum, zip(summaries.get(name, (0, 0.0, 0.0)), new, strict=True)))  # type: ignore[arg-type]
+        return summaries
+
+    def clear_edits(self) -> None:
+        self._edits.clear()
+
+    def _tables(self) -> dict[str, Any]:
+        """Each `state` dict of the optimizer and of those that it wraps, once, by the prefix of its keys."""
+        tables: dict[str, Any] = {}
+        for path, each in family(self._optimizer).items():
+            if not any(each.state is table for table in tables.values()):
+                tables[path and f"{path}/"] = each.state
+        return tables
+
+
+def _take_parameters(table: dict[Any, Any]) -> dict[Tensor, Any]:
+    return {key: table.pop(key) for key in list(table) if isinstance(key, Tensor)}
+
+
+def _joined(tables: Mapping[str, Any], param: Any) -> State:
+    return {
+        f"{path}{key}" if path else key: value
+        for path, table in tables.items()
+        for key, value in table.get(param, {}).items()
+    }
+
+
+def _split(state: Mapping[str, Any], tables: Mapping[str, Any]) -> dict[str, State]:
+    parts: dict[str, State] = {}
+    for key, value in state.items():
+        path = next((path for path in tables if path and isinstance(key, str) and key.startswith(path)), "")
+        parts.setdefault(path, {})[key.removeprefix(path) if path else key] = value
+    return parts
+
+
+def _real(value: Any) -> Any:
+    return value.clone() if isinstance(value, Proxy) else value
+
+
+def _is_small(value: Any) -> bool:
+    if type(value) in (tuple, torch.Size):
+        return all(map(_is_small, value))
+    return value is None or isinstance(value, bool | int | float | str | torch.dtype | np.generic)

@@ -1,0 +1,87 @@
+"""What a script finds in `optimizer.state` in place of the values that other ranks keep."""
+
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from truezero import torch_private
+from truezero.errors import UsageError
+from truezero.execution.grad_edits import checksum
+from truezero.execution.reads import Read
+from truezero.intercept.proxy import Source, fetch_whole
+from truezero.params.flat_param import ParamInfo
+from truezero.params.optimizer_state import TensorSpec
+from truezero.params.storage import fetch
+
+# For each parameter's name, the checksum of each edit that the script has made to its state.
+EditLog = dict[str, list[Tensor]]
+
+
+@dataclass(frozen=True, eq=False)
+class StateSource(Source):
+    info: ParamInfo
+    key: str
+    spec: TensorSpec
+    # Every rank has the whole tensor.
+    is_local: bool
+    edits: EditLog = field(repr=False)
+
+    @property
+    def name(self) -> str:
+        return f"the optimizer's {self.key} of {self.info.name}"
+
+    def metadata(self) -> tuple[torch.Size, torch.dtype, torch.device]:
+        return self.spec.shape, self.spec.dtype, torch.device("cpu") if self.spec.on_host else self.info.flat.device
+
+    def _own(self) -> Tensor | None:
+        if self.info.state.specs.get(self.key) is not self.spec:
+            raise UsageError(f"This tensor, once {self.name}, is gone: it was replaced. To keep state, clone it first.")
+        stored = self.info.state.values.get(self.key)
+        return None if stored is None else fetch(stored)
+
+    def read(self) -> Tensor:
+        own = self._own()
+        if self.is_local and own is not None:
+            return own.detach().clone(memory_format=torch.contiguous_format).view(self.spec.shape)
+        return fetch_whole(self.info, Read(self.info.index, "state", self.key), self.name)
+
+    def write(self, values: Tensor) -> None:
+        own = self._own()
+        with torch_private.unobserved():
+            self.edits.setdefault(self.info.name, []).append(checksum(values).cpu())
+            if own is not None:
+                own.copy_(values.view(-1)[self.info.piece.in_tensor] if self.spec.is_cut else values)
+
+    def zero(self) -> None:
+        own = self._own()
+        with torch_private.unobserved():
+            self.edits.setdefault(self.info.name, []).append(torch.zeros(2, dtype=torch.float64, device="cpu"))
+            if own is not None:
+                own.zero_()
+
+    def for_pickling(self, values: Tensor) -> Tensor:
+        return values.cpu()  # `torch.save` keeps every tensor until its end.
+
+
+class HeldElsewhere:
+    """Stands for an object or a tensor subclass in the state of a parameter that another rank updates."""
+
+    def __init__(self, description: str) -> None:
+        vars(self)["description"] = description
+
+    def __repr__(self) -> str:
+        return f"<{self.description}>"
+
+    def _refuse(self, *args: Any) -> NoReturn:
+        raise UsageError(
+            f"This is {self.description}. To save it, use the engine's save_checkpoint. To use it, run ZeRO stage 0."
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        self._refuse()
+
+    __setattr__ = __getitem__ = __setitem__ = __len__ = __iter__ = __bool__ = __reduce_ex__ = _refuse

@@ -1,0 +1,34 @@
+"""Finds the optimizers that an optimizer wraps, as Lookahead and chains of optimizers do."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch.optim import Optimizer
+
+
+def family(optimizer: Optimizer) -> dict[str, Optimizer]:
+    """The optimizer under "", and each that it refers to under its attribute path and a dot, such as "inner."."""
+    found: dict[str, Optimizer] = {}
+
+    def visit(value: Any, path: str) -> None:
+        if isinstance(value, Optimizer) and not any(value is known for known in found.values()):
+            found[path] = value
+            for name, attribute in vars(value).items():
+                if name not in ("state", "param_groups"):
+                    visit(attribute, f"{path}{name}.")
+                    for key, item in _items(attribute):
+                        visit(item, f"{path}{name}.{key}.")
+
+    visit(optimizer, "")
+    return found
+
+
+def all_groups(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """The parameter groups of the whole family, each once. The optimizer's own come first."""
+    return list({id(group): group for each in family(optimizer).values() for group in each.param_groups}.values())
+
+
+def _items(container: Any) -> list[tuple[object, Any]]:
+    if isinstance(container, Mapping):  # Its keys may be parameters, which have no lasting name.
+        return [(key if isinstance(key, str) else at, item) for at, (key, item) in enumerate(container.items())]
+    return list(enumerate(container)) if isinstance(container, list | tuple) else []

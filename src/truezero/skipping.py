@@ -1,0 +1,87 @@
+"""Notices a script that skips batches after a load, although the loader has already resumed past them.
+
+DeepSpeed's loader starts afresh after a load, so scripts written for it skip what they have trained on. Here that would
+lose as many batches again.
+"""
+
+import weakref
+from typing import Any
+
+from torch import Tensor
+
+from truezero import torch_private
+from truezero.errors import UsageError
+
+
+class _Untouched(Tensor):
+    """The class of a batch's tensor until its first use."""
+
+    @classmethod
+    @torch_private.never_compiled
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        torch_private.map_instances(_Untouched, _touch, (args, kwargs))
+        with torch_private.subclasses_off():
+            return func(*args, **(kwargs or {}))
+
+
+def _touch(tensor: Tensor) -> None:
+    tensor.__class__ = Tensor
+    vars(tensor).pop("_batch").was_used = True
+
+
+class _Batch:
+    def __init__(self, batch: Any) -> None:
+        self.was_used = False
+        self.tensors: list[weakref.ref[Tensor]] = []
+        contents = getattr(batch, "data", batch) if hasattr(batch, "keys") else batch
+        torch_private.map_instances(Tensor, self._watch, contents)
+        torch_private.map_instances(str, self._count_as_used, contents)
+
+    def _count_as_used(self, text: str) -> None:
+        """A script may use only the text of a batch, which leaves no trace."""
+        self.was_used = True
+
+    def _watch(self, tensor: Tensor) -> None:
+        if type(tensor) is Tensor:
+            self.tensors.append(weakref.ref(tensor))
+            tensor.__class__, vars(tensor)["_batch"] = _Untouched, self
+
+    @property
+    def is_gone(self) -> bool:
+        return all(tensor() is None for tensor in self.tensors)
+
+
+class SkipWatch:
+    """Watches the batches between a load and the first step."""
+
+    def __init__(self, done: int, lookahead: int) -> None:
+        """`done` batches of the epoch came before the save. A loop may fetch `lookahead` before it trains."""
+        self._done, self._lookahead = done, lookahead
+        self._batches: list[_Batch] = []
+
+    def note(self, batch: Any) -> None:
+        self.check()
+        if len(self._batches) <= max(self._done, self._lookahead):
+            self._batches.append(_Batch(batch))
+
+    def restart(self) -> None:
+        """The loader will give the same batches again."""
+        self.close()
+        self._batches = []
+
+    def check(self, *, trains: bool = False) -> None:
+        if not self._batches or not (first := self._batches[0]).is_gone:
+            return
+        # A script may look at a batch before it skips it. Then only the count tells.
+        as_many_again = trains and len(self._batches) > max(self._done, self._lookahead)
+        if as_many_again or (first.tensors and not first.was_used):
+            raise UsageError(
+                f"The script skips batches after load_checkpoint(), but the loader has already resumed after batch "
+                f"{self._done} of its epoch, so they would be lost. Remove the skipping. Or, to keep it, rewind the "
+                'loader after the load: loader.load_state_dict(loader.state_dict() | {"position": 0}).'
+            )
+
+    def close(self) -> None:
+        for reference in (reference for batch in self._batches for reference in batch.tensors):
+            if isinstance(tensor := reference(), _Untouched):
+                _touch(tensor)
