@@ -211,14 +211,17 @@ class Script:
 
     def _write_master(self, way, name, param, master, seed):
         if way == "ds_tensor" and hasattr(param, "ds_tensor"):
+            originals = {name: master.clone()} | self.twins.originals
             param.ds_tensor.neg_(), master.neg_()
+            self.twins.round_masters()
+            self.twins.originals = originals
         else:
             master.copy_(noise(master if param.requires_grad else param, seed))
             if way == "safe_full":
                 utils.safe_set_full_fp32_param(param, master)
             else:
                 utils.safe_set_local_fp32_param(param, master.view(-1)[info_of(param).piece.in_tensor])
-        self.twins.round_masters([name])
+            self.twins.round_masters([name])
 
     def edit_gradient(self):
         (_, param, master), way = self._parameter(trainable=True), self.draw.randrange(6)

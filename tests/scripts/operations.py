@@ -1,5 +1,6 @@
 """Finds every in-place method and writing operator of torch, each with arguments that it accepts."""
 
+import faulthandler
 import functools
 import itertools
 import multiprocessing
@@ -103,6 +104,7 @@ def _candidates(name, schema):
 
 
 def _find(name):
+    faulthandler.disable()
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     schema = functools.reduce(getattr, name.split("."), torch.ops.aten)._schema
     return next(filter(_works, _candidates(name, schema)), None)

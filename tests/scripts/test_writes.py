@@ -215,3 +215,12 @@ def test_a_gradient_hook_from_before_initialize_sees_the_gradient_of_one_process
     train(start(model, config(stage)), [0])
     (sum(squared(plain, rank, 0) for rank in range(2)) / 2).backward(), sgd(plain).step()
     same_weights(model, plain)
+
+
+@pooled
+def test_a_16_bit_edit_after_one_through_ds_tensor_keeps_the_bits_of_the_other_rows():
+    engine = start(model := seeded(Stack), config(3, precision="bf16"))
+    want = -masters(model)["head.weight"]
+    model.head.weight.ds_tensor.neg_()
+    model.head.weight.data[0] = want[0] = 0
+    close(masters(engine.module)["head.weight"], want, 0)

@@ -44,7 +44,8 @@ class Twins:
         for name, param in self.plain.named_parameters():
             master, values = self.masters[name], param.detach()
             original = self.originals.setdefault(name, master.clone())
-            master.copy_(torch.where(original.to(values.dtype) == values, original, values))
+            restored = torch.where(original.to(values.dtype) == values, original, values)
+            master.copy_(torch.where(master.to(values.dtype) == values, master, restored))
 
     def round_masters(self, changed=None):
         """After the masters, or those named in `changed`, were written in fp32."""

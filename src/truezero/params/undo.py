@@ -57,15 +57,18 @@ def write_piece(info: ParamInfo, master: Tensor, values: Tensor, *, undone: bool
     if undone:
         master.copy_(original)
     else:
-        bits = _BITS[values.element_size()]
-        master.copy_(torch.where(original.to(values.dtype).view(bits) == values.view(bits), original, values))
+        bits, new = _BITS[values.element_size()], values
+        for earlier in (original, master):
+            new = torch.where(earlier.to(values.dtype).view(bits) == values.view(bits), earlier, new)
+        master.copy_(new)
     writes.original = None if torch.equal(master, original) else original
 
 
 def write_wide_piece(info: ParamInfo, master: Tensor, values: Tensor) -> Tensor | None:
     """As `write_piece`, for `values` in the master's dtype. Returns the new `original`."""
     original, values = _original(info).to(master.device, copy=True), values.to(master.device)
-    master.copy_(torch.where(original.to(info.flat.dtype) == values, original, values))
+    restored = torch.where(original.to(info.flat.dtype) == values, original, values)
+    master.copy_(torch.where(master.to(info.flat.dtype) == values, master, restored))
     return None if torch.equal(master, original) else original
 
 
