@@ -4,7 +4,14 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all lint bench gpu-check
+# Their requirements conflict, so each gets an environment of its own. `make test-frameworks FRAMEWORKS=swift` runs one.
+FRAMEWORKS ?= lightning sentence_transformers llamafactory swift
+NEEDS_lightning := lightning==2.6.6 omegaconf transformers
+NEEDS_sentence_transformers := "sentence-transformers[train]==6.3.0" peft
+NEEDS_llamafactory := llamafactory==0.9.5
+NEEDS_swift := ms-swift==4.6.0
+
+.PHONY: demo test test-all test-frameworks lint bench gpu-check
 
 demo: $(VENV)/.has-hf
 	$(BIN)/truezero run --audit --nproc-per-node 2 examples/finetune.py $(ARGS)
@@ -14,6 +21,11 @@ test: $(VENV)/.has-dev
 
 test-all: $(VENV)/.has-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m "" $(ARGS)
+
+test-frameworks: $(FRAMEWORKS:%=.venv-%/.has-framework)
+	status=0; for name in $(FRAMEWORKS); do \
+		.venv-$$name/bin/pytest tests/frameworks/test_$$name.py $(ARGS) || status=1; \
+	done; exit $$status
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -35,4 +47,11 @@ $(VENV)/.has-%: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet $(TORCH)
 	$(BIN)/pip install --quiet $(TORCH) --editable ".[$*]"
+	touch $@
+
+# The tests train on text. PyPI's torchvision and torchaudio fail to import beside a CPU build of torch.
+.venv-%/.has-framework: pyproject.toml Makefile
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile $(TORCH) $(NEEDS_$*) pytest --editable .
+	$(@D)/bin/pip uninstall --quiet --yes torchvision torchaudio
 	touch $@

@@ -26,6 +26,23 @@ class Options:
     rate: float = 0.1
 
 
+@dataclasses.dataclass(frozen=True, slots=True)
+class Recipe:
+    options: Options
+    phase: Phase
+
+
+@dataclasses.dataclass
+class Noisy:
+    def __post_init__(self):
+        print("constructed")
+
+    def __setattr__(self, name, value):
+        print("set")
+
+    level = property(None, lambda self, value: print("setter"))
+
+
 def round_trip(value):
     return codec.decode(codec.encode(value, "client_state"), "client_state")
 
@@ -64,10 +81,36 @@ def test_a_subclass_of_dict_or_str_comes_back_as_the_plain_type():
     assert round_trip(AttributeDict(version=torch.__version__)) == {"version": str(torch.__version__)}
 
 
-@pytest.mark.parametrize("value", [Options(), Options, len, np.array([None]), torch.eye(2).to_sparse()], ids=type)
+@pytest.mark.parametrize("value", [object(), Options, len, np.array([None]), torch.eye(2).to_sparse()], ids=type)
 def test_what_would_need_code_is_refused_with_its_place(value):
     with pytest.raises(CheckpointError, match=r"cannot hold client_state\['callbacks'\]\[1\], of type"):
         codec.encode({"callbacks": [0, value]}, "client_state")
+
+
+@pytest.mark.parametrize("value", [Options(0.5), Recipe(Options(), Phase.FIT)], ids=type)
+def test_a_dataclass_comes_back(value):
+    assert repr(round_trip(value)) == repr(value)
+
+
+def test_a_dataclass_that_cannot_be_found_comes_back_as_a_dict():
+    @dataclasses.dataclass
+    class Local:
+        options: Options
+
+    assert round_trip(Local(Options())) == {"options": Options()}
+
+
+def test_a_refusal_names_the_field_of_a_dataclass():
+    with pytest.raises(CheckpointError, match=r"cannot hold client_state\[0\]\.rate, of type"):
+        codec.encode([Options(len)], "client_state")
+
+
+@pytest.mark.parametrize("name", ["LlamaConfig", "CLIPConfig", "GenerationConfig"])
+def test_a_config_of_transformers_comes_back(name):
+    config = getattr(pytest.importorskip("transformers"), name)(dtype=torch.bfloat16, id2label={0: "no", 1: "yes"})
+    got = round_trip(config)
+    assert type(got) is type(config)
+    assert got.to_dict() == config.to_dict()
 
 
 def test_a_cycle_is_refused():
@@ -91,3 +134,19 @@ def test_an_enum_never_imports_or_calls_what_it_names(capsys):
     assert codec.decode(forged(["enum", ["builtins", "print", "hello"]]), "client_state") == "hello"
     assert codec.decode(forged(["enum", ["this", "s", 3]]), "client_state") == 3
     assert capsys.readouterr().out == ""
+
+
+@pytest.mark.parametrize("name", [["builtins", "print"], ["this", "s"], ["argparse", "Action"]])
+def test_a_record_of_another_class_is_plain_data(name, capsys):
+    assert codec.decode(forged(["record", [*name, {"a": 1}]]), "client_state") == {"a": 1}
+    assert capsys.readouterr().out == ""
+
+
+def test_a_record_runs_no_code_of_its_class(capsys):
+    got = codec.decode(forged(["record", [__name__, "Noisy", {"level": 1}]]), "client_state")
+    assert (type(got), vars(got)) == (Noisy, {"level": 1})
+    assert capsys.readouterr().out == ""
+
+
+def test_no_class_but_a_container_of_omegaconf_comes_back():
+    assert codec.decode(forged(["omegaconf class", "OmegaConf"]), "client_state") == "OmegaConf"

@@ -18,7 +18,8 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from truezero.checkpoint.objects import Trusted, find_class
+from truezero.checkpoint import omega
+from truezero.checkpoint.objects import Trusted, attributes_of, find_class, is_record, with_attributes
 from truezero.checkpoint.tensor_file import DTYPE_NAMES
 from truezero.errors import CheckpointError
 from truezero.params.storage import is_plain
@@ -84,6 +85,10 @@ class _Encoder:
             return kind, self._pairs(vars(value), place, depth)
         if isinstance(value, collections.defaultdict) and value.default_factory in _FACTORIES.values():
             return "defaultdict", [getattr(value.default_factory, "__name__", ""), self._pairs(value, place, depth)]
+        if omega.is_config(value):
+            return "omegaconf", [self.node(omega.resolved(value), place, depth), *omega.flags(value)]
+        if omega.is_config_class(value):  # lightning stores the class of its hyperparameters beside them
+            return "omegaconf class", value.__name__
         if isinstance(value, Mapping):  # lightning's hyperparameters are a subclass of dict
             return kind if _MAPPINGS.get(kind) is type(value) else "dict", self._pairs(value, place, depth)
         if is_plain(value) and value.dtype in DTYPE_NAMES:
@@ -106,10 +111,15 @@ class _Encoder:
             return "generator", self.node([value.device.type != "cpu", value.get_state()], place, depth)
         if self.trusted and (parts := self.trusted.take_apart(value)):
             return "object", self.node(parts, place, depth)
+        if not self.trusted and is_record(type(value)):
+            attributes = {
+                name: self.node(item, f"{place}.{name}", depth) for name, item in attributes_of(value).items()
+            }
+            return "record", [type(value).__module__, type(value).__qualname__, attributes]
         raise CheckpointError(
             f"A checkpoint cannot hold {place}, of type {type(value).__module__}.{type(value).__qualname__}: "
             "restoring it would run code from the file. Store its data instead, as numbers, strings, lists, dicts, "
-            "dense tensors or arrays (for example its `state_dict()`, or `dataclasses.asdict`)."
+            "dataclasses, dense tensors or arrays (for example its `state_dict()`)."
             + (" Or pass its class, if you trust it, to torch.serialization.add_safe_globals." if self.trusted else "")
         )
 
@@ -161,6 +171,13 @@ def _decode(node: Any, arrays: dict[str, torch.Tensor], trusted: Trusted | None,
             return torch.Generator(trusted.device if on_device else "cpu").set_state(state)
         case "object" if trusted:
             return trusted.put_together(*child(payload))
+        case "record":
+            found, attributes = find_class(*payload[:2]), {name: child(item) for name, item in payload[2].items()}
+            return with_attributes(found, attributes) if is_record(found) else attributes
+        case "omegaconf":
+            return omega.config(child(payload[0]), *payload[1:])
+        case "omegaconf class":
+            return omega.config_class(payload) or str(payload)
         case "ndarray" | "numpy scalar":
             array = np.frombuffer(arrays.pop(payload[2]).numpy(), dtype=payload[0]).reshape(payload[1]).copy()
             return array if kind == "ndarray" else array[()]

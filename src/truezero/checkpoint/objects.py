@@ -1,18 +1,27 @@
-"""Which objects of an optimizer's state a checkpoint may hold, and how they come back without running its files.
+"""Which objects a checkpoint may hold, and how they come back without running its files.
 
 An object is stored as the name of its class and its attributes. Loading imports nothing and calls no constructor,
 apart from `__tensor_unflatten__` for a tensor subclass. It finds the class among those that the script has imported,
-and only if that class is trusted.
+and only if that class is trusted: a record anywhere, and in an optimizer's state all that `Trusted` admits.
 """
 
 import dataclasses
+import inspect
 import sys
 from collections.abc import Iterable
+from types import MemberDescriptorType
 from typing import Any
 
 import torch
 
 from truezero.params.subclasses import is_wrapper
+
+# transformers 4 and 5 spell the first differently. Only from 5 on is it a dataclass.
+_CONFIG_BASES = (
+    ("transformers.configuration_utils", "PretrainedConfig"),
+    ("transformers.configuration_utils", "PreTrainedConfig"),
+    ("transformers.generation.configuration_utils", "GenerationConfig"),
+)
 
 
 def find_class(module: str, qualified_name: str) -> Any:
@@ -20,6 +29,31 @@ def find_class(module: str, qualified_name: str) -> Any:
     for name in qualified_name.split("."):
         found = getattr(found, "__dict__", {}).get(name)  # not getattr: a lazy module would import something
     return found
+
+
+def is_record(kind: Any) -> bool:
+    """Whether `kind` is a dataclass or a config of transformers, whose attributes are all that there is to it."""
+    if not isinstance(kind, type) or hasattr(kind, "__del__") or _package(kind) in sys.stdlib_module_names:
+        return False
+    is_config = any(find_class(*base) in kind.__mro__ for base in _CONFIG_BASES)
+    return (is_config or dataclasses.is_dataclass(kind)) and _is_pure_python(kind)
+
+
+def attributes_of(value: object) -> dict[str, Any]:
+    state: Any = object.__getstate__(value)  # The attributes, or a pair of those and the slots.
+    return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else state or {}
+
+
+def with_attributes(kind: type, attributes: dict[str, Any]) -> Any:
+    """An instance of `kind`, made without its constructor, its `__setattr__` or a property's setter."""
+    value: Any = object.__new__(kind)
+    for name, item in attributes.items():
+        slot = inspect.getattr_static(kind, name, None)
+        if isinstance(slot, MemberDescriptorType) and slot.__objclass__ in kind.__mro__:
+            slot.__set__(value, item)
+        else:
+            object.__getattribute__(value, "__dict__")[name] = item
+    return value
 
 
 class Trusted:
@@ -53,8 +87,7 @@ class Trusted:
         elif isinstance(value, tuple):
             parts = list(value)
         elif _is_pure_python(kind):
-            state = object.__getstate__(value)  # The attributes, or a pair of those and the slots.
-            parts = {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else state or {}
+            parts = attributes_of(value)
         else:
             return None
         is_other_tensor = isinstance(value, torch.Tensor) and not hasattr(value, "__tensor_flatten__")
@@ -71,13 +104,7 @@ class Trusted:
             return kind.__tensor_unflatten__(*parts)
         if issubclass(kind, tuple):
             return tuple.__new__(kind, parts)
-        value = object.__new__(kind)
-        for name, item in parts.items():
-            if hasattr(value, "__dict__") and name not in getattr(kind, "__slots__", ()):
-                vars(value)[name] = item
-            else:
-                object.__setattr__(value, name, item)
-        return value
+        return with_attributes(kind, parts)
 
 
 def _is_pure_python(kind: type) -> bool:

@@ -1,0 +1,52 @@
+"""A strategy for Lightning's Trainer that trains on truezero, on any device.
+
+Importing this module makes `import deepspeed` give truezero in this process, so the script needs no launcher.
+Nothing else in truezero imports it, since it needs Lightning.
+"""
+
+import os
+import sys
+from typing import Any
+
+from lightning.fabric.utilities.seed import reset_seed
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
+from torch import Tensor
+from torch.optim import Optimizer
+
+from truezero.compat import alias
+from truezero.errors import UsageError
+
+__all__ = ["TruezeroStrategy"]
+
+if str(alias.SITE) not in sys.path:
+    sys.path.insert(0, str(alias.SITE))
+
+
+class TruezeroStrategy(DeepSpeedStrategy):
+    """Lightning's `DeepSpeedStrategy`, with the same arguments. It needs no CUDA, and its gradients are DDP's."""
+
+    def setup_environment(self) -> None:
+        import deepspeed
+
+        if deepspeed.__version__ != alias.__version__:
+            raise UsageError(
+                "DeepSpeed itself was imported before truezero.lightning, so Lightning would train on it. "
+                "Import truezero.lightning first, or start the script with `truezero run`."
+            )
+        if self.root_device.type == "cpu":
+            os.environ["DS_ACCELERATOR"] = "cpu"  # The engine would take a GPU if there is one.
+        DDPStrategy.setup_environment(self)
+
+    def setup_distributed(self) -> None:
+        if self.root_device.type != "cpu":
+            super().setup_distributed()  # Also checks that each rank's device is the one that the engine will take.
+            return
+        reset_seed()
+        self.set_world_ranks()
+        self._init_deepspeed_distributed()
+
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        if self.lightning_module.automatic_optimization:
+            # The loss is already divided by `accumulate_grad_batches`. The stock strategy lets the engine divide again.
+            kwargs["scale_wrt_gas"] = False
+        return super().backward(closure_loss, optimizer, *args, **kwargs)
