@@ -2,12 +2,15 @@
 
 import gc
 import json
+import os
+import subprocess
+import sysconfig
 
 import safetensors.torch
 import torch
 from ecosystem import jobs
 
-from support.ranks import run_ranks
+from support.ranks import free_port, run_ranks
 from truezero.utils.zero_to_fp32 import get_optim_files
 
 # Adam with a small epsilon would hide a wrong scale, and magnify rounding in gradients near zero.
@@ -64,16 +67,26 @@ class Comparison:
         deepspeed = config_file(self.folder, stage) if stage else None
         gc.freeze()
         run_ranks(lambda: self.train(job, output, deepspeed), seconds=300, env={"TRUEZERO_TRANSPORT": "gloo"})
-        assert stage_of(output) == stage
-        return outcome(output)
+        return output
 
-    def ddp(self, job):
+    def assert_same_as_ddp(self, job, stage, output=None):
+        """`output` is the folder of a run that the test has made itself."""
         if job not in self._ddp:
             self._ddp[job] = self.run(job, None)
-        return self._ddp[job]
+        output = output or self.run(job, stage)
+        assert (stage_of(output), stage_of(self._ddp[job])) == (stage, None)
+        jobs.assert_same(outcome(output), outcome(self._ddp[job]))
 
-    def assert_same_as_ddp(self, job, stage):
-        jobs.assert_same(self.run(job, stage), self.ddp(job))
+
+def run_enabled(command, **variables):
+    """Run a framework's own command, which starts two ranks, between `truezero enable` and `truezero disable`."""
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+    environment = os.environ | {"PATH": path, "NPROC_PER_NODE": "2", "MASTER_PORT": str(free_port())} | variables
+    subprocess.run(["truezero", "enable"], env=environment, check=True)
+    try:
+        subprocess.run(command, env=environment, check=True, timeout=400)
+    finally:
+        subprocess.run(["truezero", "disable"], env=environment, check=True)
 
 
 def conversations():

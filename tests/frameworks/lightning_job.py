@@ -50,6 +50,14 @@ class Regression(Network):
         self.build(options)
 
 
+class BuiltLate(Network):
+    """Lightning calls `configure_model` under `zero.Init`."""
+
+    def configure_model(self):
+        if not hasattr(self, "layers"):
+            self.build(Options())
+
+
 class FromOneConfig(Network):
     """Its hyperparameters are the Hydra config itself."""
 

@@ -13,6 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from frameworks import lightning_job as job
 from support.ranks import free_port, run_ranks
 from truezero.checkpoint import codec
+from truezero.errors import UsageError
 
 STAGES = pytest.mark.parametrize("stage", [2, 3])
 FIRST, LAST = "epoch=0.ckpt", "epoch=1.ckpt"
@@ -67,6 +68,17 @@ def runs(tmp_path_factory):
 @STAGES
 def test_fit_and_validate_give_the_losses_of_ddp(runs, stage):
     assert_same(runs(stage)[1], runs(None)[1])
+
+
+def test_a_model_built_in_configure_model_trains_as_under_ddp(runs, tmp_path):
+    assert_same(fit(tmp_path, 3, job.BuiltLate), runs(None)[1])
+
+
+def test_the_strategy_refuses_to_train_on_deepspeed_itself(monkeypatch):
+    strategy = job.strategy(2)
+    monkeypatch.setattr("deepspeed.__version__", "0.20.3")
+    with pytest.raises(UsageError, match="DeepSpeed itself was imported"):
+        strategy.setup_environment()
 
 
 @STAGES
