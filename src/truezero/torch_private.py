@@ -270,6 +270,8 @@ def wait_for_collective(result: Any) -> None:
     for part in result if isinstance(result, tuple | list) else (result,):
         if isinstance(part, Tensor):
             torch.ops._c10d_functional.wait_tensor(part)
+        elif isinstance(part, torch.distributed.Work):
+            part.wait()
         elif isinstance(part, torch.ScriptObject) and part._type().name() == "Work":  # type: ignore[attr-defined]
             work = torch.distributed.Work.unbox(part)
             if work is not None:  # NCCL gives none for a blocking call.

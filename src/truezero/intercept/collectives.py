@@ -1,14 +1,17 @@
 """Sees the script's own collectives, so that a rank serves the others while it waits and writes to weights are found.
 
 The hook is a kernel of torch's `c10d` operators. Every form of a collective reaches those: `torch.distributed` however
-it was imported, the functional collectives, compiled code and C++.
+it was imported, the functional collectives, compiled code and C++. Only a process group that is written in Python
+bypasses them, so its methods are patched.
 """
 
 import atexit
 import contextlib
 import functools
+import inspect
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -23,6 +26,10 @@ from truezero.params.sharded_parameter import raw_data
 from truezero.params.writes import track_alias
 from truezero.torch_private import POINT_TO_POINT
 
+_COLLECTIVE_METHOD = re.compile(r"_?(all_?(reduce|gather|to_?all)|reduce|broadcast|gather|scatter|barrier)")
+# In torch's thread-local storage while a method of a Python process group runs.
+_INSIDE = "truezero inside a process group"
+
 
 def watch_collectives() -> None:
     """All ranks call this in step."""
@@ -33,6 +40,8 @@ def watch_collectives() -> None:
     runtime.collective_kernels = runtime.collective_kernels or torch_private.around_collectives(_on_collective)
     patches.enter_context(patched(dist.ProcessGroup, "shutdown", _leaving(dist.ProcessGroup.shutdown)))
     patches.enter_context(patched(*torch_private.NEW_GROUP, _waiting_first(getattr(*torch_private.NEW_GROUP))))
+    for kind, name in _python_collectives(dist.ProcessGroup):
+        patches.enter_context(patched(kind, name, _as_operator(name, vars(kind)[name])))
     atexit.register(_at_exit)
     patches.callback(atexit.unregister, _at_exit)
 
@@ -57,6 +66,29 @@ def _on_collective(name: str, arguments: dict[str, Any], launch: Callable[[dict[
         if infos and name not in POINT_TO_POINT:
             torch_private.wait_for_collective(result)
         return result
+
+
+def _python_collectives(base: Any) -> Iterator[tuple[type, str]]:
+    for kind in base.__subclasses__():
+        methods = (name for name, method in vars(kind).items() if inspect.isfunction(method))
+        yield from ((kind, name) for name in list(methods) if _COLLECTIVE_METHOD.match(name))
+        yield from _python_collectives(kind)
+
+
+def _as_operator(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def run(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+        if runtime.world.owns(group) or torch_private.thread_local(_INSIDE):  # A barrier may call an all-reduce.
+            return method(group, *args, **kwargs)
+        given = {str(position): argument for position, argument in enumerate(args)}
+
+        def launch(changed: dict[str, Any]) -> Any:
+            with torch_private.thread_local_set(_INSIDE, True):
+                return method(group, *(given | changed).values(), **kwargs)
+
+        return _on_collective(name, given | {"process_group": group}, launch)
+
+    return run
 
 
 def _timeout(group: Any, milliseconds: int) -> timedelta | None:
