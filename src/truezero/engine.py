@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from truezero import torch_private
 from truezero.checkpoint.methods import CheckpointMethods
 from truezero.compile import Region, compile_regions
+from truezero.config import Batch
 from truezero.data import DistributedLoader
 from truezero.errors import UsageError
 from truezero.execution.backward import LossScaling
@@ -42,12 +43,15 @@ class Engine(CheckpointMethods, nn.Module):
         self.device, self.global_rank, self.world_size = world.device, world.rank, world.size
         self.local_rank = int(os.environ.get("LOCAL_RANK", "0"))
         self._sharded, self._optimizer, self._accumulation = sharded, optimizer, sharded.accumulation
-        self._batch = sharded.batch
         self._progress = Progress(sharded)
         self._regions: list[Region] = []
         self._step_applied = False
         self._before_forward: Callable[[], None] | None = None  # Set by the auditor.
         self.monitor = self._progress.monitor
+
+    @property
+    def _batch(self) -> Batch:
+        return self._sharded.batch
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -104,7 +108,7 @@ class Engine(CheckpointMethods, nn.Module):
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """End a micro-batch. If it is the last of an update: clip, update, clear and advance the schedule."""
         if self._accumulation.no_sync:
-            raise UsageError("engine.step() was called inside no_sync(). Leave the block first.")
+            raise UsageError("step() was called inside no_sync() or coalesce_grad_reduction(). Leave the block first.")
         self._sharded.check_intact()
         if isinstance(self.training_dataloader, DistributedLoader):
             self.training_dataloader.check_resumed()

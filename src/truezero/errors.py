@@ -1,6 +1,6 @@
 """The errors that truezero raises. Each message names the cause and the fix.
 
-None of them is a `ValueError`: transformers takes any `ValueError` from a save to mean "gathering is off".
+A save raises no `ValueError`, since transformers takes that to mean "gathering is off".
 """
 
 
@@ -14,6 +14,14 @@ class ConfigError(TruezeroError):
 
 class UsageError(TruezeroError):
     """The script did something that would not give the numbers of one process."""
+
+
+class ArgumentError(UsageError, ValueError):
+    """A call was given a value that it cannot use. DeepSpeed raises a `ValueError` there, which scripts may catch."""
+
+
+class ScheduleError(ConfigError, ValueError):
+    """The same for the arguments of a schedule."""
 
 
 class RankError(TruezeroError):

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from truezero import log
 from truezero.execution.runtime import runtime
@@ -27,7 +27,9 @@ def announce(model: ShardedModel, optimizer: ShardedOptimizer) -> None:
     masters = sum(flat.master.stored.nbytes for flat in flats if not flat.master.is_view)
     trained = [flat for flat in model.grads.flats if flat.placement.trainable]
     gradients = sum(flat.layout.shard_numel * flat.grad.dtype.itemsize for flat in trained)
-    log.inform(f"{ranks}, ZeRO stage {settings.zero.stage}, {str(settings.dtype).removeprefix('torch.')}")
+    moment = sum(flat.layout.shard_numel * flat.placement.moment_dtype.itemsize for flat in trained)
+    dtype = str(settings.dtype).removeprefix("torch.")
+    log.inform(f"{_name(model.module)}: {ranks}, ZeRO stage {settings.zero.stage}, {dtype}")
     log.inform(f"{counts[0]:,} parameters, {counts[1]:,} of them trainable, in {len(model.units)} units")
     if optimizer.optimizer is None:
         log.inform(f"No optimizer. Per rank: {_size(whole + masters)} of weights")
@@ -38,13 +40,23 @@ def announce(model: ShardedModel, optimizer: ShardedOptimizer) -> None:
         + (f"gradients clipped to norm {clipping:g}" if clipping else "no gradient clipping")
     )
     log.inform(
-        f"Per rank: {_size(whole + masters)} of weights, and {_size(gradients)} each for gradients and for every "
-        "moment of the optimizer"
+        f"Per rank: {_size(whole + masters)} of weights, {_size(gradients)} of gradients, and {_size(moment)} for "
+        "each moment of the optimizer"
     )
 
 
+def _name(module: nn.Module) -> str:
+    """Its class, and where a transformers model came from."""
+    module = getattr(module, "_orig_mod", module)
+    source = getattr(getattr(module, "config", None), "name_or_path", None)
+    return type(module).__name__ + (f" ({source})" if isinstance(source, str) and source else "")
+
+
 def _size(nbytes: int) -> str:
-    return f"{nbytes / 2**30:.2f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.1f} MiB"
+    for unit, power, digits in (("GiB", 30, 2), ("MiB", 20, 1), ("KiB", 10, 1)):
+        if nbytes >= 2**power:
+            return f"{nbytes / 2**power:.{digits}f} {unit}"
+    return f"{nbytes} bytes"
 
 
 class Progress:
@@ -54,7 +66,6 @@ class Progress:
         self.monitor = Monitor(model.settings, model.world.rank)
         self._world, self._accumulation = model.world, model.accumulation
         self._timed = model.settings.wall_clock_breakdown
-        self._batch_size = model.batch.train_batch_size
         self._losses: list[Tensor] = []
         self._restart()
 
@@ -89,7 +100,7 @@ class Progress:
             grad_norm=optimizer.grad_norm,
             loss_scale=optimizer.loss_scale if optimizer.model.settings.scales_loss else None,
             step_seconds=seconds,
-            samples_per_second=self._batch_size / seconds,
+            samples_per_second=optimizer.model.batch.train_batch_size / seconds,
             wait_seconds=(self._world.watchdog.waited_seconds - self._waited) / self._steps,
             phase_seconds={name: total / self._steps for name, total in self._phase_seconds.items()},
             memory_bytes=memory_in_use(self._world.device),

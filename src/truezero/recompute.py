@@ -6,6 +6,7 @@ recomputation draws the dropout mask of its forward.
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -82,3 +83,8 @@ def is_configured() -> bool:
 
 def reset() -> None:
     """DeepSpeed frees its buffers here. There are none."""
+
+
+def __getattr__(name: str) -> Any:
+    """For `import truezero as deepspeed`: says why the rest of `deepspeed.checkpointing` is missing."""
+    return importlib.import_module("truezero.compat.modules").look_up("checkpointing", name)

@@ -11,6 +11,7 @@ from truezero import recompute
 from truezero.compat.accelerate_ranks import check_rank_count
 from truezero.compat.attributes import add_attributes
 from truezero.compat.engine import DeepSpeedEngine
+from truezero.compat.sharded_optimizer import BY_STAGE
 from truezero.config import ConfigSource, Settings, load_settings, read_config
 from truezero.data import DistributedLoader
 from truezero.distributed.mpu import check_mesh_param, check_mpu
@@ -21,6 +22,7 @@ from truezero.optim.build import build_optimizer, build_schedule
 from truezero.optim.sharded import ShardedOptimizer
 from truezero.progress import announce
 from truezero.sharding.model import ShardedModel
+from truezero.utils.leaves import apply_zero_leaf_module_config
 from truezero.zero.init import suspended
 
 __all__ = ["initialize"]
@@ -63,9 +65,10 @@ def initialize(
     if settings.activation_checkpointing.cpu_checkpointing:
         recompute.configure(checkpoint_in_cpu=True)
 
+    apply_zero_leaf_module_config(model, settings.zero.leaf_module)
     with suspended():
         sharded = ShardedModel(model, settings, trains=optimizer is not None)
-        sharded_optimizer = ShardedOptimizer(sharded, optimizer)
+        sharded_optimizer = BY_STAGE[settings.zero.stage](sharded, optimizer)
         with runtime.failing_together("initializing an engine"):
             engine = DeepSpeedEngine(sharded, sharded_optimizer, raw)
     engine.lr_scheduler = lr_scheduler

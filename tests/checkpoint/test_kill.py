@@ -114,7 +114,7 @@ def test_after_kill_9_at_any_point_the_old_or_the_new_checkpoint_is_whole(saves,
             train(engine, range(engine.global_steps, 1), own_batch)
             assert_same([whole_state(engine)["weight/fc1.weight"]], expected)
             engine.save_checkpoint(root, "step2")
-            assert len(list(root.rglob("*"))) == 5, list(root.rglob("*"))
+            assert len(list(root.rglob("*"))) == 6, list(root.rglob("*"))
 
     run_ranks(recover)
 

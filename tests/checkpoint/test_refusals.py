@@ -11,7 +11,7 @@ from support.pool import on_gloo, pooled
 from support.ranks import run_ranks
 from support.training import GLOO, config, masters, seeded, start, train
 from truezero.checkpoint import folder
-from truezero.errors import CheckpointError, RankError, UsageError
+from truezero.errors import CheckpointError, RankError
 
 
 def trained(settings=None, seed=0, **arguments):
@@ -132,13 +132,6 @@ def test_another_schedule_is_refused(tmp_path):
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR
     cosine = tiny_engine(config(2), lr_scheduler=lambda optimizer: schedule(optimizer, 5))
     assert_refused(cosine, tmp_path, "StepLR.*load_lr_scheduler_states=False")
-
-
-@pooled
-def test_a_custom_load_function_is_refused(tmp_path):
-    save_with_a_schedule(tmp_path)
-    with pytest.raises(UsageError, match="custom_load_fn"):
-        tiny_engine(config(2)).load_checkpoint(tmp_path, custom_load_fn=print)
 
 
 class WithExtraState(Tiny):

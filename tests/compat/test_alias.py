@@ -96,7 +96,7 @@ def test_what_we_lack_says_so():
             ("import deepspeed.moe.layer", "no expert parallelism"),
             ("from deepspeed.runtime.sequence_parallel.ulysses_sp import X", "no sequence parallelism"),
             ("from deepspeed.ops.op_builder import CPUAdamBuilder", "nothing to build"),
-            ("from deepspeed.runtime.zero import stage3", "truezero does not provide"),
+            ("from deepspeed.runtime.zero import linear", "truezero does not provide"),
             ("from deepspeed.utils import nonsense", "deepspeed.utils.nonsense is not available"),
         ]:
             with pytest.raises(ImportError, match=words):

@@ -38,7 +38,7 @@ def test_table_says_what_each_key_does(run_check):
 def test_refusal_exits_with_1(run_check):
     result = run_check('{"tensor_parallel": {"autotp_size": 2}, "train_batch_size": 8}')
     assert result.exit_code == 1
-    assert re.search(r"(?s)train_batch_size +8 +works.*tensor_parallel.* refused +Tensor parallelism", result.output)
+    assert re.search(r"(?s)tensor_parallel.* refused +Tensor parallelism.*train_batch_size +8 +works", result.output)
 
 
 def test_unreadable_file_exits_with_1(run_check):

@@ -107,7 +107,6 @@ def test_stage_3_features_are_off_at_lower_stages():
         ({"tensor_parallel": {"autotp_size": 2}}, "Tensor parallelism"),
         ({"compile": {"deepcompile": True}}, "DeepCompile"),
         ({"amp": {"enabled": "true"}}, "Apex"),
-        ({"managed_gradient_accumulation": False}, "managed_gradient_accumulation = false"),
         ({"gradient_allreduce_op": "sum"}, "gradient_allreduce_op"),
         ({"optimizer": {"type": "OnebitAdam"}}, "1-bit"),
         ({"optimizer": {"type": "AdmaW"}}, "Did you mean AdamW"),

@@ -45,11 +45,11 @@ def test_fp16_overflow_on_one_rank_skips_the_step_on_all(stage):
     assert engine.optimizer.overflow and not engine.was_step_applied()
     assert (engine.skipped_steps, engine.get_lr()) == (3, [0.05])
     close(masters(model), before, 0)
-    for step in range(2):
+    for step in range(3):
         train(engine, [step])
         scales.append(engine.loss_scale())
-    assert scales == [256, 128, 64, 64, 128]
-    assert engine.get_lr() == [0.0125]
+    assert scales == [256, 128, 64, 64, 64, 128]
+    assert engine.get_lr() == [0.00625]
 
 
 @on_gloo

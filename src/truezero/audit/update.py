@@ -83,7 +83,9 @@ class UpdateCheck:
                 self._reference = _Reference(self._updater, optimizer.module, weights, summed, states)
 
     def _choose(self, members: Members, step: int) -> list[ParamInfo]:
-        if self._updater.replicated:
+        if any(info.flat.placement.narrow_master for info in members):
+            left_out, reason, sample = len(members), "16-bit masters round the update", list[ParamInfo]()
+        elif self._updater.replicated:
             if sum(info.shape.numel() for info in members) <= _MOST_ELEMENTS:
                 return list(members)
             left_out, reason, sample = len(members), "the optimizer needs all at once", []

@@ -82,6 +82,7 @@ class OptimizerRecord(Record):
     kind: str | None = None  # the class whose `step` it used, which DeepSpeed does not record
     groups: list[GroupRecord]
     state: dict[str, StateRecord]
+    is_ordered: bool = False  # whether the groups list their parameters in the optimizer's own order
     own: dict[Any, Any] = {}  # entries of the optimizer's `state` that belong to no parameter
 
 
@@ -94,12 +95,14 @@ class RunRecord(Record):
     skipped_steps: NonNegativeInt = 0
     micro_steps: NonNegativeInt | None = None
     accumulation: NonNegativeInt | None = None
+    first_micro_step: NonNegativeInt = 0  # from which windows of that length are counted
     gradient_divisor: PositiveFloat = 1.0  # what turns saved gradients into those of one process
     owed_step: bool | None = None  # after backward and before `step()`: whether that step is a boundary
     frozen: list[str] = []  # and never trained
     excluded: list[str] = []  # frozen weights that were left out
     extra_state: dict[str, Any] = {}  # entries of `state_dict()` that are neither parameters nor buffers
     model_config_json: str | None = None
+    adapters: dict[str, Any] = {}  # of a peft model, by name: see `checkpoint.adapters`
     optimizer: OptimizerRecord | None = None
     scheduler_kind: str | None = None
     scheduler: Any = None

@@ -13,6 +13,15 @@ from truezero.config.limits import path_fault
 from truezero.errors import CheckpointError
 
 LATEST = "latest"
+CONVERTER = "zero_to_fp32.py"
+_CONVERTER_TEXT = b"""#!/usr/bin/env python3
+# Writes this checkpoint as an ordinary model: python zero_to_fp32.py . OUTPUT_FOLDER
+from truezero.utils.zero_to_fp32 import *  # noqa: F403
+from truezero.utils.zero_to_fp32 import main
+
+if __name__ == "__main__":
+    main()
+"""
 RECEIPT = ".json"
 
 _OUR_FILE = re.compile(rf"\.?({manifest.DATA_FILE})({re.escape(RECEIPT)})?({re.escape(disk.PARTIAL)})?")
@@ -52,6 +61,14 @@ def read_latest(root: Path) -> str | None:
 
 def write_latest(root: Path, tag: str) -> None:
     disk.write_durably(root / LATEST, tag.encode())
+
+
+def write_converter(root: Path) -> None:
+    """The script that Trainer tells people to run. A checkpoint is whole without it, so a failure is no error."""
+    with contextlib.suppress(CheckpointError, OSError):
+        if not (root / CONVERTER).is_file() or disk.read_small(root / CONVERTER, 1 << 20) != _CONVERTER_TEXT:
+            disk.write_durably(root / CONVERTER, _CONVERTER_TEXT)
+            (root / CONVERTER).chmod(0o755)
 
 
 def deepspeed_files(folder: Path) -> list[Path]:

@@ -1,7 +1,7 @@
 """Loads a checkpoint into an engine: match it to the model, verify every byte that is needed, and only then write."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from torch import Tensor
 from truezero import torch_private
 from truezero.checkpoint import folder, live, owed_step, writer
 from truezero.checkpoint.contents import GRADIENT, INNER, WEIGHT, Checkpoint, TensorInfo, rank_key
+from truezero.checkpoint.export import ModelView
 from truezero.checkpoint.formats import open_tag
 from truezero.checkpoint.load_optimizer import OptimizerLoad
 from truezero.checkpoint.together import gathered, on_first_rank, together
@@ -22,8 +23,12 @@ from truezero.log import warn
 from truezero.params.flat_param import ParamInfo
 from truezero.params.rewrite import rewrite
 from truezero.params.subclasses import inner_tensors, is_wrapper
+from truezero.sharding.model import ShardedModel
 
 _DOING = "loading a checkpoint"
+
+
+CustomLoad = Callable[..., object]
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,9 @@ class Options:
     module_only: bool
 
 
-def load(engine: live.Engine, root: Any, tag: Any, options: Options) -> tuple[str, dict[str, Any]] | tuple[None, None]:
+def load(
+    engine: live.Engine, root: Any, tag: Any, options: Options, custom: CustomLoad | None = None
+) -> tuple[str, dict[str, Any]] | tuple[None, None]:
     model = engine._sharded
     failure, model.failure = model.failure, None
     try:
@@ -53,10 +60,23 @@ def load(engine: live.Engine, root: Any, tag: Any, options: Options) -> tuple[st
     with together(_DOING, lambda: open_tag(path)) as checkpoint, torch_private.unobserved():
         if len(set(gathered(_DOING, lambda: checkpoint.identity))) > 1:
             raise CheckpointError(f"The ranks see different checkpoints at {path}. Copy the same one to every node.")
-        plan = together(_DOING, lambda: _Load(engine, inventory, checkpoint, options))
+        plan = together(_DOING, lambda: _Load(engine, inventory, checkpoint, options, is_custom=bool(custom)))
         together(_DOING, plan.verify)
+        if custom:
+            _run_custom(custom, model, checkpoint)
         plan.apply()
     return str(path), plan.client_state
+
+
+def _run_custom(custom: CustomLoad, model: ShardedModel, checkpoint: Checkpoint) -> None:
+    state = together(_DOING, ModelView(checkpoint).state_dict) | checkpoint.run.extra_state
+    failure, model.failure = model.failure, None
+    try:
+        with torch_private.as_in_a_script():
+            custom(src=state, dst=model.module)
+        live.synchronize(model, _DOING)
+    finally:
+        model.failure = failure
 
 
 def _find(root: Any, tag: Any) -> Path | None:
@@ -74,16 +94,30 @@ def _find(root: Any, tag: Any) -> Path | None:
 
 
 class _Load:
-    def __init__(self, engine: live.Engine, inventory: live.Inventory, checkpoint: Checkpoint, options: Options):
-        """Decides what goes where, and refuses a checkpoint that does not fit. Changes nothing."""
+    def __init__(
+        self,
+        engine: live.Engine,
+        inventory: live.Inventory,
+        checkpoint: Checkpoint,
+        options: Options,
+        *,
+        is_custom: bool,
+    ):
+        """Decides what goes where, and refuses a checkpoint that does not fit. Changes nothing.
+
+        With `is_custom` the script's own function loads the model, so what does not fit is left to it.
+        """
+        self.is_custom = is_custom
         self.engine, self.inventory, self.checkpoint, self.options = engine, inventory, checkpoint, options
         self.world, self.run = engine._sharded.world, checkpoint.run
         self.same_ranks = checkpoint.ranks == self.world.size
         self._keys = checkpoint.model_keys()
-        self._check_names()
+        if not is_custom:
+            self._check_names()
         matched = [(entry, key) for entry in inventory.weights + inventory.buffers if (key := self._key_of(entry))]
         self.sharded = {entry.info: key for entry, key in matched if entry.info}
-        self.whole = [pair for entry, key in matched if not entry.info for pair in self._targets(entry, key)]
+        unmanaged = [(entry, key) for entry, key in matched if not entry.info and not is_custom]
+        self.whole = [pair for entry, key in unmanaged for pair in self._targets(entry, key)]
         names = {info: key.removeprefix(WEIGHT) for info, key in self.sharded.items()}
         self.optimizer: OptimizerLoad | None = None
         self.gradients: dict[ParamInfo, str] = {}
@@ -119,6 +153,8 @@ class _Load:
         keys = list(dict.fromkeys(self._keys[name] for name in entry.names if name in self._keys))
         if not keys:
             return None
+        if self.is_custom:
+            return keys[0] if self.checkpoint.tensors[keys[0]].shape == tuple(entry.tensor.shape) else None
         if len(keys) > 1 and not all(self._equal(keys[0], other) for other in keys[1:]):
             raise CheckpointError(
                 f"The model ties {_some(entry.names)}, but they differ in {self.checkpoint.folder}. Untie them."
@@ -264,12 +300,18 @@ class _Load:
         for infos, master in rewrite(self.sharded):
             for info in infos:
                 try:
-                    self.checkpoint.fill(self.sharded[info], info.piece.in_tensor.start, master[info.piece.in_shard])
+                    self._fill(info, master[info.piece.in_shard])
                 except CheckpointError as error:  # the other ranks need this one until the loop ends
                     failure = failure or error
         with runtime.failing_together(_DOING):
             if failure:
                 raise failure
+
+    def _fill(self, info: ParamInfo, piece: Tensor) -> None:
+        saved = torch.empty_like(piece) if self.is_custom else piece
+        self.checkpoint.fill(self.sharded[info], info.piece.in_tensor.start, saved)
+        if self.is_custom and piece.dtype != info.flat.dtype:  # What it took over in 16 bits gets its fp32 bits too.
+            piece.copy_(torch.where(saved.to(info.flat.dtype) == piece.to(info.flat.dtype), saved, piece))
 
     def _apply_rest(self) -> None:
         for tensor, key in self.whole:
@@ -284,6 +326,7 @@ class _Load:
         accumulation.micro_steps = (
             (run.micro_steps or 0) if self.keeps_accumulation else run.global_steps * accumulation.length
         )
+        accumulation.first_micro_step = run.first_micro_step if self.keeps_accumulation else 0
         engine._sharded.grads.clear()
         accumulation.note_step()
         accumulation.postponed_clears.clear()

@@ -13,7 +13,6 @@ from truezero import torch_private
 from truezero.checkpoint import disk, folder, live, load, save, writer
 from truezero.checkpoint.tensor_file import write_tensors
 from truezero.checkpoint.together import on_first_rank
-from truezero.errors import UsageError
 from truezero.execution.runtime import info_of, runtime
 from truezero.log import warn
 from truezero.params.pieces import assemble
@@ -55,20 +54,16 @@ class CheckpointMethods:
         load_optimizer_states: bool = True,
         load_lr_scheduler_states: bool = True,
         load_module_only: bool = False,
-        custom_load_fn: None = None,
+        custom_load_fn: load.CustomLoad | None = None,
     ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
         """Load a truezero or DeepSpeed checkpoint, saved with any ranks and settings. All ranks call this.
 
         Returns the checkpoint's folder and the client state, or `(None, None)` if `load_dir` has no `latest` file.
+        `custom_load_fn(src=state_dict, dst=module)` loads the model's part. Each rank then reads all the weights.
         """
-        if custom_load_fn is not None:
-            raise UsageError(
-                "custom_load_fn is not supported, since no rank holds the whole model. Read the weights with "
-                "utils.zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint and call the model's load_state_dict."
-            )
         flags = load_module_strict, load_optimizer_states, load_lr_scheduler_states, load_module_only
         with runtime.transaction("loading a checkpoint"), torch.inference_mode(False):
-            return load.load(cast(live.Engine, self), load_dir, tag, load.Options(*map(bool, flags)))
+            return load.load(cast(live.Engine, self), load_dir, tag, load.Options(*map(bool, flags)), custom_load_fn)
 
     def save_16bit_model(
         self, save_dir: _Path, save_filename: str = "pytorch_model.bin", exclude_frozen_parameters: bool = False
@@ -138,9 +133,14 @@ class CheckpointMethods:
                 state[name] = value.detach()
         return state
 
-    def load_module_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+    def load_module_state_dict(
+        self, checkpoint: Mapping[str, Any], strict: bool = True, custom_load_fn: load.CustomLoad | None = None
+    ) -> None:
         """Load `checkpoint["module"]`, a whole state dict, into the model. All ranks call this."""
-        self._sharded.module.load_state_dict(checkpoint["module"], strict=strict)
+        if custom_load_fn:
+            custom_load_fn(src=checkpoint["module"], dst=self._sharded.module)
+        else:
+            self._sharded.module.load_state_dict(checkpoint["module"], strict=strict)
 
 
 def _on_host(state: dict[str, Any]) -> dict[str, Any]:

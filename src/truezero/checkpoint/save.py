@@ -13,7 +13,7 @@ import xxhash
 from torch import Tensor
 
 from truezero import torch_private
-from truezero.checkpoint import codec, folder, live, writer
+from truezero.checkpoint import adapters, codec, folder, live, writer
 from truezero.checkpoint.contents import (
     BUFFER,
     GRADIENT,
@@ -37,6 +37,7 @@ from truezero.checkpoint.together import gathered, together
 from truezero.data import DistributedLoader
 from truezero.distributed.group import Group
 from truezero.errors import CheckpointError
+from truezero.execution.runtime import info_of
 from truezero.intercept.grad_proxy import has_grad
 from truezero.intercept.proxy import Proxy
 from truezero.log import warn
@@ -67,7 +68,7 @@ def save(
             "set a flag, all-reduce it after engine.step(), and save there."
         )
     writer.finish_background_save()
-    inventory = live.Inventory(model)
+    inventory, peft_adapters = live.Inventory(model), adapters.describe(model.module)
     with torch_private.unobserved():
         destination = together(
             _DOING,
@@ -76,8 +77,11 @@ def save(
             ),
         )
         snapshot = _Snapshot(engine, inventory, exclude_frozen)
+        snapshot.adapters = peft_adapters
         pieces = snapshot.pieces(client_state)
         writer.write(destination, pieces, snapshot.ties, background=settings.async_save)
+        if model.world.rank == 0:
+            folder.write_converter(destination.root)
 
 
 def _fetched(state: Any) -> Any:
@@ -109,6 +113,7 @@ class _Snapshot:
         self.scales = [] if exclude_frozen else inventory.scales
         self.ties = {alias: entry.name for entry in self.weights + inventory.buffers for alias in entry.names[1:]}
         self.names = {entry.info: entry.name for entry in inventory.weights if entry.info}
+        self.adapters: dict[str, Any] = {}
         self._per_rank: dict[str, Tensor] = {}
         self._pieces: list[Piece] = []
 
@@ -206,12 +211,14 @@ class _Snapshot:
             skipped_steps=optimizer.skipped_steps,
             micro_steps=int(model.accumulation.micro_steps),
             accumulation=model.accumulation.length,
+            first_micro_step=model.accumulation.first_micro_step,
             gradient_divisor=float(model.mesh.gradient_divisor(model.accumulation.loss_scale)),
             owed_step=model.accumulation.is_boundary if model.accumulation.step_is_next else None,
             frozen=[entry.name for entry in self.frozen],
             excluded=[name for entry in self.excluded for name in entry.names],
             extra_state=self.inventory.extra_state,
             model_config_json=_model_config(model.module),
+            adapters=self.adapters,
             optimizer=self._optimizer_record(states),
             scheduler_kind=None if scheduler is None else type(scheduler).__name__,
             scheduler=None if scheduler is None else live.without_functions(scheduler.state_dict()),
@@ -227,10 +234,15 @@ class _Snapshot:
         for group in optimizer.param_groups:
             settings = {key: value for key, value in group.items() if key not in own_state.LOCAL_SETTINGS}
             groups.append(GroupRecord(parameters=[], settings=live.without_functions(settings)))
-        for info, index in optimizer.members().items():
-            groups[index].parameters.append(self.names[info])
+        members = optimizer.members()
+        for record, group in zip(groups, optimizer.param_groups, strict=True):
+            record.parameters += [
+                self.names[info] for info in map(info_of, group["params"]) if info and info in members
+            ]
         own = {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)}
-        return OptimizerRecord(kind=live.optimizer_kind(optimizer.optimizer), groups=groups, state=states, own=own)
+        return OptimizerRecord(
+            kind=live.optimizer_kind(optimizer.optimizer), groups=groups, state=states, own=own, is_ordered=True
+        )
 
 
 def _cut_like(info: ParamInfo, key: str, dtype: torch.dtype, values: Callable[[], Tensor]) -> Piece:

@@ -31,8 +31,7 @@ def check(config: Annotated[Path, typer.Argument(help="A DeepSpeed config file."
     table = Table(
         *(Column(title, overflow="fold") for title in ("Key", "Value")), Column("Here", no_wrap=True), "Note", box=None
     )
-    # Refusals are printed last, so that they stay on screen.
-    for finding in sorted(findings, key=lambda finding: list(Verdict).index(finding.verdict)):
+    for finding in sorted(findings, key=lambda finding: -list(Verdict).index(finding.verdict)):
         path = _printable(finding.path)
         table.add_row(
             Text(path.replace(".", ".\n  ") if len(path) > console.width // 3 else path),

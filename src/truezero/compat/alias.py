@@ -18,6 +18,9 @@ SITE = Path(__file__).resolve().parent / "site"
 # Libraries gate features on DeepSpeed's version. This is the release whose behaviour truezero follows.
 __version_major__, __version_minor__, __version_patch__ = 0, 20, 3
 __version__ = f"{__version_major__}.{__version_minor__}.{__version_patch__}+truezero"
+version = __version__
+# As in a DeepSpeed that was installed from no git checkout.
+git_hash = git_branch = __git_hash__ = __git_branch__ = "unknown"
 
 _COMMAND_MARK = "# Written by `truezero enable`; `truezero disable` removes it."
 

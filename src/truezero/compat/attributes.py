@@ -1,10 +1,10 @@
 """The attributes that libraries read on DeepSpeed's parameters and optimizer, computed from truezero's own state."""
 
 import enum
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from truezero.compat.adapter_saving import keeping_adapters_whole
@@ -13,13 +13,18 @@ from truezero.compat.partition import PartitionSource, partition_numel
 from truezero.execution.runtime import info_of, runtime
 from truezero.intercept.install import add_patches
 from truezero.intercept.proxy import Proxy
-from truezero.optim.sharded import ShardedOptimizer
 
 
 class ZeroParamStatus(enum.Enum):
     AVAILABLE = 1
     NOT_AVAILABLE = 2
     INFLIGHT = 3  # never reported: a parameter whose gather is under way is not available yet
+
+
+class ZeroParamType(enum.Enum):
+    NORMAL = 1
+    PARTITIONED = 2
+    REMOTE = 3
 
 
 def is_zero_param(parameter: Any) -> bool:
@@ -35,6 +40,9 @@ _READERS: dict[str, Callable[[nn.Parameter, Any], Any]] = {
         ZeroParamStatus.AVAILABLE if info.flat.is_unsharded else ZeroParamStatus.NOT_AVAILABLE
     ),
     "ds_tensor": lambda param, info: Proxy(PartitionSource(info)),
+    "ds_persist": lambda param, info: info.flat.placement.persistent,
+    "ds_param_type": lambda param, info: ZeroParamType.PARTITIONED,
+    "ds_process_group": lambda param, info: dist.group.WORLD,
     "ds_active_sub_modules": lambda param, info: set(),
     "partition_numel": lambda param, info: lambda: partition_numel(info),
 }
@@ -92,35 +100,11 @@ class _SavedWeightStatus:
         del vars(tensor)["ds_status"]
 
 
-class _ModuleWithoutHooks:
-    def named_parameters(self, recurse: bool = True) -> Iterator[tuple[str, nn.Parameter]]:
-        return iter(())
-
-    def ds_external_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        return iter(())
-
-
-@dataclass
-class _ParameterOffload:
-    """What trl takes apart before it generates on gathered weights, and puts together afterwards.
-
-    truezero's hooks leave alone what the user has gathered, so there is nothing to remove or restore.
-    """
-
-    module: _ModuleWithoutHooks = field(default_factory=_ModuleWithoutHooks)
-    forward_hooks: list[Any] = field(default_factory=list)
-    backward_hooks: list[Any] = field(default_factory=list)
-
-    def _register_deepspeed_module(self, module: _ModuleWithoutHooks) -> None:
-        pass
-
-
 def add_attributes() -> None:
     if (Tensor, "ds_status") in runtime.extra_patches:
         return
     on_parameters = {(nn.Parameter, name): _PartitionedAttribute(name) for name in _READERS}
     on_parameters[nn.Parameter, "ds_tensor"] = _Partition("ds_tensor")
     add_patches({**on_parameters, (Tensor, "ds_status"): _SavedWeightStatus()})
-    ShardedOptimizer.parameter_offload = property(lambda self: _ParameterOffload())  # type: ignore[attr-defined]
     consolidate = keeping_adapters_whole(DeepSpeedEngine._zero3_consolidated_16bit_state_dict)
     DeepSpeedEngine._zero3_consolidated_16bit_state_dict = consolidate  # type: ignore[method-assign]

@@ -33,9 +33,11 @@ from torch.distributed import (
     send,
 )
 
+from truezero import log
 from truezero.compat.accelerate_ranks import supply_backend
 from truezero.distributed.group import all_gather_single, reduce_scatter_single
 from truezero.execution.init_distributed import init_distributed
+from truezero.execution.runtime import runtime
 
 __all__ = [
     "P2POp",
@@ -47,10 +49,12 @@ __all__ = [
     "all_reduce",
     "all_to_all",
     "all_to_all_single",
+    "allgather_fn",
     "barrier",
     "batch_isend_irecv",
     "broadcast",
     "broadcast_object_list",
+    "configure",
     "destroy_process_group",
     "gather",
     "get_all_ranks_from_group",
@@ -60,16 +64,20 @@ __all__ = [
     "get_rank",
     "get_world_group",
     "get_world_size",
+    "has_all_gather_into_tensor",
+    "has_reduce_scatter_tensor",
     "init_distributed",
     "irecv",
     "is_available",
     "is_initialized",
     "isend",
+    "log_summary",
     "monitored_barrier",
     "new_group",
     "recv",
     "reduce",
     "reduce_scatter",
+    "reduce_scatter_fn",
     "reduce_scatter_tensor",
     "scatter",
     "send",
@@ -119,3 +127,27 @@ def reduce_scatter_tensor(
     async_op: bool = False,
 ) -> Any:
     return reduce_scatter_single(output_tensor, tensor, op=op, group=group, async_op=async_op)
+
+
+allgather_fn, reduce_scatter_fn = all_gather_into_tensor, reduce_scatter_tensor
+
+
+def has_all_gather_into_tensor() -> bool:
+    return True
+
+
+has_reduce_scatter_tensor = has_all_gather_into_tensor
+
+
+def configure(deepspeed_config: Any = None, enabled: bool | None = None, **options: Any) -> None:
+    if enabled:
+        log.warn_once("truezero does not log single collectives. comm.log_summary() gives their totals.")
+
+
+def log_summary(show_straggler: bool = False, return_dict: bool = False) -> dict[str, float] | None:
+    """Print what the engines of this process have sent, and how long they have waited. DeepSpeed lists each kind."""
+    watchdog = runtime.connect().watchdog
+    log.inform(
+        f"Rank 0 has sent {watchdog.sent_bytes:,} bytes, and waited {watchdog.waited_seconds:.2f} s for the others."
+    )
+    return {"sent_bytes": watchdog.sent_bytes, "waited_seconds": watchdog.waited_seconds} if return_dict else None

@@ -1,30 +1,146 @@
 """The engine as DeepSpeed's users know it."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch.distributed as dist
+from torch.utils.data import IterableDataset
+
+from truezero import torch_private
+from truezero.compat import config, offload_states
 from truezero.compat.getters import SettingsGetters
-from truezero.compat.offload_states import StateOffloading
+from truezero.compat.lacking import OF_ENGINE, missing_attribute
+from truezero.compat.sharded_optimizer import require_same
+from truezero.config import Batch
 from truezero.engine import Engine
+from truezero.errors import ArgumentError, UsageError
+from truezero.execution.runtime import runtime
+from truezero.optim.sharded import ShardedOptimizer
+from truezero.sharding.model import ShardedModel
 
 # Looked up last, so that a script can assign these and a model's own attributes of these names stay visible.
-_LAYOUT: dict[str, Callable[[Any], Any]] = {
+_ATTRIBUTES: dict[str, Callable[[Any], Any]] = {
     "mpu": lambda engine: engine._mpu,
     "dp_world_size": lambda engine: engine._sharded.mesh.data_parallel_size,
+    "seq_dp_world_size": lambda engine: engine._sharded.mesh.data_parallel_size,
     "mp_world_size": lambda engine: engine.world_size // engine._sharded.mesh.data_parallel_size,
+    "data_parallel_group": lambda engine: dist.group.WORLD,
+    "seq_data_parallel_group": lambda engine: dist.group.WORLD,
+    "sequence_parallel_size": lambda engine: 1,
+    "pipeline_parallelism": lambda engine: False,
+    "enable_backward_allreduce": lambda engine: True,
+    "communication_data_type": lambda engine: engine.settings.communication_dtype or engine.settings.dtype,
+    "basic_optimizer": lambda engine: engine._optimizer.optimizer,
+    "param_names": lambda engine: {param: name for name, param in engine.module.named_parameters()},
+    "_config": lambda engine: config.DeepSpeedConfig.of_engine(engine.config, engine.settings, engine._batch),
+    "get_type": lambda engine: lambda: [group.get("type", 0.0) for group in engine._optimizer.param_groups],
+    "is_map_style_dataset": lambda engine: lambda data: hasattr(data, "__getitem__") and hasattr(data, "__len__"),
+    "is_iterable_style_dataset": lambda engine: lambda data: isinstance(data, IterableDataset),
 }
 
 
-class DeepSpeedEngine(SettingsGetters, StateOffloading, Engine):
+class DeepSpeedEngine(SettingsGetters, Engine):
     """What `initialize` returns. Unknown attributes are those of the model."""
 
     # What the script gave to `initialize`.
     _mpu: Any = None
 
+    def __init__(self, sharded: ShardedModel, optimizer: ShardedOptimizer, config: dict[str, Any]) -> None:
+        super().__init__(sharded, optimizer, config)
+        if not self.settings.managed_gradient_accumulation:
+            self._accumulation.forced_boundary, self._accumulation.usual_passes = False, self._accumulation.length
+
     def __getattr__(self, name: str) -> Any:
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if name not in _LAYOUT:
-                raise
-            return _LAYOUT[name](self)
+            if name in _ATTRIBUTES:
+                return _ATTRIBUTES[name](self)
+            if name in config.GETTERS:
+                return functools.partial(config.answer, name, self.settings, self.config)
+            model = vars(self).get("_modules", {}).get("module")
+            raise missing_attribute("engine", model, name, OF_ENGINE) from None
+
+    @torch_private.never_compiled
+    def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
+        if self.settings.managed_gradient_accumulation:
+            super().step(lr_kwargs)
+            return
+        accumulation, batch = self._accumulation, self._batch
+        # The update counts one whole batch, but the script has chosen how many micro-batches it had.
+        surplus = (accumulation.passes - accumulation.passes_at_step or batch.accumulation) - batch.accumulation
+        self.global_samples += surplus * batch.train_batch_size // batch.accumulation
+        accumulation.forced_boundary = True
+        try:
+            super().step(lr_kwargs)
+        finally:
+            accumulation.forced_boundary = False
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
+        if not self.settings.managed_gradient_accumulation:
+            raise UsageError(
+                "With managed_gradient_accumulation off, every step() updates, so there is no boundary to set. "
+                "Remove that key, as under Trainer or accelerate, or remove this call."
+            )
+        super().set_gradient_accumulation_boundary(is_boundary)
+
+    @contextlib.contextmanager
+    def coalesce_grad_reduction(self) -> Iterator[None]:
+        """Keep whole gradients on their rank inside, at every stage, and reduce them once at the end."""
+        outer, self._accumulation.is_coalescing = self._accumulation.is_coalescing, True
+        try:
+            with self.no_sync():
+                yield
+        finally:
+            self._accumulation.is_coalescing = outer
+        if not outer:
+            self.allreduce_gradients()
+
+    def allreduce_gradients(self, bucket_size: int | None = None) -> None:
+        """Reduce the gradients so far, which `step` would do anyway. All ranks call this."""
+        with runtime.transaction(doing := "reducing the gradients"):
+            self._sharded.synchronize(doing, gradients=True)
+
+    def set_train_batch_size(self, train_batch_size: int) -> None:
+        """Change the number of micro-batches in an update. All ranks call this, directly after an update."""
+        batch, accumulation = self._batch, self._accumulation
+        per_micro_step = batch.train_batch_size // batch.accumulation
+        length, rest = divmod(_positive(train_batch_size, "train_batch_size"), per_micro_step)
+        if rest:
+            raise ArgumentError(
+                f"train_batch_size is {train_batch_size}, but must be a multiple of the {per_micro_step} samples that "
+                "all ranks have in one micro-batch."
+            )
+        if length != batch.accumulation:
+            require_same(length, doing := "setting the number of micro-batches")
+            if any(runtime.all_gather_object(doing, self._sharded.grads.has_grads)):
+                raise UsageError(
+                    "The gradients so far are averaged for the old batch. Set it directly after an update."
+                )
+            accumulation.length, accumulation.first_micro_step = length, accumulation.micro_steps
+            self._sharded.batch = Batch(length * per_micro_step, batch.micro_batch_size, length)
+
+    def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
+        """Tell the engine that the script's micro-batches have this size. A loader that exists keeps its own."""
+        size, length = _positive(micro_batch_size, "micro_batch_size"), self._batch.accumulation
+        self._sharded.batch = Batch(size * length * self._sharded.mesh.data_parallel_size, size, length)
+
+    def offload_states(self, *args: Any, **kwargs: Any) -> None:
+        """See `compat.offload_states.offload_states`."""
+        offload_states.offload_states(self._optimizer, *args, **kwargs)
+
+    def reload_states(self, non_blocking: bool = False) -> None:
+        offload_states.reload_states(self._optimizer)
+
+    def empty_partition_cache(self) -> None:
+        offload_states.empty_partition_cache(self._optimizer)
+
+
+def _positive(size: Any, name: str) -> int:
+    with contextlib.suppress(TypeError):
+        if (whole := operator.index(int(size) if isinstance(size, float) and size.is_integer() else size)) > 0:
+            return whole
+    raise ArgumentError(f"{name} is {size!r}. Give a positive whole number.")

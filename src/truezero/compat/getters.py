@@ -4,24 +4,30 @@ from typing import Any
 
 import torch
 
-from truezero.config import Batch, Settings
+from truezero.config import Settings
+from truezero.sharding.model import ShardedModel
 
 
 class SettingsGetters:
+    """The getters that have some logic. `compat.config` has the rest as tables."""
+
     settings: Settings
-    _batch: Batch
+    _sharded: ShardedModel
 
     def train_batch_size(self) -> int:
-        return self._batch.train_batch_size
+        return self._sharded.batch.train_batch_size
 
     def train_micro_batch_size_per_gpu(self) -> int:
-        return self._batch.micro_batch_size
+        return self._sharded.batch.micro_batch_size
 
     def gradient_accumulation_steps(self) -> int:
-        return self._batch.accumulation
+        return self._sharded.batch.accumulation
 
     def get_batch_info(self) -> tuple[int, int, int]:
         return self.train_batch_size(), self.train_micro_batch_size_per_gpu(), self.gradient_accumulation_steps()
+
+    def get_data_parallel_rank(self) -> int:
+        return self._sharded.mesh.data_parallel_rank
 
     def gradient_clipping(self) -> float:
         return self.settings.gradient_clipping
@@ -39,7 +45,7 @@ class SettingsGetters:
         return self.settings.bf16.enabled
 
     def dynamic_loss_scale(self) -> bool:
-        return self.settings.fp16.enabled and not self.settings.fp16.loss_scale
+        return self.settings.scales_loss and not self.settings.fp16.loss_scale
 
     def get_data_types(self) -> tuple[torch.dtype, torch.dtype]:
         """The dtypes of the weights and of summed gradients."""

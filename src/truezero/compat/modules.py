@@ -7,29 +7,49 @@ import importlib
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 ALL = ("*",)
 Exports = dict[str, tuple[str, ...]]  # where names come from, and which
 
-_ZERO: Exports = {"truezero.zero": ALL, "truezero.compat.attributes": ("ZeroParamStatus",)}
+_UTILITIES, _CONFIG, _ALIAS = "truezero.compat.utilities", "truezero.compat.config", "truezero.compat.alias"
+_SHARDED_OPTIMIZER = "truezero.compat.sharded_optimizer"
+_TILING: Exports = {"truezero.compat.tiling": ("TiledLinear", "TiledLinearReturnBias")}
+_ZERO: Exports = {
+    "truezero.zero": ALL,
+    "truezero.compat.attributes": ("ZeroParamStatus", "ZeroParamType"),
+    _SHARDED_OPTIMIZER: ("DeepSpeedZeRoOffload",),
+    _UTILITIES: ("unwrap_model_for_generation",),
+    **_TILING,
+}
+_CHECKPOINT_ENGINE: Exports = {_UTILITIES: ("TorchCheckpointEngine",)}
 _CHECKPOINTING: Exports = {"truezero.recompute": ALL}
 _COMM: Exports = {"truezero.compat.comm": ALL}
-_LOGGING: Exports = {"truezero.compat.utilities": ("logger", "log_dist")}
+_LOGGING: Exports = {_UTILITIES: ("logger", "log_dist", "log_dist_once", "set_log_level_from_string")}
 _OFFLOAD_ENUMS: Exports = {"truezero.compat.offload_states": ALL}
 _OPTIMIZERS = "truezero.compat.optimizers"
 
 # What `import truezero as deepspeed` borrows from here.
-BORROWED_PACKAGES = ("accelerator", "comm", "launcher", "ops", "runtime")
+BORROWED_PACKAGES = ("accelerator", "checkpoint", "comm", "constants", "git_version_info", "launcher", "ops", "runtime")
 BORROWED_NAMES: Exports = {
     "truezero.compat.accelerator": ("get_accelerator",),
-    "truezero.compat.utilities": ("DeepSpeedOptimizer", "OnDevice", "add_config_arguments", "log_dist", "logger"),
+    _UTILITIES: (
+        *("DeepSpeedDataLoader", "DeepSpeedOptimizer", "DeepSpeedOptimizerCallable", "DeepSpeedSchedulerCallable"),
+        *("OnDevice", "TORCH_DISTRIBUTED_DEFAULT_PORT", "add_config_arguments", "log_dist", "logger"),
+    ),
+    _CONFIG: ("DeepSpeedConfig", "DeepSpeedConfigError"),
+    _ALIAS: ("__git_branch__", "__git_hash__", "git_branch", "git_hash"),
     "truezero.compat.refusals": (
         "DeepSpeedHybridEngine",
         "DeepSpeedTransformerConfig",
         "DeepSpeedTransformerLayer",
+        "DeepSpeedInferenceConfig",
+        "DualPipeVEngine",
+        "DualPipeVModule",
         "InferenceEngine",
+        "default_inference_config",
+        "set_autotp_mode",
         "PipelineEngine",
         "PipelineModule",
         "init_inference",
@@ -41,8 +61,11 @@ BORROWED_NAMES: Exports = {
 MODULES: dict[str, Exports] = {
     "": {
         "truezero": ("DeepSpeedEngine", "init_distributed", "initialize"),
-        "truezero.compat.alias": ("__version__", "__version_major__", "__version_minor__", "__version_patch__"),
         **BORROWED_NAMES,
+        _ALIAS: (
+            *BORROWED_NAMES[_ALIAS],
+            *("__version__", "__version_major__", "__version_minor__", "__version_patch__", "version"),
+        ),
     },
     "accelerator": {"truezero.compat.accelerator": ("get_accelerator",)},
     "checkpoint": {},
@@ -50,6 +73,8 @@ MODULES: dict[str, Exports] = {
     "checkpointing": _CHECKPOINTING,
     "comm": _COMM,
     "comm.comm": _COMM,
+    "constants": {_UTILITIES: ("TORCH_DISTRIBUTED_DEFAULT_PORT",)},
+    "git_version_info": {_ALIAS: ("git_branch", "git_hash", "version")},
     "launcher": {},
     "launcher.runner": {"truezero.compat.runner": ALL},
     "offload_states": _OFFLOAD_ENUMS,  # Not DeepSpeed's path, but one that truezero has published.
@@ -63,30 +88,76 @@ MODULES: dict[str, Exports] = {
     "runtime": {},
     "runtime.activation_checkpointing": {},
     "runtime.activation_checkpointing.checkpointing": _CHECKPOINTING,
-    "runtime.base_optimizer": {"truezero.compat.utilities": ("DeepSpeedOptimizer",)},
-    "runtime.dataloader": {"truezero.utils": ("RepeatingLoader",)},
-    "runtime.engine": {"truezero": ("DeepSpeedEngine",)},
-    "runtime.lr_schedules": {"truezero.optim.schedules": ALL},
-    "runtime.utils": {"truezero.compat.utilities": ("see_memory_usage",)},
+    "runtime.base_optimizer": {_UTILITIES: ("DeepSpeedOptimizer",), _SHARDED_OPTIMIZER: ("ZeROOptimizer",)},
+    "runtime.checkpoint_engine": _CHECKPOINT_ENGINE,
+    "runtime.checkpoint_engine.torch_checkpoint_engine": _CHECKPOINT_ENGINE,
+    "runtime.config": {_CONFIG: ("DeepSpeedConfig", "DeepSpeedConfigError")},
+    "runtime.dataloader": {"truezero.utils": ("RepeatingLoader",), _UTILITIES: ("DeepSpeedDataLoader",)},
+    "runtime.engine": {
+        "truezero": ("DeepSpeedEngine",),
+        _UTILITIES: ("DeepSpeedOptimizerCallable", "DeepSpeedSchedulerCallable"),
+    },
+    "runtime.lr_schedules": {"truezero.optim.schedules": ALL, "truezero.compat.schedule_arguments": ALL},
+    "runtime.utils": {
+        _UTILITIES: ("empty_cache", "see_memory_usage", "set_random_seed"),
+        "truezero.compat.tiling": ("partition_uniform",),
+    },
     "runtime.zero": _ZERO,
-    "runtime.zero.offload_config": _OFFLOAD_ENUMS,
+    "runtime.zero.config": {_CONFIG: ("DeepSpeedZeroConfig", "ZeroStageEnum")},
+    "runtime.zero.offload_config": {
+        **_OFFLOAD_ENUMS,
+        _CONFIG: ("DeepSpeedZeroOffloadOptimizerConfig", "DeepSpeedZeroOffloadParamConfig"),
+    },
+    "runtime.zero.offload_states": {"truezero.compat.offload_states": ("get_state_devices",)},
+    "runtime.zero.parameter_offload": {_SHARDED_OPTIMIZER: ("DeepSpeedZeRoOffload",)},
     "runtime.zero.partition_parameters": {
         "truezero.zero": ALL,
         "truezero.compat.accelerator": ("get_accelerator",),
-        "truezero.compat.attributes": ("ZeroParamStatus", "is_zero_param"),
+        "truezero.compat.attributes": ("ZeroParamStatus", "ZeroParamType", "is_zero_param"),
         "truezero.compat.utilities": ("zero_wrapper_for_fp_tensor_constructor",),
     },
-    "utils": {"truezero.utils": ALL, "truezero.compat.utilities": ("OnDevice", "logger", "log_dist")},
+    "runtime.zero.stage3": {
+        _SHARDED_OPTIMIZER: ("DeepSpeedZeroOptimizer_Stage3",),
+        _UTILITIES: ("unwrap_model_for_generation",),
+        "truezero.compat.estimators": tuple(f"estimate_zero3_model_states_mem_needs_all_{x}" for x in ("cold", "live")),
+    },
+    "runtime.zero.stage_1_and_2": {
+        _SHARDED_OPTIMIZER: ("DeepSpeedZeroOptimizer",),
+        "truezero.compat.estimators": tuple(f"estimate_zero2_model_states_mem_needs_all_{x}" for x in ("cold", "live")),
+    },
+    "runtime.zero.tiling": _TILING,
+    "runtime.zero.utils": {"truezero.compat.attributes": ("is_zero_param",)},
+    "utils": {
+        "truezero.utils": ALL,
+        _UTILITIES: ("OnDevice", "instrument_w_nvtx", *_LOGGING[_UTILITIES]),
+    },
+    "utils.groups": {"truezero.compat.groups": ALL},
     "utils.logging": _LOGGING,
     "utils.zero_to_fp32": {"truezero.utils.zero_to_fp32": ALL},
+    "utils.tensor_fragment": {"truezero.utils": ALL},
     "zero": _ZERO,
 }
+
+# What `python -m deepspeed.<path>` runs: the `main` of these modules.
+_COMMANDS = {"utils.zero_to_fp32.__main__": "truezero.utils.zero_to_fp32"}
 
 # Module paths, with all below them, that belong to a feature which truezero does not have.
 LACKING = {
     "autotuning": "autotuner; `truezero plan` estimates the memory of a config",
     "compile": "DeepCompile; call `engine.compile()`",
     "compression": "model compression",
+    **{
+        f"{root}.{name}": "tensor parallelism, which needs it; `checkpoint()` itself restores the random state"
+        for root in ("checkpointing", "runtime.activation_checkpointing.checkpointing")
+        for name in ("CudaRNGStatesTracker", "get_cuda_rng_tracker", "model_parallel_cuda_manual_seed")
+    },
+    "checkpointing.CheckpointFunction": "reentrant checkpoint of its own; call `checkpointing.checkpoint`",
+    "elasticity": "elastic batch sizes; checkpoints load on any number of ranks",
+    "env_report": "ops to report on; run `truezero report`",
+    "monitor": "monitor classes; set `tensorboard`, `csv_monitor` or `wandb` in the config",
+    "runtime.data_pipeline": "curricula or token dropping",
+    "runtime.fp16": "separate fp16 or 1-bit optimizers; set `fp16` in the config",
+    "checkpoint.ds_to_universal": "need of universal checkpoints; every checkpoint loads on any number of ranks",
     "inference": "inference engine",
     "linear": "OptimizedLinear layer; peft's LoRA and QLoRA work",
     "module_inject": "kernel injection or tensor parallelism",
@@ -120,13 +191,27 @@ def add_attributes() -> None:
     importlib.import_module("truezero.compat.attributes").add_attributes()
 
 
-def populate(module: ModuleType, path: str) -> None:
-    """Give `module` the names of `deepspeed.<path>`. Its submodules load when first touched."""
+def _exports(path: str) -> dict[str, Any]:
     add_attributes()
     exported: dict[str, Any] = {}
     for source_name, names in MODULES[path].items():
         source = importlib.import_module(source_name)
         exported |= {name: getattr(source, name) for name in (source.__all__ if names == ALL else names)}
+    return exported
+
+
+def look_up(path: str, name: str) -> Any:
+    """A name of `deepspeed.<path>` that truezero's real package of that path does not have itself."""
+    if f"{path}.{name}" in MODULES:
+        return importlib.import_module(f"truezero.{path}.{name}")
+    if any(name in names for names in MODULES.get(path, {}).values()):
+        return _exports(path)[name]
+    raise AttributeError(explain_absence(f"{path}.{name}"))
+
+
+def populate(module: ModuleType, path: str) -> None:
+    """Give `module` the names of `deepspeed.<path>`. Its submodules load when first touched."""
+    exported = _exports(path)
 
     def submodule(name: str) -> ModuleType:
         child = f"{path}.{name}".lstrip(".")
@@ -147,10 +232,16 @@ class _Finder:
             return None
         if below in MODULES:
             return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+        if below in _COMMANDS:
+            return ModuleSpec(name, self)  # type: ignore[arg-type]
         if aliased or _lacking_feature(below):
             # With no `name=`, Python lets this message through `from deepspeed.x import y` as well.
             raise ModuleNotFoundError(explain_absence(below))
         return None
+
+    def get_code(self, name: str) -> CodeType:
+        """For `python -m`."""
+        return compile(f"from {_COMMANDS[name.partition('.')[2]]} import main; main()", name, "exec")
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None

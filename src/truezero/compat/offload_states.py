@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 import torch
 
 from truezero import log, torch_private
-from truezero.errors import UsageError
+from truezero.errors import ArgumentError, UsageError
 from truezero.execution.runtime import runtime
 from truezero.optim.sharded import ShardedOptimizer
 from truezero.params.disk import DiskTier
 from truezero.params.flat_param import FlatParam
-from truezero.params.storage import MemoryTier, StorageTier
+from truezero.params.storage import MemoryTier, StorageTier, is_bulky
 from truezero.sharding.model import ShardedModel
 
 __all__ = ["OffloadDeviceEnum", "OffloadStateTypeEnum"]
@@ -35,26 +35,19 @@ class OffloadStateTypeEnum(enum.StrEnum):
     contiguous_grad_buffer = "contiguous_grad_buffer"
 
 
-class StateOffloading:
-    _sharded: ShardedModel
-    _optimizer: ShardedOptimizer
+def offload_states(
+    optimizer: ShardedOptimizer,
+    include: Iterable[OffloadStateTypeEnum | str] | None = None,
+    device: OffloadDeviceEnum | str = OffloadDeviceEnum.cpu,
+    pin_memory: bool = True,
+    non_blocking: bool = False,
+) -> None:
+    """Move the states in `include`, by default all, off the accelerator. All ranks call this.
 
-    def offload_states(
-        self,
-        include: Iterable[OffloadStateTypeEnum | str] | None = None,
-        device: OffloadDeviceEnum | str = OffloadDeviceEnum.cpu,
-        pin_memory: bool = True,
-        non_blocking: bool = False,
-    ) -> None:
-        """Move the states in `include`, by default all, off the accelerator. All ranks call this.
-
-        The engine stays usable, only slower. The copies are complete on return, whatever `non_blocking` says.
-        """
-        with runtime.transaction(doing := "offloading the engine's states"):
-            self._offload(doing, include, device, pin_memory)
-
-    def _offload(self, doing: str, include: Any, device: OffloadDeviceEnum | str, pin_memory: bool) -> None:
-        model = self._sharded
+    The engine stays usable, only slower. The copies are complete on return, whatever `non_blocking` says.
+    """
+    model = optimizer.model
+    with runtime.transaction(doing := "offloading the engine's states"):
         model.synchronize(doing, gradients=True)
         with runtime.failing_together(doing):
             named = OffloadStateTypeEnum if include is None else [include] if isinstance(include, str) else include
@@ -67,43 +60,78 @@ class StateOffloading:
             log.warn_once("offload_states leaves the model's own weights on the device. Only stage 3 can move them.")
         with runtime.failing_together(doing), torch_private.unobserved():
             for flat in model.flats:
-                self._move_out(flat, kinds, tier)
+                _move_out(optimizer, flat, kinds, tier)
                 if isinstance(tier, DiskTier):
                     tier.check_room()
-        if model.world.device.type != "cpu":
-            torch.accelerator.empty_cache()
+        _empty_cache(model)
 
-    def reload_states(self, non_blocking: bool = False) -> None:
-        """Put everything back where the config wants it."""
-        self._sharded.check_open()
-        with torch_private.unobserved():
-            for flat in self._sharded.flats:
-                flat.master.move(flat.master.tier)
-                if flat.takes_grads:
-                    flat.grad.move(flat.grad.tier)
-                    self._move_optimizer_state(flat, flat.grad.tier)
 
-    def _move_out(self, flat: FlatParam, kinds: set[OffloadStateTypeEnum], tier: StorageTier) -> None:
-        has_own_master = flat.placement.trainable and flat.master.dtype != flat.dtype
-        master_kind = OffloadStateTypeEnum.hp_params if has_own_master else OffloadStateTypeEnum.lp_params
-        if OffloadStateTypeEnum.lp_params in kinds:
-            flat.drop_caches()
-            if flat.buffer and not flat.in_use:
-                flat.drop_buffer()
-        if master_kind in kinds and flat.master.is_on_device:
-            flat.master.move(tier)
-        if not flat.takes_grads or flat.grad.tier != flat.context.storage.on_device:
-            return
-        if OffloadStateTypeEnum.lp_grads in kinds:
-            flat.grad.move(tier)
-        if OffloadStateTypeEnum.optim_states in kinds:
-            self._move_optimizer_state(flat, tier)
+def reload_states(optimizer: ShardedOptimizer, non_blocking: bool = False) -> None:
+    """Put everything back where the config wants it."""
+    optimizer.model.check_open()
+    with torch_private.unobserved():
+        for flat in optimizer.model.flats:
+            flat.master.move(flat.master.tier)
+            if flat.takes_grads:
+                flat.grad.move(flat.grad.tier)
+                _move_optimizer_state(optimizer, flat, flat.grad.tier)
 
-    def _move_optimizer_state(self, flat: FlatParam, tier: StorageTier) -> None:
-        if self._optimizer.optimizer is not None:
-            updater = self._optimizer.updater
-            for info in flat.infos:
-                updater.state.store(info, info.state.values, tier)
+
+def empty_partition_cache(optimizer: ShardedOptimizer) -> None:
+    """Free the gathered weights that stage 3 keeps for reuse, and hpZ's copies. All ranks call this."""
+    model = optimizer.model
+    if model.is_stage3:
+        with runtime.transaction(doing := "emptying the partition cache"):
+            model.synchronize(doing)
+            for flat in model.flats:
+                drop_gathered(flat)
+    _empty_cache(model)
+
+
+def drop_gathered(flat: FlatParam) -> None:
+    """All ranks call this, once writes are committed."""
+    flat.drop_caches()
+    if flat.buffer and not flat.in_use:
+        flat.drop_buffer()
+
+
+def get_state_devices(model: Any, state: OffloadStateTypeEnum) -> set[torch.device]:
+    """Where an engine's states of one kind are now. The disk counts as the CPU."""
+    flats, kind = model._sharded.flats, _choose(OffloadStateTypeEnum, state, "state")
+    stored = {
+        OffloadStateTypeEnum.hp_params: [flat.master.stored for flat in flats if flat.placement.trainable],
+        OffloadStateTypeEnum.lp_params: [flat.buffer.data if flat.buffer else flat.master.stored for flat in flats],
+        OffloadStateTypeEnum.lp_grads: [flat.grad.sharded_grad for flat in flats if flat.takes_grads],
+        OffloadStateTypeEnum.optim_states: [v for flat in flats for i in flat.infos for v in i.state.values.values()],
+    }.get(kind, [])
+    return {getattr(each, "device", torch.device("cpu")) for each in stored if is_bulky(each)}
+
+
+def _empty_cache(model: ShardedModel) -> None:
+    if model.world.device.type != "cpu":
+        torch.accelerator.empty_cache()
+
+
+def _move_out(
+    optimizer: ShardedOptimizer, flat: FlatParam, kinds: set[OffloadStateTypeEnum], tier: StorageTier
+) -> None:
+    has_own_master = flat.placement.trainable and flat.master.dtype != flat.dtype
+    master_kind = OffloadStateTypeEnum.hp_params if has_own_master else OffloadStateTypeEnum.lp_params
+    if OffloadStateTypeEnum.lp_params in kinds:
+        drop_gathered(flat)
+    if master_kind in kinds and flat.master.is_on_device:
+        flat.master.move(tier)
+    if not flat.takes_grads or flat.grad.tier != flat.context.storage.on_device:
+        return
+    if OffloadStateTypeEnum.lp_grads in kinds:
+        flat.grad.move(tier)
+    if OffloadStateTypeEnum.optim_states in kinds:
+        _move_optimizer_state(optimizer, flat, tier)
+
+
+def _move_optimizer_state(optimizer: ShardedOptimizer, flat: FlatParam, tier: StorageTier) -> None:
+    for info in flat.infos if optimizer.optimizer is not None else ():
+        optimizer.updater.state.store(info, info.state.values, tier)
 
 
 def _choose(choices: type[Choice], given: object, argument: str) -> Choice:
@@ -111,7 +139,7 @@ def _choose(choices: type[Choice], given: object, argument: str) -> Choice:
         return choices(given)
     except ValueError:
         names = ", ".join(choice.name for choice in choices)
-        raise UsageError(f"offload_states got {given!r} for {argument}. Choose from {names}.") from None
+        raise ArgumentError(f"offload_states got {given!r} for {argument}. Choose from {names}.") from None
 
 
 def _destination(model: ShardedModel, device: OffloadDeviceEnum, pinned: bool) -> StorageTier | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from truezero.compat.offload_states import drop_gathered
 from truezero.distributed.coordinator import Phase, RequestKind
 from truezero.execution.reads import Read
 from truezero.execution.runtime import runtime
@@ -32,7 +33,20 @@ class PartitionSource(Source):
         return f"the ds_tensor of {self.info.name}"
 
     def metadata(self) -> tuple[torch.Size, torch.dtype, torch.device]:
-        return torch.Size([partition_numel(self.info)]), self.info.flat.dtype, self.info.flat.device
+        device = torch.device("cpu") if self.info.is_parked else self.info.flat.device
+        return torch.Size([partition_numel(self.info)]), self.info.flat.dtype, device
+
+    def move(self, device: torch.device) -> None:
+        """A flat's master leaves the device with the last of its parameters, and returns with the first."""
+        flat = self.info.flat
+        self.info.is_parked = device.type != flat.device.type
+        with unobserved():
+            if not self.info.is_parked:
+                flat.master.move(flat.master.tier)
+            elif all(info.is_parked or info.param is None for info in flat.infos):
+                drop_gathered(flat)
+                if flat.master.is_on_device:
+                    flat.master.move(flat.context.storage.staging)
 
     def read(self) -> Tensor:
         flat, size = self.info.flat, partition_numel(self.info)
@@ -49,7 +63,7 @@ class PartitionSource(Source):
         info, group, replicas = self.info, self.info.flat.shard_group, self.info.flat.replica_group
         with runtime.executor.guard.held(f"writing to {self.name}"), unobserved():
             runtime.executor.synchronize([info.flat], f"writing to {self.name}")
-            whole = values.repeat(group.size)
+            whole = values.to(info.flat.device).repeat(group.size)
             group.all_gather(whole)()
             replicas.broadcast(whole, replicas.ranks[0])()
             original = None

@@ -24,6 +24,11 @@ _COMPILE = "Use plain modules and `engine.compile()`"
 
 PipelineEngine = _refused("PipelineEngine", "pipeline parallelism", _SHARD)
 PipelineModule = _refused("PipelineModule", "pipeline parallelism", _SHARD)
+DualPipeVEngine = _refused("DualPipeVEngine", "pipeline parallelism", _SHARD)
+DualPipeVModule = _refused("DualPipeVModule", "pipeline parallelism", _SHARD)
+set_autotp_mode = _refused("set_autotp_mode", "tensor parallelism", _SHARD)
+default_inference_config = _refused("default_inference_config", "inference engine", _EVALUATE)
+DeepSpeedInferenceConfig = _refused("DeepSpeedInferenceConfig", "inference engine", _EVALUATE)
 tp_model_init = _refused("tp_model_init", "tensor parallelism", _SHARD)
 init_inference = _refused("init_inference", "inference engine", _EVALUATE)
 InferenceEngine = _refused("InferenceEngine", "inference engine", _EVALUATE)

@@ -3,18 +3,27 @@
 import argparse
 import contextlib
 import copy
+import functools
 import logging
+import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from torch import nn
 
 from truezero import log
 from truezero.compat.accelerator import get_accelerator
 from truezero.compat.comm import get_rank
+from truezero.data import DistributedLoader
 from truezero.optim.sharded import ShardedOptimizer
+from truezero.zero import GatheredParameters
 
-DeepSpeedOptimizer = ShardedOptimizer
+DeepSpeedOptimizer, DeepSpeedDataLoader = ShardedOptimizer, DistributedLoader
+DeepSpeedOptimizerCallable = Callable[..., torch.optim.Optimizer]
+DeepSpeedSchedulerCallable = Callable[[torch.optim.Optimizer], Any]
+TORCH_DISTRIBUTED_DEFAULT_PORT = 29500
 
 # Trainer and lightning turn DeepSpeed's logger down to warnings. Through a logger of their own they cannot silence
 # what the config asked truezero to print.
@@ -25,6 +34,54 @@ def log_dist(message: str, ranks: Sequence[int] | None = None, level: int = logg
     """Log on the listed ranks; -1 means all."""
     if ranks and (get_rank() in ranks or -1 in ranks):
         logger.log(level, f"[Rank {get_rank()}] {message}")
+
+
+@functools.cache
+def _log_once(message: str, ranks: tuple[int, ...], level: int) -> None:
+    log_dist(message, ranks, level)
+
+
+def log_dist_once(message: str, ranks: Sequence[int] | None = None, level: int = logging.INFO) -> None:
+    _log_once(message, tuple(ranks or ()), level)
+
+
+def set_log_level_from_string(log_level_str: str, custom_logger: logging.Logger | None = None) -> None:
+    (custom_logger or logger).setLevel(log_level_str.upper())
+
+
+def instrument_w_nvtx(func: Callable[..., Any]) -> Callable[..., Any]:
+    """Names the function's calls in a profiler trace."""
+    return torch.profiler.record_function(func.__qualname__)(func)
+
+
+def set_random_seed(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def empty_cache() -> None:
+    get_accelerator().empty_cache()
+
+
+@contextlib.contextmanager
+def unwrap_model_for_generation(model: nn.Module) -> Iterator[nn.Module]:
+    """Gather all weights once, so that each rank generates without the others. All ranks enter."""
+    with GatheredParameters(model.parameters()):
+        yield model
+
+
+class TorchCheckpointEngine:
+    """Scripts replace `load` to let DeepSpeed unpickle anything. truezero's checkpoints do not come through here."""
+
+    def __init__(self, config_params: Any = None) -> None:
+        self.config_params = config_params
+
+    def save(self, state_dict: Any, path: str) -> None:
+        torch.save(state_dict, path)
+
+    def load(self, path: str, map_location: Any = None) -> Any:
+        return torch.load(path, map_location=map_location, weights_only=True)
 
 
 def see_memory_usage(message: str, force: bool = False) -> None:

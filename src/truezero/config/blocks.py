@@ -35,7 +35,9 @@ def short_dtype_name(dtype: Any) -> str:
 
 DtypeName = Annotated[Literal["fp32", "fp16", "bf16"], BeforeValidator(short_dtype_name)]
 
-_FP32_STATE = "Master weights and optimizer state are always fp32. Remove the key."
+_NARROW_MASTERS = (
+    "Keep no fp32 copy of the weights. Each update is computed in fp32 and rounded, so small ones are lost."
+)
 
 
 class Fp16(Block):
@@ -45,16 +47,17 @@ class Fp16(Block):
     initial_scale_power: Annotated[int, Field(ge=0, le=127), AS_NUMBER] = works(
         16, "The dynamic scale starts at 2 to this power."
     )
-    loss_scale_window: Positive = works(1000, "The scale doubles after this many steps without overflow.")
+    loss_scale_window: Positive = works(1000, "The scale doubles in the step after this many without overflow.")
     hysteresis: Count = works(2, "The scale starts to halve at this many overflows.")
     consecutive_hysteresis: bool = works(False, "A step without overflow resets that count.")
     min_loss_scale: Amount = works(1.0, "The lowest dynamic scale.")
-
-    other_keys = (refused("fp16_master_weights_and_grads", _FP32_STATE),)
+    fp16_master_weights_and_grads: bool = works(False, _NARROW_MASTERS)
 
 
 class Bf16(Block):
     enabled: bool = works(False, "Compute in bf16, with fp32 master weights.")
+    bf16_master_weights_and_grads: bool = works(False, _NARROW_MASTERS)
+    bf16_optimizer_states: bool = works(False, "Keep the optimizer's moments in bf16 too.")
 
     other_keys = (
         no_effect("immediate_grad_update", "Gradients are always added up as they arrive."),
@@ -64,7 +67,6 @@ class Bf16(Block):
             "min_loss_scale",
             "Belongs to fp16.",
         ),
-        refused("bf16_master_weights_and_grads bf16_optimizer_states", _FP32_STATE),
     )
 
 

@@ -50,6 +50,11 @@ def no_effect(names: str, note: str) -> Key:
     return Key(tuple(names.split()), Verdict.NO_EFFECT, note)
 
 
+def ignored(names: str, note: str) -> Key:
+    """Declare a key for a feature that truezero lacks, and that changes no numbers. Switched on, it gives a warning."""
+    return Key(tuple(names.split()), Verdict.IGNORED, note)
+
+
 def refused(names: str, note: str, when: Callable[[Any], bool] = switched_on) -> Key:
     """Declare a key for a feature that truezero lacks. The key is an error only if `when(value)` is true."""
     return Key(tuple(names.split()), Verdict.REFUSED, note, asks_for_feature=when)

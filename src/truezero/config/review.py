@@ -138,7 +138,7 @@ def _default_note(key: Key, value: Any) -> str:
 
 
 def _judge_unused(key: Key, value: Any) -> tuple[Verdict, str]:
-    if key.verdict is Verdict.REFUSED and (_is_default(value) or not key.asks_for_feature(value)):
+    if key.verdict is not Verdict.NO_EFFECT and (_is_default(value) or not key.asks_for_feature(value)):
         return Verdict.NO_EFFECT, "Asks for nothing that truezero lacks."
     return key.verdict, key.note
 

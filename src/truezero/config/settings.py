@@ -7,7 +7,7 @@ import torch
 from pydantic import field_validator, model_validator
 
 from truezero.config import blocks
-from truezero.config.keys import Amount, Block, Positive, no_effect, refused, switched_on, works
+from truezero.config.keys import Amount, Block, Positive, ignored, no_effect, refused, switched_on, works
 from truezero.config.recipes import OptimizerRecipe, ScheduleRecipe
 from truezero.config.zero import Zero
 from truezero.errors import ConfigError
@@ -35,6 +35,7 @@ class Settings(Block):
     train_batch_size: Positive | None = works(None, "Samples in one update, over all ranks.")
     train_micro_batch_size_per_gpu: Positive | None = works(None, "Samples in one forward on one rank.")
     gradient_accumulation_steps: Positive | None = works(None, "Micro-batches in one update.")
+    managed_gradient_accumulation: bool = works(True, "If false, every `step` updates. Losses are still averaged.")
     gradient_clipping: Amount = works(1.0, "The largest global gradient norm; 0 or `null` turns clipping off.")
     communication_data_type: blocks.DtypeName | None = works(None, "Gradients travel as `fp32`, `bf16` or `fp16`.")
     dataloader_drop_last: bool = works(False, "The loader made from `training_data` drops a short last batch.")
@@ -85,11 +86,6 @@ class Settings(Block):
             when=lambda block: isinstance(block, dict) and switched_on(block.get("deepcompile")),
         ),
         refused(
-            "managed_gradient_accumulation",
-            "Turning it off is not supported. Call `set_gradient_accumulation_boundary` to choose the boundaries.",
-            when=lambda value: not switched_on(value),
-        ),
-        refused(
             "gradient_allreduce_op",
             "Only `mean` is supported. For a sum, multiply the loss by the number of ranks.",
             when=lambda value: str(value).lower() != "mean",
@@ -108,11 +104,9 @@ class Settings(Block):
         ),
         refused("autotuning", "Autotuning is not supported. `truezero plan` recommends a config."),
         refused("elasticity", "Elastic batch sizes are not supported. Set the batch sizes yourself."),
-        refused("nebula datastates_ckpt", "Checkpoint services are not supported. Use `checkpoint.async_save`."),
-        refused(
-            "flops_profiler comms_logger", "This profiler is not supported. Use `wall_clock_breakdown` or torch's."
-        ),
-        refused("comet", "Comet is not supported. Use `tensorboard`, `csv_monitor` or `wandb`."),
+        ignored("nebula datastates_ckpt", "Checkpoints are saved as usual. `checkpoint.async_save` is faster."),
+        ignored("flops_profiler comms_logger", "This profiler does not run. Use `wall_clock_breakdown` or torch's."),
+        ignored("comet", "Nothing is sent to Comet. Use `tensorboard`, `csv_monitor` or `wandb`."),
     )
 
     @field_validator("steps_per_print", mode="before")
@@ -124,6 +118,8 @@ class Settings(Block):
     def _no_contradictions(self) -> Self:
         if self.fp16.enabled and self.bf16.enabled:
             raise ValueError("The fp16 and bf16 blocks are both enabled. Keep one")
+        if self.bf16.enabled and self.bf16.bf16_optimizer_states and not self.bf16.bf16_master_weights_and_grads:
+            raise ValueError("bf16_optimizer_states needs bf16_master_weights_and_grads too")
         total, micro = self.train_batch_size, self.train_micro_batch_size_per_gpu
         per_rank = (micro or 1) * (self.gradient_accumulation_steps or 1)
         if total and total % per_rank:
@@ -138,6 +134,15 @@ class Settings(Block):
     def dtype(self) -> torch.dtype:
         """The dtype of the weights that the model computes with."""
         return torch.bfloat16 if self.bf16.enabled else torch.float16 if self.fp16.enabled else torch.float32
+
+    @property
+    def has_16_bit_masters(self) -> bool:
+        in_fp16 = self.fp16.enabled and self.fp16.fp16_master_weights_and_grads
+        return in_fp16 or (self.bf16.enabled and self.bf16.bf16_master_weights_and_grads)
+
+    @property
+    def has_16_bit_moments(self) -> bool:
+        return self.bf16.enabled and self.bf16.bf16_optimizer_states
 
     @property
     def communication_dtype(self) -> torch.dtype | None:

@@ -21,6 +21,7 @@ def with_current_tables(page: str) -> str:
         _section("Keys that work", ("Key", "Default", "What it does"), _working_rows(Settings, "")),
         _section("Optimizer and scheduler params", ("Type", "Params"), _param_rows()),
         _section("Keys that have no effect", ("Block", "Keys", "Why"), _other_rows(Verdict.NO_EFFECT)),
+        _section("Keys that give a warning when switched on", ("Block", "Keys", "Why"), _other_rows(Verdict.IGNORED)),
         _section("Keys that are refused when switched on", ("Block", "Keys", "Why"), _other_rows(Verdict.REFUSED)),
     ]
     return "\n\n".join([page.partition(MARKER)[0].rstrip(), MARKER, *sections]) + "\n"

@@ -88,7 +88,7 @@ class Zero(Block):
         50_000_000, "How many weight elements are gathered ahead of their use.", *_stage3("prefetch_bucket_size")
     )
     param_persistence_threshold: Count = works(
-        100_000, "Weights of fewer elements stay gathered.", *_stage3("param_persistence_threshold")
+        100_000, "Weights of up to this many elements stay gathered.", *_stage3("param_persistence_threshold")
     )
     model_persistence_threshold: Count = works(
         sys.maxsize, "The most elements that stay gathered that way.", *_stage3("model_persistence_threshold")

@@ -74,7 +74,8 @@ class _Rank:
                 self.state[kind, tier.medium] += nbytes
         self._held = self._held_whole(copies) if self._whole_tensors else set()
         for plan in self._trained:
-            moments = {name: copies.get(name, 0) * numel * _master_size(plan) for name, numel in _numels(plan)}
+            size = plan.placement.moment_dtype.itemsize
+            moments = {name: copies.get(name, 0) * numel * size for name, numel in _numels(plan)}
             if self._whole_tensors:
                 nbytes = sum(moments[name] for name in moments.keys() & self._held)
             else:
@@ -91,7 +92,7 @@ class _Rank:
         return {name for name, holder in holders.items() if holder == fullest}
 
     def _held_bytes(self, plan: FlatPlan) -> int:
-        return sum(numel for name, numel in _numels(plan) if name in self._held) * _master_size(plan)
+        return sum(numel for name, numel in _numels(plan) if name in self._held) * _grad_size(plan)
 
     def _medium(self, plan: FlatPlan) -> Medium:
         return plan.placement.master_tier.medium
@@ -100,7 +101,7 @@ class _Rank:
         return self._layouts[plan].numel * _itemsize(plan)
 
     def _shard_bytes(self, plan: FlatPlan) -> int:
-        return self._layouts[plan].shard_numel * _master_size(plan)
+        return self._layouts[plan].shard_numel * _grad_size(plan)
 
     def unreduced_bytes(self) -> int:
         """Stages 0 and 1 add up whole gradients until the last micro-batch."""
@@ -210,9 +211,9 @@ class _Rank:
             room, distance = room - numel * is_kept, distance + 2 * numel
             gathers = int(plan.placement.trainable) if is_kept else passes
             quantized = plan.placement.quantized
-            from_masters = int(plan.placement.trainable) if zero.hpz_partition_size > 1 else gathers
+            from_masters = int(plan.placement.trainable) if plan.placement.hpz_size > 1 else gathers
             sent += from_masters * (payload_bytes(numel, 8) if quantized else self._bytes(plan)) * _to_others(shards)
-            sent += (gathers - from_masters) * self._bytes(plan) * _to_others(zero.hpz_partition_size)
+            sent += (gathers - from_masters) * self._bytes(plan) * _to_others(plan.placement.hpz_size)
         return round(sent)
 
     def gradient_traffic(self) -> int:
@@ -231,8 +232,8 @@ class _Rank:
         return round(2 * others + held * _to_others(shards)) * (self._whole_tensors and shards > 1)
 
 
-def _master_size(plan: FlatPlan) -> int:
-    return plan.placement.master_dtype.itemsize
+def _grad_size(plan: FlatPlan) -> int:
+    return plan.placement.grad_dtype.itemsize
 
 
 def _itemsize(plan: FlatPlan) -> int:

@@ -104,7 +104,9 @@ class GradCollector:
 
     @property
     def _reduces_now(self) -> bool:
-        return self._reduces_every_micro_batch or (self._accumulation.is_boundary and not self._accumulation.no_sync)
+        accumulation = self._accumulation
+        is_due = self._reduces_every_micro_batch or (accumulation.is_boundary and not accumulation.no_sync)
+        return is_due and not accumulation.is_coalescing
 
     def _scale_correction(self) -> float:
         """The factor from the scaling that this pass's loss had to the one that the gradient shards have."""

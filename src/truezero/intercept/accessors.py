@@ -120,7 +120,7 @@ def _set_data(param: nn.Parameter, values: Tensor) -> None:
         raw_data.__set__(param, values)
     elif (values.shape, values.dtype, values.device) == (info.shape, info.flat.dtype, info.flat.device):
         _assign(info, values)
-    elif _widens_in_forward(info, values):
+    elif _widens_in_forward(info, values) or _parks_on_host(info, values):
         track_alias(info)
         raw_data.__set__(param, values)  # Until `find_writes` next looks.
     else:
@@ -132,6 +132,13 @@ def _widens_in_forward(info: ParamInfo, values: Tensor) -> bool:
     flat = info.flat
     wider = values.dtype == torch.float32 and flat.dtype in (torch.float16, torch.bfloat16)
     return wider and flat.is_unsharded and (values.shape, values.device) == (info.shape, flat.device) and _in_pass()
+
+
+def _parks_on_host(info: ParamInfo, values: Tensor) -> bool:
+    """As RL frameworks do below stage 3 while they generate. The flat stays on the device, as DeepSpeed's does."""
+    flat = info.flat
+    fits = (values.shape, values.dtype) == (info.shape, flat.dtype)
+    return fits and values.is_cpu and flat.takes_grads and not flat.placement.is_stage3
 
 
 def _assign(info: ParamInfo, values: Tensor) -> None:

@@ -43,6 +43,9 @@ class Source(abc.ABC):
     def zero(self) -> None:
         self.write(self.read().zero_())
 
+    def move(self, device: torch.device) -> None:  # noqa: B027
+        """The script has assigned values on `device` to `.data`, as RL frameworks do to clear an accelerator."""
+
     def for_pickling(self, values: Tensor) -> Tensor:
         return values
 
@@ -122,6 +125,8 @@ class Proxy(Tensor):
             self._refuse("Assigning .data would change the shape of")
         if not isinstance(values, Proxy) or vars(values) != vars(self):
             self.copy_(values)
+        if self.selection is None:
+            self.source.move(values.device)
 
     def data_ptr(self) -> int:
         self._refuse("There is no address for")

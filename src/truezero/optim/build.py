@@ -65,6 +65,8 @@ def _construct(kind: Callable[..., Any], target: Any, arguments: Mapping[str, An
         raise ConfigError(f"The params of {what} do not fit: {error}. It takes {takes}.{hint}") from None
     try:
         return kind(target, **arguments)
+    except ConfigError:
+        raise
     except (TypeError, ValueError) as error:
         raise ConfigError(f"Cannot build {what} from the params {dict(arguments)}: {error}") from error
 

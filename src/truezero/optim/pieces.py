@@ -9,7 +9,7 @@ from torch import Tensor
 
 from truezero import log
 from truezero.optim.kinds import is_patched, steps_like
-from truezero.optim.updates import Members, Updater, written_back
+from truezero.optim.updates import Members, Updater, for_update, written_back
 from truezero.params.flat_param import ParamInfo
 from truezero.params.rewrite import by_flat, rewrite
 from truezero.params.storage import fetch, is_bulky, prefetch
@@ -36,7 +36,9 @@ class PieceUpdater(Updater):
             try:
                 if failure is None:
                     self._prefetch(upcoming.pop() if upcoming else [])
-                    self._update_flat(infos, master, with_grads, divisor)
+                    self._update_flat(infos, wide := master.to(infos[0].flat.grad.dtype), with_grads, divisor)
+                    if wide is not master:
+                        master.copy_(wide)
             except BaseException as error:
                 failure = error
             infos[0].flat.grad.clear()
@@ -94,7 +96,9 @@ class PieceUpdater(Updater):
                 info.flat.observer.gradient_handed_over(info, stand_in.grad, getattr(optimizer, "grad_scale", None))
             groups[members[info]]["params"].append(stand_in)
             optimizer.state[stand_in] = {
-                name: fetch(value).to(stand_in.device) if is_bulky(value) or (name == "step" and is_fused) else value
+                name: for_update(info, name, value, stand_in.device)
+                if is_bulky(value) or (name == "step" and is_fused)
+                else value
                 for name, value in info.state.values.items()
             }
         return {info: dict(optimizer.state[stand_in]) for info, stand_in in stand_ins.items()}

@@ -23,7 +23,8 @@ class LossScaler:
 
     def after_good_step(self) -> None:
         self._good_steps, self._bad_steps = self._good_steps + 1, 0
-        grows = self.dynamic and self._good_steps % self._fp16.loss_scale_window == 0
+        before = self._good_steps - 1  # As in DeepSpeed, the scale grows in the step after a full window.
+        grows = self.dynamic and before > 0 and before % self._fp16.loss_scale_window == 0
         if grows:
             self._accumulation.loss_scale *= 2
         if grows or self._fp16.consecutive_hysteresis:

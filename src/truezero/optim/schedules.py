@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from truezero.errors import ConfigError
+from truezero.errors import ScheduleError
 from truezero.log import warn_once
 
 __all__ = ["VALID_LR_SCHEDULES", "LRRangeTest", "OneCycle", "WarmupCosineLR", "WarmupDecayLR", "WarmupLR"]
@@ -58,7 +58,9 @@ def _per_group(optimizer: Optimizer, name: str, value: PerGroup) -> list[float]:
     if not isinstance(value, Sequence):
         return [float(value)] * groups
     if len(value) != groups:
-        raise ConfigError(f"{name} has {len(value)} values for {groups} parameter group(s). Give one, or one for each.")
+        raise ScheduleError(
+            f"{name} has {len(value)} values for {groups} parameter group(s). Give one, or one for each."
+        )
     return [float(item) for item in value]
 
 
@@ -71,7 +73,7 @@ def _length(name: str, value: Any, *, may_be_zero: bool = False, may_be_endless:
         if (value >= 0 if may_be_zero else value > 0) and (may_be_endless or value < math.inf):
             return value
     wanted = "0 or a positive number" if may_be_zero else "a positive number of steps"
-    raise ConfigError(f"{name} is {value!r:.60}, but must be {wanted}.")
+    raise ScheduleError(f"{name} is {value!r:.60}, but must be {wanted}.")
 
 
 class _Warmup(_Schedule):
@@ -79,7 +81,7 @@ class _Warmup(_Schedule):
         self, optimizer: Optimizer, steps: int, warmup_type: str, total_steps: int | None, last_batch_iteration: int
     ) -> None:
         if warmup_type not in ("log", "linear"):
-            raise ConfigError(f'warmup_type is {warmup_type!r}. Use "log" or "linear".')
+            raise ScheduleError(f'warmup_type is {warmup_type!r}. Use "log" or "linear".')
         steps = _length("warmup_num_steps", steps, may_be_zero=True)
         if total_steps is not None and total_steps < steps:
             warn_once(f"total_num_steps is {total_steps}, so training ends within the {steps} steps of warm-up.")
@@ -249,18 +251,19 @@ class OneCycle(_Schedule):
         return [(low + (high - low) * height) / decay for low, high in zip(self.min_lrs, self.max_lrs, strict=True)]
 
     def get_mom(self) -> list[tuple[float, float]] | None:
-        if not self.cycle_momentum:
-            return None
-        # DeepSpeed's very first update has the lowest momentum, and the second nearly the highest.
-        height = 1.0 if self.last_batch_iteration < 0 else self._height()
+        return self._betas(self._height()) if self.cycle_momentum else None
+
+    def _betas(self, height: float) -> list[tuple[float, float]]:
         growth = 1 + self.decay_mom_rate * self._decay_intervals()
         ranges = zip(self.min_moms, self.max_moms, strict=True)
         return [((high - (high - low) * height) * growth, 0.99) for low, high in ranges]
 
     def _apply(self) -> None:
         super()._apply()
-        for group, betas in zip(self.optimizer.param_groups, self.get_mom() or [], strict=False):
-            group["betas"] = betas
+        # DeepSpeed's very first update has the lowest momentum, and the second nearly the highest.
+        betas = self._betas(1.0 if self.last_batch_iteration < 0 else self._height()) if self.cycle_momentum else []
+        for group, pair in zip(self.optimizer.param_groups, betas, strict=False):
+            group["betas"] = pair
 
     def _height(self) -> float:
         step, cycle = self.last_batch_iteration + 1, self.steps_up + self.steps_down

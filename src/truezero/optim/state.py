@@ -23,7 +23,7 @@ from truezero.optim.wrapped import family
 from truezero.params.disk import DiskTensor
 from truezero.params.flat_param import ParamInfo
 from truezero.params.optimizer_state import OptimizerState, TensorSpec
-from truezero.params.storage import StorageTier, copy_to, is_bulky, is_plain, move_to
+from truezero.params.storage import StorageTier, copy_to, fetch, is_bulky, is_plain, move_to
 
 # One parameter's state. The keys of a wrapped optimizer begin with its path, as in "inner./exp_avg".
 State = dict[str, Any]
@@ -66,6 +66,9 @@ class ShardedState:
     def store(self, info: ParamInfo, state: Mapping[str, Any], tier: StorageTier | None = None) -> None:
         """Keep this rank's share in `tier`, by default where the gradient shard is. Counters stay as they are."""
         tier = tier or info.flat.grad.tier
+        dtype = info.flat.placement.moment_dtype
+        narrowed = {key: fetch(value).to(dtype) for key, value in state.items() if _needs_narrowing(info, key, value)}
+        state = {**state, **narrowed}
         info.state.values = {key: move_to(tier, value) if is_bulky(value) else value for key, value in state.items()}
 
     def mark_replaced(self, info: ParamInfo, key: str) -> None:
@@ -242,9 +245,10 @@ class ShardedState:
         if not is_plain(value) or key in COUNTERS:
             return value
         grad, values = info.flat.grad, value.detach()
+        dtype = info.flat.placement.moment_dtype if is_narrowed(info, key, value) else grad.dtype
         if self._holder_of(info) is None and (key in MOMENTS or value.shape == info.shape):
-            return copy_to(grad.tier, values.reshape(-1)[info.piece.in_tensor], grad.dtype)
-        return values.to(grad.dtype, copy=True) if values.is_floating_point() and values.ndim else values
+            return copy_to(grad.tier, values.reshape(-1)[info.piece.in_tensor], dtype)
+        return values.to(dtype, copy=True) if values.is_floating_point() and values.ndim else values
 
     def edit_summaries(self) -> dict[str, EditSummary]:
         """By parameter name. The step compares these, since each rank has applied the edits to its own share."""
@@ -265,6 +269,15 @@ class ShardedState:
             if not any(each.state is table for table in tables.values()):
                 tables[path and f"{path}/"] = each.state
         return tables
+
+
+def is_narrowed(info: ParamInfo, key: str, value: Any) -> bool:
+    """Whether an entry is kept in 16 bits. Of an unknown optimizer's, only those with the usual names are."""
+    return info.flat.placement.narrow_moments and key in MOMENTS and is_bulky(value) and value.dtype.is_floating_point
+
+
+def _needs_narrowing(info: ParamInfo, key: str, value: Any) -> bool:
+    return is_narrowed(info, key, value) and value.dtype != info.flat.placement.moment_dtype
 
 
 def _take_parameters(table: dict[Any, Any]) -> dict[Tensor, Any]:

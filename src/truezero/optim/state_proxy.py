@@ -13,7 +13,7 @@ from truezero.execution.reads import Read
 from truezero.intercept.proxy import Source, fetch_whole
 from truezero.params.flat_param import ParamInfo
 from truezero.params.optimizer_state import TensorSpec
-from truezero.params.storage import fetch
+from truezero.params.storage import MemoryTier, fetch, is_bulky, move_to
 
 # For each parameter's name, the checksum of each edit that the script has made to its state.
 EditLog = dict[str, list[Tensor]]
@@ -60,6 +60,12 @@ class StateSource(Source):
             self.edits.setdefault(self.info.name, []).append(torch.zeros(2, dtype=torch.float64, device="cpu"))
             if own is not None:
                 own.zero_()
+
+    def move(self, device: torch.device) -> None:
+        stored, tier = self.info.state.values.get(self.key), self.info.flat.grad.tier
+        if is_bulky(stored) and tier.device.type != "cpu":
+            with torch_private.unobserved():
+                self.info.state.values[self.key] = move_to(MemoryTier(device) if device.type == "cpu" else tier, stored)  # type: ignore[arg-type]
 
     def for_pickling(self, values: Tensor) -> Tensor:
         return values.cpu()  # `torch.save` keeps every tensor until its end.

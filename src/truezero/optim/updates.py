@@ -6,15 +6,16 @@ Between updates, the optimizer's groups and state name the model's own parameter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from truezero.errors import UsageError
 from truezero.execution.runtime import runtime
 from truezero.optim.kinds import state_copies
-from truezero.optim.state import ShardedState
+from truezero.optim.state import ShardedState, is_narrowed
 from truezero.params.flat_param import ParamInfo
-from truezero.params.storage import StorageTier, fetch, is_bulky
+from truezero.params.storage import StorageTier, StoredTensor, fetch, is_bulky
 
 # Each parameter's group, as an index into the optimizer's groups.
 Members = Mapping[ParamInfo, int]
@@ -94,13 +95,19 @@ class Updater:
         copies = [state_copies(self.optimizer, group) for group in self.optimizer.param_groups]
         for info, group in members.items():
             gradient, share = info.flat.grad, self.share_of(info)
+            itemsize = info.flat.placement.moment_dtype.itemsize
             if share and info.flat.placement.trainable and not info.state.values:
-                yield from [(gradient.tier, (share.stop - share.start) * gradient.dtype.itemsize)] * copies[group]
+                yield from [(gradient.tier, (share.stop - share.start) * itemsize)] * copies[group]
 
     def forget_state(self) -> None:
         self.state.forget()
         self.optimizer.state.clear()
         self._shares = {}
+
+
+def for_update(info: ParamInfo, key: str, stored: StoredTensor, device: torch.device) -> Tensor:
+    """A tensor of state on `device`. A moment that is kept in 16 bits is widened."""
+    return fetch(stored).to(device, info.flat.grad.dtype if is_narrowed(info, key, stored) else stored.dtype)
 
 
 def written_back(stored: Any, given: Any, new: Any) -> Any:

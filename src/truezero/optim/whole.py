@@ -18,12 +18,12 @@ from truezero.errors import UsageError
 from truezero.execution.runtime import info_of, runtime
 from truezero.optim.kinds import ELEMENT_WISE, KNOWN_WHOLE, is_patched, steps_like
 from truezero.optim.trial import seeing_only, treats_tensors_alone
-from truezero.optim.updates import Members, Updater, written_back
+from truezero.optim.updates import Members, Updater, for_update, written_back
 from truezero.optim.wrapped import all_groups, family
 from truezero.params.flat_param import ParamInfo
 from truezero.params.pieces import assemble, scatter
 from truezero.params.rewrite import by_flat, rewrite
-from truezero.params.storage import fetch, is_bulky
+from truezero.params.storage import is_bulky
 
 _Key = TypeVar("_Key")
 
@@ -106,7 +106,7 @@ class WholeUpdater(Updater):
         for flat, own in by_flat(infos).items():
             for info in own:
                 holder = None if self.replicated else self.holder_of(info)
-                weight = assemble(info, info.master_piece(), on=holder)
+                weight = assemble(info, info.master_piece().to(flat.grad.dtype), on=holder)
                 grad = assemble(info, flat.grad.piece(info.index), on=holder) if info in with_grads else None
                 if grad is not None:
                     grad = grad.div_(divisor).to_sparse(1) if id(info.param) in sparse else grad.div_(divisor)
@@ -127,7 +127,7 @@ class WholeUpdater(Updater):
         if self.replicated and weight is not None:
             piece.copy_(weight.reshape(-1)[info.piece.in_tensor])
         else:
-            scatter(info, weight, self.holder_of(info), piece)
+            scatter(info, None if weight is None else weight.to(piece.dtype), self.holder_of(info), piece)
         if not self._is_known and (replicas := info.flat.replica_group).size > 1:  # It may draw random numbers.
             replicas.broadcast(values := piece.to(info.flat.device), replicas.ranks[0])()
             piece.copy_(values)
@@ -137,7 +137,10 @@ class WholeUpdater(Updater):
     ) -> tuple[Any, dict[ParamInfo, Tensor]]:
         """Its result and the new weights, given the old ones and their gradients."""
         given = {
-            info: {key: fetch(v).to(info.flat.device) if is_bulky(v) else v for key, v in info.state.values.items()}
+            info: {
+                key: for_update(info, key, value, info.flat.device) if is_bulky(value) else value
+                for key, value in info.state.values.items()
+            }
             for info in held
         }
         states = {info: dict(state) for info, state in given.items()}

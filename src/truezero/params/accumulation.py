@@ -9,12 +9,16 @@ class GradAccumulation:
     # `gradient_accumulation_steps`.
     length: int
     micro_steps: int = 0
+    # The micro-step from which windows of the present `length` are counted.
+    first_micro_step: int = 0
     # Updates so far, skipped ones included.
     steps: int = 0
     loss_scale: float = 1.0
     # Set by a script that decides for itself which micro-batch is the last.
     forced_boundary: bool | None = None
     no_sync: bool = False
+    # Inside `coalesce_grad_reduction`: gradients stay on their rank at every stage.
+    is_coalescing: bool = False
     # Until the engine's first update, all weights are fingerprinted, to find code that writes to them unseen.
     is_first_step: bool = True
     # This rank's backward passes: so far, when the current micro-batch began, and in the one before.
@@ -50,4 +54,5 @@ class GradAccumulation:
         """Whether an update follows the current micro-batch."""
         if self.forced_boundary is None and self.owed_step is not None:
             return self.owed_step
-        return (self.micro_steps + 1) % self.length == 0 if self.forced_boundary is None else self.forced_boundary
+        is_last = (self.micro_steps - self.first_micro_step + 1) % self.length == 0
+        return is_last if self.forced_boundary is None else self.forced_boundary

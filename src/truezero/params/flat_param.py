@@ -300,7 +300,7 @@ class FlatParam:
 
     def widen_master(self) -> None:
         """Give an fp32 master to 16-bit weights that were frozen at the start."""
-        if self.master.dtype.is_floating_point and self.master.dtype.itemsize < 4:
+        if self.master.dtype.is_floating_point and self.master.dtype.itemsize < 4 and not self.placement.narrow_master:
             self.master.convert(torch.float32, self.context.storage.tiers[self.placement.optimizer_tier])
 
     def cast(self, dtype: torch.dtype) -> None:
@@ -362,6 +362,8 @@ class ParamInfo:
         self.state = OptimizerState()
         # Whether an optimizer has ever changed it. If so it is saved, frozen or not.
         self.was_trained = False
+        # Whether the script has moved its `ds_tensor` to the host.
+        self.is_parked = False
         self._param: weakref.ref[nn.Parameter] | None = weakref.ref(param)
         self._placeholder: Tensor | None = None
 

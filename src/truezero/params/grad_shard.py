@@ -47,7 +47,7 @@ class GradShard:
         self, plan: FlatPlan, mesh: Mesh, storage: Storage, reduction: Reduction, accumulation: GradAccumulation
     ) -> None:
         self.accumulation = accumulation
-        self.dtype = torch.promote_types(plan.placement.dtype, torch.float32)
+        self.dtype = plan.placement.grad_dtype
         self.tier = storage.tiers[plan.placement.optimizer_tier]
         self._weights_dtype = plan.placement.dtype
         self._layout, self._shard_index = plan.layout(mesh.shape), mesh.group(plan.placement.shard_axes).index

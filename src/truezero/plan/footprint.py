@@ -25,7 +25,7 @@ def memory_footprint(flat: FlatPlan, mesh: MeshShape, *, trains: bool = True) ->
     if not placement.persistent or is_wider or is_offloaded:  # Otherwise the master is a view of those weights.
         yield Allocation("weights", tier, master_bytes)
     if placement.trainable and trains:
-        yield Allocation("gradients", tier, master_bytes)
+        yield Allocation("gradients", tier, layout.shard_numel * placement.grad_dtype.itemsize)
     if not placement.persistent and is_offloaded and (is_wider or tier.medium != placement.cache_tier.medium):
         yield Allocation("weights", placement.cache_tier, layout.shard_numel * itemsize)
     if placement.hpz_size > 1:

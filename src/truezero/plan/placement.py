@@ -53,8 +53,20 @@ class Placement:
     quantized: bool = False
     # hpZ: a secondary copy of the weights is cut over this many neighbouring ranks.
     hpz_size: int = 1
+    # The config has asked for no fp32 copy of 16-bit weights, and for moments in their dtype.
+    narrow_master: bool = False
+    narrow_moments: bool = False
     # Under zero.Init, ranks may draw different initial values, and rank 0's count.
     in_zero_init: bool = False
+
+    @property
+    def grad_dtype(self) -> torch.dtype:
+        """Gradients are summed in this, and updates are computed in it."""
+        return torch.promote_types(self.dtype, torch.float32)
+
+    @property
+    def moment_dtype(self) -> torch.dtype:
+        return self.dtype if self.narrow_moments else self.grad_dtype
 
 
 def mesh_shape(settings: Settings, ranks: int) -> MeshShape:

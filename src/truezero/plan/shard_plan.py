@@ -58,15 +58,17 @@ def make_plan(
 ) -> ShardPlan:
     """16-bit weights get fp32 masters only if the engine `trains`. The parameters in `leave_out` go in no flat."""
     shape, zero = mesh_shape(settings, ranks), settings.zero
+    # A group larger than the job is the whole job, within which weights are gathered anyway.
+    hpz_size = zero.hpz_partition_size if zero.hpz_partition_size <= shape[SHARD] else 1
     if zero.stage == 3:
-        check_divides("zero_hpz_partition_size", zero.hpz_partition_size, shape[SHARD], "ranks that share the weights")
+        check_divides("zero_hpz_partition_size", hpz_size, shape[SHARD], "ranks that share the weights")
     units = plan_units(model, settings, leaves)
     groups = list(_group_parameters(model, units, settings, leave_out))
     # `ratio` offloads whole flats, from the first on.
     to_offload = zero.offload_optimizer.ratio * sum(_numel(shapes) for _, kind, shapes in groups if kind.trainable)
     flats = []
     for unit, kind, shapes in groups:
-        flats.append(FlatPlan(unit.name, _place(kind, settings, trains, offloaded=to_offload > 0), shapes))
+        flats.append(FlatPlan(unit.name, _place(kind, settings, hpz_size, trains, offloaded=to_offload > 0), shapes))
         to_offload -= _numel(shapes) * kind.trainable
     return ShardPlan(shape, units, flats)
 
@@ -116,7 +118,7 @@ def _group_parameters(
             if name in leave_out or is_quantized(param):
                 continue
             cast = settings.dtype != torch.float32 and param.dtype in CAST_DTYPES and param not in uncast
-            small = param.numel() < zero.param_persistence_threshold
+            small = max(param.numel(), 1) <= zero.param_persistence_threshold
             fits = persistent_numel + param.numel() <= zero.model_persistence_threshold
             kind = _Kind(
                 settings.dtype if cast else param.dtype, param.requires_grad, zero.stage < 3 or (small and fits)
@@ -134,15 +136,16 @@ def _numel(shapes: dict[str, torch.Size]) -> int:
     return sum(shape.numel() for shape in shapes.values())
 
 
-def _place(kind: _Kind, settings: Settings, trains: bool, offloaded: bool) -> Placement:
+def _place(kind: _Kind, settings: Settings, hpz_size: int, trains: bool, offloaded: bool) -> Placement:
     zero, updated = settings.zero, kind.trainable and trains and can_train(kind.dtype)
     param_tier = ON_DEVICE if kind.persistent else TierSpec.from_config(zero.offload_param)
     optimizer_tier = TierSpec.from_config(zero.offload_optimizer)
     master_tier = param_tier if not updated else optimizer_tier if offloaded else ON_DEVICE
     wants_int8 = zero.quantized_weights or (zero.quantized_nontrainable_weights and not kind.trainable)
+    is_widened = updated and not settings.has_16_bit_masters
     return Placement(
         dtype=kind.dtype,
-        master_dtype=torch.promote_types(kind.dtype, torch.float32) if updated else kind.dtype,
+        master_dtype=torch.promote_types(kind.dtype, torch.float32) if is_widened else kind.dtype,
         trainable=kind.trainable,
         persistent=kind.persistent,
         is_stage3=zero.stage == 3,
@@ -150,5 +153,7 @@ def _place(kind: _Kind, settings: Settings, trains: bool, offloaded: bool) -> Pl
         optimizer_tier=master_tier if kind.trainable else optimizer_tier,
         cache_tier=param_tier,
         quantized=wants_int8 and not kind.persistent and kind.dtype.is_floating_point and kind.dtype.itemsize > 1,
-        hpz_size=1 if kind.persistent else zero.hpz_partition_size,
+        hpz_size=1 if kind.persistent else hpz_size,
+        narrow_master=settings.has_16_bit_masters,
+        narrow_moments=settings.has_16_bit_moments,
     )

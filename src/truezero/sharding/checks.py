@@ -82,6 +82,8 @@ def _describe(model: nn.Module, settings: Settings, world: World) -> list[str]:
     zero = settings.zero
     agreed = {
         "dtype": settings.dtype,
+        "16-bit masters and moments": (settings.has_16_bit_masters, settings.has_16_bit_moments),
+        "managed_gradient_accumulation": settings.managed_gradient_accumulation,
         "buffer_dtype": settings.buffer_dtype,
         "torch_autocast": settings.autocast_dtype,
         "max_skipped_steps": settings.max_skipped_steps,

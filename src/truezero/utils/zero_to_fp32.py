@@ -1,5 +1,6 @@
 """Whole model weights from a truezero or DeepSpeed checkpoint, in one process, under DeepSpeed's function names."""
 
+import argparse
 import functools
 import os
 import re
@@ -12,7 +13,7 @@ import torch
 from truezero.checkpoint import disk, folder, manifest
 from truezero.checkpoint.export import ModelView, parse_dtype, parse_size, write_model
 from truezero.checkpoint.formats import open_checkpoint
-from truezero.errors import CheckpointError
+from truezero.errors import CheckpointError, TruezeroError
 from truezero.log import warn
 
 __all__ = [
@@ -93,6 +94,30 @@ def load_state_dict_from_zero_checkpoint(
     return model
 
 
+def main(arguments: list[str] | None = None) -> None:
+    """The command line of DeepSpeed's `zero_to_fp32.py`."""
+    parser = argparse.ArgumentParser(
+        description="Write the weights of a truezero or DeepSpeed checkpoint as one model."
+    )
+    parser.add_argument("checkpoint_dir", help="the folder that was given to save_checkpoint")
+    parser.add_argument("output_dir", help="the folder to write")
+    parser.add_argument("--dtype", default="float32", help="float32, bfloat16 or float16")
+    parser.add_argument("--max_shard_size", default="5GB", help="start another file beyond this size")
+    parser.add_argument("--safe_serialization", action="store_true", help="write safetensors, not pickles")
+    parser.add_argument("-t", "--tag", help="by default the latest")
+    parser.add_argument("--exclude_frozen_parameters", action="store_true", help="leave frozen weights out")
+    parser.add_argument("-d", "--debug", action="store_true", help="show the traceback of an error")
+    options = vars(parser.parse_args(arguments))
+    shows_traceback = options.pop("debug")
+    try:
+        convert_zero_checkpoint_to_state_dict(**options)
+    except TruezeroError as error:
+        if shows_traceback:
+            raise
+        parser.exit(1, f"error: {error}\n")
+    print(f"Wrote the model to {options['output_dir']}.")
+
+
 # lightning opens the files that the next two functions name with `torch.load`, for the stage and the client state.
 # A truezero checkpoint has no such files, so they are made in a temporary folder that lasts as long as the process.
 
@@ -134,3 +159,7 @@ def _temporary_file(state: dict[str, Any]) -> str:
     with tempfile.NamedTemporaryFile(dir=_temporary_folder().name, suffix=".pt", delete=False) as file:
         torch.save(state, file)
     return file.name
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""A linear layer cut into tiles, so that stage 3 need not gather all of a huge one at once."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from truezero.errors import ArgumentError
+from truezero.zero import GatheredParameters
+
+
+def partition_uniform(num_items: int, num_parts: int) -> list[int]:
+    """The bounds of parts that are as equal as can be, the larger ones first."""
+    size, larger = divmod(num_items, num_parts)
+    return [part * size + min(part, larger) for part in range(num_parts + 1)]
+
+
+class TiledLinear(nn.Module):
+    """Computes what `linear_cls` would. Its tiles are `linears[row][column]`, as in DeepSpeed's checkpoints."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        in_splits: int = 1,
+        out_splits: int = 1,
+        input_is_already_split: bool = False,
+        combine_out_splits: bool = True,
+        linear_cls: Callable[..., nn.Module] = nn.Linear,
+        init_linear: nn.Linear | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__()
+        for name, splits, features in (("in", in_splits, in_features), ("out", out_splits, out_features)):
+            if not 1 <= splits <= features:
+                raise ArgumentError(f"{name}_splits is {splits}. Choose from 1 to {name}_features, {features}.")
+        self.in_features, self.out_features, self.use_bias = in_features, out_features, bias
+        self.in_splits, self.out_splits = in_splits, out_splits
+        self.input_is_already_split, self.combine_out_splits = input_is_already_split, combine_out_splits
+        self.in_parts = partition_uniform(in_features, in_splits)
+        self.out_parts = partition_uniform(out_features, out_splits)
+        self.linears: Any = nn.ModuleList(
+            nn.ModuleList(
+                linear_cls(right - left, bottom - top, bias=bias and right == in_features, **kwargs)
+                for left, right in itertools.pairwise(self.in_parts)
+            )
+            for top, bottom in itertools.pairwise(self.out_parts)
+        )
+        if init_linear is not None:
+            self.copy_params_from(init_linear)
+
+    def forward(self, input_: Any) -> Any:
+        is_split = self.input_is_already_split and self.in_splits > 1
+        inputs = input_ if is_split else input_.tensor_split(self.in_parts[1:-1], dim=-1)
+        rows = [self._add([tile(part) for tile, part in zip(row, inputs, strict=True)]) for row in self.linears]
+        return self._join(rows) if self.combine_out_splits else rows
+
+    def _add(self, outputs: Sequence[Any]) -> Any:
+        return sum(outputs[1:], outputs[0])
+
+    def _join(self, rows: Sequence[Any]) -> Any:
+        return torch.cat(list(rows), dim=-1)
+
+    @torch.no_grad()
+    def copy_params_from(self, other: nn.Linear) -> None:
+        """Take the values of an untiled layer, which must have the same shape. Rank 0's count."""
+        if other.weight.shape != (self.out_features, self.in_features) or (other.bias is not None) != self.use_bias:
+            raise ArgumentError(f"Cannot copy {other} into tiles of another shape or bias. Build both alike.")
+        for row, (top, bottom) in zip(self.linears, itertools.pairwise(self.out_parts), strict=True):
+            for tile, (left, right) in zip(row, itertools.pairwise(self.in_parts), strict=True):
+                with GatheredParameters([*tile.parameters(), *other.parameters()], modifier_rank=0):
+                    tile.weight.copy_(other.weight[top:bottom, left:right])
+                    if tile.bias is not None:
+                        tile.bias.copy_(other.bias[top:bottom])
+
+
+class TiledLinearReturnBias(TiledLinear):
+    """For layers that return their output and their bias apart, as Megatron-LM's do."""
+
+    def _add(self, outputs: Sequence[tuple[Tensor, Tensor | None]]) -> tuple[Tensor, Tensor | None]:
+        biases = (bias for _, bias in reversed(outputs) if bias is not None)
+        return super()._add([values for values, _ in outputs]), next(biases, None)
+
+    def _join(self, rows: Sequence[tuple[Tensor, Tensor | None]]) -> tuple[Tensor, Tensor | None]:
+        biases = [bias for _, bias in rows if bias is not None]
+        return super()._join([values for values, _ in rows]), super()._join(biases) if biases else None
