@@ -46,6 +46,7 @@ class Engine(CheckpointMethods, nn.Module):
         self._progress = Progress(sharded)
         self._regions: list[Region] = []
         self._step_applied = False
+        self._collate_fn: Callable[..., Any] | None = None  # What the script gave to `initialize`.
         self._before_forward: Callable[[], None] | None = None  # Set by the auditor.
         self.monitor = self._progress.monitor
 
@@ -170,7 +171,7 @@ class Engine(CheckpointMethods, nn.Module):
             batch_size=batch_size or self._batch.micro_batch_size,
             rank=self._sharded.mesh.data_parallel_rank,
             world_size=self._sharded.mesh.data_parallel_size,
-            collate_fn=collate_fn,
+            collate_fn=collate_fn or self._collate_fn,
             drop_last=self.settings.dataloader_drop_last,
             pin_memory=pin_memory and self.device.type != "cpu",
             num_workers=num_local_io_workers or 0,
@@ -208,7 +209,7 @@ class Engine(CheckpointMethods, nn.Module):
 
     @micro_steps.setter
     def micro_steps(self, steps: int) -> None:
-        self._accumulation.micro_steps = steps
+        self._accumulation.micro_steps, self._accumulation.first_micro_step = steps, 0
 
     @property
     def skipped_steps(self) -> int:

@@ -72,9 +72,9 @@ def initialize(
         with runtime.failing_together("initializing an engine"):
             engine = DeepSpeedEngine(sharded, sharded_optimizer, raw)
     engine.lr_scheduler = lr_scheduler
-    vars(engine)["_mpu"] = mpu  # Never as a submodule.
+    vars(engine).update(_mpu=mpu, _collate_fn=collate_fn)  # Never as submodules.
     if training_data is not None:
-        engine.training_dataloader = engine.deepspeed_io(training_data, collate_fn=collate_fn)
+        engine.training_dataloader = engine.deepspeed_io(training_data)
     announce(sharded, sharded_optimizer)
     if settings.audit.enabled and optimizer is not None:
         from truezero.audit.auditor import Auditor  # Not loaded while it is off.

@@ -13,6 +13,7 @@ import torch.distributed as dist
 import transformers
 
 from scripts.optimizers import Lookahead
+from support.checkpoints import FIXTURES
 from support.pool import pooled
 from support.ranks import run_ranks
 from support.training import Stack, close, config, same_weights, seeded, start, train, train_plain
@@ -106,3 +107,9 @@ def test_the_converter_names_a_folder_that_holds_no_checkpoint(tmp_path):
     command = [sys.executable, "-m", "deepspeed.utils.zero_to_fp32", str(tmp_path), str(tmp_path / "out")]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 1 and done.stderr.startswith("error: ") and str(tmp_path) in done.stderr, done.stderr
+
+
+def test_a_full_model_is_not_exported_over_an_adapter(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(CheckpointError, match="holds an adapter"):
+        export(FIXTURES / "format1", tmp_path)

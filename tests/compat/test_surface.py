@@ -37,7 +37,7 @@ from truezero.compat import alias
 from truezero.compat import config as getters
 from truezero.config.keys import Verdict
 from truezero.config.review import review
-from truezero.errors import ConfigError, UsageError
+from truezero.errors import CheckpointError, ConfigError, UsageError
 from truezero.execution.runtime import info_of, runtime
 from truezero.optim.lamb import Lamb
 
@@ -293,3 +293,37 @@ def test_schedule_arguments_make_a_block_that_builds(kind):
     )
     assert problem is None and schedules.get_lr_from_config(block)[0] in (0.1, 0.001)
     assert type(start(Stack(), config(0) | {"scheduler": block}, adamw).lr_scheduler).__name__ == kind
+
+
+@pooled
+def test_without_managed_accumulation_a_resumed_window_goes_on(tmp_path):
+    settings = config(2, 2) | {"managed_gradient_accumulation": False}
+    engine = start(seeded(Stack), settings)
+    for step in range(2):
+        engine.backward(squared(engine, dist.get_rank(), step))
+    engine.save_checkpoint(tmp_path)
+    (again := start(seeded(Stack, 1), settings)).load_checkpoint(tmp_path)
+    for each in (engine, again):
+        train(each, [2])
+    assert (again.global_steps, again.global_samples) == (1, 24)
+    close(masters(again.module), masters(engine.module), 0)
+
+
+@pooled
+def test_a_custom_load_function_that_raises_on_one_rank_stops_all_until_a_load(tmp_path):
+    def fail_on_rank_1(src, dst):
+        src["head.bias" if dist.get_rank() == 0 else "nope"]
+
+    engine = start(seeded(Stack), config(3))
+    engine.save_checkpoint(tmp_path)
+    with pytest.raises(CheckpointError, match="custom_load_fn raised KeyError"):
+        engine.load_checkpoint(tmp_path, custom_load_fn=fail_on_rank_1)
+    with pytest.raises(UsageError, match="custom_load_fn"):
+        train(engine, [0])
+    engine.load_checkpoint(tmp_path), train(engine, [0])
+
+
+@pooled(ranks=1)
+def test_later_loaders_collate_as_initialize_was_told():
+    engine = truezero.initialize(model=Stack(), config=config(0), collate_fn=sum)[0]
+    assert list(engine.deepspeed_io(range(8), route="eval")) == [6, 22]

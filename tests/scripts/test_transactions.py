@@ -9,6 +9,7 @@ from torch import nn
 
 import truezero
 import truezero.utils.zero_to_fp32
+from scripts.optimizers import RowWise
 from support.pool import pooled
 from support.training import (
     Stack,
@@ -111,6 +112,26 @@ def test_after_an_update_that_raised_only_a_load_goes_on(tmp_path, failing):
     engine.load_checkpoint(tmp_path)
     train(engine, [1])
     same_weights(engine.module, plain_after(2))
+
+
+@pooled
+def test_a_load_drops_the_state_that_a_failed_first_update_made(tmp_path):
+    class Failing(RowWise):
+        fails = False
+
+        def step(self):
+            super().step()
+            assert not self.fails
+
+    engine, plain = start(seeded(Stack), config(2), lambda model: Failing(model.parameters())), seeded(Stack)
+    engine.save_checkpoint(tmp_path)
+    engine.optimizer.optimizer.fails = dist.get_rank() == 1
+    with pytest.raises(UsageError, match="AssertionError"):
+        train(engine, [0])
+    engine.optimizer.optimizer.fails = False
+    engine.load_checkpoint(tmp_path)
+    train(engine, [1]), train_plain(plain, RowWise(plain.parameters()), [1])
+    same_weights(engine.module, plain)
 
 
 @pytest.mark.parametrize("accumulation", [1, 2])

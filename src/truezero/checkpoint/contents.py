@@ -96,6 +96,7 @@ class RunRecord(Record):
     micro_steps: NonNegativeInt | None = None
     accumulation: NonNegativeInt | None = None
     first_micro_step: NonNegativeInt = 0  # from which windows of that length are counted
+    pending_passes: NonNegativeInt = 0  # backward passes since the last `step()`
     gradient_divisor: PositiveFloat = 1.0  # what turns saved gradients into those of one process
     owed_step: bool | None = None  # after backward and before `step()`: whether that step is a boundary
     frozen: list[str] = []  # and never trained

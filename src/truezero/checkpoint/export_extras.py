@@ -1,5 +1,6 @@
 """What `truezero export` writes beside the model: peft adapters, the tokenizer, and plain optimizer state."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -44,13 +45,19 @@ def write_adapters(model: ModelView, out: Path) -> list[Path]:
     return folders
 
 
-def copy_tokenizer(source: Path, out: Path) -> list[str]:
-    """Copy the files of a tokenizer or processor, and the settings for generation. Returns their names."""
+def refuse_other_adapter(model: ModelView, out: Path) -> None:
+    """transformers takes a folder with an adapter's config for that adapter, and would ignore the new weights."""
+    if "default" not in model.checkpoint.run.adapters and os.path.lexists(out / "adapter_config.json"):
+        if any(name.startswith("base_model.") for name in model.keys):  # An older checkpoint of a peft run.
+            return
+        raise CheckpointError(f"{out} holds an adapter, which would load in place of this model. Give another folder.")
+
+
+def read_tokenizer(source: Path) -> dict[str, bytes]:
+    """The files of a tokenizer or processor, and the settings for generation."""
     with disk.explained("read", source):
         paths = sorted(path for path in source.iterdir() if _PREPROCESSING_FILE.fullmatch(path.name) and path.is_file())
-    for path in paths:
-        disk.write_durably(out / path.name, disk.read_small(path, _LARGEST_TOKENIZER))
-    return [path.name for path in paths]
+    return {path.name: disk.read_small(path, _LARGEST_TOKENIZER) for path in paths}
 
 
 def optimizer_state_dict(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -23,7 +23,6 @@ from truezero.log import warn
 from truezero.params.flat_param import ParamInfo
 from truezero.params.rewrite import rewrite
 from truezero.params.subclasses import inner_tensors, is_wrapper
-from truezero.sharding.model import ShardedModel
 
 _DOING = "loading a checkpoint"
 
@@ -62,21 +61,8 @@ def load(
             raise CheckpointError(f"The ranks see different checkpoints at {path}. Copy the same one to every node.")
         plan = together(_DOING, lambda: _Load(engine, inventory, checkpoint, options, is_custom=bool(custom)))
         together(_DOING, plan.verify)
-        if custom:
-            _run_custom(custom, model, checkpoint)
-        plan.apply()
+        plan.apply(custom)
     return str(path), plan.client_state
-
-
-def _run_custom(custom: CustomLoad, model: ShardedModel, checkpoint: Checkpoint) -> None:
-    state = together(_DOING, ModelView(checkpoint).state_dict) | checkpoint.run.extra_state
-    failure, model.failure = model.failure, None
-    try:
-        with torch_private.as_in_a_script():
-            custom(src=state, dst=model.module)
-        live.synchronize(model, _DOING)
-    finally:
-        model.failure = failure
 
 
 def _find(root: Any, tag: Any) -> Path | None:
@@ -245,8 +231,10 @@ class _Load:
                     "Quantise the same base model as when it was saved."
                 )
 
-    def apply(self) -> None:
+    def apply(self, custom: CustomLoad | None) -> None:
         self._apply_what_may_refuse()
+        if custom:
+            self._run_custom(custom)
         try:
             self._apply_weights()
             together(_DOING, self._apply_rest)
@@ -260,6 +248,25 @@ class _Load:
                 "Load a checkpoint again before you train."
             ) from error
 
+    def _run_custom(self, custom: CustomLoad) -> None:
+        model, problem = self.engine._sharded, None
+        state = together(_DOING, ModelView(self.checkpoint).state_dict) | self.run.extra_state
+        try:
+            with torch_private.as_in_a_script():
+                custom(src=state, dst=model.module)
+        except Exception as error:
+            problem = error
+        if reports := [report for report in gathered(_DOING, lambda: problem and repr(problem)) if report]:
+            model.failure = "custom_load_fn raised halfway"
+            raise CheckpointError(
+                f"custom_load_fn raised {reports[0]}, so the engine is partly loaded. Load a checkpoint again."
+            ) from problem
+        failure, model.failure = model.failure, None
+        try:
+            live.synchronize(model, _DOING)
+        finally:
+            model.failure = failure
+
     def _mend(self) -> None:
         """A load repairs a failed update if it has replaced all that the update had touched."""
         model, optimizer = self.engine._sharded, self.engine._optimizer
@@ -272,7 +279,7 @@ class _Load:
     def _apply_what_may_refuse(self) -> None:
         """The schedule and the modules run the script's own code on their state. If that raises, it is undone."""
         scheduler, modules = self.engine.lr_scheduler, self.inventory.with_extra_state
-        extra = {name: state for name, state in self.run.extra_state.items() if name in modules}
+        extra = {name: state for name, state in self.run.extra_state.items() if name in modules and not self.is_custom}
         groups = [(group, dict(group)) for group in self.engine._optimizer.param_groups]
         old_schedule = copy.deepcopy(live.without_functions(scheduler.state_dict())) if self.loads_schedule else None
         old_extra = copy.deepcopy({name: self.inventory.extra_state.get(name) for name in extra})
@@ -330,7 +337,13 @@ class _Load:
         engine._sharded.grads.clear()
         accumulation.note_step()
         accumulation.postponed_clears.clear()
-        if run.owed_step is not None and self.optimizer and self.keeps_accumulation:
+        if self.gradients and not accumulation.is_managed:
+            accumulation.passes_at_step -= run.pending_passes
+            warn(
+                f"{self.checkpoint.folder} holds the gradients of {run.pending_passes} backward pass(es). Further "
+                "passes add to them. If an update was next, call engine.step() first."
+            )
+        elif run.owed_step is not None and self.optimizer and self.keeps_accumulation and accumulation.is_managed:
             accumulation.owed_step = run.owed_step
             owed_step.take_before_forward(engine)
         frozen = set(run.frozen)

@@ -212,6 +212,7 @@ class _Snapshot:
             micro_steps=int(model.accumulation.micro_steps),
             accumulation=model.accumulation.length,
             first_micro_step=model.accumulation.first_micro_step,
+            pending_passes=model.accumulation.pending_passes,
             gradient_divisor=float(model.mesh.gradient_divisor(model.accumulation.loss_scale)),
             owed_step=model.accumulation.is_boundary if model.accumulation.step_is_next else None,
             frozen=[entry.name for entry in self.frozen],

@@ -27,9 +27,11 @@ def export(
 ) -> None:
     """Write a truezero or DeepSpeed checkpoint as safetensors that from_pretrained loads."""
     # Imported here so that `--help` need not load torch.
+    from truezero.checkpoint import disk
     from truezero.checkpoint import export_extras as extras
     from truezero.checkpoint.export import CONFIG, ModelView, model_config, parse_dtype, parse_size, write_model
     from truezero.checkpoint.formats import open_checkpoint
+    from truezero.errors import UsageError
     from truezero.log import warn
 
     cast, limit = parse_dtype(dtype) if dtype else None, parse_size(max_shard_size)
@@ -40,10 +42,15 @@ def export(
             model = ModelView(source, cast, exclude_frozen)
             progress.update(task, description="Writing", total=model.nbytes)
             config = model_config(model, out)
+            extras.refuse_other_adapter(model, out)
+            copied = extras.read_tokenizer(tokenizer or source.folder.parent)
+            if tokenizer and not copied:
+                raise UsageError(f"{tokenizer} holds no tokenizer files. Give the folder of its save_pretrained.")
             state = extras.optimizer_state_dict(source) if optimizer else None
             write_model(model, out, max_file_bytes=limit, config=config, advance=partial(progress.advance, task))
             adapters = extras.write_adapters(model, out)
-            copied = extras.copy_tokenizer(tokenizer or source.folder.parent, out)
+            for name, contents in copied.items():
+                disk.write_durably(out / name, contents)
             if state is not None:
                 extras.write_optimizer(state, out)
     run = source.run
@@ -52,10 +59,8 @@ def export(
     if run.extra_state:
         warn(f"safetensors cannot hold the extra state of modules, so this is left out: {', '.join(run.extra_state)}.")
     typer.echo(f"Wrote {len(model.keys)} tensors ({model.nbytes / 1e6:,.1f} MB) from {source.folder} to {out}.")
-    if also := copied + [extras.OPTIMIZER_FILE] * optimizer:
+    if also := [*copied] + [extras.OPTIMIZER_FILE] * optimizer:
         typer.echo(f"Also wrote {', '.join(also)}.")
-    elif tokenizer:
-        warn(f"{tokenizer} holds no tokenizer files.")
     if adapters:
         typer.echo(f"PeftModel.from_pretrained loads the adapter from {' and '.join(map(str, adapters))}.")
     elif any(name.startswith("base_model.model.") for name in model.keys):

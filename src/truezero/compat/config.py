@@ -71,12 +71,14 @@ _FROM_TEXT: dict[str, tuple[str, Any]] = {
     "dump_state": ("dump_state", False),
     "log_level": ("log_level", None),
     "gradient_predivide_factor": ("gradient_predivide_factor", 1.0),
+    "prescale_gradients": ("prescale_gradients", False),
+    "zero_overlap_comm": (f"{_ZERO}overlap_comm", None),
     "optimizer_legacy_fusion": ("optimizer.legacy_fusion", False),
     "zero_allow_untested_optimizer": ("zero_allow_untested_optimizer", False),
     "zero_force_ds_cpu_optimizer": ("zero_force_ds_cpu_optimizer", True),
     "torch_autocast_lower_precision_safe_modules": ("torch_autocast.lower_precision_safe_modules", None),
     "super_offload": (f"{_ZERO}offload_optimizer.super_offload", False),
-    "cpuadam_cores_perc": (f"{_ZERO}offload_optimizer.cpuadam_cores_perc", 0.8),
+    "cpuadam_cores_perc": (f"{_ZERO}offload_optimizer.cpuadam_cores_perc", 0.9),
     "zero_multi_rank_bucket_allreduce": (f"{_ZERO}use_multi_rank_bucket_allreduce", True),
     "zero_module_granularity_threshold": (f"{_ZERO}stage3_module_granularity_threshold", 0),
     "zero_allgather_sequential": (f"{_ZERO}stage3_allgather_sequential", False),
@@ -85,7 +87,6 @@ _FROM_TEXT: dict[str, tuple[str, Any]] = {
         f"zero_{key}": (_ZERO + key, default)
         for key, default in {
             "reduce_scatter": True,
-            "overlap_comm": True,
             "sub_group_size": 10**9,
             "allgather_bucket_size": 5 * 10**8,
             "allgather_partitions": True,
@@ -111,22 +112,24 @@ _CONSTANT: dict[str, Any] = {
     **dict.fromkeys(("compile_zero_optimization_stage", "compile_autosp", "compile_autotp"), False),
     **dict.fromkeys(("uses_parallelization_pass_only", "is_deepcompile_enabled", "is_deepcompile_active"), False),
     "checkpoint_writer_enabled": False,
-    "postscale_gradients": True,
     "zenflow_config": None,
     "autotp_size": 0,
     "get_tensor_parallel_rank": 0,
     "get_model_parallel_rank": 0,
 }
 
-GETTERS = (*_FROM_SETTINGS, *_FROM_TEXT, *_CONSTANT)
+GETTERS = ("postscale_gradients", *_FROM_SETTINGS, *_FROM_TEXT, *_CONSTANT)
 
 
 def answer(getter: str, settings: Settings, config: Mapping[str, Any]) -> Any:
+    if getter == "postscale_gradients":
+        return not answer("prescale_gradients", settings, config)
     if getter in _FROM_SETTINGS:
         return _FROM_SETTINGS[getter](settings)
     if getter in _CONSTANT:
         return _CONSTANT[getter]
     path, default = _FROM_TEXT[getter]
+    default = settings.zero.stage == 3 if getter == "zero_overlap_comm" else default
     found: Any = config
     for key in path.split("."):
         found = found.get(key) if isinstance(found, Mapping) else None
@@ -138,8 +141,16 @@ def DeepSpeedZeroConfig(**block: Any) -> Zero:
     return load_settings({"zero_optimization": block}).zero
 
 
-class DeepSpeedConfig:
-    """A checked config, for reading. Changing an attribute would reach no engine, so it raises."""
+class _ReadOnly(SimpleNamespace):
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise ConfigError(
+            f"Setting {name} on a DeepSpeedConfig would have no effect. Change the dict before initialize(), or call "
+            "engine.set_train_batch_size()."
+        )
+
+
+class DeepSpeedConfig(_ReadOnly):
+    """A checked config, for reading."""
 
     def __init__(self, config: ConfigSource, mpu: Any = None, mesh_device: Any = None) -> None:
         raw = read_config(config)
@@ -154,6 +165,8 @@ class DeepSpeedConfig:
     def _fill(self, raw: dict[str, Any], settings: Settings, batch: Batch) -> None:
         answers = {name: answer(name, settings, raw) for name in GETTERS}
         zero = {name.removeprefix("zero_"): value for name, value in answers.items() if name.startswith("zero_")}
+        blocks = {name: getattr(settings.zero, name) for name in ("offload_optimizer", "offload_param")}
+        offload = {name: None if block.device == "none" else block.model_copy() for name, block in blocks.items()}
         vars(self).update(
             answers,
             _param_dict=raw,
@@ -165,11 +178,11 @@ class DeepSpeedConfig:
             steps_per_print=settings.steps_per_print,
             wall_clock_breakdown=settings.wall_clock_breakdown,
             communication_data_type=settings.communication_dtype,
-            zero_config=SimpleNamespace(**answers | zero | dict(settings.zero)),
+            zero_config=_ReadOnly(**answers | zero | dict(settings.zero) | offload),
             zero_enabled=settings.zero.stage > 0,
             zero_optimization_stage=settings.zero.stage,
-            float16_config=settings.fp16,
-            bfloat16_config=settings.bf16,
+            float16_config=_ReadOnly(**dict(settings.fp16)),
+            bfloat16_config=_ReadOnly(**dict(settings.bf16)),
             fp16_enabled=settings.fp16.enabled,
             bfloat16_enabled=settings.bf16.enabled,
             buffer_dtype=settings.buffer_dtype,
@@ -180,9 +193,3 @@ class DeepSpeedConfig:
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"truezero's DeepSpeedConfig has no {name!r}. Read the config's own dict, _param_dict.")
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        raise ConfigError(
-            f"Setting {name} on a DeepSpeedConfig would have no effect. Change the dict before initialize(), or call "
-            "engine.set_train_batch_size()."
-        )

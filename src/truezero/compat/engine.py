@@ -13,7 +13,7 @@ from truezero import torch_private
 from truezero.compat import config, offload_states
 from truezero.compat.getters import SettingsGetters
 from truezero.compat.lacking import OF_ENGINE, missing_attribute
-from truezero.compat.sharded_optimizer import require_same
+from truezero.compat.sharded_optimizer import agree_on
 from truezero.config import Batch
 from truezero.engine import Engine
 from truezero.errors import ArgumentError, UsageError
@@ -51,7 +51,7 @@ class DeepSpeedEngine(SettingsGetters, Engine):
     def __init__(self, sharded: ShardedModel, optimizer: ShardedOptimizer, config: dict[str, Any]) -> None:
         super().__init__(sharded, optimizer, config)
         if not self.settings.managed_gradient_accumulation:
-            self._accumulation.forced_boundary, self._accumulation.usual_passes = False, self._accumulation.length
+            self._accumulation.forced_boundary = self._accumulation.is_managed = False
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -71,7 +71,7 @@ class DeepSpeedEngine(SettingsGetters, Engine):
             return
         accumulation, batch = self._accumulation, self._batch
         # The update counts one whole batch, but the script has chosen how many micro-batches it had.
-        surplus = (accumulation.passes - accumulation.passes_at_step or batch.accumulation) - batch.accumulation
+        surplus = (accumulation.pending_passes or batch.accumulation) - batch.accumulation
         self.global_samples += surplus * batch.train_batch_size // batch.accumulation
         accumulation.forced_boundary = True
         try:
@@ -114,12 +114,10 @@ class DeepSpeedEngine(SettingsGetters, Engine):
                 f"train_batch_size is {train_batch_size}, but must be a multiple of the {per_micro_step} samples that "
                 "all ranks have in one micro-batch."
             )
+        has_grads = agree_on(length, "setting the number of micro-batches", self._sharded)
         if length != batch.accumulation:
-            require_same(length, doing := "setting the number of micro-batches")
-            if any(runtime.all_gather_object(doing, self._sharded.grads.has_grads)):
-                raise UsageError(
-                    "The gradients so far are averaged for the old batch. Set it directly after an update."
-                )
+            if has_grads:
+                raise UsageError("The gradients so far are averaged for the old batch. Set it right after an update.")
             accumulation.length, accumulation.first_micro_step = length, accumulation.micro_steps
             self._sharded.batch = Batch(length * per_micro_step, batch.micro_batch_size, length)
 

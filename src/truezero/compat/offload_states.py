@@ -72,6 +72,8 @@ def reload_states(optimizer: ShardedOptimizer, non_blocking: bool = False) -> No
     with torch_private.unobserved():
         for flat in optimizer.model.flats:
             flat.master.move(flat.master.tier)
+            for info in flat.infos:
+                info.is_parked = False
             if flat.takes_grads:
                 flat.grad.move(flat.grad.tier)
                 _move_optimizer_state(optimizer, flat, flat.grad.tier)

@@ -37,7 +37,7 @@ class PartitionSource(Source):
         return torch.Size([partition_numel(self.info)]), self.info.flat.dtype, device
 
     def move(self, device: torch.device) -> None:
-        """A flat's master leaves the device with the last of its parameters, and returns with the first."""
+        """Move the flat's master to the host once all its parameters are parked, and back when any one returns."""
         flat = self.info.flat
         self.info.is_parked = device.type != flat.device.type
         with unobserved():

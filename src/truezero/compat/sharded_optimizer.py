@@ -13,6 +13,7 @@ from truezero.compat.offload_states import empty_partition_cache, offload_states
 from truezero.errors import ArgumentError, UsageError
 from truezero.execution.runtime import runtime
 from truezero.optim.sharded import ShardedOptimizer
+from truezero.sharding.model import ShardedModel
 
 
 class _ModuleWithoutHooks:
@@ -41,7 +42,7 @@ class DeepSpeedZeRoOffload:
 
 
 class ZeROOptimizer(ShardedOptimizer):
-    """That of stage 0. The two subclasses differ only in their names, by which scripts tell the stage."""
+    """What `initialize` returns at stage 0. The subclasses exist because scripts detect the stage by the class."""
 
     offload_states = offload_states
     reload_states = reload_states
@@ -64,7 +65,7 @@ class ZeROOptimizer(ShardedOptimizer):
 
     @clip_grad.setter
     def clip_grad(self, limit: float) -> None:
-        require_same(limit, "setting clip_grad")
+        agree_on(limit, "setting clip_grad", self.model)
         self.model.settings.gradient_clipping = float(limit)
 
     def get_lr(self, *args: Any) -> Any:
@@ -92,9 +93,9 @@ class ZeROOptimizer(ShardedOptimizer):
         scale = scale.item() if isinstance(scale, Tensor) else scale
         if not isinstance(scale, numbers.Real) or not 0 < scale < math.inf:
             raise ArgumentError(f"The loss scale is {scale!r}. Give a positive number.")
+        has_grads = agree_on(scale, "setting the loss scale", self.model)
         if scale != self._get_loss_scale():
-            require_same(scale, doing := "setting the loss scale")
-            if any(runtime.all_gather_object(doing, self.model.grads.has_grads)):
+            if has_grads:
                 raise UsageError("The gradients so far have the old loss scale. Set it directly after an update.")
             self.model.accumulation.loss_scale = float(scale)
 
@@ -107,16 +108,19 @@ class ZeROOptimizer(ShardedOptimizer):
 
 
 class DeepSpeedZeroOptimizer(ZeROOptimizer):
-    """That of stages 1 and 2."""
+    """The optimizer of stages 1 and 2."""
 
 
 class DeepSpeedZeroOptimizer_Stage3(ZeROOptimizer):
-    """That of stage 3."""
+    """The optimizer of stage 3."""
 
 
 BY_STAGE = (ZeROOptimizer, DeepSpeedZeroOptimizer, DeepSpeedZeroOptimizer, DeepSpeedZeroOptimizer_Stage3)
 
 
-def require_same(value: object, doing: str) -> None:
-    if len(set(everyone := runtime.all_gather_object(doing, value))) > 1:
-        raise ArgumentError(f"The ranks are {doing} to different values: {everyone[:8]}. Give all the same.")
+def agree_on(value: object, doing: str, model: ShardedModel) -> bool:
+    """Raise unless all ranks pass the same `value`. Returns whether any of them has gradients."""
+    values, has_grads = zip(*runtime.all_gather_object(doing, (value, model.grads.has_grads)), strict=True)
+    if len(set(values)) > 1:
+        raise ArgumentError(f"The ranks are {doing} to different values: {list(values[:8])}. Give all the same.")
+    return any(has_grads)

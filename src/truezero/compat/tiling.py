@@ -66,7 +66,7 @@ class TiledLinear(nn.Module):
 
     @torch.no_grad()
     def copy_params_from(self, other: nn.Linear) -> None:
-        """Take the values of an untiled layer, which must have the same shape. Rank 0's count."""
+        """Copy the weights of an untiled layer of the same shape. All ranks get rank 0's values."""
         if other.weight.shape != (self.out_features, self.in_features) or (other.bias is not None) != self.use_bias:
             raise ArgumentError(f"Cannot copy {other} into tiles of another shape or bias. Build both alike.")
         for row, (top, bottom) in zip(self.linears, itertools.pairwise(self.out_parts), strict=True):

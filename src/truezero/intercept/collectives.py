@@ -26,7 +26,10 @@ from truezero.params.sharded_parameter import raw_data
 from truezero.params.writes import track_alias
 from truezero.torch_private import POINT_TO_POINT
 
-_COLLECTIVE_METHOD = re.compile(r"_?(all_?(reduce|gather|to_?all)|reduce|broadcast|gather|scatter|barrier)")
+_COLLECTIVE_METHOD = re.compile(
+    r"_?(all_?(reduce|gather|to_?all)|reduce(_scatter)?|broadcast|gather|scatter|(monitored_)?barrier)"
+    r"(_into)?(_tensor|_single|_base)?(_coalesced)?"
+)
 # In torch's thread-local storage while a method of a Python process group runs.
 _INSIDE = "truezero inside a process group"
 
@@ -71,7 +74,7 @@ def _on_collective(name: str, arguments: dict[str, Any], launch: Callable[[dict[
 def _python_collectives(base: Any) -> Iterator[tuple[type, str]]:
     for kind in base.__subclasses__():
         methods = (name for name, method in vars(kind).items() if inspect.isfunction(method))
-        yield from ((kind, name) for name in list(methods) if _COLLECTIVE_METHOD.match(name))
+        yield from ((kind, name) for name in list(methods) if _COLLECTIVE_METHOD.fullmatch(name))
         yield from _python_collectives(kind)
 
 
@@ -80,11 +83,12 @@ def _as_operator(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
     def run(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
         if runtime.world.owns(group) or torch_private.thread_local(_INSIDE):  # A barrier may call an all-reduce.
             return method(group, *args, **kwargs)
-        given = {str(position): argument for position, argument in enumerate(args)}
+        given = {str(position): argument for position, argument in enumerate(args)} | kwargs
 
         def launch(changed: dict[str, Any]) -> Any:
             with torch_private.thread_local_set(_INSIDE, True):
-                return method(group, *(given | changed).values(), **kwargs)
+                merged = given | changed
+                return method(group, *list(merged.values())[: len(args)], **{key: merged[key] for key in kwargs})
 
         return _on_collective(name, given | {"process_group": group}, launch)
 

@@ -66,6 +66,8 @@ class ShardedState:
     def store(self, info: ParamInfo, state: Mapping[str, Any], tier: StorageTier | None = None) -> None:
         """Keep this rank's share in `tier`, by default where the gradient shard is. Counters stay as they are."""
         tier = tier or info.flat.grad.tier
+        if state:  # `forget` must find it, also if the update fails before it is published.
+            self._described.setdefault(info, {})
         dtype = info.flat.placement.moment_dtype
         narrowed = {key: fetch(value).to(dtype) for key, value in state.items() if _needs_narrowing(info, key, value)}
         state = {**state, **narrowed}

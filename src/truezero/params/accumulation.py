@@ -14,6 +14,8 @@ class GradAccumulation:
     # Updates so far, skipped ones included.
     steps: int = 0
     loss_scale: float = 1.0
+    # False if the script's every `step` is an update. Nothing then tells which backward pass is a window's last.
+    is_managed: bool = True
     # Set by a script that decides for itself which micro-batch is the last.
     forced_boundary: bool | None = None
     no_sync: bool = False
@@ -41,12 +43,16 @@ class GradAccumulation:
             self.postponed_clears.pop(0)()
 
     @property
+    def pending_passes(self) -> int:
+        return self.passes - self.passes_at_step
+
+    @property
     def step_is_next(self) -> bool:
         """Whether this micro-batch has had its backward passes, as far as the one before tells."""
-        return self.owed_step is not None or self.passes - self.passes_at_step >= self.usual_passes
+        return self.owed_step is not None or (self.is_managed and self.pending_passes >= self.usual_passes)
 
     def note_step(self) -> None:
-        self.usual_passes = self.passes - self.passes_at_step or self.usual_passes
+        self.usual_passes = self.pending_passes or self.usual_passes
         self.passes_at_step, self.owed_step = self.passes, None
 
     @property
