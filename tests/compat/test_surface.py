@@ -132,7 +132,7 @@ def test_a_batch_ramp_makes_whole_windows_and_resumes(tmp_path):
     train(engine, [0]), train_plain(plain, optimizer := sgd(plain), [0])
     engine.set_train_batch_size(24)
     train(engine, [3])
-    with pytest.raises(UsageError, match="directly after an update"):
+    with pytest.raises(UsageError, match="right after an update"):
         engine.set_train_batch_size(8)
     with pytest.raises(ValueError, match="multiple of the 8 samples"):
         engine.set_train_batch_size(9)
@@ -327,3 +327,37 @@ def test_a_custom_load_function_that_raises_on_one_rank_stops_all_until_a_load(t
 def test_later_loaders_collate_as_initialize_was_told():
     engine = truezero.initialize(model=Stack(), config=config(0), collate_fn=sum)[0]
     assert list(engine.deepspeed_io(range(8), route="eval")) == [6, 22]
+
+
+@pooled
+def test_a_save_inside_a_coalesced_block_resumes_inside_it(tmp_path):
+    engine, again = start(seeded(Stack), config(3)), start(seeded(Stack, 1), config(3))
+    with engine.coalesce_grad_reduction():
+        engine.backward(squared(engine, dist.get_rank(), 0)), engine.save_checkpoint(tmp_path)
+    again.load_checkpoint(tmp_path)
+    for each in (engine, again):
+        train(each, [1])
+    close(masters(again.module), masters(engine.module), 0)
+
+
+@pooled
+def test_a_custom_load_function_leaves_other_masters_exactly_as_they_were(tmp_path):
+    def only_the_head(src, dst):
+        dst.head.weight.data.copy_(src["head.weight"])
+
+    engine = start(seeded(Stack), config(3, precision="bf16"))
+    first = masters(engine.module)
+    engine.save_checkpoint(tmp_path), train(engine, [0])
+    want = masters(engine.module) | {"head.weight": first["head.weight"]}
+    engine.load_checkpoint(tmp_path, custom_load_fn=only_the_head)
+    close(masters(engine.module), want, 0)
+
+
+def test_subclasses_of_tiled_layers_choose_how_tiles_are_joined():
+    class Apart(nn.Linear):
+        def forward(self, x):
+            return x @ self.weight.T, self.bias
+
+    plain = nn.Linear(11, 7)
+    tiled = truezero.zero.TiledLinearReturnBias(11, 7, in_splits=2, out_splits=3, linear_cls=Apart, init_linear=plain)
+    close(tiled(batch(0, 0)), (batch(0, 0) @ plain.weight.T, plain.bias))

@@ -29,12 +29,12 @@ def describe(model: nn.Module) -> dict[str, Any]:
 
 def _describe(peft: Any, model: Any, adapter: str) -> dict[str, Any]:
     listed = nn.Module.state_dict(model, keep_vars=True)
-    marks = {name: torch.empty(value.shape, device="meta") for name, value in listed.items() if torch.is_tensor(value)}
-    names = {id(mark): plain_name(name) for name, mark in marks.items()}
+    tensors_by_name = {name: value for name, value in listed.items() if torch.is_tensor(value)}
+    names = {id(value): plain_name(name) for name, value in tensors_by_name.items()}
     with torch.no_grad():
-        chosen = peft.get_peft_model_state_dict(model, dict(marks), adapter, save_embedding_layers=False)
+        chosen = peft.get_peft_model_state_dict(model, dict(tensors_by_name), adapter, save_embedding_layers=False)
     tensors: dict[str, str | Tensor] = {
-        plain_name(key): names.get(id(value)) or value.detach().cpu() for key, value in chosen.items()
+        plain_name(key): names.get(id(value)) or value.detach().to("cpu", copy=True) for key, value in chosen.items()
     }
     config = model.peft_config[adapter].to_dict() | {"inference_mode": True}
     return {"config": json.dumps(config, default=_plain, indent=2, sort_keys=True) + "\n", "tensors": tensors}

@@ -94,6 +94,7 @@ class _Load:
         With `is_custom` the script's own function loads the model, so what does not fit is left to it.
         """
         self.is_custom = is_custom
+        self._untouched: set[ParamInfo] = set()
         self.engine, self.inventory, self.checkpoint, self.options = engine, inventory, checkpoint, options
         self.world, self.run = engine._sharded.world, checkpoint.run
         self.same_ranks = checkpoint.ranks == self.world.size
@@ -193,7 +194,8 @@ class _Load:
             if self.optimizer:
                 warn(
                     f"{self.checkpoint.folder} was saved part-way through {self.run.accumulation} accumulation steps. "
-                    "The engine has another count, so that unfinished step starts again without its gradients."
+                    "The engine has another count, so that unfinished step starts again without its gradients. To "
+                    "keep them, call set_train_batch_size before the load."
                 )
             self.keeps_accumulation = False
 
@@ -251,11 +253,13 @@ class _Load:
     def _run_custom(self, custom: CustomLoad) -> None:
         model, problem = self.engine._sharded, None
         state = together(_DOING, ModelView(self.checkpoint).state_dict) | self.run.extra_state
+        before = {info: _traces(info) for info in self.sharded}
         try:
             with torch_private.as_in_a_script():
                 custom(src=state, dst=model.module)
         except Exception as error:
             problem = error
+        self._untouched = {info for info in self.sharded if all(map(_is_same, _traces(info), before[info]))}
         if reports := [report for report in gathered(_DOING, lambda: problem and repr(problem)) if report]:
             model.failure = "custom_load_fn raised halfway"
             raise CheckpointError(
@@ -315,6 +319,8 @@ class _Load:
                 raise failure
 
     def _fill(self, info: ParamInfo, piece: Tensor) -> None:
+        if info in self._untouched:
+            return
         saved = torch.empty_like(piece) if self.is_custom else piece
         self.checkpoint.fill(self.sharded[info], info.piece.in_tensor.start, saved)
         if self.is_custom and piece.dtype != info.flat.dtype:  # What it took over in 16 bits gets its fp32 bits too.
@@ -360,6 +366,16 @@ class _Load:
             loader.load_state_dict(run.loader)  # type: ignore[union-attr]
         if self.random_state is not None:
             live.set_random_state(self.random_state, self.world.device)
+
+
+def _traces(info: ParamInfo) -> tuple[int, object]:
+    """Changes when a script writes to the parameter, or takes an alias through which it could."""
+    assert info.param is not None
+    return torch_private.version_of(info.param), info.writes.aliases
+
+
+def _is_same(now: object, before: object) -> bool:
+    return now == before if isinstance(now, int) else now is before  # The list of aliases is replaced when it grows.
 
 
 def _overwrite(tensor: Tensor, checkpoint: Checkpoint, key: str) -> None:

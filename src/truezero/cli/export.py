@@ -61,6 +61,8 @@ def export(
     typer.echo(f"Wrote {len(model.keys)} tensors ({model.nbytes / 1e6:,.1f} MB) from {source.folder} to {out}.")
     if also := [*copied] + [extras.OPTIMIZER_FILE] * optimizer:
         typer.echo(f"Also wrote {', '.join(also)}.")
+    if not optimizer and (out / extras.OPTIMIZER_FILE).exists():
+        warn(f"{out / extras.OPTIMIZER_FILE} was there before, and may not belong to these weights.")
     if adapters:
         typer.echo(f"PeftModel.from_pretrained loads the adapter from {' and '.join(map(str, adapters))}.")
     elif any(name.startswith("base_model.model.") for name in model.keys):

@@ -53,16 +53,26 @@ class TiledLinear(nn.Module):
             self.copy_params_from(init_linear)
 
     def forward(self, input_: Any) -> Any:
-        is_split = self.input_is_already_split and self.in_splits > 1
-        inputs = input_ if is_split else input_.tensor_split(self.in_parts[1:-1], dim=-1)
-        rows = [self._add([tile(part) for tile, part in zip(row, inputs, strict=True)]) for row in self.linears]
-        return self._join(rows) if self.combine_out_splits else rows
+        inputs = input_ if self.in_splits > 1 else [input_]
+        if self.in_splits > 1 and not self.input_is_already_split:
+            sizes = [right - left for left, right in itertools.pairwise(self.in_parts)]
+            inputs = self._split_global_input(input_, sizes)
+        rows: list[Any] = [None] * self.out_splits
+        for out_id, row in enumerate(self.linears):
+            for in_id, (tile, part) in enumerate(zip(row, inputs, strict=True)):
+                rows[out_id] = self._reduce_local_output(in_id, out_id, rows[out_id], tile(part))
+        return self._combine_output_splits(rows) if self.combine_out_splits else rows
 
-    def _add(self, outputs: Sequence[Any]) -> Any:
-        return sum(outputs[1:], outputs[0])
+    # Subclasses override these three, under DeepSpeed's names.
 
-    def _join(self, rows: Sequence[Any]) -> Any:
-        return torch.cat(list(rows), dim=-1)
+    def _split_global_input(self, input: Any, split_sizes: list[int]) -> Any:
+        return input.split(split_sizes, dim=-1)
+
+    def _reduce_local_output(self, in_id: int, out_id: int, current_out: Any, new_out: Any) -> Any:
+        return new_out if current_out is None else current_out + new_out
+
+    def _combine_output_splits(self, outputs: Sequence[Any]) -> Any:
+        return torch.cat(list(outputs), dim=-1)
 
     @torch.no_grad()
     def copy_params_from(self, other: nn.Linear) -> None:
@@ -80,10 +90,10 @@ class TiledLinear(nn.Module):
 class TiledLinearReturnBias(TiledLinear):
     """For layers that return their output and their bias apart, as Megatron-LM's do."""
 
-    def _add(self, outputs: Sequence[tuple[Tensor, Tensor | None]]) -> tuple[Tensor, Tensor | None]:
-        biases = (bias for _, bias in reversed(outputs) if bias is not None)
-        return super()._add([values for values, _ in outputs]), next(biases, None)
+    def _reduce_local_output(self, in_id: int, out_id: int, current_out: Any, new_out: Any) -> tuple[Tensor, Any]:
+        (total, earlier_bias), (values, bias) = current_out or (None, None), new_out
+        return super()._reduce_local_output(in_id, out_id, total, values), earlier_bias if bias is None else bias
 
-    def _join(self, rows: Sequence[tuple[Tensor, Tensor | None]]) -> tuple[Tensor, Tensor | None]:
-        biases = [bias for _, bias in rows if bias is not None]
-        return super()._join([values for values, _ in rows]), super()._join(biases) if biases else None
+    def _combine_output_splits(self, outputs: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
+        join, biases = super()._combine_output_splits, [bias for _, bias in outputs if bias is not None]
+        return join([values for values, _ in outputs]), join(biases) if biases else None

@@ -49,7 +49,8 @@ class GradAccumulation:
     @property
     def step_is_next(self) -> bool:
         """Whether this micro-batch has had its backward passes, as far as the one before tells."""
-        return self.owed_step is not None or (self.is_managed and self.pending_passes >= self.usual_passes)
+        can_tell = self.is_managed and not self.is_coalescing
+        return self.owed_step is not None or (can_tell and self.pending_passes >= self.usual_passes)
 
     def note_step(self) -> None:
         self.usual_passes = self.pending_passes or self.usual_passes
