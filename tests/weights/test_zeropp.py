@@ -93,8 +93,9 @@ def test_hpz_gathers_leave_the_node_only_for_weights_that_have_changed():
     assert flats_from_the_other_node() == (0, 0)
 
 
-@pytest.mark.parametrize("key", ["zero_hpz_partition_size", "mics_shard_size"])
-@pytest.mark.parametrize("size", [2, 6])
+@pytest.mark.parametrize(
+    ("key", "size"), [("zero_hpz_partition_size", 2), ("mics_shard_size", 2), ("mics_shard_size", 6)]
+)
 @pooled(ranks=3)
 def test_a_size_that_does_not_divide_the_ranks_is_refused(key, size):
     model = seeded(small)

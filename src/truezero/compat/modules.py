@@ -134,7 +134,7 @@ MODULES: dict[str, Exports] = {
     "utils.groups": {"truezero.compat.groups": ALL},
     "utils.logging": _LOGGING,
     "utils.zero_to_fp32": {"truezero.utils.zero_to_fp32": ALL},
-    "utils.tensor_fragment": {"truezero.utils": ALL},
+    "utils.tensor_fragment": {"truezero.utils.fragments": ALL},
     "zero": _ZERO,
 }
 

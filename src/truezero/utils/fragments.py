@@ -24,6 +24,22 @@ from truezero.params.rewrite import rewrite
 from truezero.params.subclasses import dense, is_wrapper
 from truezero.torch_private import unobserved
 
+__all__ = [
+    "safe_get_full_fp32_param",
+    "safe_get_full_grad",
+    "safe_get_full_optimizer_state",
+    "safe_get_local_fp32_param",
+    "safe_get_local_grad",
+    "safe_get_local_optimizer_state",
+    "safe_set_full_fp32_param",
+    "safe_set_full_grad",
+    "safe_set_full_optimizer_state",
+    "safe_set_local_fp32_param",
+    "safe_set_local_grad",
+    "safe_set_local_optimizer_state",
+    "safe_update_full_grad_vectorized",
+]
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
