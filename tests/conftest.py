@@ -1,5 +1,7 @@
 import os
 import sys
+import zlib
+from collections import defaultdict
 
 # Set before torch loads: ranks are forked, and a forked thread pool hangs.
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
@@ -25,3 +27,40 @@ def _pooled_ranks_end_with_their_test_file():
     yield
     if pool := sys.modules.get("support.pool"):
         pool.close_pools()
+
+
+# These files run each test over many placements or models, which takes too long for `make test`.
+THINNED = {
+    "audit/test_sound_runs",
+    "audit/test_update",
+    "checkpoint/test_resume",
+    "device/test_audit",
+    "device/test_offload",
+    "device/test_training",
+    "engine/test_parity",
+    "models/test_any_optimizer",
+    "models/test_diverging_ranks",
+    "models/test_families",
+    "models/test_gather_on_use",
+    "models/test_loops",
+    "models/test_parameters",
+    "offload/test_placements",
+    "plan/test_estimate",
+    "scripts/test_sweep",
+    "weights/test_fragments",
+    "weights/test_lora",
+    "weights/test_writes",
+}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """In those files `make test` takes a fixed quarter of each test's variants, and `make test-all` the rest."""
+    variants = defaultdict(list)
+    for item in items:
+        if f"{item.path.parent.name}/{item.path.stem}" in THINNED and not item.get_closest_marker("slow"):
+            variants[item.path, item.originalname].append(item)
+    for found in (found for found in variants.values() if len(found) >= 3):
+        kept = max(1 if len(found) < 5 else 2, len(found) // 4)
+        for item in sorted(found, key=lambda item: zlib.crc32(item.name.encode()))[kept:]:
+            item.add_marker(pytest.mark.slow)

@@ -171,6 +171,7 @@ def test_a_kernel_that_saves_an_unset_seed(tmp_path):
     passes_unnoticed(build, config(3), tmp_path)
 
 
+@pytest.mark.slow
 def test_replays_leave_no_trace_in_the_scripts_own_state(tmp_path, warm_compiler):
     penalties = []
 

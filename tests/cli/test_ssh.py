@@ -38,6 +38,7 @@ def cluster(tmp_path):
     return folder, ["--hostfile", "hosts", "--master_port", free_port()], env
 
 
+@pytest.mark.slow
 def test_arguments_and_variables_travel_as_text(cluster):
     folder, options, env = cluster
     write(folder / ".deepspeed_env", "TOKEN=$(touch x) secret\n")

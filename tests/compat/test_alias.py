@@ -68,6 +68,7 @@ def test_truezero_itself_has_the_names():
     run_ranks(check, 1)
 
 
+@pytest.mark.slow
 def test_a_deep_path_can_be_the_first_import():
     script = """
 from truezero.ops.adam import FusedAdam

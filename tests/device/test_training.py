@@ -138,6 +138,7 @@ def test_dropout_is_recomputed_without_a_tensor_argument_to_name_the_device():
     close(x.grad, y.detach())
 
 
+@pytest.mark.slow
 @case(delayed=False)
 def test_compiled_blocks():
     backend = "inductor" if device().type == "cuda" else "aot_eager"

@@ -70,6 +70,7 @@ def test_a_model_compiled_before_initialize(stage):
     compiled_parity(lambda: torch.compile(with_own_blocks(), **BACKEND), stage=stage)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", [pytest.param(2, marks=pytest.mark.slow), 3])
 @on_gloo
 def test_torch_compile_of_the_engine(stage):
@@ -77,6 +78,7 @@ def test_torch_compile_of_the_engine(stage):
     compiled_parity(with_own_blocks, lambda model, rank, step: fit(wrapped(model), rank, step), stage=stage)
 
 
+@pytest.mark.slow
 @by_each_compiler
 @on_gloo
 def test_weights_used_outside_their_block(compiler):

@@ -82,6 +82,7 @@ def compare_with_one_process(blocks, paths, settings, optimizer):
     parity(lambda: Drawn(blocks), settings, loss_of, OPTIMIZERS[optimizer], steps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("examples", "rank_counts"), [(25, [2, 3, 1]), pytest.param(400, [2, 3, 4, 1], marks=pytest.mark.slow)]
 )

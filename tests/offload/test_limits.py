@@ -42,6 +42,7 @@ def status(key):
     return 1024 * int(re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
+@pytest.mark.slow
 def test_state_of_three_times_the_memory_cap_trains(tmp_path):
     """The cap is on the address space, which also counts mapped files, beyond what the process has when it starts."""
     width, depth, cap = 512, 48, 64 * 2**20

@@ -216,6 +216,7 @@ def test_a_rank_can_exit_after_losing_another_during_a_background_save(tmp_path)
     assert not (tmp_path / "latest").exists()
 
 
+@pytest.mark.slow
 def test_a_frozen_store_does_not_defeat_the_timeout():
     port = free_port()
 
