@@ -189,3 +189,10 @@ def test_a_change_of_shape_is_refused(stage, target):
     except UsageError as error:
         refused = ["weights.0 the shape [1, 4, 4]" in str(error)]
     assert refused in ([0], [True]) and refused[0] is not False
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@pooled
+def test_overlapping_strides_are_refused(stage):
+    with pytest.raises(UsageError, match=r"weights\.0 .* new layout"):
+        compare(stage, "parameter", [torch.no_grad()(lambda tensor: tensor.as_strided_((4, 4), (1, 1)))], [id])

@@ -248,7 +248,9 @@ class FlatParam:
         with torch_private.unobserved():
             values = raw_data.__get__(param)
             bind(param, view)
-            if values.shape != view.shape:
+            # After `as_strided_`, elements may share memory, which a copy of the values would not keep.
+            overlaps = values.data_ptr() == view.data_ptr() and not values.permute(values.dim_order()).is_contiguous()
+            if values.shape != view.shape or overlaps:
                 info.writes.reshaped_to = values.shape
             else:
                 self.overwrite(info, values)

@@ -124,8 +124,8 @@ def _refuse_reshaping(flat: FlatParam) -> None:
         pair for found in flat.mesh.world.coordinator.all_gather_in_step(mine) for pair in found.items()
     ):
         raise UsageError(
-            f"An in-place operation gave {name} the shape {shape}, which was refused: a sharded parameter keeps its "
-            "shape. Change it before initialize()."
+            f"An in-place operation gave {name} the shape {shape} with a new layout, which was refused: a sharded "
+            "parameter keeps its shape and layout. Change it before initialize()."
         )
 
 
