@@ -96,9 +96,10 @@ def kill_everywhere(saves, tmp_path, victim, tag, **checkpoint):
         outcomes.append(steps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "tag"),
-    [(0, "step1"), *(pytest.param(*each, marks=pytest.mark.slow) for each in [(1, "step1"), (0, "step2")])],
+    [(0, "step1"), (1, "step1"), (0, "step2")],
 )
 def test_after_kill_9_at_any_point_the_old_or_the_new_checkpoint_is_whole(saves, tmp_path, victim, tag):
     outcomes = kill_everywhere(saves, tmp_path, victim, tag)

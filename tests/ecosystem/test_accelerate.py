@@ -23,6 +23,7 @@ def plugin(stage):
     return accelerate.DeepSpeedPlugin(zero_stage=stage, **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
 def test_loop_with_saved_state_on_cpu_ranks(tmp_path, stage):
     run_ranks(lambda: accelerate_loop.main(tmp_path, deepspeed_plugin=plugin(stage)))

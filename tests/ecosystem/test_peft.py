@@ -34,6 +34,7 @@ def training(path, adapter, resume=None, callbacks=None, **changes):
     return script
 
 
+@pytest.mark.slow
 def test_lora_with_modules_to_save_resumes_and_saves_a_small_complete_adapter(tmp_path):
     path, lora = jobs.pretrained(tmp_path), peft.LoraConfig(**TARGETS, modules_to_save=["lm_head"], lora_dropout=0.1)
     settings = {"gradient_checkpointing": True, "save_strategy": "steps", "save_steps": 2}

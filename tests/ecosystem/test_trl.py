@@ -32,6 +32,7 @@ def test_sft(tmp_path, adapter, tied):
     jobs.assert_same_as_ddp(script, tmp_path, jobs.config(2), jobs.config(3))
 
 
+@pytest.mark.slow
 def test_hpz_changes_no_loss_after_loading_or_resuming(tmp_path):
     """DeepSpeed's secondary partition kept the weights from before a load, so its first step used those."""
     path, settings = jobs.pretrained(tmp_path), {"save_strategy": "steps", "save_steps": 2, "max_steps": 3}

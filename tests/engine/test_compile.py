@@ -27,7 +27,8 @@ def next_token(model, rank, step):
     return model(input_ids=ids, labels=ids).loss
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_lora_adapters_are_reduced_under_zero3_checkpointing_and_compile(backend):
     """peft reads `weight.dtype` in each forward. DeepSpeed gathered there, which cost it its hooks when compiled."""
 

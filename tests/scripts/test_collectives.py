@@ -182,7 +182,8 @@ def launch(script, *arguments):
             rank.kill()
 
 
-@pytest.mark.parametrize("ending", ["returns", pytest.param("destroys", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["returns", "destroys"])
 def test_rank_0_saves_the_model_while_the_other_ends(ending):
     (output, status), (other_output, other_status) = launch(FINAL_SAVE, ending)
     assert (status, other_status) == (0, 0) and "saved" in output, output + other_output
