@@ -159,7 +159,7 @@ class GradCollector:
 
     def adopt_provisional(self, *, average: bool = True) -> None:
         for flat in self.flats:
-            flat.grad.adopt_provisional(1 / self._accumulation.length if average else 1.0)
+            flat.grad.adopt_provisional(average=average)
 
     def request_all(self) -> None:
         """Queue the reduction of every gradient that is still unreduced."""

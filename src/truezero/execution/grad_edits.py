@@ -97,7 +97,7 @@ class GradEdits:
 
     def zero(self, info: ParamInfo) -> None:
         self._flat.observer.gradients_dropped([info])
-        self._grad.adopt_provisional(1 / self._grad.accumulation.length)
+        self._grad.adopt_provisional()
         if (unreduced := self._grad.unreduced_grads.get(info.index)) is not None:
             self._grad.unreduced_grads[info.index] = torch.zeros_like(unreduced)
         if self._is_reduced(info):

@@ -37,7 +37,7 @@ def grad_of(info: ParamInfo) -> Tensor | None:
 
 def whole_grad(info: ParamInfo) -> Tensor:
     """The gradient that one process would have, in fp32. The other ranks must be serving, or ask too."""
-    info.flat.grad.adopt_provisional(1 / info.flat.grad.accumulation.length)
+    info.flat.grad.adopt_provisional()
     whole = fetch_whole(info, Read(info.index, "grad"), f"the gradient of {info.name}")
     runtime.grad_edits[info.flat].mark_caught_up()
     return whole

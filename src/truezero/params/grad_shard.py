@@ -80,7 +80,8 @@ class GradShard:
         earlier = sums.get(index)
         sums[index] = gradient if earlier is None else earlier.to(self.dtype).add_(gradient)
 
-    def adopt_provisional(self, factor: float) -> None:
+    def adopt_provisional(self, *, average: bool = True) -> None:
+        factor = 1 / self.accumulation.length if average else 1.0
         while self.provisional:
             self.accumulate(*self.provisional.popitem(), factor)
 
