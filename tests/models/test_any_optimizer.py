@@ -8,6 +8,7 @@ import torch.distributed as dist
 from models.kit import along, fit
 from torch.optim import Optimizer
 
+from scripts.optimizers import BareLookahead
 from support.pool import everywhere, everywhere_on_three, on_gloo
 from support.training import Stack, adamw, close, config, parity, same_weights, seeded, start, train, train_plain
 from truezero.errors import UsageError
@@ -66,20 +67,9 @@ class GlobalNorm(RowWise):
         return super().size() / max(1.0, self.param_groups[0]["norm"])
 
 
-class Lookahead(Optimizer):
-    """Wraps another optimizer, whose groups it shares."""
-
+class Lookahead(BareLookahead):
     def __init__(self, params):
-        self.inner = torch.optim.SGD(params, lr=0.05, momentum=0.9)
-        super().__init__(self.inner.param_groups, self.inner.defaults)
-
-    @torch.no_grad()
-    def step(self):
-        used = [param for param in self.param_groups[0]["params"] if param.grad is not None]
-        slow = [self.state[param].setdefault("slow", param.clone()) for param in used]
-        self.inner.step()
-        for param, anchor in zip(used, slow, strict=True):
-            param.copy_(anchor.lerp_(param, 0.5))
+        super().__init__(params, lambda params: torch.optim.SGD(params, lr=0.05, momentum=0.9))
 
 
 class NormalisedAdam(torch.optim.Adam):
