@@ -420,3 +420,14 @@ def dispatch_mode(run: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) ->
 def function_of(node: Any) -> Any:
     """The custom `autograd.Function` whose call makes this node."""
     return node._forward_cls
+
+
+@contextlib.contextmanager
+def set_data_through_property() -> Iterator[None]:
+    """`aten.set_data` bypasses `__torch_dispatch__`. For tensors that define it, make the operator assign `.data`."""
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("set_data", lambda self, new_data: setattr(self, "data", new_data), "PythonTLSSnapshot")
+    try:
+        yield
+    finally:
+        library._destroy()  # type: ignore[no-untyped-call]

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from models.kit import along, fit
 from torch.optim import Optimizer
 
-from scripts.optimizers import BareLookahead
+from scripts.optimizers import Lookahead
 from support.pool import everywhere, everywhere_on_three, on_gloo
 from support.training import Stack, adamw, close, config, parity, same_weights, seeded, start, train, train_plain
 from truezero.errors import UsageError
@@ -67,7 +67,11 @@ class GlobalNorm(RowWise):
         return super().size() / max(1.0, self.param_groups[0]["norm"])
 
 
-class Lookahead(BareLookahead):
+class BareLookahead(Lookahead):
+    """Leaves the inner optimizer out of its `state_dict`."""
+
+    state_dict, load_state_dict = Optimizer.state_dict, Optimizer.load_state_dict
+
     def __init__(self, params):
         super().__init__(params, lambda params: torch.optim.SGD(params, lr=0.05, momentum=0.9))
 
@@ -92,7 +96,7 @@ def kept_elements(engine):
 sometimes_unused = along(lambda rank, step: [0, 1 + step % 2] if rank else [1 + step % 2])
 
 
-@pytest.mark.parametrize("kind", [torch.optim.Adafactor, Lamb, RowWise, Lookahead, NormalisedAdam])
+@pytest.mark.parametrize("kind", [torch.optim.Adafactor, Lamb, RowWise, BareLookahead, NormalisedAdam])
 @everywhere_on_three
 def test_whole_tensor_optimizers_are_divided(stage, kind):
     engine = parity(Stack, config(stage, clip=2.0), sometimes_unused, lambda model: kind(model.parameters()))

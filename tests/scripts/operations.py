@@ -47,6 +47,8 @@ _BY_TYPE = {
     "List[int]": [[0], [4, 4], [1, 1]],
     "List[number]": [[0.5]],
 }
+# With made-up arguments their results come from whatever lies behind a tensor, and so differ between ranks.
+_READ_OUT_OF_BOUNDS = {"_pdist_backward.out", "_reshape_alias_copy.out"}
 
 
 def _made(argument):
@@ -65,10 +67,10 @@ def apply(operation, target):
         return functools.reduce(getattr, name.split("."), torch.ops.aten)(**made)
 
 
-def _works(operation):
+def _works(operation, make=values):
     """Whether it changes a plain tensor's values, to finite ones, alike each time, and leaves its shape."""
     try:
-        results = [values(), values()]
+        results = [make(), make()]
         for target in results:
             apply(operation, target)
         first, second = results
@@ -76,6 +78,10 @@ def _works(operation):
         return is_sound and not torch.equal(first, values())
     except Exception:
         return False
+
+
+def works_on_a_parameter(operation):
+    return _works(operation, lambda: torch.nn.Parameter(values()))
 
 
 def method_names():
@@ -107,7 +113,8 @@ def _find(name):
     faulthandler.disable()
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     schema = functools.reduce(getattr, name.split("."), torch.ops.aten)._schema
-    return next(filter(_works, _candidates(name, schema)), None)
+    # torch refuses to resize a parameter, as some `out=` operators do on their way.
+    return next(filter(works_on_a_parameter, _candidates(name, schema)), None)
 
 
 def operators():
@@ -115,7 +122,8 @@ def operators():
     names = []
     for full in sorted(name[6:] for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")):
         name = full if "." in full else f"{full}.default"
-        if functools.reduce(getattr, name.split("."), torch.ops.aten)._schema.is_mutable:
+        schema = functools.reduce(getattr, name.split("."), torch.ops.aten)._schema
+        if schema.is_mutable and name not in _READ_OUT_OF_BOUNDS:
             names.append(name)
     found, pool = [], None
     for name in names:

@@ -41,7 +41,7 @@ class LateGlobalNorm(GlobalNorm):
         return super().size(params if self.calls > 20 else [])
 
 
-class BareLookahead(Optimizer):
+class Lookahead(Optimizer):
     """Wraps another optimizer, whose groups it shares."""
 
     def __init__(self, params, inner=lambda params: torch.optim.SGD(params, lr=0.05, momentum=0.5)):
@@ -55,10 +55,6 @@ class BareLookahead(Optimizer):
         self.inner.step()
         for param, anchor in zip(used, slow, strict=True):
             param.copy_(anchor.lerp_(param, 0.5))
-
-
-class Lookahead(BareLookahead):
-    """Saves the inner optimizer in its own `state_dict`."""
 
     def state_dict(self):
         return {"outer": super().state_dict(), "inner": self.inner.state_dict()}

@@ -32,7 +32,11 @@ placements = pytest.mark.parametrize(
     ("stage", "target"), [pytest.param(*each, marks=() if each in USUAL else pytest.mark.slow) for each in EVERYWHERE]
 )
 # They need a tensor's memory or change its strides, and a proxy has neither.
-REFUSED_BY_PROXIES = {"apply_", "map_", "map2_", "set_", "t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_"}
+REFUSED_BY_PROXIES = {
+    *("apply_", "map_", "map2_", "set_"),
+    *("t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_"),
+    "linalg_matrix_rank",  # It resizes its output, and resizes it back.
+}
 
 
 class Linear(nn.Module):
@@ -69,8 +73,8 @@ def compare(stage, target, actions, plain_actions):
 
 @remote
 def sweep(stage, target, found):
-    if target == "parameter":  # torch refuses these for a tensor that requires gradients.
-        found = [each for each in found if each[0] not in ("apply_", "map_", "map2_")]
+    if target == "parameter":  # Overlapping strides have a test of their own.
+        found = [each for each in found if operations.works_on_a_parameter(each) and "as_strided_." not in each[0]]
     for first in range(0, len(found), 40):
         batch = found[first : first + 40]
         actions = [functools.partial(operations.apply, each) for each in batch]
@@ -78,6 +82,7 @@ def sweep(stage, target, found):
         names = [f"{name} {arguments}" for name, arguments in batch]
         close(dict(zip(names, got, strict=True)), dict(zip(names, want, strict=True)))
         allowed = REFUSED_BY_PROXIES if target in ("grad", "state", "ds_tensor") else set()
+        allowed = allowed | {"set_data"} if target == "ds_tensor" else allowed  # There the target is a view.
         assert {batch[at][0].partition(".")[0] for at in refused} <= allowed
 
 
@@ -196,3 +201,15 @@ def test_a_change_of_shape_is_refused(stage, target):
 def test_overlapping_strides_are_refused(stage):
     with pytest.raises(UsageError, match=r"weights\.0 .* new layout"):
         compare(stage, "parameter", [torch.no_grad()(lambda tensor: tensor.as_strided_((4, 4), (1, 1)))], [id])
+
+
+@pytest.mark.parametrize("target", ["grad", "state"])
+@pooled
+def test_rebinding_a_proxy_writes_it_and_rebinding_its_view_is_refused(target):
+    actions = [
+        lambda tensor: torch.ops.aten.set_data(tensor, values(1)),
+        lambda tensor: setattr(tensor[:], "data", values(1)),
+    ]
+    refused, got, want = compare(2, target, actions, actions)
+    assert refused == [1]
+    close(got, want)

@@ -30,6 +30,7 @@ def manage(
     flat = build_flat(plan, params, context, scheduler)
     if runtime.managed_patches is None:
         runtime.managed_patches = _apply({**_for_managed_parameters(), **runtime.extra_patches})
+        runtime.managed_patches.enter_context(torch_private.set_data_through_property())
     if runtime.sharded_patches is None and not flat.placement.persistent:
         runtime.sharded_patches = _apply(_for_sharded_parameters())
     watch_collectives()

@@ -99,6 +99,8 @@ class Proxy(Tensor):
         if isinstance(first, Proxy):
             if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
                 return Proxy(first.source, first.selection)
+            if func is torch.ops.aten.resize_.default and tuple(args[1]) == first.shape:  # As `out=` does.
+                return first
             if torch.Tag.inplace_view in func.tags:
                 first._refuse(f"{func.__name__} would change the shape, strides or memory of")
             if func.is_view and not func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
@@ -123,6 +125,8 @@ class Proxy(Tensor):
     def data(self, values: Tensor) -> None:
         if values.shape != self.shape:
             self._refuse("Assigning .data would change the shape of")
+        if self.selection:
+            self._refuse("Assigning .data would rebind a view of")
         if not isinstance(values, Proxy) or vars(values) != vars(self):
             self.copy_(values)
         if self.selection is None:
