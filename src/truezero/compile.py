@@ -3,6 +3,7 @@ happen between compiled regions, never inside one."""
 
 import copy
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +11,11 @@ import torch
 from torch import nn
 
 from truezero import log, torch_private
+from truezero.errors import UsageError
 from truezero.sharding import hooks
 from truezero.sharding.model import ShardedModel
+
+_MODES_WITHOUT_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 
 
 class Region:
@@ -59,6 +63,8 @@ def _same(eager: Callable[..., Any]) -> Callable[..., Any]:
 
 def compile_regions(model: ShardedModel, options: dict[str, Any]) -> list[Region]:
     """The units with no unit inside them, and the loss function, where the model keeps it as transformers does."""
+    if model.world.device.type != "cpu":
+        _refuse_cuda_graphs(options)
     regions = []
     for module, unit in model.units.items():
         if not unit.has_children:
@@ -70,6 +76,20 @@ def compile_regions(model: ShardedModel, options: dict[str, Any]) -> list[Region
             regions.append(Region("the loss", _eager(module.loss_function), None, options))  # type: ignore[arg-type]
             module.loss_function = regions[-1]  # type: ignore[assignment]
     return regions
+
+
+def _refuse_cuda_graphs(options: dict[str, Any]) -> None:
+    """A replay would overwrite one block's output before the next reads it, and gathered weights move in memory."""
+    mode, given = options.get("mode"), options.get("options") or {}
+    if mode in _MODES_WITHOUT_GRAPHS:
+        asked, fix = f'mode="{mode}"', f'Use mode="{_MODES_WITHOUT_GRAPHS[mode]}"'
+    elif options["backend"] == "cudagraphs":
+        asked, fix = 'backend="cudagraphs"', 'Use backend="inductor"'
+    elif given.get("triton.cudagraphs", os.environ.get("TORCHINDUCTOR_CUDAGRAPHS") == "1"):
+        asked, fix = "triton.cudagraphs (or TORCHINDUCTOR_CUDAGRAPHS)", "Turn it off"
+    else:
+        return
+    raise UsageError(f"engine.compile() cannot use CUDA graphs, which {asked} asks for. {fix}.")
 
 
 def _eager(function: Callable[..., Any]) -> Callable[..., Any]:

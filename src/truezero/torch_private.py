@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import inspect
 import math
 import sys
@@ -15,6 +16,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils import _device
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 SavedHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
@@ -22,6 +24,7 @@ SavedHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 # Tensor subclasses behave like plain tensors inside this context.
 subclasses_off = torch._C.DisableTorchFunctionSubclass
 # The `__torch_function__` of a subclass that works through `__torch_dispatch__` alone.
+_LINEAR_FORWARD = getattr(torch.nn.Linear.forward, "__code__", None)
 no_torch_function = torch._C._disabled_torch_function_impl
 # Owners and names, for `intercept` to patch. Every `backward()` and `autograd.grad()` goes through the first.
 BACKWARD_ENTRIES = ((torch.autograd, "_engine_run_backward"), (torch.autograd.graph, "_engine_run_backward"))
@@ -69,6 +72,24 @@ def forbid_access(tensor: Tensor, message: str) -> None:
         forbid(tensor.untyped_storage()._cdata, message)
 
 
+@contextlib.contextmanager
+def unprofiled() -> Iterator[None]:
+    """Hide operators from the profiler, which asks each argument for its address when it records shapes."""
+    is_profiling = profiling()
+    if is_profiling:
+        torch.autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        if is_profiling:
+            torch.autograd._enable_record_function(True)
+
+
+def takes_default_device(function: Any) -> bool:
+    """Whether this is a factory such as `torch.zeros`, and no `with torch.device(...)` has chosen its device."""
+    return function in _device._device_constructors() and _device.CURRENT_DEVICE in (None, torch.device("cpu"))
+
+
 def hollow_tensor(cls: Any, like: Tensor, device: torch.device) -> Any:
     """An instance of the tensor subclass `cls` with the metadata of `like`. Asking for its memory raises."""
     hollow = Tensor._make_wrapper_subclass(
@@ -114,6 +135,15 @@ def as_in_a_script() -> Iterator[None]:
         torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.PythonTLSSnapshot, False),
     ):
         yield
+
+
+def weight_of_calling_linear() -> Tensor | None:
+    """If the code that has called into truezero is `nn.Linear.forward`, that layer's weight."""
+    frame: Any = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("truezero."):
+        frame = frame.f_back
+    is_linear = frame is not None and frame.f_code is _LINEAR_FORWARD
+    return frame.f_locals["self"]._parameters.get("weight") if is_linear else None
 
 
 def calls_under_way(module: torch.nn.Module) -> int:
@@ -229,6 +259,15 @@ def chosen_timeout(group: Any) -> timedelta | None:
     defaults = torch.distributed.constants.default_pg_timeout, torch.distributed.constants.default_pg_nccl_timeout
     options = (getattr(group._get_backend(device), "options", None) for device in group._device_types)
     return max((each._timeout for each in options if each and each._timeout not in defaults), default=None)
+
+
+def without_prefixes(store: Any) -> Any:
+    return getattr(store, "_underlying_non_prefix_store", store)
+
+
+def torchrun_signal_handler() -> tuple[Any, str]:
+    """The owner and the name of the handler that torchrun installs whenever it starts ranks."""
+    return importlib.import_module("torch.distributed.elastic.multiprocessing.api"), "_terminate_process_handler"
 
 
 def host_backend(group: Any) -> Any:

@@ -5,6 +5,8 @@ from unittest import mock
 
 from truezero.distributed import reducers
 from truezero.distributed.group import GlooGroup, Group
+from truezero.distributed.world import World
+from truezero.execution import build
 from truezero.execution.runtime import runtime
 from truezero.params import fingerprint
 from truezero.params.storage import SideCopy, Storage
@@ -70,3 +72,18 @@ def uses_the_reducer_of_nccl(engine):
 def all_to_all_through_host(outgoing, incoming):
     """The all-to-all of gloo ranks that share a card."""
     runtime.connect().group([range(2)], "gather")._through_host(outgoing, incoming)()
+
+
+def open_groups_of_one(wanted):
+    """A single rank then calls its back end's collectives too."""
+    World.opens_groups_of_one = wanted
+
+
+def with_broadcasts_of(numel):
+    return mock.patch.object(build, "_BROADCAST_NUMEL", numel)
+
+
+def reconnect():
+    """The next engine opens new communicators."""
+    world = runtime.connect()
+    world._handles = {key: handle for key, handle in world._handles.items() if key[0] == "control"}

@@ -24,7 +24,7 @@ import torch
 import torch.distributed as dist
 
 import simulator
-from device import delays
+from device import delays, internals
 
 # A rank that hangs for this long prints its stack and exits.
 _SECONDS = 120
@@ -179,6 +179,7 @@ def _join(launch, rank, folder):
         torch.use_deterministic_algorithms(True, warn_only=True)  # Fills new buffers with NaN, as the simulator does.
     if launch.device != "cpu":
         torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
+    internals.open_groups_of_one(launch.ranks == 1 and launch.backend != "gloo")
     dist.init_process_group(launch.backend, f"file://{folder}/store", world_size=launch.ranks, rank=rank)
 
 

@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 
-from simulator.readings import sent
+from simulator.readings import launched, sent
 
 
 class Work(dist._Work):
@@ -46,6 +46,7 @@ class Communicator(dist.ProcessGroup):
             read = [torch.ops.sim.access(tensor, False, name).clone() for tensor in inputs]
             move([torch.ops.sim.access(tensor, True, name) for tensor in outputs], read)
         sent["collectives"] += 1
+        launched[self.group_name, name] += 1
         sent["bytes sent"] += int(share * sum(tensor.nbytes for tensor in inputs))
         return Work(self.stream.record_event(), (outputs, inputs))
 

@@ -6,6 +6,8 @@ import torch
 
 # Counted by the communicators.
 sent = collections.Counter()
+# By the names of the group and of the collective.
+launched = collections.Counter()
 
 
 def faults():

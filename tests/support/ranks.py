@@ -23,7 +23,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _rank_main(function, folder, rank, ranks, per_node, env):
+def _rank_main(function, folder, rank, ranks, per_node, env, connect):
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks), **env)
     os.environ.update(LOCAL_RANK=str(rank % per_node), LOCAL_WORLD_SIZE=str(per_node))
     code = 1
@@ -31,7 +31,8 @@ def _rank_main(function, folder, rank, ranks, per_node, env):
         gc.freeze()  # A collection would touch, and so copy, every page that the test process has.
         counters.clear()  # Whatever the test process has compiled is not this rank's.
         torch.set_num_threads(1)
-        dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=ranks)
+        if connect:
+            dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=ranks)
         (folder / f"result{rank}").write_bytes(pickle.dumps(function()))
         code = 0
         # Leaving early would cut off a rank that is still receiving.
@@ -45,18 +46,18 @@ def _rank_main(function, folder, rank, ranks, per_node, env):
         os._exit(code)
 
 
-def run_ranks(function, ranks=2, *, seconds=180, per_node=None, env=None, may_die=False):
+def run_ranks(function, ranks=2, *, seconds=180, per_node=None, env=None, may_die=False, connect=True):
     """Call `function()` on each rank and return the results in rank order. A failure on any rank fails the test.
 
     `per_node` makes the ranks believe that they sit on several nodes. With `may_die`, a rank that is killed or
-    exits by itself gives `None`.
+    exits by itself gives `None`. Without `connect`, starting the process group is left to `function`.
     """
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         sys.stdout.flush()
         fork = multiprocessing.get_context("fork")
         workers = [
-            fork.Process(target=_rank_main, args=(function, folder, rank, ranks, per_node or ranks, env or {}))
+            fork.Process(target=_rank_main, args=(function, folder, rank, ranks, per_node or ranks, env or {}, connect))
             for rank in range(ranks)
         ]
         for worker in workers:

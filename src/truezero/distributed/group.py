@@ -18,7 +18,7 @@ from truezero.distributed.transfer import Wait
 from truezero.distributed.watchdog import Watchdog
 
 # Beyond this many ranks, one collective call beats a Python call for each peer.
-_DIRECT_RANKS = 8
+DIRECT_RANKS = 8
 _EXCHANGE_TAG = 1
 # torch 2.13 renamed these two and deprecated the old names.
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -37,6 +37,9 @@ class Group:
     """
 
     has_reduce_scatter = True
+    # NCCL keeps buffers for each pair of ranks that has talked directly: gigabytes on a GPU, outside torch's allocator.
+    # Its other collectives talk only to neighbours.
+    has_cheap_pairs = False
 
     def __init__(self, handle: Any, ranks: Sequence[int], rank: int, watchdog: Watchdog) -> None:
         """`handle` is torch's process group, or None for a single rank. `ranks` and `rank` are global."""
@@ -44,8 +47,25 @@ class Group:
         self.ranks = ranks
         self.size = len(ranks)
         self.index = ranks.index(rank)
-        self.is_large = self.size > _DIRECT_RANKS
+        self.is_large = self.size > DIRECT_RANKS
         self._watchdog = watchdog
+        self._pairs_are_connected = False
+
+    def warm_up(self, device: torch.device) -> None:
+        """NCCL allocates at the first use of each collective, which would be in backward, when memory is fullest."""
+        with torch_private.unobserved():
+            whole = torch.zeros(self.size, 4, device=device)
+            self.all_gather(whole)()
+            self.reduce_scatter(whole[self.index], whole.view(-1))()
+            self.all_reduce(whole)()
+
+    def connect_pairs(self, device: torch.device) -> None:
+        """The same, for a job whose settings need all-to-alls."""
+        if not self._pairs_are_connected and not self.has_cheap_pairs:
+            self._pairs_are_connected = True
+            with torch_private.unobserved():
+                outgoing, incoming = (torch.zeros(self.size, 4, device=device).unbind() for _ in range(2))
+                self.all_to_all(outgoing, incoming)()
 
     def all_gather(self, whole: Tensor) -> Wait:
         """In place: `whole` has one equal part for each rank, and this rank has filled its own."""
@@ -54,7 +74,7 @@ class Group:
 
     def all_to_all(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> Wait:
         """Send `outgoing[i]` to the group's rank i, and receive `incoming[i]` from it. Own entries are ignored."""
-        if self.size == 1:
+        if self.handle is None:
             return _no_wait
         nothing = outgoing[self.index].new_empty(0)
         outgoing = [nothing if peer == self.index else part for peer, part in enumerate(outgoing)]
@@ -102,7 +122,7 @@ class Group:
         return self._launch(0, dist.all_to_all, incoming, outgoing)
 
     def _launch(self, sent_bytes: int, collective: Callable[..., Any], *args: Any) -> Wait:
-        if self.size == 1:
+        if self.handle is None:
             return _no_wait
         self._watchdog.sent_bytes += sent_bytes
         with self._watchdog.communicating():
@@ -126,6 +146,10 @@ class GlooGroup(Group):
     """gloo's all-gather goes through a temporary and its reduce-scatter is an all-reduce, so both use plain sends."""
 
     has_reduce_scatter = False
+    has_cheap_pairs = True
+
+    def warm_up(self, device: torch.device) -> None:
+        """gloo keeps nothing on the device."""
 
     def all_gather(self, whole: Tensor) -> Wait:
         return super().all_gather(whole) if self.is_large and whole.is_cpu else self._all_gather_by_sends(whole)

@@ -171,7 +171,7 @@ class QuantizedAllReduce:
 
 def choose_reducer(mesh: Mesh, shard_axes: Axes, *, quantized: bool, dtype: torch.dtype | None) -> Reducer:
     group = mesh.group(shard_axes, "reduce")
-    if group.size == 1:
+    if group.handle is None:
         return AllToAll(group)
     if quantized:
         return _in_two_hops(mesh, shard_axes)
@@ -181,11 +181,14 @@ def choose_reducer(mesh: Mesh, shard_axes: Axes, *, quantized: bool, dtype: torc
 def choose_replica_sum(mesh: Mesh, replica_axes: Axes, *, quantized: bool) -> ReplicaSum | None:
     """None if no other rank owns the same shard."""
     group = mesh.group(replica_axes, "reduce")
-    if group.size == 1:
+    if group.handle is None:
         return None
     return QuantizedAllReduce(group, _in_two_hops(mesh, replica_axes)) if quantized else AllReduce(group)
 
 
 def _in_two_hops(mesh: Mesh, axes: Axes) -> Quantized:
     on_node = mesh.ranks_per_node(axes)
-    return Quantized(mesh.inner_group(axes, on_node, "reduce"), mesh.outer_group(axes, on_node, "reduce"))
+    hops = mesh.inner_group(axes, on_node, "reduce"), mesh.outer_group(axes, on_node, "reduce")
+    for group in hops:
+        group.connect_pairs(mesh.world.device)
+    return Quantized(*hops)

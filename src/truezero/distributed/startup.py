@@ -6,15 +6,11 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from truezero.errors import ConfigError
+from truezero.distributed.interfaces import choose_interface, gloo_options
+from truezero.distributed.launchers import adopt_launcher
 
 # Set by the launcher when it starts more ranks than there are devices.
 SHARED_DEVICES_VARIABLE = "TRUEZERO_SHARED_DEVICES"
-# Where Open MPI and Slurm keep RANK, WORLD_SIZE and LOCAL_RANK.
-_FOREIGN_LAUNCHERS = (
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
-)
 
 
 def current_device() -> torch.device:
@@ -27,17 +23,6 @@ def current_device() -> torch.device:
     return torch.device(accelerator.type, int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count())
 
 
-def _adopt_foreign_launcher() -> None:
-    """Under Open MPI or Slurm, set the variables that torchrun would have set."""
-    for names in _FOREIGN_LAUNCHERS:
-        if all(name in os.environ for name in names) and int(os.environ[names[1]]) > 1:
-            if "MASTER_ADDR" not in os.environ:
-                raise ConfigError(f"{names[1]} says that there are several ranks. Set MASTER_ADDR to rank 0's host.")
-            for ours, theirs in zip(("RANK", "WORLD_SIZE", "LOCAL_RANK"), names, strict=True):
-                os.environ[ours] = os.environ[theirs]
-            return
-
-
 def start_default_group(
     backend: str | None = None,
     port: int = 29500,
@@ -48,7 +33,7 @@ def start_default_group(
     discover_launcher: bool = True,
 ) -> None:
     if discover_launcher and "RANK" not in os.environ:
-        _adopt_foreign_launcher()
+        adopt_launcher()
     device = current_device()
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)
@@ -59,4 +44,13 @@ def start_default_group(
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
         return
     os.environ.setdefault("MASTER_PORT", str(port))
-    dist.init_process_group(backend, init_method=init_method, rank=rank, world_size=world_size, timeout=timeout)
+    if "gloo" not in backend:
+        dist.init_process_group(backend, init_method=init_method, rank=rank, world_size=world_size, timeout=timeout)
+        return
+    # gloo listens as soon as its group starts, and the ranks need the store to choose their interfaces.
+    timeout = timeout or dist.default_pg_timeout
+    store, rank, world_size = next(dist.rendezvous(init_method or "env://", rank, world_size, timeout=timeout))
+    store.set_timeout(timeout)
+    store = dist.PrefixStore("default_pg", store)
+    with gloo_options(choose_interface(store, world_size)):
+        dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)

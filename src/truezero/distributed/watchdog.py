@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import re
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -16,6 +17,12 @@ from truezero.errors import RankError, TruezeroError
 
 # When one rank gives up, its connections close and the other waiting ranks follow within this time.
 _REPORT_SECONDS = 3.0
+# How gloo, NCCL, the store and our shared memory say that the fault lies with another rank.
+_PEER_IS_GONE = re.compile(
+    r"connection (closed|reset|refused)|closed by peer|broken pipe|socket closed|timed? ?out|remote process exited"
+    r"|communicator was aborted|failed to recv|closed its end|does not answer|read error|unable to connect",
+    re.IGNORECASE,
+)
 
 T = TypeVar("T")
 
@@ -85,7 +92,7 @@ class Watchdog:
         try:
             yield
         except RuntimeError as error:
-            self._failure = self._explain(timed_out=time.perf_counter() - start >= self.timeout.total_seconds())
+            self._failure = self._explain(error, timed_out=time.perf_counter() - start >= self.timeout.total_seconds())
             raise RankError(self._failure) from error
         finally:
             self.waited_seconds += time.perf_counter() - start
@@ -104,14 +111,22 @@ class Watchdog:
             )
             raise RankError(self._failure) from error
 
-    def _explain(self, timed_out: bool) -> str:
+    def _explain(self, error: RuntimeError, timed_out: bool) -> str:
+        if not timed_out and not _PEER_IS_GONE.search(str(error)):
+            is_memory = re.search("out of memory|cuda(host)?(c|m)alloc", str(error), re.IGNORECASE)
+            return (
+                f"{type(error).__name__}: {str(error).strip()}\n"
+                f"Rank {self._rank} failed in a collective while {self.doing}, so the run cannot go on."
+                + (" NCCL allocates outside torch's allocator, so leave it a few GB free." if is_memory else "")
+            )
         seconds = self.timeout.total_seconds()
         cause = f"timed out after {seconds:g} s" if timed_out else "lost a rank, which ended, died or timed out"
         return (
             f"Waiting for the other ranks {cause}.{describe_ranks(self._collect_reports())}\n"
             "Every rank must reach each step, save and load. While others need a rank, it must not block in a way that "
             "truezero cannot see, such as dist.recv(), a lock or a loop that polls. If a rank is only slow, raise "
-            '"truezero": {"rank_timeout_seconds": ...} in the config, or TRUEZERO_RANK_TIMEOUT.'
+            '"truezero": {"rank_timeout_seconds": ...} in the config, or TRUEZERO_RANK_TIMEOUT.\n'
+            f"The transport said: {str(error).strip().partition(chr(10))[0]:.300}"
         )
 
     def _collect_reports(self) -> list[str]:

@@ -13,9 +13,11 @@ import torch.distributed as dist
 from truezero import torch_private
 from truezero.distributed.channel import Channel
 from truezero.distributed.coordinator import Coordinator
-from truezero.distributed.group import GlooGroup, Group, SharedMemoryGroup
+from truezero.distributed.group import DIRECT_RANKS, GlooGroup, Group, SharedMemoryGroup
+from truezero.distributed.interfaces import choose_interface, gloo_options
 from truezero.distributed.shared_memory import SharedMemoryRings
 from truezero.distributed.startup import current_device
+from truezero.distributed.streams import HomeStream
 from truezero.distributed.watchdog import Watchdog
 from truezero.errors import ConfigError
 
@@ -26,6 +28,9 @@ _TRANSPORTS = ("auto", "gloo")
 
 class World:
     """Knows nothing of how a model is sharded. Ask a `Mesh` for groups and for the data-parallel size."""
+
+    # `make gpu-check` sets this, so that a single GPU goes through NCCL too.
+    opens_groups_of_one = False
 
     def __init__(self, timeout: timedelta) -> None:
         """All ranks call this, once torch's default process group runs."""
@@ -38,6 +43,10 @@ class World:
         self._handles: dict[tuple[Purpose, tuple[tuple[int, ...], ...]], Any] = {}
         self.set_timeout(timeout)
         self.is_opening_groups = False
+        self.interface: str | None = None
+        if dist.get_backend() != "fake":
+            self.interface = self.watchdog.ask_store(lambda store: choose_interface(store, self.size))
+        self.home_stream = HomeStream(self.device)
         self.control = self.group([range(self.size)], "control")
         self.coordinator = Coordinator(Channel(self.control))
         nodes = self.coordinator.all_gather_in_step((socket.gethostname(), os.environ.get("LOCAL_WORLD_SIZE")))
@@ -51,22 +60,27 @@ class World:
     ) -> Group:
         """This rank's group in `partition`, which divides all ranks. All ranks ask for groups in the same order."""
         ranks = next(ranks for ranks in partition if self.rank in ranks)
-        if len(ranks) == 1:
+        if len(ranks) == 1 and (purpose == "control" or not self.opens_groups_of_one):
             return Group(None, ranks, self.rank, self.watchdog)
         key = purpose, tuple(map(tuple, partition))
-        if key not in self._handles:
-            self._handles[key] = self._new_handle(partition, on_host=purpose == "control" or self.device.type == "cpu")
+        if is_new := key not in self._handles:
+            self._handles[key] = self._new_handle(partition, purpose)
         handle = self._handles[key]
         if rings:
             return SharedMemoryGroup(handle, ranks, self.rank, self.watchdog, rings)
-        return (GlooGroup if dist.get_backend(handle) == "gloo" else Group)(handle, ranks, self.rank, self.watchdog)
+        group = (GlooGroup if dist.get_backend(handle) == "gloo" else Group)(handle, ranks, self.rank, self.watchdog)
+        if is_new and purpose != "control":
+            group.warm_up(self.device)
+        return group
 
-    def _new_handle(self, partition: Sequence[Sequence[int]], on_host: bool) -> Any:
-        default = dist.get_backend()
+    def _new_handle(self, partition: Sequence[Sequence[int]], purpose: Purpose) -> Any:
+        default, on_host = dist.get_backend(), purpose == "control" or self.device.type == "cpu"
         backend = "gloo" if default == "gloo" or (on_host and default != "fake") else None
+        # In a large job's control channel a rank talks to few others, and sockets to all would run out.
+        lazy = purpose == "control" and self.size > DIRECT_RANKS
         self.is_opening_groups = True
         try:
-            with self.watchdog.communicating():
+            with self.watchdog.communicating(), gloo_options(self.interface, lazy=lazy):
                 handle, _ = dist.new_subgroups_by_enumeration(
                     [list(ranks) for ranks in partition], timeout=self.watchdog.timeout, backend=backend
                 )

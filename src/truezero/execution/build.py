@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from truezero import torch_private
+from truezero.distributed.group import Group
 from truezero.distributed.mesh import Mesh
 from truezero.execution.gather_scheduler import GatherScheduler
 from truezero.execution.runtime import info_of, runtime
@@ -15,6 +16,8 @@ from truezero.params.sharded_parameter import ShardedParameter
 from truezero.params.storage import Storage, StorageTier
 from truezero.plan.placement import TierSpec
 from truezero.plan.shard_plan import FlatPlan
+
+_BROADCAST_NUMEL = 1 << 26
 
 
 def open_context(mesh: Mesh, tiers: Iterable[TierSpec], sharded_mixin: type[ShardedParameter]) -> FlatContext:
@@ -74,22 +77,39 @@ def _read_whole(plan: FlatPlan, sources: Sequence[Tensor], mesh: Mesh) -> Tensor
 
 
 def _read_shard(plan: FlatPlan, sources: Sequence[Tensor], mesh: Mesh) -> Tensor:
-    """Rank 0 sends each rank only its pieces, so that none needs room for a second copy of the parameters."""
+    """One parameter at a time, so that no rank needs room for a second copy of them all."""
     layout, group = plan.layout(mesh.shape), mesh.group(plan.placement.shard_axes)
     shard = torch.zeros(layout.shard_numel, dtype=plan.placement.master_dtype, device=mesh.world.device)
-    nothing = [shard[:0]] * group.size
     for index, source in enumerate(sources):
         piece = layout.piece(index, group.index)
         own = shard[piece.in_shard]
         if info := info_of(source):
             own.copy_(whole_master(info).view(-1)[piece.in_tensor])
-        elif mesh.world.rank == 0:
-            values = source.detach().to(shard.device, shard.dtype).contiguous().view(-1)
-            own.copy_(values[piece.in_tensor])
-            group.all_to_all([values[layout.piece(index, peer).in_tensor] for peer in range(group.size)], nothing)()
         elif 0 in group.ranks:
-            group.all_to_all(nothing, [own, *nothing[1:]])()
+            _scatter_from_rank_0(
+                source, [layout.piece(index, peer).in_tensor for peer in range(group.size)], own, group
+            )
     if not all(map(info_of, sources)):
         replicas = mesh.group(plan.placement.replica_axes, "reduce")
         replicas.broadcast(shard, replicas.ranks[0])()
     return shard
+
+
+def _scatter_from_rank_0(source: Tensor, spans: list[slice], own: Tensor, group: Group) -> None:
+    """Fill `own` with this rank's span of rank 0's `source`."""
+    is_source, nothing = group.index == 0, [own[:0]] * group.size
+    if is_source:
+        whole = source.detach().to(own.device, own.dtype).contiguous().view(-1)
+        own.copy_(whole[spans[0]])
+    if group.has_cheap_pairs:
+        outgoing, incoming = ([whole[span] for span in spans], nothing) if is_source else (nothing, [own, *nothing[1:]])
+        group.all_to_all(outgoing, incoming)()
+        return
+    # A broadcast takes as long, since rank 0's link bounds both.
+    mine = spans[group.index]
+    for start in range(0, source.numel(), _BROADCAST_NUMEL):
+        stop = min(start + _BROADCAST_NUMEL, source.numel())
+        chunk = whole[start:stop] if is_source else own.new_empty(stop - start)
+        group.broadcast(chunk, 0)()
+        if not is_source and (first := max(start, mine.start)) < (last := min(stop, mine.stop)):
+            own[first - mine.start : last - mine.start] = chunk[first - start : last - start]

@@ -41,6 +41,7 @@ class Executor:
 
     def __init__(self, world: World) -> None:
         self.coordinator, self._watchdog = world.coordinator, world.watchdog
+        self.home_stream = world.home_stream
         self.guard = ThreadGuard(world.watchdog)
         self.flat_numbers = itertools.count()
         self._flats: weakref.WeakValueDictionary[int, FlatParam] = weakref.WeakValueDictionary()
@@ -122,23 +123,27 @@ class Executor:
         """Returns the values that the ranks posted in the last round."""
         values = []
         for agreed in rounds:
-            refusal: TruezeroError | None = None
-            self._advance_transfers()
-            for request in agreed.requests:
-                try:
-                    with self._watchdog.fatal_on_error(), unobserved():
-                        self._execute(request)
-                except RankError:
-                    raise
-                except TruezeroError as error:  # Raised on all ranks alike, so the round's other requests still count.
-                    refusal = refusal or error
-            if agreed.earliest_phase != Phase.WORKING:
-                self._finish_transfers()
-            if refusal:
-                self._refused = self._is_needed = True
-                raise refusal
+            with self.home_stream.entered():
+                self._run_round(agreed)
             values = agreed.values
         return values
+
+    def _run_round(self, agreed: Round) -> None:
+        refusal: TruezeroError | None = None
+        self._advance_transfers()
+        for request in agreed.requests:
+            try:
+                with self._watchdog.fatal_on_error(), unobserved():
+                    self._execute(request)
+            except RankError:
+                raise
+            except TruezeroError as error:  # Raised on all ranks alike, so the round's other requests still count.
+                refusal = refusal or error
+        if agreed.earliest_phase != Phase.WORKING:
+            self._finish_transfers()
+        if refusal:
+            self._refused = self._is_needed = True
+            raise refusal
 
     def _advance_transfers(self) -> None:
         """One step in each round, so that all ranks launch a transfer's later collectives at the same point."""

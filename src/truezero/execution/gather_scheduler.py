@@ -82,6 +82,12 @@ class GatherScheduler:
 
     def unshard(self, needs: Needs, visit: Visit | None = None) -> None:
         """Gather and unshard `needs`, and prefetch what followed `visit` the last time."""
+        home = self._executor.home_stream
+        with home.entered():
+            self._unshard(needs, visit)
+        home.share(flat.bound_buffer.data for flat in needs)
+
+    def _unshard(self, needs: Needs, visit: Visit | None) -> None:
         if any(not flat.open_blocks for flat in needs):
             self._executor.mark_needed()
         soon, later = self._look_ahead(visit, needs)
@@ -121,9 +127,10 @@ class GatherScheduler:
         self._order.end()
         self._executor.flush()
         self._expected = set(keep)
-        for flat in self._next_use:
-            flat.wait()
-        self._make_room(coming=0, in_use=keep)
+        with self._executor.home_stream.entered():
+            for flat in self._next_use:
+                flat.wait()
+            self._make_room(coming=0, in_use=keep)
 
     def _look_ahead(self, visit: Visit | None, needs: Needs) -> tuple[Needs, Needs]:
         """The flats to prefetch now, and those to request now so that they are launched at the next unit."""

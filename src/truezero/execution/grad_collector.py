@@ -85,6 +85,12 @@ class GradCollector:
             values = raw_grad.__get__(param)
             raw_grad.__set__(param, None)
         runtime.backward.join(self.after_backward)
+        home = self._executor.home_stream
+        home.share([values] if values is not None and values.layout == torch.strided else [])
+        with home.entered():
+            self._collect(info, values)
+
+    def _collect(self, info: ParamInfo, values: Tensor | None) -> None:
         info.flat.observer.gradient_arrived(info, values)
         if self._accumulation.owed_step is not None:
             raise UsageError(

@@ -100,10 +100,18 @@ def _cast_from(tensor: Tensor, needs: Needs, registry: Registry) -> ParamInfo | 
         source = node.next_functions[0][0] if node.name() == "ToCopyBackward0" else None
         info = registry.get(getattr(source, "variable", None))
         return info if info and info.flat in needs and tensor.is_contiguous() else None
-    # The cast of a frozen weight leaves no trace in the graph, and can only be known by its values.
-    for info in (info for flat in needs for info in flat.infos if info.shape == tensor.shape):
-        if (param := info.param) is not None and not param.requires_grad and tensor.is_contiguous():
-            with torch_private.unobserved():
-                if torch.equal(tensor, param.to(tensor.dtype)):
-                    return info
-    return None
+    return _frozen_source(tensor, needs, registry) if tensor.is_contiguous() else None
+
+
+def _frozen_source(tensor: Tensor, needs: Needs, registry: Registry) -> ParamInfo | None:
+    """The cast of a frozen weight leaves no trace in the graph."""
+    frozen = [info for flat in needs for info in flat.infos if info.shape == tensor.shape]
+    frozen = [info for info in frozen if info.param is not None and not info.param.requires_grad]
+    if not frozen:
+        return None
+    # A linear layer saves its input if its weight trains, and else only its weight.
+    if (weight := torch_private.weight_of_calling_linear()) is not None:
+        return info if (info := registry.get(weight)) in frozen else None
+    with torch_private.unobserved():  # Elsewhere only the values tell, at the cost of one wait for the device.
+        matches = torch.stack([(tensor == info.param.to(tensor.dtype)).all() for info in frozen]).tolist()  # type: ignore[union-attr]
+    return next((info for info, is_match in zip(frozen, matches, strict=True) if is_match), None)

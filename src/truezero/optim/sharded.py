@@ -65,6 +65,8 @@ class ShardedOptimizer(Optimizer):
             self._updater = PieceUpdater(optimizer)
         else:
             self._updater = WholeUpdater(optimizer, model.module, replicated=needs_all_parameters(optimizer, members))
+            for flat in () if self._updater.replicated else model.flats:
+                flat.shard_group.connect_pairs(flat.device)
             for name in (name for name in _MODES if callable(getattr(type(optimizer), name, None))):
                 setattr(optimizer, name, functools.partial(_switch_mode, weakref.ref(self), name))
                 model.on_close(functools.partial(delattr, optimizer, name))

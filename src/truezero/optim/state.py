@@ -18,6 +18,7 @@ from truezero import torch_private
 from truezero.execution.grad_edits import EditSummary, checksum
 from truezero.intercept.proxy import Proxy
 from truezero.optim.kinds import COUNTERS, MOMENTS
+from truezero.optim.paged import is_paged, paged_again
 from truezero.optim.state_proxy import EditLog, HeldElsewhere, StateSource
 from truezero.optim.wrapped import family
 from truezero.params.disk import DiskTensor
@@ -71,7 +72,8 @@ class ShardedState:
         dtype = info.flat.placement.moment_dtype
         narrowed = {key: fetch(value).to(dtype) for key, value in state.items() if _needs_narrowing(info, key, value)}
         state = {**state, **narrowed}
-        info.state.values = {key: move_to(tier, value) if is_bulky(value) else value for key, value in state.items()}
+        moved = {key: move_to(tier, value) for key, value in state.items() if is_bulky(value) and not is_paged(value)}
+        info.state.values = state | {key: paged_again(self._optimizer, key, value) for key, value in moved.items()}
 
     def mark_replaced(self, info: ParamInfo, key: str) -> None:
         self._replacement_counts[info, key] = self._replacement_counts.get((info, key), 0) + 1

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from truezero.errors import UsageError
 from truezero.execution.runtime import runtime
 from truezero.optim.kinds import state_copies
+from truezero.optim.paged import is_paged
 from truezero.optim.state import ShardedState, is_narrowed
 from truezero.params.flat_param import ParamInfo
 from truezero.params.storage import StorageTier, StoredTensor, fetch, is_bulky
@@ -107,6 +108,8 @@ class Updater:
 
 def for_update(info: ParamInfo, key: str, stored: StoredTensor, device: torch.device) -> Tensor:
     """A tensor of state on `device`. A moment that is kept in 16 bits is widened."""
+    if is_paged(stored):
+        return fetch(stored)
     return fetch(stored).to(device, info.flat.grad.dtype if is_narrowed(info, key, stored) else stored.dtype)
 
 

@@ -21,7 +21,7 @@ from truezero.optim.trial import seeing_only, treats_tensors_alone
 from truezero.optim.updates import Members, Updater, for_update, written_back
 from truezero.optim.wrapped import all_groups, family
 from truezero.params.flat_param import ParamInfo
-from truezero.params.pieces import assemble, scatter
+from truezero.params.pieces import assemble, assemble_directly, scatter
 from truezero.params.rewrite import by_flat, rewrite
 from truezero.params.storage import is_bulky
 
@@ -105,9 +105,8 @@ class WholeUpdater(Updater):
         sparse = self._sparse_tables | given_to_sparse_adam(self.optimizer)
         for flat, own in by_flat(infos).items():
             for info in own:
-                holder = None if self.replicated else self.holder_of(info)
-                weight = assemble(info, info.master_piece().to(flat.grad.dtype), on=holder)
-                grad = assemble(info, flat.grad.piece(info.index), on=holder) if info in with_grads else None
+                weight = self._at_holder(info, info.master_piece().to(flat.grad.dtype))
+                grad = self._at_holder(info, flat.grad.piece(info.index)) if info in with_grads else None
                 if grad is not None:
                     grad = grad.div_(divisor).to_sparse(1) if id(info.param) in sparse else grad.div_(divisor)
                 if weight is not None:
@@ -122,6 +121,9 @@ class WholeUpdater(Updater):
             for info in own:
                 self._write_back(info, weights.pop(info, None), master[info.piece.in_shard])
         return result
+
+    def _at_holder(self, info: ParamInfo, piece: Tensor) -> Tensor | None:
+        return assemble(info, piece) if self.replicated else assemble_directly(info, piece, self.holder_of(info))
 
     def _write_back(self, info: ParamInfo, weight: Tensor | None, piece: Tensor) -> None:
         if self.replicated and weight is not None:

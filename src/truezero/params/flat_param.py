@@ -212,11 +212,12 @@ class FlatParam:
 
     def _bind(self) -> None:
         assert self.current_buffer is not None, "parameters must never view a stale buffer"
-        for info, view in zip(self.infos, self.current_buffer.make_views(), strict=True):
-            if (param := info.param) is not None:
-                bind(param, view)
-                if not self.placement.persistent:
-                    self.context.bound_views[torch_private.storage_id(view)] = info
+        with torch_private.unprofiled():  # A placeholder raises when it is asked for its address.
+            for info, view in zip(self.infos, self.current_buffer.make_views(), strict=True):
+                if (param := info.param) is not None:
+                    bind(param, view)
+                    if not self.placement.persistent:
+                        self.context.bound_views[torch_private.storage_id(view)] = info
         self.watch(everything=self._grad is not None and self._grad.accumulation.is_first_step)
         self.observer.weights_in_use(self.infos)
 
@@ -230,9 +231,10 @@ class FlatParam:
                 info.writes.is_probed = True
 
     def _unbind(self) -> None:
-        for info in self.infos:
-            if (param := info.param) is not None:
-                unbind(param, info.placeholder, self.context.sharded_mixin)
+        with torch_private.unprofiled():
+            for info in self.infos:
+                if (param := info.param) is not None:
+                    unbind(param, info.placeholder, self.context.sharded_mixin)
 
     def _forget_views(self) -> None:
         for view in self.buffer.views if self.buffer else ():

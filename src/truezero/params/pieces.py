@@ -11,14 +11,20 @@ from truezero.params.flat_param import ParamInfo
 
 def assemble(info: ParamInfo, piece: Tensor, on: int | None = None) -> Tensor | None:
     """The whole tensor, on all ranks or only `on` one index of the shard group."""
-    flat, group = info.flat, info.flat.shard_group
-    piece = piece.to(flat.device)
-    if on is None and group.is_large:
-        # More bytes than an all-to-all, but no connection between every two ranks.
-        buffer = piece.new_empty(flat.layout.numel)
-        buffer[flat.layout.shard(group.index)][info.piece.in_shard] = piece
-        group.all_gather(buffer)()
-        return buffer[flat.layout.span(info.index)].view(info.shape).clone()
+    group = info.flat.shard_group
+    if group.size == 1 or (group.has_cheap_pairs and not (on is None and group.is_large)):
+        return assemble_directly(info, piece, on)
+    # A sum of bytes with zeros keeps every bit. It moves more than direct sends, but connects no new pairs of ranks.
+    whole = piece.new_zeros(info.shape.numel(), device=info.flat.device)
+    whole[info.piece.in_tensor] = piece
+    if whole.numel():
+        group.all_reduce(whole.view(torch.uint8))()
+    return whole.view(info.shape) if on in (None, group.index) else None
+
+
+def assemble_directly(info: ParamInfo, piece: Tensor, on: int | None) -> Tensor | None:
+    """The same by all-to-all, for use in every step."""
+    group, piece = info.flat.shard_group, piece.to(info.flat.device)
     nothing = piece[:0]
     outgoing = [piece if on in (None, peer) else nothing for peer in range(group.size)]
     if on not in (None, group.index):
@@ -32,7 +38,7 @@ def assemble(info: ParamInfo, piece: Tensor, on: int | None = None) -> Tensor | 
 
 
 def scatter(info: ParamInfo, whole: Tensor | None, source: int, piece: Tensor) -> None:
-    """The reverse of `assemble`: fill each rank's `piece` from the whole tensor at one index of the shard group."""
+    """The reverse of `assemble_directly`. `source` is the index in the shard group that has the whole tensor."""
     group = info.flat.shard_group
     received = torch.empty_like(piece, device=info.flat.device)
     nothing = [received[:0]] * group.size

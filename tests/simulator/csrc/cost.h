@@ -12,7 +12,8 @@
 
 namespace sim {
 
-constexpr double kFlops = 700e12, kMemoryBytes = 2.7e12, kBusBytes = 50e9, kKernelSeconds = 2e-6, kLaunchSeconds = 4e-6;
+// An H100's, until `set_costs` gives others.
+double kFlops = 700e12, kMemoryBytes = 2.7e12, kBusBytes = 50e9, kKernelSeconds = 2e-6, kLaunchSeconds = 4e-6;
 // A hollow device holds no values, so models of any size run on it.
 bool hollow = false;
 double left_at = 0, host_busy = 0, device_busy = 0, wire_free_at = 0;

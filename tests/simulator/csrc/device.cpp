@@ -3,6 +3,7 @@
 // It is the only translation unit, because each would spend most of its time on torch's headers. So the headers beside
 // it hold definitions.
 
+#include <ATen/autocast_mode.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/set_native.h>
@@ -45,6 +46,10 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("view_as_complex", at::native::view_as_complex);
 }
 
+// Autocast narrows only linear layers here.
+TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, m) { m.fallback(torch::CppFunction::makeFallthrough()); }
+TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, m) { KERNEL_PRIVATEUSEONE(linear, lower_precision_fp) }
+
 // `copy_from` applies these bits itself.
 TORCH_LIBRARY_IMPL(aten, Conjugate, m) { m.impl("_copy_from", torch::CppFunction::makeFallthrough()); }
 TORCH_LIBRARY_IMPL(aten, Negative, m) { m.impl("_copy_from", torch::CppFunction::makeFallthrough()); }
@@ -56,6 +61,10 @@ TORCH_LIBRARY(sim, m) {
     hollow = true;
     left_at = cpu_seconds();
   });
+  m.def("set_costs(float flops, float memory, float bus, float kernel, float launch) -> ()",
+        [](double flops, double memory, double bus, double kernel, double launch) {
+          kFlops = flops, kMemoryBytes = memory, kBusBytes = bus, kKernelSeconds = kernel, kLaunchSeconds = launch;
+        });
   m.def("compute(float flops) -> ()", [](double flops) { launch(flops); });
   // All communicators share one link, in the order of launch.
   m.def("send(float seconds) -> ()", [](double seconds) {
@@ -64,6 +73,9 @@ TORCH_LIBRARY(sim, m) {
   m.def("seconds() -> float[]", [] {
     Uncounted uncounted;
     return std::vector<double>{host.seconds, host_busy, device_busy};
+  });
+  m.def("forbid_access(int storage, str message) -> ()", [](int64_t storage, std::string message) {
+    reinterpret_cast<c10::StorageImpl*>(storage)->release_data_and_set_meta_custom_data_ptr_error_msg_(message);
   });
   m.def("take_faults() -> str[]", [] { return std::exchange(faults, {}); });
   m.def("counts() -> int[]",
