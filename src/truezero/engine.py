@@ -3,7 +3,8 @@
 import contextlib
 import importlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from truezero.execution.backward import LossScaling
 from truezero.execution.runtime import runtime
 from truezero.optim.build import advance_schedule
 from truezero.optim.sharded import ENGINE_STEP, ShardedOptimizer
+from truezero.preemption import Preemption
 from truezero.progress import Progress
 from truezero.sharding import hooks
 from truezero.sharding.model import ShardedModel
@@ -48,6 +50,9 @@ class Engine(CheckpointMethods, nn.Module):
         self._step_applied = False
         self._collate_fn: Callable[..., Any] | None = None  # What the script gave to `initialize`.
         self._before_forward: Callable[[], None] | None = None  # Set by the auditor.
+        self._preemption: Preemption | None = None
+        # Gives the `client_state` for a save after a notice of preemption.
+        self.preemption_state: Callable[[], Mapping[str, Any]] = dict
         self.monitor = self._progress.monitor
 
     @property
@@ -128,6 +133,12 @@ class Engine(CheckpointMethods, nn.Module):
                 advance_schedule(self.lr_scheduler, lr_kwargs or {})
             if is_boundary:
                 self._progress.after_step(self._optimizer, self.global_samples, learning_rate)
+        if is_boundary and self._preemption:
+            self._preemption.after_update(self._save_for_preemption)
+
+    def _save_for_preemption(self, root: Path) -> None:
+        self.save_checkpoint(root, client_state=self.preemption_state())
+        self.wait_for_checkpoint()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._optimizer.zero_grad(set_to_none)

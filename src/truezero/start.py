@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from truezero import recompute
+from truezero.compat import trainer_preemption
 from truezero.compat.accelerate_ranks import check_rank_count
 from truezero.compat.attributes import add_attributes
 from truezero.compat.engine import DeepSpeedEngine
@@ -20,6 +21,7 @@ from truezero.execution.init_distributed import init_distributed
 from truezero.execution.runtime import runtime
 from truezero.optim.build import build_optimizer, build_schedule
 from truezero.optim.sharded import ShardedOptimizer
+from truezero.preemption import Preemption
 from truezero.progress import announce
 from truezero.sharding.model import ShardedModel
 from truezero.utils.leaves import apply_zero_leaf_module_config
@@ -75,6 +77,8 @@ def initialize(
     vars(engine).update(_mpu=mpu, _collate_fn=collate_fn)  # Never as submodules.
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data)
+    if optimizer is not None:
+        _prepare_for_preemption(engine, sharded)
     announce(sharded, sharded_optimizer)
     if settings.audit.enabled and optimizer is not None:
         from truezero.audit.auditor import Auditor  # Not loaded while it is off.
@@ -82,6 +86,14 @@ def initialize(
         auditor = Auditor(sharded, scheduled=lr_scheduler is not None)
         engine._before_forward, sharded_optimizer.around_update = auditor.before_forward, auditor.updating
     return engine, engine.optimizer, engine.training_dataloader, lr_scheduler
+
+
+def _prepare_for_preemption(engine: DeepSpeedEngine, sharded: ShardedModel) -> None:
+    if trainer := trainer_preemption.calling_trainer():
+        trainer_preemption.attach(trainer, sharded)
+    elif sharded.settings.checkpoint.preemption_dir:
+        engine._preemption = Preemption(sharded.settings)
+        sharded.on_close(engine._preemption.close)
 
 
 def _checked_model(model: Any) -> nn.Module:

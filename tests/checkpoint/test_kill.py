@@ -10,6 +10,7 @@ import threading
 import pytest
 import torch.distributed as dist
 
+from support import bucket
 from support.checkpoints import assert_same, own_batch, read_tensors, tiny_engine, whole_state
 from support.ranks import run_ranks
 from support.training import config, train
@@ -64,13 +65,15 @@ def saves(tmp_path_factory):
     return root
 
 
-def kill_everywhere(saves, tmp_path, victim, tag, **checkpoint):
+def kill_everywhere(saves, tmp_path, victim, tag, mount=None, **checkpoint):
     """Returns the step that loads after each kill point: 0 for the old checkpoint, 1 for the new."""
     whole = dict(model_state(saves / str(steps)) for steps in (0, 1))
 
     def save(root, point):
         watchdog._REPORT_SECONDS = 0  # the survivor need not wait for the dead rank's report
         engine = engine_after(1, **checkpoint)
+        if mount is not None:
+            bucket.mount(root, **mount)
         if dist.get_rank() == victim:
             die_at(point)
         try:
@@ -125,3 +128,12 @@ def test_after_kill_9_at_any_point_the_old_or_the_new_checkpoint_is_whole(saves,
 def test_a_background_save_may_be_killed_at_any_point(saves, tmp_path, victim):
     outcomes = kill_everywhere(saves, tmp_path, victim, "step1", async_save=True)
     assert len(outcomes) > 5 and outcomes == sorted(outcomes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("tag", "mount"), [("step1", {"deletes": True}), ("step2", {"overwrites": True}), ("step1", {})]
+)
+def test_a_save_to_a_bucket_may_be_killed_at_any_point(saves, tmp_path, tag, mount):
+    outcomes = kill_everywhere(saves, tmp_path, 0, tag, mount)
+    assert outcomes == sorted(outcomes) and (outcomes[0], outcomes[-1]) == (0, 1)

@@ -1,3 +1,4 @@
+import json
 import os
 
 import pytest
@@ -5,6 +6,8 @@ import torch.distributed as dist
 
 from support.ranks import run_ranks
 from support.training import GLOO, Stack, config, start, train
+from truezero.cli.launch import failures
+from truezero.distributed.watchdog import Watchdog
 from truezero.errors import RankError
 from truezero.params.flat_param import FlatParam
 
@@ -25,3 +28,14 @@ def test_a_rank_that_fails_inside_a_gather_says_so_at_once():
         os._exit(1)
 
     assert run_ranks(run, env=GLOO, may_die=True) == ["stopped", None]
+
+
+def test_an_error_of_the_transport_itself_leads_the_message(tmp_path):
+    watchdog = Watchdog(3, 8)
+    with pytest.raises(RankError) as caught, watchdog.communicating():
+        raise dist.DistBackendError("NCCL error: unhandled cuda error\nLast error:\nCuda failure 2 'out of memory'")
+    message = str(caught.value)
+    assert message.startswith("DistBackendError: NCCL error") and "out of memory" in message and "lost" not in message
+    record = {"rank": 3, "host": "", "time": 0, "error": f"RankError: {message}", "traceback": ""}
+    (tmp_path / "3.json").write_text(json.dumps(record))
+    assert failures.recorded(tmp_path)[3].blame == failures.Blame.RAISED

@@ -6,6 +6,7 @@ import fcntl
 import os
 import re
 import secrets
+import shutil
 import stat
 import time
 from collections.abc import Callable, Iterator
@@ -21,11 +22,15 @@ PARTIAL = ".partial"
 # A writer's staged files and its lock file all end in that writer's random token.
 _STAGED = re.compile(rf"\..+{re.escape(PARTIAL)}-([0-9a-f]{{16}})", re.DOTALL)
 _ABANDONED_SECONDS = 24 * 3600  # where files cannot be locked, only age says that their writer is dead
+_LOCK_ATTEMPTS = 100  # some bucket mounts never show an open file under its name
+# How bucket mounts refuse a rename.
+_NO_RENAMES = (errno.ENOSYS, errno.EPERM, errno.ENOTSUP, errno.EXDEV, errno.EEXIST)
 
 _ADVICE = {
     errno.ENOSPC: " Free some space or save elsewhere.",
     errno.EDQUOT: " Free some space or save elsewhere.",
     errno.EACCES: " Choose a folder that you may use.",
+    errno.EPERM: " On a bucket mount, allow deletes (for Mountpoint, --allow-delete), or choose a new name.",
     errno.EROFS: " Choose a folder that can be written.",
 }
 
@@ -48,7 +53,11 @@ def sync(path: Path) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems cannot flush a folder
+        if error.errno not in (
+            errno.EINVAL,
+            errno.ENOTSUP,
+            errno.ENOSYS,
+        ):  # some network file systems cannot flush a folder
             raise
     finally:
         os.close(descriptor)
@@ -64,21 +73,25 @@ def make_folder(folder: Path) -> None:
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Wait for the lock file `path` and hold it, where the file system has locks. It exists only while it is held."""
-    while True:
+    for attempts_left in reversed(range(_LOCK_ATTEMPTS)):
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)  # NFS locks only writable files
+        is_left_over = False
         try:
             with contextlib.suppress(OSError):
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
-            if _is_at(descriptor, path):  # the last holder removes the file, and then this lock keeps nobody out
+            # The last holder removes the file, and then this lock keeps nobody out.
+            if _is_at(descriptor, path) or not attempts_left:
                 try:
                     yield
                 finally:
-                    remove(path)
+                    is_left_over = not remove(path)
                 return
         finally:
             with contextlib.suppress(OSError):
                 fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough: a forked loader shares the descriptor
             os.close(descriptor)
+            if is_left_over:  # a bucket mount removes no file that is open
+                remove(path)
 
 
 def _is_at(descriptor: int, path: Path) -> bool:
@@ -136,14 +149,40 @@ def sweep_staged(folder: Path) -> None:
                 remove(path)
 
 
+def renamed(source: Path, target: Path) -> bool:
+    """False on a mount that has no renames."""
+    try:
+        os.replace(source, target)
+    except OSError as error:
+        if error.errno not in _NO_RENAMES:
+            raise
+        return False
+    return True
+
+
+def copy_over(source: Path, target: Path) -> None:
+    """A bucket mount may allow removing a file, or overwriting it, or neither."""
+    remove(target)
+    with source.open("rb") as old, target.open("wb") as new:
+        shutil.copyfileobj(old, new, 1 << 24)
+    sync(target)
+
+
+def move(source: Path, target: Path) -> None:
+    """In one step where the mount can. Elsewhere `source` stays until `target` is complete."""
+    if not renamed(source, target):
+        copy_over(source, target)
+        remove(source)
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a file to write. It becomes `path` in one step, on the disk, if the block ends without an error."""
+    """Yield a file to write. It is moved to `path`, on the disk, if the block ends without an error."""
     with explained("write", path), staging(path.parent) as stage:
         partial = stage(path.name)
         yield partial
         sync(partial)
-        os.replace(partial, path)
+        move(partial, path)
         sync(path.parent)
 
 
@@ -160,10 +199,12 @@ def save_pickle(state: object, path: Path) -> None:
         raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
-def remove(path: Path) -> None:
-    """For tidying up, which must not hide the outcome of what came before."""
+def remove(path: Path) -> bool:
+    """For tidying up, which must not hide the outcome of what came before. Returns whether the file is gone."""
     with contextlib.suppress(OSError):
-        path.unlink()
+        path.unlink(missing_ok=True)
+        return True
+    return False
 
 
 def open_regular(path: Path) -> int:

@@ -120,7 +120,7 @@ def write_model(
                     if _MODEL_FILE.fullmatch(old.name) and (old.name not in files or len(files) > 1):
                         old.unlink()
                 for name, path in staged.items():
-                    os.replace(path, out / name)
+                    disk.move(path, out / name)
                 disk.sync(out)
     return [out / name for name in staged]
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from truezero.checkpoint import disk, manifest
+from truezero.checkpoint import commit, disk, manifest
 from truezero.config.limits import path_fault
 from truezero.errors import CheckpointError
 
@@ -50,8 +50,7 @@ def checked_tag(tag: object, source: str = "The tag") -> str:
 
 
 def read_latest(root: Path) -> str | None:
-    path = root / LATEST
-    if not os.path.lexists(path):
+    if (path := commit.current(root / LATEST)) is None:
         return None
     data = disk.read_small(path, 4096)
     # Two bytes are too few to tell UTF-16 from a letter and a NUL.
@@ -60,7 +59,7 @@ def read_latest(root: Path) -> str | None:
 
 
 def write_latest(root: Path, tag: str) -> None:
-    disk.write_durably(root / LATEST, tag.encode())
+    commit.write(root / LATEST, tag.encode())
 
 
 def write_converter(root: Path) -> None:
@@ -75,8 +74,12 @@ def deepspeed_files(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob("*_states.pt") if _DEEPSPEED_FILE.fullmatch(path.name))
 
 
+def manifest_in(folder: Path) -> Path | None:
+    return commit.current(folder / manifest.NAME)
+
+
 def holds_checkpoint(folder: Path) -> bool:
-    return os.path.lexists(folder / manifest.NAME) or bool(deepspeed_files(folder))
+    return bool(manifest_in(folder)) or bool(deepspeed_files(folder))
 
 
 def tags_in(root: Path) -> list[str]:
@@ -129,11 +132,11 @@ def sweep(folder: Path, keep: set[str]) -> None:
 
 
 def sweep_uncommitted(folder: Path, spared: set[str]) -> None:
-    if not os.path.lexists(folder / manifest.NAME):
+    if (path := manifest_in(folder)) is None:
         sweep(folder, spared)
     else:
         with contextlib.suppress(CheckpointError):  # an unreadable manifest may need any of the files
-            sweep(folder, spared | {file.name for file in manifest.read(folder / manifest.NAME).files})
+            sweep(folder, spared | {file.name for file in manifest.read(path).files})
 
 
 def prune(folder: Path, keep_last: int) -> None:
@@ -145,9 +148,9 @@ def prune(folder: Path, keep_last: int) -> None:
     for other in folder.parent.iterdir():
         if _series(other.name) != _series(folder.name) or other.is_symlink() or not other.is_dir() or other == folder:
             continue
-        if (other / manifest.NAME).exists():
+        if path := manifest_in(other):
             with contextlib.suppress(CheckpointError):  # what we cannot read is not ours to delete
-                dated.append((manifest.read(other / manifest.NAME).created_ns, other))
+                dated.append((manifest.read(path).created_ns, other))
         elif _our_files(other):
             _delete(other)
     for _, other in sorted(dated, reverse=True)[keep_last - 1 :]:
@@ -158,7 +161,7 @@ def prune(folder: Path, keep_last: int) -> None:
 def _delete(folder: Path) -> None:
     with contextlib.ExitStack() as stack:
         stack.callback(lock(folder))
-        (folder / manifest.NAME).unlink(missing_ok=True)  # first, so that what is left never looks whole
+        commit.delete(folder / manifest.NAME)  # first, so that what is left never looks whole
         disk.sweep_staged(folder)
         sweep(folder, set())
     with contextlib.suppress(OSError):

@@ -13,7 +13,7 @@ from truezero.log import warn
 
 def open_tag(path: Path) -> Checkpoint:
     """`path` is the folder of one tag."""
-    if os.path.lexists(path / manifest.NAME):
+    if folder.manifest_in(path):
         if folder.deepspeed_files(path):
             warn(f"{path} also holds files of DeepSpeed's, which are ignored. To load those, remove {manifest.NAME}.")
         return NativeCheckpoint(path)

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from truezero.checkpoint import codec, disk, manifest
 from truezero.checkpoint.contents import Checkpoint, RunRecord, rank_key
+from truezero.checkpoint.folder import manifest_in
 from truezero.checkpoint.manifest import BLOCK_BYTES, CHECKSUM_CHARS
 from truezero.checkpoint.tensor_file import byte_view
 from truezero.errors import CheckpointError
@@ -35,7 +36,7 @@ class _Block(NamedTuple):
 class NativeCheckpoint(Checkpoint):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._manifest = manifest.read(folder / manifest.NAME)
+        self._manifest = manifest.read(manifest_in(folder) or folder / manifest.NAME)
         self._descriptors: dict[int, int] = {}
         weakref.finalize(self, _close_all, self._descriptors)
         self._scratch = memoryview(bytearray(BLOCK_BYTES))

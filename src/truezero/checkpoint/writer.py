@@ -1,7 +1,8 @@
 """Writes a checkpoint so that, whenever it is interrupted, the old one or the new one is there, whole.
 
-1. Each rank writes and flushes a file under a name that no earlier save used, then a receipt that describes it.
-2. Rank 0 joins the receipts into a manifest and renames that into place. This is the commit.
+1. Each rank leaves a marker, which rank 0 must see. It then writes and flushes a file under a name that no earlier save
+   used, and a receipt that describes it. Each file is written once, from start to end, as bucket mounts require.
+2. Rank 0 joins the receipts into a manifest and puts that in place. This is the commit.
 3. Rank 0 points `latest` at the tag, and only then removes what the save has replaced.
 
 Receipts are files because a background thread may not use the ranks' control channel.
@@ -22,7 +23,7 @@ from pathlib import Path
 
 import torch
 
-from truezero.checkpoint import disk, folder, manifest
+from truezero.checkpoint import commit, disk, folder, manifest
 from truezero.checkpoint.contents import Piece, TensorInfo
 from truezero.checkpoint.manifest import BLOCK_BYTES, FileEntry, Manifest, PieceEntry, TensorEntry
 from truezero.checkpoint.tensor_file import DTYPE_NAMES, TensorFile, host_chunks
@@ -33,6 +34,7 @@ from truezero.log import logger
 
 STALL_SECONDS = 600.0  # how long rank 0's background thread waits for a rank whose file has stopped growing
 _SECONDS_AFTER_A_FAILURE = 5.0  # the same once a rank is lost, since the process cannot exit before this thread
+_SLOWEST_UPLOAD = 5e6  # bytes a second; on a mount that uploads a file when it is closed, no other host sees it grow
 _CHUNK_BYTES = 16 * BLOCK_BYTES
 
 
@@ -91,7 +93,7 @@ class _Save:
     def prepare(self) -> None:
         save_id = on_first_rank("starting a checkpoint", self._claim_folder)
         self.files = [self.folder / f"rank{rank:05}-{save_id}.safetensors" for rank in range(self.ranks)]
-        gathered("creating checkpoint files", self._create_file)
+        gathered("creating checkpoint files", self._create_marker)
         on_first_rank("finding checkpoint files", self._require_shared_folder)
 
     def _claim_folder(self) -> str:
@@ -102,10 +104,10 @@ class _Save:
             self._older_files = set(os.listdir(self.folder))
         return secrets.token_hex(6)
 
-    def _create_file(self) -> None:
+    def _create_marker(self) -> None:
         with disk.explained("save to", self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
-            self.files[self.rank].touch(exist_ok=False)
+            _marker(self.files[self.rank]).touch(exist_ok=False)
 
     def _require_shared_folder(self) -> None:
         if unseen := self._ranks_without_file(set(os.listdir(self.folder))):
@@ -115,7 +117,7 @@ class _Save:
             )
 
     def _ranks_without_file(self, present: set[str]) -> list[int]:
-        return [rank for rank, path in enumerate(self.files) if path.name not in present]
+        return [rank for rank, path in enumerate(self.files) if _marker(path).name not in present]
 
     def write_part(self, pieces: Sequence[Piece]) -> None:
         path = self.files[self.rank]
@@ -137,27 +139,32 @@ class _Save:
                 name=path.name, size=file.size, header_size=len(file.header), header_checksum=header_checksum
             )
             receipt = Manifest(created_ns=time.time_ns(), files=[entry], tensors=entries)
-            partial = path.with_name(path.name + folder.RECEIPT + disk.PARTIAL)
-            partial.write_bytes(receipt.model_dump_json().encode())
-            os.replace(partial, _receipt(path))
+            _receipt(path).write_bytes(receipt.model_dump_json().encode())
 
     def await_receipts(self, cancelled: threading.Event) -> None:
-        written, progress_time = -1, time.monotonic()
+        written, progress_time, late = -1, time.monotonic(), list(range(self.ranks))
         while not cancelled.is_set():
             with disk.explained("finish", self.folder):
                 present = set(os.listdir(self.folder))
                 if failed := self._ranks_without_file(present):
                     raise CheckpointError(f"Ranks {failed} could not write their part of {self.folder}.")
-                late = [rank for rank, path in enumerate(self.files) if _receipt(path).name not in present]
-                if not late:
+                if not (late := [rank for rank in late if not self._has_receipt(rank, present)]):
                     return
-                if (now_written := sum(self.files[rank].stat().st_size for rank in late)) != written:
-                    written, progress_time = now_written, time.monotonic()
-            patience = min(STALL_SECONDS, _SECONDS_AFTER_A_FAILURE if runtime.world.watchdog.has_failed else math.inf)
+                sizes = [self.files[rank].stat().st_size for rank in late if self.files[rank].name in present]
+                if sum(sizes) != written:
+                    written, progress_time = sum(sizes), time.monotonic()
+                patience = STALL_SECONDS + self.files[0].stat().st_size / _SLOWEST_UPLOAD
+            patience = min(patience, _SECONDS_AFTER_A_FAILURE if runtime.world.watchdog.has_failed else math.inf)
             if time.monotonic() - progress_time > patience:
                 raise CheckpointError(f"Ranks {late} wrote nothing to {self.folder} for {patience:.0f} s.")
             cancelled.wait(0.05)
         raise CheckpointError(f"The save to {self.folder} was given up because another rank failed.")
+
+    def _has_receipt(self, rank: int, present: set[str]) -> bool:
+        """One that is still being written does not parse, or on a bucket mount does not open."""
+        with contextlib.suppress(OSError, ValueError):
+            return _receipt(self.files[rank]).name in present and bool(_read_receipt(self.files[rank]))
+        return False
 
     def commit(self) -> None:
         with self._held:
@@ -180,21 +187,29 @@ class _Save:
     def _write_manifest(self) -> None:
         path = self.folder / manifest.NAME
         with disk.explained("write", path):
-            parts = [Manifest.model_validate_json(_receipt(file).read_bytes()) for file in self.files]
+            parts = [_read_receipt(file) for file in self.files]
             data = manifest.dump(manifest.merge(parts, self.ties), path)
             disk.sync(self.folder)  # the names of the data files must reach the disk before the manifest does
-        disk.write_durably(path, data)
+        commit.write(path, data)
 
     def abandon(self) -> None:
         """Only for a save that cannot have been committed."""
         for path in self.files if self.rank == 0 else self.files[self.rank : self.rank + 1]:
-            for suffix in (folder.RECEIPT, folder.RECEIPT + disk.PARTIAL, ""):
-                disk.remove(path.with_name(path.name + suffix))
+            for each in (_marker(path), _receipt(path), path):
+                disk.remove(each)
         self._held.close()
 
 
 def _receipt(path: Path) -> Path:
     return path.with_name(path.name + folder.RECEIPT)
+
+
+def _read_receipt(path: Path) -> Manifest:
+    return Manifest.model_validate_json(_receipt(path).read_bytes())
+
+
+def _marker(path: Path) -> Path:
+    return path.with_name(path.name + disk.PARTIAL)
 
 
 def _write_piece(file: TensorFile, piece: Piece) -> str:
@@ -234,7 +249,7 @@ class _BackgroundSave:
         try:
             work()
         except BaseException:
-            self.save.abandon()  # a missing file is also how rank 0 learns of the failure
+            self.save.abandon()  # a missing marker is also how rank 0 learns of the failure
             raise
 
     @staticmethod

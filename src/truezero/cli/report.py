@@ -5,12 +5,17 @@ import platform
 import shutil
 from collections.abc import Iterator
 from importlib import metadata
+from pathlib import Path
+from typing import Annotated
 
 import torch
 import torch.distributed as dist
+import typer
 
+from truezero.cli import cluster
 from truezero.compat import alias
 from truezero.cores import usable_cores
+from truezero.errors import UsageError
 from truezero.version import __version__
 
 _LIBRARIES = ("transformers", "accelerate", "peft", "trl", "bitsandbytes", "lightning", "triton", "deepspeed")
@@ -50,8 +55,16 @@ def _machine() -> Iterator[tuple[str, str]]:
         yield f"{accelerator.type}:{index}", description
 
 
-def report() -> None:
+def report(
+    check: Annotated[bool, typer.Option("--check", help="Test the cluster. Start this as you start a job.")] = False,
+    folder: Annotated[Path | None, typer.Option(help="With --check: a checkpoint folder to test.")] = None,
+) -> None:
     """Print versions and devices, to paste into a bug report."""
+    if check:
+        cluster.check(folder)
+        return
+    if folder is not None:
+        raise UsageError("--folder is tested only with --check. Add that.")
     settings = sorted((name, value) for name, value in os.environ.items() if name.startswith(_SETTINGS))
     rows = [*_software(), *_machine(), *settings]
     width = max(len(name) for name, _ in rows)

@@ -110,6 +110,9 @@ class Checkpoint(Block):
     )
     async_save: bool = works(False, "Write in the background while training goes on. Not in DeepSpeed.")
     keep_last: Positive | None = works(None, "Keep only this many of the newest checkpoints. Not in DeepSpeed.")
+    preemption_dir: PathText | None = works(
+        None, "After SIGTERM or SIGUSR1, finish the step, save here and exit with status 75. Not in DeepSpeed."
+    )
 
     other_keys = (
         no_effect("load_universal", "Checkpoints load on any number of ranks."),

@@ -140,7 +140,7 @@ def get_model_state_file(checkpoint_dir: _Path, zero_stage: int) -> str:
 
 def _is_ours(checkpoint_dir: _Path) -> bool:
     with disk.explained("read", Path(checkpoint_dir)):
-        return (Path(checkpoint_dir) / manifest.NAME).exists()
+        return bool(folder.manifest_in(Path(checkpoint_dir)))
 
 
 def _deepspeed_files(checkpoint_dir: _Path, ending: str) -> list[str]:

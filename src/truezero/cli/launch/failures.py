@@ -8,10 +8,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from truezero.distributed import notice
+
 # Errors that surviving ranks raise when a peer has died.
 _LOST_PEER = re.compile(
     r"RankError|Dist(Backend|Network|Store)Error|Connection (closed|reset)|Broken pipe|NCCL communicator was aborted"
 )
+# A `RankError` that the rank has caused itself.
+_OWN_FAULT = re.compile(r"Rank \d+ failed (in|halfway through) a collective")
 
 
 class Blame(enum.IntEnum):
@@ -43,7 +47,8 @@ def recorded(folder: Path) -> dict[int, Failure]:
     failures = {}
     for path in folder.glob("*.json"):
         record = json.loads(path.read_text())
-        blame = Blame.LOST_A_PEER if _LOST_PEER.search(record["error"]) else Blame.RAISED
+        has_lost_a_peer = _LOST_PEER.search(record["error"]) and not _OWN_FAULT.search(record["error"])
+        blame = Blame.LOST_A_PEER if has_lost_a_peer else Blame.RAISED
         message = f"Rank {record['rank']} on {record['host']} failed first:\n{record['traceback']}"
         failures[record["rank"]] = Failure(blame, record["time"], 1, message)
     return failures
@@ -58,6 +63,11 @@ def unexplained(rank: int, host: str, exit_code: int, time: float) -> Failure:
     if number == signal.SIGKILL:
         message += " That is usually the kernel, when the machine or the container runs out of memory."
     return Failure(Blame.WAS_STOPPED if number == signal.SIGTERM else Blame.DIED, time, 128 + number, message)
+
+
+def preempted() -> Failure:
+    message = f"Preempted; the ranks have saved and ended. The status is {notice.STATUS}."
+    return Failure(Blame.WAS_STOPPED, 0.0, notice.STATUS, message)
 
 
 def interrupted(number: int, time: float) -> Failure:

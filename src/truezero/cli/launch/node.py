@@ -19,9 +19,10 @@ from torch.distributed.elastic.rendezvous import RendezvousError
 from torch.distributed.elastic.utils import macros
 
 from truezero import log
-from truezero.cli.launch import failures, hosts, machine, restarts, worker
+from truezero.cli.launch import failures, hosts, machine, notices, restarts, worker
 from truezero.compat import alias
 from truezero.cores import usable_cores
+from truezero.distributed import launchers
 from truezero.distributed.startup import SHARED_DEVICES_VARIABLE
 from truezero.errors import RankError, UsageError
 
@@ -55,6 +56,10 @@ def _fill_in_rendezvous(args: argparse.Namespace) -> None:
         raise UsageError(f"--nnodes {args.nnodes} is neither a number nor MIN:MAX.") from error
     if not 0 < fewest <= most or args.max_restarts < 0:
         raise UsageError("--nnodes must be at least 1, with MIN no more than MAX, and --max-restarts at least 0.")
+    if most > 1 and (task := launchers.slurm_task(most)) is not None:  # `srun` has started one launcher on each node.
+        args.node_rank = task if args.node_rank is None else args.node_rank
+        if args.master_addr is None:
+            args.master_addr, args.master_port = launchers.slurm_master(), args.master_port or launchers.slurm_port()
     args.node_rank = args.node_rank or 0
     if args.rdzv_backend == "static" and args.node_rank not in range(most):
         raise UsageError(f"--node_rank is {args.node_rank}, but the nodes are numbered 0 to {most - 1}.")
@@ -126,7 +131,8 @@ def launch(args: argparse.Namespace, devices: list[str] | None) -> failures.Fail
         _set_command(args)
         restarts.allow(args)
         try:
-            torchrun.run(args)
+            with notices.relaying(args, folder):
+                torchrun.run(args)
         except ChildFailedError as error:
             host = socket.gethostname()
             ends = {r: failures.unexplained(r, host, end.exitcode, end.timestamp) for r, end in error.failures.items()}
@@ -142,4 +148,4 @@ def launch(args: argparse.Namespace, devices: list[str] | None) -> failures.Fail
                 f"The nodes could not meet at {meeting}: {str(error).splitlines()[0]} "
                 "Check that every node runs and reaches that address, and that the port is free (--master_port)."
             ) from error
-    return None
+        return failures.preempted() if notices.ranks_have_saved(folder) else None

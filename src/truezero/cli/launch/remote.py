@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import shutil
 import signal
 import socket
 import sys
@@ -14,13 +15,18 @@ from typing import Any, BinaryIO
 
 from truezero.cli.launch import failures, node
 from truezero.cli.launch.ssh import FAILURE_MARK
+from truezero.distributed import notice
 from truezero.errors import TruezeroError, UsageError
 
 _SECONDS_TO_REPORT = 5
 
 
 def _stop_on_hang_up(channel: BinaryIO) -> None:
-    channel.read()
+    """Each further line is a signal that the job's launcher has received."""
+    for line in iter(channel.readline, b""):
+        os.kill(os.getpid(), int(line))
+    if listeners := os.environ.get(notice.LISTENERS_VARIABLE):  # This SIGTERM is no notice: the job ends now.
+        shutil.rmtree(listeners, ignore_errors=True)
     os.kill(os.getpid(), signal.SIGTERM)
     with contextlib.suppress(ChildProcessError):
         while True:
@@ -49,7 +55,8 @@ def main() -> None:
         failure = _run(job)
     except TruezeroError as error:
         failure = failures.Failure(failures.Blame.RAISED, time.time(), 1, f"On {socket.gethostname()}: {error}")
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for number in notice.SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
     if failure:
         sys.stdout.buffer.write(FAILURE_MARK + json.dumps(dataclasses.asdict(failure)).encode() + b"\n")
         sys.exit(failure.status)

@@ -19,6 +19,7 @@ from pathlib import Path
 
 from truezero.cli.launch import failures, hosts
 from truezero.compat.runner import DEEPSPEED_ENVIRONMENT_NAME
+from truezero.distributed import notice
 from truezero.errors import RankError, UsageError
 
 FAILURE_MARK = b"\0truezero failure "
@@ -70,6 +71,7 @@ class _Node:
         self.process = subprocess.Popen(
             _ssh(args, host, command), stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
         )
+        self.has_job = False
         self.thread = threading.Thread(target=self._serve, args=(job, ended), daemon=True)
         self.thread.start()
 
@@ -78,6 +80,7 @@ class _Node:
         with contextlib.suppress(OSError, ValueError):  # ssh has ended already; its status says why
             self.process.stdin.write(job + b"\n")
             self.process.stdin.flush()
+            self.has_job = True
         for line in self.process.stdout:
             output, mark, report = line.partition(FAILURE_MARK)
             with contextlib.suppress(BrokenPipeError):
@@ -93,6 +96,11 @@ class _Node:
             )
             self.failure = failures.Failure(failures.Blame.DIED, time.time(), 1, message)
         ended.put(self)
+
+    def pass_on(self, number: int) -> None:
+        assert self.process.stdin
+        with contextlib.suppress(OSError, ValueError):
+            os.write(self.process.stdin.fileno(), b"%d\n" % number)
 
     def hang_up(self) -> None:
         assert self.process.stdin
@@ -125,23 +133,31 @@ def _start(args: argparse.Namespace, cluster: hosts.Cluster, nodes: list[_Node],
 
 
 def launch(args: argparse.Namespace, cluster: hosts.Cluster) -> failures.Failure | None:
-    received = [signal.SIGINT]
-
-    def interrupt(number: int, frame: object) -> None:
-        received.append(signal.Signals(number))
-        raise KeyboardInterrupt
-
-    signal.signal(signal.SIGTERM, interrupt)
+    received: list[int] = []
     nodes: list[_Node] = []
     ended: queue.Queue[_Node] = queue.Queue()
+
+    def pass_on(number: int, frame: object) -> None:
+        """Each host then ends its ranks, or lets them save first."""
+        received.append(number)
+        if len(nodes) < len(cluster) or not all(node.has_job for node in nodes):
+            raise KeyboardInterrupt
+        for node in nodes:
+            node.pass_on(number)
+
+    for number in notice.SIGNALS:
+        signal.signal(number, pass_on)
     try:
         _start(args, cluster, nodes, ended)
         for _ in nodes:
-            if ended.get().failure:
+            if (failure := ended.get().failure) and failure != failures.preempted():
                 time.sleep(_SECONDS_TO_FAIL_ALONE)  # the node that caused the failure may report it later
                 break
     except KeyboardInterrupt:
-        return failures.interrupted(received[-1], time.time())
+        return failures.interrupted(received[-1] if received else signal.SIGINT, time.time())
     finally:
         _stop(nodes)
-    return failures.first(node.failure for node in nodes if node.failure)
+    failure = failures.first(node.failure for node in nodes if node.failure)
+    if received and failure and failure.blame != failures.Blame.RAISED and failure != failures.preempted():
+        return failures.interrupted(received[-1], time.time())
+    return failure

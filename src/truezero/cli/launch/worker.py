@@ -84,6 +84,8 @@ def main() -> dict[str, Any] | None:
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except BaseException as error:
+        if getattr(error, "is_preemption", False):  # torchrun would take any other status for a crash, and restart.
+            sys.exit(0)
         if isinstance(error, SystemExit) and isinstance(error.code, int | None):
             raise
         _fail(error, settings)

@@ -1,0 +1,72 @@
+"""Preemption under transformers' Trainer, whose own files must be in the checkpoint for a run to resume.
+
+Trainer's `enable_jit_checkpoint` lets each rank save at whichever callback follows its own timer. The ranks would
+save at different points, and one of those points comes after the update but before Trainer counts it. So its callback
+is replaced by one that agrees with the other ranks, at the end of a step.
+"""
+
+import inspect
+import sys
+from pathlib import Path
+from typing import Any
+
+from truezero import preemption
+from truezero.checkpoint import writer
+from truezero.execution.runtime import runtime
+from truezero.sharding.model import ShardedModel
+
+
+def calling_trainer() -> Any:
+    """The Trainer that is initializing an engine on this thread, if any."""
+    trainer_class = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
+    frame = inspect.currentframe() if trainer_class else None
+    while frame:
+        caller = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
+        if isinstance(caller, trainer_class or ()) and hasattr(caller, "callback_handler"):
+            return caller
+        frame = frame.f_back
+    return None
+
+
+def attach(trainer: Any, model: ShardedModel) -> None:
+    """Does nothing unless Trainer's arguments or the config ask for a save on preemption."""
+    root = preemption.checked_folder(model.settings) if model.settings.checkpoint.preemption_dir else None
+    if root is None and not getattr(trainer.args, "enable_jit_checkpoint", False):
+        return
+    callbacks = trainer.callback_handler.callbacks
+    replaced = [each for each in callbacks if getattr(each, "jit_manager", None)]
+    for own in replaced:
+        for event in ("on_pre_optimizer_step", "on_step_begin", "on_step_end", "on_epoch_end"):
+            setattr(own, event, lambda *args, **kwargs: None)
+    listener = preemption.Listener()
+    model.on_close(listener.close)
+
+    class SaveWhenPreempted(sys.modules["transformers"].TrainerCallback):  # type: ignore[name-defined, misc]
+        def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+            # Trainer may have had the signal before the engine existed.
+            if any(own.jit_manager.is_checkpoint_requested for own in replaced):
+                listener.has_heard = True
+            if listener.any_rank_has_heard():
+                _save(trainer, root or Path(args.output_dir))
+                listener.note_saved()
+                for own in replaced:
+                    own.jit_manager.is_checkpoint_requested = False
+                if root:
+                    preemption.leave(root)
+                control.should_save, control.should_training_stop = False, True
+
+        def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+            listener.close()
+            callbacks[:] = [each for each in callbacks if each is not self]
+
+    callbacks.append(SaveWhenPreempted())
+
+
+def _save(trainer: Any, root: Path) -> None:
+    usual, trainer.args.output_dir = trainer.args.output_dir, str(root)
+    try:
+        trainer._save_checkpoint(trainer.model, trial=None)
+    finally:
+        trainer.args.output_dir = usual
+    writer.finish_background_save()
+    runtime.all_gather_object("saving before preemption")  # No rank may end the job while rank 0 still writes.

@@ -1,0 +1,116 @@
+"""A signal to one rank, at any instant, makes all save and exit. The resumed run equals the unbroken one."""
+
+import os
+import random
+import signal
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from support.checkpoints import assert_same, batch, own_batch, tiny_engine, whole_state
+from support.ranks import run_ranks
+from support.training import config, train
+from truezero.errors import CheckpointError, ConfigError
+
+STEPS = 12
+
+
+def settings(folder, **checkpoint):
+    schedule = {"type": "WarmupLR", "params": {"warmup_num_steps": 8, "warmup_max_lr": 0.01}}
+    return config(3, 2) | {"scheduler": schedule, "checkpoint": {"preemption_dir": str(folder), **checkpoint}}
+
+
+def job(folder, on_start=lambda: None, **options):
+    """Starts or resumes. Returns its state at the end, or else the status that it exits with."""
+    rows = torch.cat([batch(step, 0) for step in range(24)])
+    engine = tiny_engine(settings(folder, **options), dropout=0.3, training_data=rows)
+    losses = (engine.load_checkpoint(folder)[1] or {"losses": []})["losses"]
+    engine.preemption_state = lambda: {"losses": losses}
+    timer = on_start()
+    try:
+        while engine.global_steps < STEPS:
+            for tokens in engine.training_dataloader:
+                engine.backward(loss := engine(tokens))
+                losses.append(loss.item())
+                engine.step()
+                if engine.global_steps == STEPS:
+                    break
+        return whole_state(engine) | {"losses": torch.tensor(losses)}
+    except SystemExit as end:
+        return end.code
+    finally:
+        if timer:
+            timer.join()
+        engine.destroy()
+
+
+@pytest.mark.parametrize("instants", [range(3), pytest.param(range(3, 53), marks=pytest.mark.slow)], ids=["3", "50"])
+def test_the_resumed_run_equals_the_unbroken_one(tmp_path, instants):
+    def main():
+        began = []
+        want = job(tmp_path / "unbroken", lambda: began.append(time.monotonic()))
+        seconds, stops = time.monotonic() - began[0], 0
+        for seed in instants:
+            draw = random.Random(seed)
+            victim, number = draw.randrange(3), draw.choice([signal.SIGTERM, signal.SIGUSR1])
+            options = {"async_save": draw.random() < 0.3}
+
+            def on_start(draw=draw, victim=victim, number=number):
+                arguments = os.getpid(), number if dist.get_rank() == victim else 0
+                (timer := threading.Timer(draw.random() * seconds / 2, os.kill, arguments)).start()
+                return timer
+
+            got = job(tmp_path / str(seed), on_start, **options)
+            if got == 75:
+                stops += 1
+                got = job(tmp_path / str(seed), **options)
+            assert_same(got, want)
+        return stops
+
+    stops = run_ranks(main, 3, seconds=600)
+    assert len(set(stops)) == 1 and stops[0] >= len(instants) / 2
+
+
+def test_the_scripts_handler_still_runs_and_comes_back(tmp_path):
+    def main():
+        heard = []
+        signal.signal(signal.SIGUSR1, own := lambda *_: heard.append(True))
+        engine = tiny_engine(settings(tmp_path))
+        engine.destroy()
+        assert (signal.getsignal(signal.SIGUSR1), signal.getsignal(signal.SIGTERM)) == (own, signal.SIG_DFL)
+        engine = tiny_engine(settings(tmp_path))
+        signal.raise_signal(signal.SIGUSR1)
+        train(engine, [0], own_batch)  # Half an update.
+        assert heard and not os.listdir(tmp_path)
+        with pytest.raises(SystemExit, match="75"):
+            train(engine, [1], own_batch)
+
+    run_ranks(main)
+    assert (tmp_path / "latest").read_text() == "global_step1"
+
+
+def test_the_process_ends_when_all_its_engines_have_saved(tmp_path):
+    def main():
+        actor, critic = (tiny_engine(settings(tmp_path / name)) for name in ("actor", "critic"))
+        with pytest.raises(ConfigError, match="Give each its own"):
+            tiny_engine(settings(tmp_path / "actor"))
+        signal.raise_signal(signal.SIGTERM)
+        train(actor, range(2), own_batch)
+        with pytest.raises(SystemExit):
+            train(critic, range(2), own_batch)
+
+    run_ranks(main)
+    assert len(list(tmp_path.glob("*/latest"))) == 2
+
+
+def test_a_folder_that_cannot_be_written_is_refused_at_the_start(tmp_path):
+    (tmp_path / "file").touch()
+
+    def main():
+        with pytest.raises(CheckpointError, match="Cannot save to"):
+            tiny_engine(settings(tmp_path / "file" / "run"))
+
+    run_ranks(main)
