@@ -172,8 +172,8 @@ def conclude(options, machine, outcomes):
     print("\n| Part | Status | Note |\n|---|---|---|")
     for part, outcome in outcomes.items():
         print(f"| {part} | {outcome['status']} | {outcome['note'].partition(chr(10))[0][:200]} |")
-    if len(machine.get("gpus", ())) == 1:
-        print("\nWith one GPU, NCCL's calls ran on a single rank, and several ranks ran only over gloo.")
+    if len(machine.get("gpus", ())) == 1 and outcomes["parity"]["status"] == "passed":
+        print("\nWith one GPU, `parity` called NCCL on a single rank, and ran several ranks only over gloo.")
     if options.dry_run:
         print("\nThis was a dry run of toy models on CPU. Its figures mean nothing.")
     options.json.write_text(json.dumps({"machine": machine, "dry_run": options.dry_run, "parts": outcomes}, indent=1))

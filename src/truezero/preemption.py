@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from truezero import log
 from truezero.checkpoint import folder, mount
 from truezero.config import Settings
-from truezero.distributed.notice import LISTENERS_VARIABLE, SAVED, SIGNALS, STATUS
+from truezero.distributed.preemption_protocol import LISTENERS_VARIABLE, SAVED, SIGNALS, STATUS
 from truezero.errors import ConfigError, UsageError
 from truezero.execution.runtime import runtime
 

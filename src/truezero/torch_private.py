@@ -24,7 +24,6 @@ SavedHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 # Tensor subclasses behave like plain tensors inside this context.
 subclasses_off = torch._C.DisableTorchFunctionSubclass
 # The `__torch_function__` of a subclass that works through `__torch_dispatch__` alone.
-_LINEAR_FORWARD = getattr(torch.nn.Linear.forward, "__code__", None)
 no_torch_function = torch._C._disabled_torch_function_impl
 # Owners and names, for `intercept` to patch. Every `backward()` and `autograd.grad()` goes through the first.
 BACKWARD_ENTRIES = ((torch.autograd, "_engine_run_backward"), (torch.autograd.graph, "_engine_run_backward"))
@@ -86,8 +85,13 @@ def unprofiled() -> Iterator[None]:
 
 
 def takes_default_device(function: Any) -> bool:
-    """Whether this is a factory such as `torch.zeros`, and no `with torch.device(...)` has chosen its device."""
-    return function in _device._device_constructors() and _device.CURRENT_DEVICE in (None, torch.device("cpu"))
+    """Whether this is a factory such as `torch.zeros`."""
+    return function in _device._device_constructors()
+
+
+def has_default_device() -> bool:
+    """Whether the script has chosen one, as in `with torch.device(...)`."""
+    return _device.CURRENT_DEVICE is not None
 
 
 def hollow_tensor(cls: Any, like: Tensor, device: torch.device) -> Any:
@@ -142,7 +146,8 @@ def weight_of_calling_linear() -> Tensor | None:
     frame: Any = sys._getframe()
     while frame and frame.f_globals.get("__name__", "").startswith("truezero."):
         frame = frame.f_back
-    is_linear = frame is not None and frame.f_code is _LINEAR_FORWARD
+    is_linear = frame is not None and frame.f_code.co_qualname == "Linear.forward"
+    is_linear = is_linear and frame.f_globals["__name__"] == torch.nn.Linear.__module__
     return frame.f_locals["self"]._parameters.get("weight") if is_linear else None
 
 
@@ -265,9 +270,11 @@ def without_prefixes(store: Any) -> Any:
     return getattr(store, "_underlying_non_prefix_store", store)
 
 
-def torchrun_signal_handler() -> tuple[Any, str]:
-    """The owner and the name of the handler that torchrun installs whenever it starts ranks."""
-    return importlib.import_module("torch.distributed.elastic.multiprocessing.api"), "_terminate_process_handler"
+def torchrun_hooks() -> tuple[tuple[Any, str], tuple[Any, str]]:
+    """By owner and name: the signal handler that torchrun installs as it starts ranks, and its method for a restart."""
+    processes = importlib.import_module("torch.distributed.elastic.multiprocessing.api")
+    agent = importlib.import_module("torch.distributed.elastic.agent.server.api").SimpleElasticAgent
+    return (processes, "_terminate_process_handler"), (agent, "_restart_workers")
 
 
 def host_backend(group: Any) -> Any:

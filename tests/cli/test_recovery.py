@@ -84,5 +84,18 @@ def test_a_job_that_loses_a_rank_carries_on_from_latest(tmp_path, unbroken):
 
 
 def test_the_cluster_check_runs_under_the_launcher(tmp_path):
-    done = run(tmp_path, "--nproc-per-node", 2, "-m", "truezero", "report", "--check", "--folder", "run")
+    done = run(tmp_path, "--num_gpus", 2, "-m", "truezero", "report", "--check", "--folder", "run")
     assert done.returncode == 0 and done.stdout.endswith("All ranks share run.\n"), done.stderr
+
+
+def test_ranks_that_fail_after_a_notice_are_not_restarted(tmp_path):
+    (tmp_path / "die").touch()
+    launcher = start(tmp_path, "--nproc-per-node", 2, "--max-restarts", 1, write(tmp_path / "job.py", JOB))
+    try:
+        wait_until(lambda: len(list(tmp_path.glob("waiting*"))) == 2)
+        launcher.send_signal(signal.SIGTERM)
+        (tmp_path / "go").touch()
+        launcher.communicate(timeout=120)
+    finally:
+        launcher.kill()
+    assert launcher.returncode == 143 and (tmp_path / "starts").read_text().split() == ["0", "0"]

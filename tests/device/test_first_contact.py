@@ -14,7 +14,7 @@ import truezero
 from device import internals
 from device.cases import case, device, variants
 from simulator.readings import launched
-from support.training import Stack, close, config, masters, parity, seeded, sgd, start, train, train_plain
+from support.training import Stack, close, config, masters, parity, same_weights, seeded, sgd, start, train, train_plain
 from truezero.errors import UsageError
 
 
@@ -32,9 +32,8 @@ def collectives():
 def test_no_all_to_all_unless_the_job_chose_one(sharded_build):
     settings = config(3, stage3_gather_16bit_weights_on_model_save=True)
     with collectives() as found, internals.with_broadcasts_of(50):
-        with device():
-            plain = seeded(Stack)
-        with truezero.zero.Init(config=settings) if sharded_build else device():
+        plain = seeded(Stack).to(device())
+        with truezero.zero.Init(config=settings) if sharded_build else contextlib.nullcontext():
             model = seeded(Stack, dist.get_rank())
         engine = start(model, settings)
         close(train(engine, range(2)), train_plain(plain, sgd(plain), range(2)))
@@ -131,7 +130,7 @@ def test_constructors_make_their_tensors_on_the_device():
     class Masked(nn.Linear):
         def __init__(self):
             super().__init__(11, 11)
-            self.mask = torch.arange(11) < 5
+            self.mask = torch.arange(11) * torch.Tensor([2.0]) < torch.linspace(0, 9, 2).numpy()[1].item()
             self.order = torch.randperm(11, generator=torch.Generator().manual_seed(0))
             with torch.device("meta"):
                 self.sketch = torch.empty(3)
@@ -141,8 +140,8 @@ def test_constructors_make_their_tensors_on_the_device():
 
     with truezero.zero.Init(config=config(3)):
         model = Masked()
-    assert (model.mask.device, model.order.device.type, model.sketch.device.type) == (device(), "cpu", "meta")
-    assert torch.empty(1).is_cpu
+    assert (model.mask.device, model.order.device, model.sketch.device.type) == (device(), device(), "meta")
+    assert torch.empty(1).is_cpu and torch.Tensor(1).is_cpu
     assert train(start(model, config(3)), range(1))[0] > 0
 
 
@@ -193,3 +192,18 @@ def test_paged_state_stays_paged_also_after_a_load():
         resumed = start(seeded(Stack), config(3), lambda model: Paged(model.parameters()))
         resumed.load_checkpoint(".")
         close(train(resumed, range(3, 5)), train(engine, range(3, 5)))
+
+
+@case
+def test_a_seed_gives_the_weights_of_a_plain_build():
+    class Drawn(Stack):
+        def __init__(self):
+            super().__init__()
+            self.table, self.gain = nn.Embedding(5, 3), nn.Parameter(torch.randn(4) * torch.rand_like(torch.ones(4)))
+            nn.init.trunc_normal_(self.blocks[0][0].weight)
+            nn.init.xavier_uniform_(self.blocks[1][0].weight)
+            self.blocks[2][0].bias.data.normal_()
+
+    with truezero.zero.Init(config=config(3)):
+        model = seeded(Drawn)
+    same_weights(model, seeded(Drawn).to(device()))

@@ -1,7 +1,9 @@
 """Makes one folder keep the rules of Mountpoint for S3, in this process and for good."""
 
+import contextlib
 import errno
 import os
+import pathlib
 import sys
 
 
@@ -27,4 +29,15 @@ def mount(root, *, deletes=False, overwrites=False):
         ):
             refuse(errno.EPERM)
 
+    def listdir(folder, plain=os.listdir):
+        """An empty file is uploaded some time after it is closed, so other hosts do not see it yet."""
+        paths = {name: pathlib.Path(folder, name) for name in plain(folder)}
+        return [name for name, path in paths.items() if not (path.is_relative_to(root) and _is_empty(path))]
+
     sys.addaudithook(check)
+    os.listdir = listdir
+
+
+def _is_empty(path):
+    with contextlib.suppress(FileNotFoundError):
+        return not path.stat().st_size

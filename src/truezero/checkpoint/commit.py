@@ -53,7 +53,7 @@ def delete(path: Path) -> None:
 
 
 def _copies(path: Path) -> list[tuple[int, str, Path]]:
-    """Each with its number and checksum, in order."""
+    """The numbered copies of `path`, lowest first, as number, checksum and path."""
     pattern = re.compile(rf"{re.escape(path.name)}\.(\d{{1,9}})-([0-9a-f]{{16}})")
     found = ((pattern.fullmatch(each.name), each) for each in path.parent.glob(f"{path.name}.*"))
     return sorted((int(match[1]), match[2], each) for match, each in found if match)

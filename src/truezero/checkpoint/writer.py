@@ -107,7 +107,7 @@ class _Save:
     def _create_marker(self) -> None:
         with disk.explained("save to", self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
-            _marker(self.files[self.rank]).touch(exist_ok=False)
+            _marker(self.files[self.rank]).write_bytes(b"\n")  # Mountpoint uploads an empty file only later
 
     def _require_shared_folder(self) -> None:
         if unseen := self._ranks_without_file(set(os.listdir(self.folder))):

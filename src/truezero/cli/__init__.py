@@ -16,6 +16,7 @@ def main() -> None:
             sys.exit(run(sys.argv[2:]))
         from truezero.cli.app import app
 
-        app(prog_name="truezero")
+        # The launcher may pass this to `truezero report --check`, as to any script.
+        app([word for word in sys.argv[1:] if not word.startswith("--local_rank=")], prog_name="truezero")
     except TruezeroError as error:
         sys.exit(f"truezero: error: {error}")

@@ -32,5 +32,6 @@ def check_rank_count(ranks: int) -> None:
             f"accelerate believes that there is {state['num_processes']} process, but there are "
             f"{ranks}, so every rank would train on the same data. Its state was created before it "
             "knew of the DeepSpeed config. Create the `Accelerator` or `TrainingArguments` before any "
-            "`PartialState()`, or write `PartialState(cpu=True)`."
+            "`PartialState()`, or write `PartialState(cpu=True)`. Under `srun` or `mpirun`, call "
+            "`deepspeed.init_distributed()` before either."
         )

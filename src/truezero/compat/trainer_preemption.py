@@ -10,10 +10,15 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from truezero import preemption
-from truezero.checkpoint import writer
+from truezero import log, preemption
+from truezero.checkpoint import disk, mount, writer
+from truezero.checkpoint.together import on_first_rank
 from truezero.execution.runtime import runtime
 from truezero.sharding.model import ShardedModel
+
+_DOING = "saving before preemption"
+# Scripts look for this file of Trainer's before they resume.
+_SENTINEL = "checkpoint-is-incomplete.txt"
 
 
 def calling_trainer() -> Any:
@@ -33,6 +38,13 @@ def attach(trainer: Any, model: ShardedModel) -> None:
     root = preemption.checked_folder(model.settings) if model.settings.checkpoint.preemption_dir else None
     if root is None and not getattr(trainer.args, "enable_jit_checkpoint", False):
         return
+    if root is None:
+        mount.check(Path(trainer.args.output_dir))
+    elif root != Path(trainer.args.output_dir).absolute():
+        log.warn(
+            f"checkpoint.preemption_dir is {root}, but resume_from_checkpoint=True looks only in Trainer's output_dir. "
+            "Make the two equal, or resume by naming the checkpoint."
+        )
     callbacks = trainer.callback_handler.callbacks
     replaced = [each for each in callbacks if getattr(each, "jit_manager", None)]
     for own in replaced:
@@ -63,10 +75,18 @@ def attach(trainer: Any, model: ShardedModel) -> None:
 
 
 def _save(trainer: Any, root: Path) -> None:
+    sentinel = root / f"checkpoint-{trainer.state.global_step}" / _SENTINEL
+    on_first_rank(_DOING, lambda: _mark_as_incomplete(sentinel))
     usual, trainer.args.output_dir = trainer.args.output_dir, str(root)
     try:
         trainer._save_checkpoint(trainer.model, trial=None)
     finally:
         trainer.args.output_dir = usual
     writer.finish_background_save()
-    runtime.all_gather_object("saving before preemption")  # No rank may end the job while rank 0 still writes.
+    runtime.all_gather_object(_DOING)  # All ranks have written their files.
+    on_first_rank(_DOING, lambda: disk.remove(sentinel))
+
+
+def _mark_as_incomplete(sentinel: Path) -> None:
+    disk.make_folder(sentinel.parent)
+    sentinel.write_text("The save has not finished.\n")

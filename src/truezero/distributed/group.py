@@ -52,15 +52,19 @@ class Group:
         self._pairs_are_connected = False
 
     def warm_up(self, device: torch.device) -> None:
-        """NCCL allocates at the first use of each collective, which would be in backward, when memory is fullest."""
+        """NCCL allocates at the first use of each algorithm, which would be in backward, when memory is fullest.
+
+        It picks the algorithm by the collective and by its size.
+        """
         with torch_private.unobserved():
-            whole = torch.zeros(self.size, 4, device=device)
-            self.all_gather(whole)()
-            self.reduce_scatter(whole[self.index], whole.view(-1))()
-            self.all_reduce(whole)()
+            for width in (4, (1 << 24) // self.size) if device.type == "cuda" else (4,):
+                whole = torch.zeros(self.size, width, device=device)
+                self.all_gather(whole)()
+                self.reduce_scatter(whole[self.index], whole.view(-1))()
+                self.all_reduce(whole)()
 
     def connect_pairs(self, device: torch.device) -> None:
-        """The same, for a job whose settings need all-to-alls."""
+        """Have NCCL allocate for all-to-alls now, in a job whose settings need them."""
         if not self._pairs_are_connected and not self.has_cheap_pairs:
             self._pairs_are_connected = True
             with torch_private.unobserved():

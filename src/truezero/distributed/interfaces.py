@@ -19,11 +19,11 @@ _GLOO, _NCCL = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
 _ONE_HOST = "one host"
 
 
-def choose_interface(store: Store, size: int) -> str | None:
+def choose_interface(store: Store, rank: int, size: int) -> str | None:
     """All ranks call this. None leaves the choice to gloo, which is right for a job on one host."""
     if size == 1 or os.environ.get("LOCAL_WORLD_SIZE") == str(size):
         return os.environ.get(_GLOO)
-    address = _reachable_address(store, size)
+    address = _reachable_address(store, rank, size)
     addresses = _addresses_by_interface()
     routed = next((name for name, own in addresses.items() if address in own), None)
     allowed = [name for name in addresses if _nccl_allows(name)]
@@ -48,7 +48,7 @@ def gloo_options(interface: str | None, *, lazy: bool = False) -> Iterator[None]
             del os.environ[name]
 
 
-def _reachable_address(store: Store, size: int) -> str | None:
+def _reachable_address(store: Store, rank: int, size: int) -> str | None:
     """This host's address on its route to the master.
 
     On the master's own host that route may be the loopback. Those ranks take the route to a rank of another host.
@@ -56,10 +56,11 @@ def _reachable_address(store: Store, size: int) -> str | None:
     inner = torch_private.without_prefixes(store)
     master = inner.host if isinstance(inner, TCPStore) else os.environ.get("MASTER_ADDR")
     key = f"truezero/route/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    key += f"/{store.add(f'{key}/calls/{rank}', 1)}"  # A store may outlive a process group.
     if address := master and _address_towards(master):
         store.set(key, address)
         return address
-    if store.add(f"{key}/unrouted", 1) % size == 0:
+    if store.add(f"{key}/unrouted", 1) == size:
         store.set(key, _ONE_HOST)
     peer = store.get(key).decode()
     return None if peer == _ONE_HOST else _address_towards(peer)

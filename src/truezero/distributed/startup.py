@@ -52,5 +52,5 @@ def start_default_group(
     store, rank, world_size = next(dist.rendezvous(init_method or "env://", rank, world_size, timeout=timeout))
     store.set_timeout(timeout)
     store = dist.PrefixStore("default_pg", store)
-    with gloo_options(choose_interface(store, world_size)):
+    with gloo_options(choose_interface(store, rank, world_size)):
         dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)

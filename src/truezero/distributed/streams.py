@@ -1,4 +1,4 @@
-"""Keeps the engine's work on one stream, whichever streams the model computes on."""
+"""Keeps gathers and reductions on one stream, whichever streams the model computes on."""
 
 import contextlib
 from collections.abc import Iterable, Iterator

@@ -19,7 +19,7 @@ from truezero.distributed.shared_memory import SharedMemoryRings
 from truezero.distributed.startup import current_device
 from truezero.distributed.streams import HomeStream
 from truezero.distributed.watchdog import Watchdog
-from truezero.errors import ConfigError
+from truezero.errors import ConfigError, RankError
 
 # Each purpose has communicators of its own, so that gathers and reductions do not queue behind each other.
 Purpose = Literal["control", "gather", "reduce"]
@@ -29,7 +29,7 @@ _TRANSPORTS = ("auto", "gloo")
 class World:
     """Knows nothing of how a model is sharded. Ask a `Mesh` for groups and for the data-parallel size."""
 
-    # `make gpu-check` sets this, so that a single GPU goes through NCCL too.
+    # The device tests set this, so that a single GPU goes through NCCL too.
     opens_groups_of_one = False
 
     def __init__(self, timeout: timedelta) -> None:
@@ -45,11 +45,18 @@ class World:
         self.is_opening_groups = False
         self.interface: str | None = None
         if dist.get_backend() != "fake":
-            self.interface = self.watchdog.ask_store(lambda store: choose_interface(store, self.size))
+            self.interface = self.watchdog.ask_store(lambda store: choose_interface(store, self.rank, self.size))
         self.home_stream = HomeStream(self.device)
-        self.control = self.group([range(self.size)], "control")
-        self.coordinator = Coordinator(Channel(self.control))
-        nodes = self.coordinator.all_gather_in_step((socket.gethostname(), os.environ.get("LOCAL_WORLD_SIZE")))
+        try:
+            self.control = self.group([range(self.size)], "control")
+            self.coordinator = Coordinator(Channel(self.control))
+            nodes = self.coordinator.all_gather_in_step((socket.gethostname(), os.environ.get("LOCAL_WORLD_SIZE")))
+        except RankError as error:
+            raise RankError(
+                f"Rank {self.rank} could not connect to the others over gloo, on the interface "
+                f"{self.interface or 'that its host name resolves to'}. If all ranks are running, set "
+                f"GLOO_SOCKET_IFNAME to an interface on which the hosts reach each other. {error.__cause__}"
+            ) from error
         hosts = [host for host, _ in nodes]
         per_node = {int(count or hosts.count(host)) for host, count in set(nodes)}
         # Nodes of unequal size are treated as one, which is slower but right.

@@ -23,7 +23,7 @@ def assemble(info: ParamInfo, piece: Tensor, on: int | None = None) -> Tensor | 
 
 
 def assemble_directly(info: ParamInfo, piece: Tensor, on: int | None) -> Tensor | None:
-    """The same by all-to-all, for use in every step."""
+    """`assemble` by all-to-all, which moves the fewest bytes. For optimizers that need it in every step."""
     group, piece = info.flat.shard_group, piece.to(info.flat.device)
     nothing = piece[:0]
     outgoing = [piece if on in (None, peer) else nothing for peer in range(group.size)]

@@ -1,8 +1,8 @@
 """Partitions parameters while a model is being built.
 
-Constructors run as they are, on whole tensors of their own dtype, so they draw the numbers of a plain build on the
-device. A module's parameters are partitioned once building has moved on to another module. Later writes, such as a
-parent's initialisation of its children, gather on use.
+Constructors run as they are, on whole tensors of their own dtype, so they draw the numbers of a plain build. A module's
+parameters are partitioned once building has moved on to another module. Later writes, such as a parent's
+initialisation of its children, gather on use.
 """
 
 import contextlib
@@ -23,7 +23,8 @@ from truezero.errors import UsageError
 from truezero.execution.build import check_disk, open_context
 from truezero.execution.gather_scheduler import GatherLimits, GatherScheduler
 from truezero.execution.runtime import info_of, runtime
-from truezero.intercept.construction import OnDevice, watching_construction
+from truezero.intercept.construction import watching_construction
+from truezero.intercept.default_device import building_on
 from truezero.intercept.gather_on_use import GatherOnUse
 from truezero.intercept.install import manage
 from truezero.params.flat_param import FlatParam, FlatState
@@ -125,7 +126,7 @@ class _Builder:
         self.watching = contextlib.ExitStack()
         self.watching.enter_context(watching_construction(self._note_parameter, self.note_module))
         if (device := runtime.world.device).type != "cpu":
-            self.watching.enter_context(OnDevice(device, lambda: runtime.zero_inits[-1:] == [self]))
+            self.watching.enter_context(building_on(device, lambda: runtime.zero_inits[-1:] == [self]))
 
     def _note_parameter(self, module: nn.Module, name: str, param: nn.Parameter | None) -> None:
         if runtime.zero_inits[-1] is self and param is not None:

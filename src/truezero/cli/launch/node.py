@@ -19,7 +19,7 @@ from torch.distributed.elastic.rendezvous import RendezvousError
 from torch.distributed.elastic.utils import macros
 
 from truezero import log
-from truezero.cli.launch import failures, hosts, machine, notices, restarts, worker
+from truezero.cli.launch import failures, hosts, machine, restarts, signal_relay, worker
 from truezero.compat import alias
 from truezero.cores import usable_cores
 from truezero.distributed import launchers
@@ -131,13 +131,15 @@ def launch(args: argparse.Namespace, devices: list[str] | None) -> failures.Fail
         _set_command(args)
         restarts.allow(args)
         try:
-            with notices.relaying(args, folder):
+            with signal_relay.relaying(args, folder):
                 torchrun.run(args)
         except ChildFailedError as error:
             host = socket.gethostname()
             ends = {r: failures.unexplained(r, host, end.exitcode, end.timestamp) for r, end in error.failures.items()}
             return failures.first((ends | failures.recorded(folder)).values())
         except SignalException as error:
+            if signal_relay.ranks_have_saved(folder):
+                return failures.preempted()
             stop = failures.interrupted(error.sigval, time.time())
             # Ranks that lost their peers to the signal are of no interest, but one with an error of its own is.
             earlier = [end for end in failures.recorded(folder).values() if end.blame == failures.Blame.RAISED]
@@ -148,4 +150,4 @@ def launch(args: argparse.Namespace, devices: list[str] | None) -> failures.Fail
                 f"The nodes could not meet at {meeting}: {str(error).splitlines()[0]} "
                 "Check that every node runs and reaches that address, and that the port is free (--master_port)."
             ) from error
-        return failures.preempted() if notices.ranks_have_saved(folder) else None
+        return failures.preempted() if signal_relay.ranks_have_saved(folder) else None

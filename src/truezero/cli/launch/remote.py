@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 
 from truezero.cli.launch import failures, node
 from truezero.cli.launch.ssh import FAILURE_MARK
-from truezero.distributed import notice
+from truezero.distributed import preemption_protocol
 from truezero.errors import TruezeroError, UsageError
 
 _SECONDS_TO_REPORT = 5
@@ -25,7 +25,9 @@ def _stop_on_hang_up(channel: BinaryIO) -> None:
     """Each further line is a signal that the job's launcher has received."""
     for line in iter(channel.readline, b""):
         os.kill(os.getpid(), int(line))
-    if listeners := os.environ.get(notice.LISTENERS_VARIABLE):  # This SIGTERM is no notice: the job ends now.
+    if listeners := os.environ.get(
+        preemption_protocol.LISTENERS_VARIABLE
+    ):  # This SIGTERM is no notice: the job ends now.
         shutil.rmtree(listeners, ignore_errors=True)
     os.kill(os.getpid(), signal.SIGTERM)
     with contextlib.suppress(ChildProcessError):
@@ -55,7 +57,7 @@ def main() -> None:
         failure = _run(job)
     except TruezeroError as error:
         failure = failures.Failure(failures.Blame.RAISED, time.time(), 1, f"On {socket.gethostname()}: {error}")
-    for number in notice.SIGNALS:
+    for number in preemption_protocol.SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     if failure:
         sys.stdout.buffer.write(FAILURE_MARK + json.dumps(dataclasses.asdict(failure)).encode() + b"\n")

@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from truezero import torch_private
-from truezero.distributed import notice
+from truezero.distributed import preemption_protocol
 from truezero.intercept.patching import patched
 
 _LISTENERS = "listeners"
@@ -24,23 +24,32 @@ _LISTENERS = "listeners"
 def relaying(args: argparse.Namespace, folder: Path) -> Iterator[None]:
     """While no rank listens, the signals end the job as any other does."""
     (listeners := folder / _LISTENERS).mkdir()
-    os.environ[notice.LISTENERS_VARIABLE] = str(listeners)
+    os.environ[preemption_protocol.LISTENERS_VARIABLE] = str(listeners)
     args.signals_to_handle += ",SIGUSR1"
-    place = torch_private.torchrun_signal_handler()
-    end_the_job = getattr(*place)
+    handler, restart = torch_private.torchrun_hooks()
+    end_the_job, restart_ranks = getattr(*handler), getattr(*restart)
+    relayed: list[int] = []
 
     def handle(number: int, frame: Any) -> None:
-        listening = {path.stem for path in listeners.glob("*")} if number in notice.SIGNALS else set()
+        listening = {path.stem for path in listeners.glob("*")} if number in preemption_protocol.SIGNALS else set()
         ranks = [child for child in psutil.Process().children(recursive=True) if str(child.pid) in listening]
         if not ranks:
             end_the_job(number, frame)
+        relayed.append(number)
         for rank in ranks:
             with contextlib.suppress(psutil.NoSuchProcess):
                 rank.send_signal(signal.Signals(number))
 
-    with patched(*place, handle):
+    def restart_unless_preempted(*arguments: Any) -> None:
+        if relayed or ranks_have_saved(folder):
+            end_the_job(relayed[-1] if relayed else signal.SIGTERM, None)
+        restart_ranks(*arguments)
+        # When a node joins, torchrun stops the ranks with a SIGTERM of its own. They save, but the job goes on.
+        (listeners / preemption_protocol.SAVED).unlink(missing_ok=True)
+
+    with patched(*handler, handle), patched(*restart, restart_unless_preempted):
         yield
 
 
 def ranks_have_saved(folder: Path) -> bool:
-    return (folder / _LISTENERS / notice.SAVED).exists()
+    return (folder / _LISTENERS / preemption_protocol.SAVED).exists()
