@@ -4,7 +4,6 @@ import contextlib
 import importlib
 import os
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -52,7 +51,7 @@ class Engine(CheckpointMethods, nn.Module):
         self._before_forward: Callable[[], None] | None = None  # Set by the auditor.
         self._preemption: Preemption | None = None
         # Gives the `client_state` for a save after a notice of preemption.
-        self.preemption_state: Callable[[], Mapping[str, Any]] = dict
+        self.preemption_state: Callable[[], Mapping[str, Any]] | None = None
         self.monitor = self._progress.monitor
 
     @property
@@ -134,11 +133,7 @@ class Engine(CheckpointMethods, nn.Module):
             if is_boundary:
                 self._progress.after_step(self._optimizer, self.global_samples, learning_rate)
         if is_boundary and self._preemption:
-            self._preemption.after_update(self._save_for_preemption)
-
-    def _save_for_preemption(self, root: Path) -> None:
-        self.save_checkpoint(root, client_state=self.preemption_state())
-        self.wait_for_checkpoint()
+            self._preemption.after_update(self)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._optimizer.zero_grad(set_to_none)

@@ -6,7 +6,6 @@ The handler only sets a flag. The ranks compare their flags after each update, s
 import os
 import signal
 import threading
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -25,34 +24,53 @@ class Preempted(SystemExit):
 
 
 class Listener:
-    """Handles the signals until it is closed. Earlier handlers of the script's still run."""
+    """The one handler of the signals, for as long as any engine uses it. The script's own handlers still run."""
 
     def __init__(self) -> None:
-        if threading.current_thread() is not threading.main_thread():
-            raise UsageError("Only the main thread can handle preemption. Call initialize() there.")
         self.has_heard = False
-        self._process = os.getpid()
-        self._earlier = {number: signal.signal(number, self._hear) for number in SIGNALS}
+        self.newest_user: object = None
+        self._users, self._process, self._is_handling = 0, os.getpid(), False
+        self._earlier: dict[int, Any] = {}
         listeners = os.environ.get(LISTENERS_VARIABLE)
-        self._mark = Path(listeners, f"{self._process}.{id(self)}") if listeners and os.path.isdir(listeners) else None
-        if self._mark:
-            self._mark.touch()
-        self._is_open = True
+        self._mark = Path(listeners, str(self._process)) if listeners and os.path.isdir(listeners) else None
+
+    @classmethod
+    def open(cls) -> "Listener":
+        """Each call needs a `close`."""
+        if not _on_main_thread():
+            raise UsageError("Only the main thread can handle preemption. Call initialize() there.")
+        listener = runtime.preemption_listener = runtime.preemption_listener or cls()
+        listener._users += 1
+        listener._install()
+        if listener._mark:
+            listener._mark.touch()
+        return listener
+
+    def _install(self) -> None:
+        for number in SIGNALS:
+            if _on_main_thread() and signal.getsignal(number) != self._hear:
+                self._earlier[number] = signal.signal(number, self._hear)
 
     def _hear(self, number: int, frame: Any) -> None:
-        earlier = self._earlier[signal.Signals(number)]
-        is_active = self._is_open and os.getpid() == self._process
+        if self._is_handling:  # The script's handler has called the one that it had replaced.
+            return
+        earlier, is_active = self._earlier[number], self._users and os.getpid() == self._process
         if is_active:
             self.has_heard = True
         if callable(earlier):
-            earlier(number, frame)
+            self._is_handling = True
+            try:
+                earlier(number, frame)
+            finally:
+                self._is_handling = False
         # A forked loader must outlive a SIGUSR1 that goes to the whole job.
-        elif not is_active and earlier == signal.SIG_DFL and (number == signal.SIGTERM or not self._is_open):
+        elif not is_active and earlier == signal.SIG_DFL and (number == signal.SIGTERM or not self._users):
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
 
     def any_rank_has_heard(self) -> bool:
         """All ranks call this."""
+        self._install()  # The script may have set a handler since.
         return any(runtime.all_gather_object("looking for a notice of preemption", self.has_heard))
 
     def note_saved(self) -> None:
@@ -60,21 +78,29 @@ class Listener:
             self._mark.with_name(SAVED).touch()
 
     def close(self) -> None:
-        """A handler that the script has installed since may still call ours, which then only passes the signal on."""
-        self._is_open = False
+        self._users -= 1
+        if self._users:
+            return
+        self.has_heard = False
         if self._mark:
             self._mark.unlink(missing_ok=True)
         for number, earlier in self._earlier.items():
-            if signal.getsignal(number) == self._hear and threading.current_thread() is threading.main_thread():
+            if _on_main_thread() and signal.getsignal(number) == self._hear:
                 signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 def checked_folder(settings: Settings) -> Path:
     """`checkpoint.preemption_dir`, once it has proved usable. All ranks call this."""
-    with runtime.failing_together("checking checkpoint.preemption_dir"):
-        root = folder.checked_root(settings.checkpoint.preemption_dir).absolute()
-        if any(other.root == root for other in runtime.preemptible):
-            raise ConfigError(f"Two engines have the checkpoint.preemption_dir {root}. Give each its own.")
+    given = settings.checkpoint.preemption_dir
+    if not given or given.startswith("~"):
+        raise ConfigError(
+            f"checkpoint.preemption_dir is {given!r}. Give a folder's path, with no ~, or remove the key."
+        )
+    root = folder.checked_root(given).absolute()
     mount.check(root, must_delete=bool(settings.checkpoint.keep_last))
     return root
 
@@ -87,22 +113,36 @@ def leave(saved_to: Path) -> NoReturn:
 
 
 class Preemption:
-    """Saves one engine. With several, the process ends when each has taken a step and saved."""
+    """Saves an engine and ends the process. Of several engines, the newest takes over from the others."""
 
     def __init__(self, settings: Settings) -> None:
-        self.root = checked_folder(settings)
-        self._listener = Listener()
-        self._has_saved = False
-        runtime.preemptible.append(self)
+        self._root = checked_folder(settings)
+        self._listener = Listener.open()
+        self._listener.newest_user = self
 
-    def after_update(self, save: Callable[[Path], None]) -> None:
+    def after_update(self, engine: Any) -> None:
+        self._check(engine)
         if self._listener.any_rank_has_heard():
-            save(self.root)
-            self._has_saved = True
-            if all(each._has_saved for each in runtime.preemptible):
-                self._listener.note_saved()
-                leave(self.root)
+            engine.save_checkpoint(self._root, client_state=engine.preemption_state and engine.preemption_state())
+            engine.wait_for_checkpoint()
+            self._listener.note_saved()
+            leave(self._root)
+
+    def _check(self, engine: Any) -> None:
+        """Raise now for what would spoil the save, since at the notice there is no second try."""
+        if self._listener.newest_user is not self:
+            raise UsageError(
+                "Two engines that train have a checkpoint.preemption_dir, and would be saved at different points of "
+                "the loop. Give the key to the one that steps last, and save the others in its preemption_state."
+            )
+        if engine.preemption_state is None:
+            if engine.lr_scheduler is None and any("initial_lr" in group for group in engine.optimizer.param_groups):
+                raise UsageError(
+                    "The optimizer has a schedule that the engine does not know, and that a save on preemption would "
+                    "lose. Pass it to initialize(), or step it and return its state in engine.preemption_state."
+                )
+        elif not callable(engine.preemption_state):
+            raise UsageError("engine.preemption_state must be a function that returns a dict, as in `lambda: {...}`.")
 
     def close(self) -> None:
-        runtime.preemptible.remove(self)
         self._listener.close()

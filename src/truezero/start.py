@@ -91,7 +91,7 @@ def initialize(
 def _prepare_for_preemption(engine: DeepSpeedEngine, sharded: ShardedModel) -> None:
     if trainer := trainer_preemption.calling_trainer():
         trainer_preemption.attach(trainer, sharded)
-    elif sharded.settings.checkpoint.preemption_dir:
+    elif sharded.settings.checkpoint.preemption_dir is not None:
         engine._preemption = Preemption(sharded.settings)
         sharded.on_close(engine._preemption.close)
 

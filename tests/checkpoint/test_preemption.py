@@ -13,7 +13,7 @@ import torch.distributed as dist
 from support.checkpoints import assert_same, batch, own_batch, tiny_engine, whole_state
 from support.ranks import run_ranks
 from support.training import config, train
-from truezero.errors import CheckpointError, ConfigError
+from truezero.errors import CheckpointError, ConfigError, UsageError
 
 STEPS = 12
 
@@ -92,18 +92,38 @@ def test_the_scripts_handler_still_runs_and_comes_back(tmp_path):
     assert (tmp_path / "latest").read_text() == "global_step1"
 
 
-def test_the_process_ends_when_all_its_engines_have_saved(tmp_path):
+def test_a_newer_engine_takes_over_and_two_may_not_train(tmp_path):
     def main():
-        actor, critic = (tiny_engine(settings(tmp_path / name)) for name in ("actor", "critic"))
-        with pytest.raises(ConfigError, match="Give each its own"):
-            tiny_engine(settings(tmp_path / "actor"))
+        first, second = (tiny_engine(settings(tmp_path / name)) for name in ("first", "second"))
+        with pytest.raises(UsageError, match="Two engines"):
+            train(first, range(2), own_batch)
+        first.destroy()
+        heard = []
+        replaced = signal.signal(signal.SIGTERM, lambda *args: (heard.append(True), replaced(*args)))
+        train(second, range(2), own_batch)
         signal.raise_signal(signal.SIGTERM)
-        train(actor, range(2), own_batch)
         with pytest.raises(SystemExit):
-            train(critic, range(2), own_batch)
+            train(second, range(2), own_batch)
+        assert heard == [True]
 
     run_ranks(main)
-    assert len(list(tmp_path.glob("*/latest"))) == 2
+    assert list(tmp_path.glob("*/latest")) == [tmp_path / "second/latest"]
+
+
+def test_what_would_spoil_the_save_is_refused_early(tmp_path):
+    def main():
+        for folder in ("", "~/run"):
+            with pytest.raises(ConfigError, match="preemption_dir is"):
+                tiny_engine(settings(folder))
+        engine = tiny_engine(config(2) | {"checkpoint": {"preemption_dir": str(tmp_path)}})
+        torch.optim.lr_scheduler.ConstantLR(engine.optimizer.optimizer)
+        with pytest.raises(UsageError, match="a schedule that the engine does not know"):
+            train(engine, [0], own_batch)
+        engine.preemption_state = {"epoch": 1}
+        with pytest.raises(UsageError, match="must be a function"):
+            train(engine, [1], own_batch)
+
+    run_ranks(main)
 
 
 def test_a_folder_that_cannot_be_written_is_refused_at_the_start(tmp_path):

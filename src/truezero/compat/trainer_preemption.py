@@ -5,6 +5,7 @@ save at different points, and one of those points comes after the update but bef
 is replaced by one that agrees with the other ranks, at the end of a step.
 """
 
+import contextlib
 import inspect
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ from truezero import log, preemption
 from truezero.checkpoint import disk, mount, writer
 from truezero.checkpoint.together import on_first_rank
 from truezero.execution.runtime import runtime
+from truezero.intercept.patching import patched
 from truezero.sharding.model import ShardedModel
 
 _DOING = "saving before preemption"
@@ -35,7 +37,7 @@ def calling_trainer() -> Any:
 
 def attach(trainer: Any, model: ShardedModel) -> None:
     """Does nothing unless Trainer's arguments or the config ask for a save on preemption."""
-    root = preemption.checked_folder(model.settings) if model.settings.checkpoint.preemption_dir else None
+    root = None if model.settings.checkpoint.preemption_dir is None else preemption.checked_folder(model.settings)
     if root is None and not getattr(trainer.args, "enable_jit_checkpoint", False):
         return
     if root is None:
@@ -50,8 +52,9 @@ def attach(trainer: Any, model: ShardedModel) -> None:
     for own in replaced:
         for event in ("on_pre_optimizer_step", "on_step_begin", "on_step_end", "on_epoch_end"):
             setattr(own, event, lambda *args, **kwargs: None)
-    listener = preemption.Listener()
-    model.on_close(listener.close)
+    listener, listening = preemption.Listener.open(), contextlib.ExitStack()
+    listening.callback(listener.close)
+    model.on_close(listening.close)
 
     class SaveWhenPreempted(sys.modules["transformers"].TrainerCallback):  # type: ignore[name-defined, misc]
         def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -68,7 +71,7 @@ def attach(trainer: Any, model: ShardedModel) -> None:
                 control.should_save, control.should_training_stop = False, True
 
         def on_train_end(self, *args: Any, **kwargs: Any) -> None:
-            listener.close()
+            listening.close()
             callbacks[:] = [each for each in callbacks if each is not self]
 
     callbacks.append(SaveWhenPreempted())
@@ -77,11 +80,8 @@ def attach(trainer: Any, model: ShardedModel) -> None:
 def _save(trainer: Any, root: Path) -> None:
     sentinel = root / f"checkpoint-{trainer.state.global_step}" / _SENTINEL
     on_first_rank(_DOING, lambda: _mark_as_incomplete(sentinel))
-    usual, trainer.args.output_dir = trainer.args.output_dir, str(root)
-    try:
+    with patched(trainer.args, "output_dir", str(root)), patched(trainer.args, "save_only_model", False):
         trainer._save_checkpoint(trainer.model, trial=None)
-    finally:
-        trainer.args.output_dir = usual
     writer.finish_background_save()
     runtime.all_gather_object(_DOING)  # All ranks have written their files.
     on_first_rank(_DOING, lambda: disk.remove(sentinel))

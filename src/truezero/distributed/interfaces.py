@@ -14,6 +14,7 @@ import psutil
 from torch.distributed import Store, TCPStore
 
 from truezero import torch_private
+from truezero.errors import ConfigError
 
 _GLOO, _NCCL = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
 _ONE_HOST = "one host"
@@ -21,6 +22,11 @@ _ONE_HOST = "one host"
 
 def choose_interface(store: Store, rank: int, size: int) -> str | None:
     """All ranks call this. None leaves the choice to gloo, which is right for a job on one host."""
+    known = psutil.net_if_addrs()
+    if unknown := [name for name in os.environ.get(_GLOO, "").split(",") if name and name not in known and size > 1]:
+        raise ConfigError(
+            f"{_GLOO} names {unknown[0]}, but this host has only {', '.join(known)}. Correct or unset it."
+        )
     if size == 1 or os.environ.get("LOCAL_WORLD_SIZE") == str(size):
         return os.environ.get(_GLOO)
     address = _reachable_address(store, rank, size)

@@ -52,10 +52,10 @@ def adopt_launcher() -> None:
             f"{names.size} says that there are {size} ranks, but nothing says which GPU is this one's. "
             "Set LOCAL_RANK to the rank's position on its node."
         )
-    if "MASTER_ADDR" not in os.environ:
+    if not os.environ.get("MASTER_ADDR"):
         os.environ["MASTER_ADDR"] = _master(names, rank, size)
-        if _is_slurm_task(rank, size):
-            os.environ.setdefault("MASTER_PORT", str(slurm_port()))
+        if _is_slurm_task(rank, size) and not os.environ.get("MASTER_PORT"):
+            os.environ["MASTER_PORT"] = str(slurm_port())
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK=str(local_rank))
 
 

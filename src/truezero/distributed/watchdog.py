@@ -13,7 +13,7 @@ from torch.distributed import Store
 from truezero import torch_private
 from truezero.config.blocks import DEFAULT_TIMEOUT_SECONDS
 from truezero.distributed.background import in_background
-from truezero.errors import RankError, TruezeroError
+from truezero.errors import ConfigError, RankError, TruezeroError
 
 # When one rank gives up, its connections close and the other waiting ranks follow within this time.
 _REPORT_SECONDS = 3.0
@@ -91,6 +91,8 @@ class Watchdog:
         start = time.perf_counter()
         try:
             yield
+        except ConfigError:
+            raise
         except RuntimeError as error:
             self._failure = self._explain(error, timed_out=time.perf_counter() - start >= self.timeout.total_seconds())
             raise RankError(self._failure) from error

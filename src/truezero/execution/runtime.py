@@ -80,8 +80,8 @@ class Runtime:
         self.zero_inits: list[Any] = []
         # The checkpoint that is being written in the background. At most one, since engines may share a folder.
         self.background_save: Any = None
-        # The `Preemption` of each engine that has a `checkpoint.preemption_dir`.
-        self.preemptible: list[Any] = []
+        # The `Listener` for notices of preemption, once an engine has needed one.
+        self.preemption_listener: Any = None
 
     def connect(self) -> World:
         """The first call starts the process groups, so all ranks make it."""

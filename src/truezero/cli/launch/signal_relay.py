@@ -31,7 +31,7 @@ def relaying(args: argparse.Namespace, folder: Path) -> Iterator[None]:
     relayed: list[int] = []
 
     def handle(number: int, frame: Any) -> None:
-        listening = {path.stem for path in listeners.glob("*")} if number in preemption_protocol.SIGNALS else set()
+        listening = {path.name for path in listeners.glob("*")} if number in preemption_protocol.SIGNALS else set()
         ranks = [child for child in psutil.Process().children(recursive=True) if str(child.pid) in listening]
         if not ranks:
             end_the_job(number, frame)
