@@ -75,7 +75,14 @@ def pretend_to_be_one_of(ranks):
         dist.destroy_process_group()
     os.environ.update(TRUEZERO_TRANSPORT="gloo", DS_ACCELERATOR="cpu")
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-    dist.all_to_all = _all_to_all
+    dist.all_to_all, dist.all_reduce = _all_to_all, _all_reduce
+
+
+def _all_reduce(tensor, plain=dist.all_reduce, **options):
+    """Bytes are a parameter that is being put together. Stand in for the other ranks' pieces: 0x3C3C is about 0.01."""
+    if tensor.dtype == torch.uint8:
+        tensor.fill_(0x3C)
+    return plain(tensor, **options)
 
 
 def _all_to_all(incoming, outgoing, group, async_op):

@@ -12,7 +12,7 @@ from truezero.execution.runtime import runtime
 
 @pytest.mark.parametrize("ranks", [2, 5])
 def test_messages_arrive_in_rank_order(ranks, monkeypatch):
-    monkeypatch.setattr(group, "_DIRECT_RANKS", 1)
+    monkeypatch.setattr(group, "DIRECT_RANKS", 1)
 
     def run():
         for values in (["same"] * ranks, list(range(ranks)), ["long" * 100 * rank for rank in range(ranks)]):
@@ -22,7 +22,7 @@ def test_messages_arrive_in_rank_order(ranks, monkeypatch):
 
 
 def test_ranks_on_different_paths_train_a_model_built_in_shards(monkeypatch):
-    monkeypatch.setattr(group, "_DIRECT_RANKS", 1)
+    monkeypatch.setattr(group, "DIRECT_RANKS", 1)
 
     def run():
         with truezero.zero.Init():
