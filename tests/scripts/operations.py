@@ -49,6 +49,8 @@ _BY_TYPE = {
 }
 # With made-up arguments their results come from whatever lies behind a tensor, and so differ between ranks.
 _READ_OUT_OF_BOUNDS = {"_pdist_backward.out", "_reshape_alias_copy.out"}
+# Two calls with the same arguments may give different results, also in one process.
+_UNREPEATABLE = {"linalg_lstsq.out"}
 
 
 def _made(argument):
@@ -123,7 +125,7 @@ def operators():
     for full in sorted(name[6:] for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")):
         name = full if "." in full else f"{full}.default"
         schema = functools.reduce(getattr, name.split("."), torch.ops.aten)._schema
-        if schema.is_mutable and name not in _READ_OUT_OF_BOUNDS:
+        if schema.is_mutable and name not in _READ_OUT_OF_BOUNDS | _UNREPEATABLE:
             names.append(name)
     found, pool = [], None
     for name in names:
