@@ -50,7 +50,8 @@ _BY_TYPE = {
 # With made-up arguments their results come from whatever lies behind a tensor, and so differ between ranks.
 _READ_OUT_OF_BOUNDS = {"_pdist_backward.out", "_reshape_alias_copy.out"}
 # Two calls with the same arguments may give different results, also in one process.
-_UNREPEATABLE = {"linalg_lstsq.out"}
+_UNREPEATABLE = {"linalg_lstsq.out", "empty_like.out", "empty_strided.out", "new_empty.out", "new_empty_strided.out"}
+_UNREPEATABLE |= {"empty.out", "empty.names_out", "empty_permuted.out"}
 
 
 def _made(argument):

@@ -78,8 +78,12 @@ def sweep(stage, target, found):
     for first in range(0, len(found), 40):
         batch = found[first : first + 40]
         actions = [functools.partial(operations.apply, each) for each in batch]
-        refused, got, want = compare(stage, target, actions, actions)
         names = [f"{name} {arguments}" for name, arguments in batch]
+        try:
+            refused, got, want = compare(stage, target, actions, actions)
+        except UsageError as error:
+            error.add_note("\n".join(f"weights.{at}: {name}" for at, name in enumerate(names)))
+            raise
         close(dict(zip(names, got, strict=True)), dict(zip(names, want, strict=True)))
         allowed = REFUSED_BY_PROXIES if target in ("grad", "state", "ds_tensor") else set()
         allowed = allowed | {"set_data"} if target == "ds_tensor" else allowed  # There the target is a view.
