@@ -1,7 +1,7 @@
 """Step time and memory of truezero, DeepSpeed, FSDP2 and a floor with no communication, on CPU ranks.
 
-An engine's name may end in +gloo (no shared memory) and +compile. Engines take turns, round after round, so that the
-ratios survive a noisy machine. Run nothing else meanwhile.
+An engine's name may end in +gloo (no shared memory), +auto (a memory budget of 4 GB) and +compile. Engines take turns,
+round after round, so that the ratios survive a noisy machine. Run nothing else meanwhile.
 """
 
 import argparse
@@ -17,8 +17,7 @@ import threading
 import time
 from pathlib import Path
 
-ENGINES = ("floor", "deepspeed", "fsdp2", "truezero+gloo", "truezero", "floor+compile", "truezero+compile")
-MORE_ENGINES = {"lora": ("deepspeed+compile", "fsdp2+compile", "truezero+gloo+compile")}
+ENGINES = ("floor", "deepspeed", "fsdp2", "truezero+gloo", "truezero+gloo+auto", "truezero")
 WARM_UP_STEPS = 3
 # glibc then keeps freed memory, as a GPU's allocator does. Otherwise page faults would be most of what is timed.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_ARENA_MAX": "1"}
@@ -105,7 +104,7 @@ def draw(results, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=["full", "accum", "lora", "bert"])
-    parser.add_argument("--engines", nargs="+", help=f"by default {' '.join(ENGINES)}, and more for lora")
+    parser.add_argument("--engines", nargs="+", help=f"by default {' '.join(ENGINES)}")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=0, help="tokens in a row, in place of the workload's")
@@ -120,7 +119,7 @@ def main():
     results = {}
     print("| Workload | Engine | s/step | Ratio to the first | MiB/rank | Loss |\n|---|---|---|---|---|---|")
     for workload in args.workloads:
-        engines = args.engines or ENGINES + MORE_ENGINES.get(workload, ())
+        engines = args.engines or ENGINES
         rounds = [{engine: measure(engine, workload, args) for engine in engines} for _ in range(args.rounds)]
         rows = results[workload] = {
             engine: {key: statistics.median(each[engine][key] for each in rounds) for key in rounds[0][engine]}

@@ -117,7 +117,7 @@ def fsdp2(model, work, compiled):
     return step
 
 
-def zero(library, model, work, compiled):
+def zero(library, model, work, compiled, budget):
     """DeepSpeed or truezero, with limits that make stage 3 really shard a model this small."""
     config = {
         "train_micro_batch_size_per_gpu": work.rows,
@@ -133,6 +133,8 @@ def zero(library, model, work, compiled):
             "stage3_param_persistence_threshold": 10_000,
         },
     }
+    if budget:
+        config["truezero"] = {"memory_budget": "4GB"}
     if library == "deepspeed":
         torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     initialize = importlib.import_module(library).initialize
@@ -155,4 +157,4 @@ def build_step(engine, work):
     model, compiled = load_model(work), "compile" in options
     if library in ("floor", "fsdp2"):
         return {"floor": floor, "fsdp2": fsdp2}[library](model, work, compiled)
-    return zero(library, model, work, compiled)
+    return zero(library, model, work, compiled, budget="auto" in options)

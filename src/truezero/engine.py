@@ -46,7 +46,8 @@ class Engine(CheckpointMethods, nn.Module):
         self._sharded, self._optimizer, self._accumulation = sharded, optimizer, sharded.accumulation
         self._progress = Progress(sharded)
         self._regions: list[Region] = []
-        self._step_applied = False
+        # Whether the last `step` ended an update's micro-batches.
+        self._was_boundary = False
         self._collate_fn: Callable[..., Any] | None = None  # What the script gave to `initialize`.
         self._before_forward: Callable[[], None] | None = None  # Set by the auditor.
         self._preemption: Preemption | None = None
@@ -117,18 +118,18 @@ class Engine(CheckpointMethods, nn.Module):
         self._sharded.check_intact()
         if isinstance(self.training_dataloader, DistributedLoader):
             self.training_dataloader.check_resumed()
-        with runtime.transaction(ENGINE_STEP):
+        with runtime.transaction(ENGINE_STEP, is_step=True):
             self._accumulation.apply_postponed_clears()
-            self._step_applied, is_boundary = False, self._accumulation.is_boundary
+            self._was_boundary, is_boundary = False, self._accumulation.is_boundary
             learning_rate = float(next(iter(self.get_lr()), 0.0)) if is_boundary else 0.0
             if is_boundary:
                 with self._progress.phase("step"):
                     self._optimizer.step()
-                self._step_applied = not self._optimizer.overflow
+                self._was_boundary = True
                 self.global_samples += self._batch.train_batch_size
             self._accumulation.note_step()
             self._accumulation.micro_steps += 1
-            if self._step_applied and self.lr_scheduler is not None:
+            if self.lr_scheduler is not None and self.was_step_applied():
                 advance_schedule(self.lr_scheduler, lr_kwargs or {})
             if is_boundary:
                 self._progress.after_step(self._optimizer, self.global_samples, learning_rate)
@@ -226,7 +227,7 @@ class Engine(CheckpointMethods, nn.Module):
         return bool(self._regions)
 
     def was_step_applied(self) -> bool:
-        return self._step_applied
+        return self._was_boundary and not self._optimizer.overflow
 
     def get_global_grad_norm(self) -> float | None:
         """The norm of the last step's gradients, before clipping."""

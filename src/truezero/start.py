@@ -24,6 +24,7 @@ from truezero.optim.sharded import ShardedOptimizer
 from truezero.preemption import Preemption
 from truezero.progress import announce
 from truezero.sharding.model import ShardedModel
+from truezero.tuning.tuner import Tuner
 from truezero.utils.leaves import apply_zero_leaf_module_config
 from truezero.zero.init import suspended
 
@@ -67,6 +68,7 @@ def initialize(
     if settings.activation_checkpointing.cpu_checkpointing:
         recompute.configure(checkpoint_in_cpu=True)
 
+    runtime.may_need_memory("initializing an engine")
     apply_zero_leaf_module_config(model, settings.zero.leaf_module)
     with suspended():
         sharded = ShardedModel(model, settings, trains=optimizer is not None)
@@ -77,8 +79,11 @@ def initialize(
     vars(engine).update(_mpu=mpu, _collate_fn=collate_fn)  # Never as submodules.
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data)
+    if budget := runtime.budget():
+        budget.watch_other(model)
     if optimizer is not None:
         _prepare_for_preemption(engine, sharded)
+        sharded_optimizer.tuner = Tuner(sharded, sharded_optimizer.updater.state)
     announce(sharded, sharded_optimizer)
     if settings.audit.enabled and optimizer is not None:
         from truezero.audit.auditor import Auditor  # Not loaded while it is off.

@@ -29,6 +29,8 @@ no_torch_function = torch._C._disabled_torch_function_impl
 BACKWARD_ENTRIES = ((torch.autograd, "_engine_run_backward"), (torch.autograd.graph, "_engine_run_backward"))
 # Each non-reentrant checkpoint calls this as it begins, with the function that will recompute it.
 CHECKPOINT_BEGIN = (torch.utils.checkpoint._CheckpointFrame, "__init__")
+# It then calls this, which makes the saved-tensor hooks of its forward pass.
+CHECKPOINT_HOOKS = (torch.utils.checkpoint._checkpoint_hook, "__init__")
 # The `c10d` operators between two ranks. gloo hangs if one of them is waited for twice.
 POINT_TO_POINT = ("send", "recv_", "recv_any_source_")
 # `new_group` calls this, however the script has imported it.
@@ -278,8 +280,8 @@ def torchrun_hooks() -> tuple[tuple[Any, str], tuple[Any, str]]:
 
 
 def host_backend(group: Any) -> Any:
-    """What sends a process group's CPU tensors. Its calls skip the dispatcher."""
-    return group._get_backend(torch.device("cpu"))
+    """What sends a process group's CPU tensors. Its calls skip the dispatcher. A group written in Python is its own."""
+    return group._get_backend(torch.device("cpu")) if group._device_types else group
 
 
 def ranks_in_this_job(group: Any) -> list[int] | None:

@@ -121,7 +121,7 @@ def test_update_that_forgets_to_average(tmp_path):
 
 
 def test_quantised_gradients_from_which_a_rank_is_missing(tmp_path, monkeypatch):
-    monkeypatch.setattr(quantize, "from_int4", lambda payload, unpack=quantize.from_int4: 0 * unpack(payload))
+    monkeypatch.setattr(quantize, "add_int4", lambda own, payloads, skip: own.float())
 
     def run():
         assert failure(engine_for(tmp_path, config(2, zero_quantized_gradients=True)), tmp_path)["check"] == "gradients"

@@ -17,7 +17,7 @@ def reports(folder):
 def test_ranks_get_the_alias_and_their_arguments_as_typed(tmp_path):
     (tmp_path / "code").mkdir()
     script = write(tmp_path / "code/my $script.py", REPORTER)
-    done = run(tmp_path, "--num_gpus", 2, "--audit", script, *AWKWARD_ARGUMENTS)
+    done = run(tmp_path, "--num_gpus", 2, "--audit", "--memory-budget", "90%", script, *AWKWARD_ARGUMENTS)
     assert (done.returncode, done.stderr) == (0, "")
     assert len(reports(tmp_path)) == 2
     for rank, seen in enumerate(reports(tmp_path)):
@@ -25,7 +25,7 @@ def test_ranks_get_the_alias_and_their_arguments_as_typed(tmp_path):
         assert seen["deepspeed"] == ["0.20.3+truezero", str(alias.SITE / "deepspeed/__init__.py")]
         assert (seen["name"], seen["path"], seen["torch_loaded"]) == ("__main__", str(script.parent), False)
         wanted = {"RANK": str(rank), "WORLD_SIZE": "2", "LOCAL_SIZE": "2", "CROSS_RANK": "0", "TRUEZERO_AUDIT": "1"}
-        assert wanted.items() <= seen["env"].items()
+        assert wanted.items() <= seen["env"].items() and seen["env"]["TRUEZERO_MEMORY_BUDGET"] == "90%"
 
 
 def test_the_first_real_error_is_shown_once_and_last(tmp_path):

@@ -43,7 +43,8 @@ def test_arguments_and_variables_travel_as_text(cluster):
     folder, options, env = cluster
     write(folder / ".deepspeed_env", "TOKEN=$(touch x) secret\n")
     script = write(folder / "reporter.py", REPORTER + "    print('from', os.environ['MOCK_HOST'])\n")
-    done = run(folder, *options, "--ssh_port", 2222, "--audit", script.name, *AWKWARD_ARGUMENTS, env=env)
+    options = [*options, "--ssh_port", 2222, "--audit", "--memory-budget", "90%"]
+    done = run(folder, *options, script.name, *AWKWARD_ARGUMENTS, env=env)
     assert done.returncode == 0, done.stderr
     assert (done.stdout.count("one"), done.stdout.count("two")) == (1, 2)
     for rank, (host, local_rank) in enumerate([("one", 0), ("two", 0), ("two", 1)]):
@@ -51,7 +52,7 @@ def test_arguments_and_variables_travel_as_text(cluster):
         assert seen["argv"] == [f"--local_rank={local_rank}", *AWKWARD_ARGUMENTS]
         assert seen["deepspeed"][0] == "0.20.3+truezero"
         wanted = {"MOCK_HOST": host, "WORLD_SIZE": "3", "TOKEN": "$(touch x) secret", "TRUEZERO_AUDIT": "1"}
-        assert wanted.items() <= seen["env"].items()
+        assert wanted.items() <= seen["env"].items() and seen["env"]["TRUEZERO_MEMORY_BUDGET"] == "90%"
     calls = (folder / "bin/calls").read_text()
     assert calls.count('"-p", "2222"') == 3 and "secret" not in calls and "touch" not in calls
 

@@ -10,6 +10,9 @@ from truezero.execution import build
 from truezero.execution.runtime import runtime
 from truezero.params import fingerprint
 from truezero.params.storage import SideCopy, Storage
+from truezero.plan.spending import Spending
+from truezero.tuning import budget, wire
+from truezero.tuning.meter import Speeds
 
 fold = fingerprint.fold
 
@@ -66,7 +69,7 @@ def with_the_reducer_of_nccl():
 
 
 def uses_the_reducer_of_nccl(engine):
-    return isinstance(engine._sharded.flats[0].grad._reduction.reducer, reducers.ReduceScatter)
+    return isinstance(engine._sharded.flats[0].grad.reduction.reducer, reducers.ReduceScatter)
 
 
 def all_to_all_through_host(outgoing, incoming):
@@ -81,6 +84,23 @@ def open_groups_of_one(wanted):
 
 def with_broadcasts_of(numel):
     return mock.patch.object(build, "_BROADCAST_NUMEL", numel)
+
+
+@contextlib.contextmanager
+def with_a_slow_link():
+    """The engine then sends even a small model's gradients in 16 bits, and finds spare memory worth spending."""
+    speeds = mock.patch.object(wire, "measure_speeds", lambda *args: Speeds(link=1e6, memory=1e12))
+    with speeds, mock.patch.object(wire, "_FEWEST_ELEMENTS", 0):
+        yield
+
+
+def spending(**shares):
+    """The budget gives each named use this share of what it could take, whatever that gains."""
+
+    def choose(measured, limit):
+        return Spending(**{use: int(share * getattr(measured.wanted, use)) for use, share in shares.items()})
+
+    return mock.patch.object(budget, "choose", choose)
 
 
 def reconnect():

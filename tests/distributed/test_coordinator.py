@@ -1,5 +1,6 @@
 """A model check of the coordinator: ranks on random paths, interleaved at random, over a fake channel."""
 
+import itertools
 import random
 import threading
 
@@ -68,12 +69,19 @@ class Rank:
     def __init__(self, coordinator, draw):
         self.coordinator, self.draw = coordinator, draw
         self.launched, self.unanswered = [], set()
+        # The reductions that this rank has asked for, and those whose gradients it counts as present.
+        self.asked, self.present = set(), []
 
     def execute(self, rounds):
         values = None
         for agreed in rounds:
             for request in agreed.requests:
-                self.launched.append(request)
+                if request.kind in (RequestKind.REDUCE, RequestKind.MARK_PRESENT):
+                    self.present.append(request.target)
+                if request.kind is RequestKind.JOIN_REDUCE:
+                    self.launched.append(request._replace(kind=RequestKind.REDUCE))
+                elif request.kind is not RequestKind.MARK_PRESENT:
+                    self.launched.append(request)
                 self.unanswered.discard((request.kind, request.target))
                 if request.kind is RequestKind.ALL_GATHER:
                     self.coordinator.withdraw(request.kind, request.target)
@@ -82,7 +90,7 @@ class Rank:
 
     def work(self):
         for _ in range(self.draw.randrange(5)):
-            kind, target = self.draw.choice(list(RequestKind)), self.draw.randrange(4)
+            kind, target = self.draw.choice(list(RequestKind)[:5]), self.draw.randrange(4)
             self.coordinator.request(kind, target, self.draw.randrange(2))
             self.unanswered.add((kind, target))
             action = self.draw.choice(["post", "flush", "receive", None])
@@ -98,6 +106,26 @@ class Rank:
             assert not self.unanswered
         self.work()
         return self.execute(self.coordinator.wait(Phase.IN_ALL_GATHER_OBJECT, value))
+
+    def routine_step(self, slip_chance, depth=8):
+        """Two passes over the units, each of which this rank may skip, or end the pass at."""
+        self.asked, self.present = set(), []
+        for phase, kind in (Phase.AFTER_FORWARD, RequestKind.ALL_GATHER), (Phase.AFTER_BACKWARD, RequestKind.REDUCE):
+            for target in range(depth):
+                slip = self.draw.random() < slip_chance and self.draw.choice(["skip", "stop"])
+                if slip == "stop":
+                    break
+                if not slip:
+                    self.coordinator.request(kind, target)
+                    self.unanswered.add((kind, target))
+                    self.asked |= {target} if kind is RequestKind.REDUCE else set()
+                    self.execute(self.coordinator.post())
+            self.execute(self.coordinator.wait(phase))
+            assert not self.unanswered
+        asked = set().union(*self.execute(self.coordinator.wait(Phase.IN_ALL_GATHER_OBJECT, self.asked)))
+        assert set(self.present) == asked
+        self.coordinator.forecast.end_step()
+        return self.present
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 5, 16])
@@ -117,6 +145,42 @@ def test_random_paths_give_one_launch_order_and_no_deadlock(size, seeds):
         first, *others = FakeNetwork(size, seed).run(script)
         assert first, seed
         assert all(other == first for other in others), seed
+
+
+@pytest.mark.parametrize("size", [2, 3, 16])
+@pytest.mark.parametrize("together", [False, True], ids=["alone", "together"])
+@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 80), marks=pytest.mark.slow)], ids=["few", "many"])
+def test_ranks_that_leave_a_forecast_keep_one_launch_order_and_count_the_same_gradients(size, together, seeds):
+    for seed in seeds:
+
+        def script(rank, coordinator, seed=seed):
+            this = Rank(coordinator, random.Random(seed if together else f"{seed} {rank}"))
+            present = [this.routine_step(chance) for chance in (0, 0.15, 0, 0, 0.3 / size, 0)]
+            return this.launched, present
+
+        first, *others = FakeNetwork(size, seed).run(script)
+        assert all(other == first for other in others), seed
+
+
+def messages_in_each_step(depths):
+    network = FakeNetwork(2, 0)
+
+    def script(rank, coordinator):
+        this, counts = Rank(coordinator, random.Random(rank)), [0]
+        for depth in depths:
+            this.routine_step(0, depth)
+            counts.append(len(network._posts[rank]))
+        return [after - before for before, after in itertools.pairwise(counts)]
+
+    return network.run(script)[0]
+
+
+def test_a_repeated_pass_takes_two_messages():
+    assert messages_in_each_step([8, 8, 8]) == [19, 5, 5]
+
+
+def test_after_a_wrong_forecast_the_path_must_repeat_first():
+    assert messages_in_each_step([8, 4, 4, 4, 4])[2:] == [11, 5, 5]
 
 
 def test_the_check_finds_a_rank_that_leaves_without_waiting():

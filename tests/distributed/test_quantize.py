@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from truezero.distributed import quantize
 
@@ -65,3 +66,39 @@ def test_a_non_finite_value_shows_in_its_block_and_no_other(bits, bad):
 @pytest.mark.parametrize("bits", [8, 4])
 def test_extreme_finite_values_stay_finite(bits):
     assert through(bits, torch.tensor([3e38, 1e-44]).repeat_interleave(BLOCK)).isfinite().all()
+
+
+@pytest.mark.parametrize("reach", [0, 3, 30])
+def test_adding_payloads_equals_decoding_each(reach):
+    rows = torch.randn(5, 3, 4 * BLOCK, generator=generator()) * torch.logspace(-reach, reach, 5)[:, None, None]
+    payloads = quantize.to_int4(rows, generator())
+    decoded = quantize.from_int4(payloads).double()
+    decoded[2], payloads[2] = rows[2], 255
+    error = (quantize.add_int4(rows[2], payloads, skip=2) - decoded.sum(0)).abs()
+    assert (error <= 1e-6 * decoded.abs().max()).all()
+
+
+@pytest.mark.parametrize("bad", [float("inf"), float("nan")])
+def test_a_non_finite_value_shows_in_a_sum_of_payloads(bad):
+    rows = torch.zeros(3, 2 * BLOCK)
+    rows[1, 5] = bad
+    total = quantize.add_int4(rows[0], quantize.to_int4(rows, generator()), skip=0)
+    assert not total[5].isfinite() and not total[BLOCK:].any()
+
+
+def test_qgz_moves_under_25_bytes_of_memory_for_each_element():
+    moved = []
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args, kwargs=None):
+            result = operator(*args, **(kwargs or {}))
+            if not operator.is_view and "empty" not in str(operator):
+                tensors = [each for each in (*args, result) if torch.is_tensor(each)]
+                moved.append(sum(each.nbytes for each in tensors[operator is torch.ops.aten.copy_.default :]))
+            return result
+
+    gradient = torch.ones(8, 1 << 23, dtype=torch.bfloat16)
+    with Counting():
+        whole = torch.empty_like(gradient).copy_(gradient)
+        quantize.add_int4(whole[0].clone(), quantize.to_int4(whole, generator()), skip=0)
+    assert sum(moved) / gradient.numel() < 25

@@ -102,6 +102,26 @@ def test_clipping_by_hand_waits_for_a_rank_with_more_passes(stage):
     loop_parity(Stack, config(stage), more_backwards_on_one_rank, clip, steps=2)
 
 
+@pytest.mark.parametrize("when", ["before step", "after step"])
+@everywhere
+def test_one_rank_never_reads_the_gradients_of_later_micro_batches(stage, when):
+    engine, rank = start(seeded(Stack), config(stage, accumulation=2)), dist.get_rank()
+
+    def read(now):
+        if rank == 0 and now == when:
+            with pytest.raises(UsageError, match="later micro-batch"):
+                engine.head.weight.grad.norm()
+
+    engine.backward(fit(engine, rank, 0))
+    read("before step")
+    engine.step()
+    read("after step")
+    engine.backward(fit(engine, rank, 1))
+    if rank == 0:
+        assert engine.head.weight.grad.norm() > 0
+    engine.step()
+
+
 @everywhere
 def test_a_collective_inside_forward_while_ranks_agree(stage):
     def forward(model, x):

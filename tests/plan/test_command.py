@@ -42,6 +42,13 @@ def test_recommends_a_config_that_loads(folder, ranks, memory, fastest):
     )
 
 
+@pytest.mark.parametrize(
+    ("budget", "told"), [("90%", r"spends .*keep weights gathered \(100%\)"), ("1GB", r"is [\d.]+ GB over it")]
+)
+def test_tells_what_a_budget_is_spent_on(folder, budget, told):
+    assert re.search(told, plan(folder, "--ranks", 8, "--memory-budget", budget, "--link", "20GB").stdout)
+
+
 def test_a_config_sets_the_precision_and_the_optimizer_and_gets_a_row(folder, tmp_path):
     (tmp_path / "config.json").write_text(
         '{"optimizer": {"type": "SGD", "params": {"lr": "auto"}}, "train_batch_size": "auto",'

@@ -64,6 +64,7 @@ class Auditor(Observer[ParamInfo]):
     def _begin_if_due(self, *, edited: bool = False) -> None:
         every = self._settings.audit.every
         if self._step is None and (edited or self._owed or (every and (self._accumulation.steps + 1) % every == 0)):
+            runtime.may_need_memory("auditing a step")
             self._step = AuditedStep(
                 self._units, self._infos, self._settings, self._mesh, self._accumulation, self._history
             )

@@ -109,6 +109,7 @@ class RunRecord(Record):
     scheduler: Any = None
     loss_scale: dict[str, Any] | None = None
     loader: dict[str, Any] | None = None
+    narrow_wire: bool | None = None  # whether the engine had chosen to send gradients in 16 bits, if it had chosen
 
 
 class Checkpoint(ABC):

@@ -240,6 +240,8 @@ class _Load:
         try:
             self._apply_weights()
             together(_DOING, self._apply_rest)
+            if self.optimizer and self.same_ranks:
+                self.engine._optimizer.tuner.wire.resume(self.run.narrow_wire)
             if self.optimizer:
                 self.engine._optimizer.after_load()
             self._mend()

@@ -225,6 +225,7 @@ class _Snapshot:
             scheduler=None if scheduler is None else live.without_functions(scheduler.state_dict()),
             loss_scale=optimizer.loss_scaler.state_dict(),
             loader=_position(loader),
+            narrow_wire=optimizer.tuner.wire.is_narrow if optimizer.tuner else None,
         )
 
     def _optimizer_record(self, states: dict[str, StateRecord]) -> OptimizerRecord | None:

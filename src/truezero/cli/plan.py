@@ -11,9 +11,12 @@ from rich.table import Column, Table
 
 from truezero.config import load_settings, read_config
 from truezero.config.limits import path_fault
+from truezero.config.memory import USABLE_SHARE, parse_amount
 from truezero.errors import UsageError
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from truezero.estimator.choices import Choice
 
 _PARTS = ("weights", "gradients", "optimizer", "buffers", "activations", "peak")
@@ -25,16 +28,19 @@ def plan(
     config: Annotated[Path | None, typer.Option(help="A DeepSpeed config. Without one: bf16 and Adam.")] = None,
     memory: Annotated[str, typer.Option(help="The memory of one GPU.")] = "80GB",
     tokens: Annotated[int, typer.Option(min=1, help="Tokens in one micro-batch on one rank.")] = 2048,
+    memory_budget: Annotated[str | None, typer.Option(help="Tell what this budget, such as 90%, is spent on.")] = None,
+    link: Annotated[str, typer.Option(help="What one GPU sends in a second, for the budget.")] = "350GB",
 ) -> None:
     """Estimate memory and traffic per rank, and recommend a config. Exits with 1 if none fits."""
-    from truezero.estimator.choices import USABLE_SHARE, choices, fastest_that_fits
+    from truezero.estimator.choices import choices, fastest_that_fits
     from truezero.estimator.pretrained import load_on_meta, traces_of
 
     if fault := path_fault(model):
         raise UsageError(f"The model is {model!r:.200}, which {fault}. Give its name on the Hub, or its folder.")
-    capacity = _parse_bytes(memory)
+    capacity, link_speed = _parse_bytes(memory, "--memory"), _parse_bytes(link, "--link")
     raw = read_config(config) if config else {"bf16": {"enabled": True}}
     settings = load_settings(raw)
+    budget = _parse_budget(memory_budget or settings.truezero.memory_budget, capacity)
     accumulation = settings.batch(ranks).accumulation
     module = load_on_meta(model)
     traces = traces_of(module, settings, tokens)
@@ -49,6 +55,8 @@ def plan(
     typer.echo(f"\n* is over {USABLE_SHARE:.0%} of {capacity / 1e9:.4g} GB. The rest is for the allocator and NCCL.")
     if not traces[False]:
         typer.echo("Activations are not counted: leave room for them.")
+    if budget:
+        typer.echo(_spending(module, found, budget, ranks, tokens, link_speed))
     best = fastest_that_fits(found, capacity)
     if best is None:
         typer.echo("Nothing fits. Use fewer tokens in a micro-batch, and accumulate more of them.")
@@ -58,13 +66,35 @@ def plan(
     typer.echo(json.dumps({"zero_optimization": best.block}))
 
 
-def _parse_bytes(text: str) -> int:
+def _spending(module: "nn.Module", found: "list[Choice]", budget: int, ranks: int, tokens: int, link: int) -> str:
+    """For the config's own ZeRO block, or else stage 3, with checkpointing if the model has it."""
+    from truezero.estimator.budget import estimated_measurements
+    from truezero.plan.spending import choose, decimal_size, describe
+
+    name = found[0].name if found[0].name == "your config" else "stage 3"
+    variants = [choice for choice in found if choice.name == name]
+    choice, recomputed = variants[-1], variants[0].estimate.activations - variants[-1].estimate.activations
+    measured = estimated_measurements(module, choice, ranks, tokens=tokens, recomputed=recomputed, link_speed=link)
+    subject = f"{name}{', with gradient checkpointing,' * choice.checkpointing}"
+    if measured.peak > budget:
+        return f"Budget {decimal_size(budget)}: {subject} is {decimal_size(measured.peak - budget)} over it."
+    return f"Budget {decimal_size(budget)}: {subject} spends {describe(choose(measured, budget), measured.wanted)}."
+
+
+def _parse_budget(text: str | None, capacity: int) -> int:
+    try:
+        return min(parse_amount(text).in_bytes(capacity), int(USABLE_SHARE * capacity)) if text else 0
+    except ValueError as error:
+        raise UsageError(f"--memory-budget is {text!r}, but {error}.") from None
+
+
+def _parse_bytes(text: str, option: str) -> int:
     try:
         nbytes = int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(text))
     except pydantic.ValidationError:
         nbytes = 0
     if not nbytes or not text.strip()[-1].isalpha():
-        raise UsageError(f"--memory is {text!r}. Give a size with its unit, such as 80GB or 24GiB.")
+        raise UsageError(f"{option} is {text!r}. Give a size with its unit, such as 80GB or 24GiB.")
     return nbytes
 
 

@@ -21,6 +21,7 @@ from truezero.config.keys import (
     works,
 )
 from truezero.config.limits import NEVER_SECONDS
+from truezero.config.memory import parse_amount
 from truezero.errors import ConfigError
 
 DEFAULT_TIMEOUT_SECONDS = 1800.0
@@ -168,8 +169,29 @@ def _default_rank_timeout() -> float:
     raise ConfigError(f"TRUEZERO_RANK_TIMEOUT is {text!r}. Set it to a positive number of seconds.")
 
 
+def _checked_amount(given: Any) -> str:
+    parse_amount(given)
+    return str(given).strip()
+
+
+def _launcher_budget() -> str | None:
+    text = os.environ.get("TRUEZERO_MEMORY_BUDGET")
+    try:
+        return _checked_amount(text) if text else None
+    except ValueError as error:
+        raise ConfigError(f"TRUEZERO_MEMORY_BUDGET is {text!r}, but {error}.") from None
+
+
 class Limits(Block):
+    memory_budget: Annotated[str, BeforeValidator(_checked_amount)] | None = works(
+        None, "Spend up to this much of each device on speed, such as `72GB` or `90%`. `TRUEZERO_MEMORY_BUDGET` wins."
+    )
     rank_timeout_seconds: Annotated[float, Field(gt=0), AfterValidator(_at_most_never), AS_NUMBER] = works(
         _default_rank_timeout, "How long a rank waits for the others: `TRUEZERO_RANK_TIMEOUT`, or else 1800."
     )
     max_skipped_steps: Positive = works(20, "The run stops after this many non-finite steps in a row.")
+
+    @model_validator(mode="after")
+    def _obey_the_launcher(self) -> Self:
+        self.memory_budget = _launcher_budget() or self.memory_budget
+        return self

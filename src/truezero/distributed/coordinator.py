@@ -8,14 +8,26 @@ requests back. Here rank 1 skips block 2, and still takes part in its all-gather
     2       WORKING, gather 2       AFTER_FORWARD           gather 2
     3       AFTER_FORWARD           AFTER_FORWARD           nothing, and both return to the script
 
+Ranks that repeat the last step agree on a whole pass in its first round: each adds a digest of its `Forecast`. If all
+are equal, the later rounds send no message. A rank that then wants anything else first launches the rest of the
+forecast, for the others' sake, so the order of launches is still the same on all ranks. Here rank 1 skips block 2 of 3:
+
+    round   rank 0 posts            rank 1 posts            both launch
+    1       gather 1, digest        gather 1, digest        gather 1
+    2       nothing is sent         nothing is sent         gather 2, which rank 1 discards
+    3       nothing is sent         nothing is sent         gather 3
+    4       AFTER_FORWARD           has joined 2 rounds     nothing
+
 The coordinator only agrees. Its methods yield each finished round as data, and the `Executor` carries it out.
 """
 
 import enum
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
+
+from truezero.distributed.forecast import Forecast, Post
 
 
 class Phase(enum.IntEnum):
@@ -46,6 +58,14 @@ class RequestKind(enum.IntEnum):
     ALL_GATHER = 2
     REDUCE = 3
     READ = 4
+    # Never posted. A rank that has left a forecast joins its remaining reductions with zeros.
+    JOIN_REDUCE = 5
+    # Some rank has gradients for these parameters: in a reduction that this one joined, or summed locally.
+    MARK_PRESENT = 6
+
+
+# The other kinds exchange messages of their own, and are too rare to predict.
+_PREDICTABLE = {RequestKind.ALL_GATHER_QUANTIZED, RequestKind.ALL_GATHER, RequestKind.REDUCE}
 
 
 class Request(NamedTuple):
@@ -57,7 +77,7 @@ class Request(NamedTuple):
 
 
 class Round(NamedTuple):
-    """The same on every rank."""
+    """The same collectives on every rank. One that has left a forecast sees JOIN_REDUCE where others see REDUCE."""
 
     requests: list[Request]
     earliest_phase: Phase
@@ -81,6 +101,9 @@ class Coordinator:
         self.offered: Future[list[Any]] | None = None
         # How many rounds this rank has received.
         self.rounds = 0
+        self.forecast = Forecast()
+        # The rounds of the forecast that this rank has launched only for the others.
+        self._joined: list[Post] = []
 
     @property
     def has_posted(self) -> bool:
@@ -104,8 +127,18 @@ class Coordinator:
     def post(self) -> Iterator[Round]:
         """Post the queued requests and do not wait for the answer, so that computation hides the round trip."""
         yield from self.receive()
+        if not self._queued:
+            return
+        requests, pending = tuple(self._queued.items()), self.forecast.pending
+        if pending and pending[0] == requests and not self._joined:
+            self.forecast.note(pending.popleft())
+            self._queued, self._posted = {}, lambda: [(Phase.WORKING, requests, None)]
+            return
+        yield from self._leave_forecast()
         if self._queued:
-            self._post(Phase.WORKING, None)
+            is_predictable = all(kind in _PREDICTABLE for kind, _ in self._queued)
+            self.forecast.note(tuple(self._queued.items()) if is_predictable else None)
+            self._post(Phase.WORKING, self.forecast.propose() if is_predictable else None)
 
     def flush(self) -> Iterator[Round]:
         """Post the queued requests and wait for the answer."""
@@ -114,12 +147,30 @@ class Coordinator:
 
     def wait(self, phase: Phase, value: Any = None) -> Iterator[Round]:
         """Take part in the other ranks' rounds until none of them is in an earlier phase."""
-        yield from self.receive()
+        yield from self.end_sequence()
         while True:
             self._post(phase, value)
             yield (finished := self._receive())
             if finished.earliest_phase == phase:
                 return
+
+    def end_sequence(self) -> Iterator[Round]:
+        """Before any wait: finish the open round, and all that the others may be counting on."""
+        yield from self.receive()
+        yield from self._leave_forecast()
+        self.forecast.note(None)
+
+    def _leave_forecast(self) -> Iterator[Round]:
+        """Launch the rest of the forecast, and then tell the others how many of its rounds this rank did not want."""
+        pending = self.forecast.pending
+        while pending:
+            self._joined.append(pending.popleft())
+            self.rounds += 1
+            yield Round(_requests([self._joined[-1]], reduce_as=RequestKind.JOIN_REDUCE), Phase.WORKING, [])
+        if self._joined:
+            self.forecast.note_miss()
+            self._post(Phase.WORKING, len(self._joined))
+            yield self._receive()
 
     def offer(self, in_background: Callable[[Callable[[], list[Any]]], Future[list[Any]]]) -> Future[list[Any]]:
         """Post a round unless one is open, and await it on another thread. `receive` does not block once it is done."""
@@ -149,9 +200,27 @@ class Coordinator:
         receive, self._posted, self.offered = self._posted, None, None
         self.rounds += 1
         phases, requests_by_rank, values = zip(*receive(), strict=True)
-        union: dict[tuple[int, int], list[Any]] = {}
-        # Most ranks post the same, and each distinct post is read once.
-        for key, detail in itertools.chain.from_iterable(dict.fromkeys(requests_by_rank)):
-            union.setdefault(key, []).append(detail)
-        requests = [Request(RequestKind(kind), target, details) for (kind, target), details in union.items()]
-        return Round(sorted(requests, key=lambda request: request.kind), Phase(min(phases)), list(values))
+        # Beside its requests, a working rank posts the digest of a forecast, the rounds that it has joined, or None.
+        notes = {value if phase == Phase.WORKING else None for phase, value in zip(phases, values, strict=True)}
+        if len(values) > 1 and len(notes) == 1 and isinstance(next(iter(notes)), bytes):
+            self.forecast.accept()
+        confirmations = self._confirm(unwanted=min(note if isinstance(note, int) else 0 for note in notes))
+        return Round(confirmations + _requests(requests_by_rank), Phase(min(phases)), list(values))
+
+    def _confirm(self, unwanted: int) -> list[Request]:
+        """The joined reductions that some rank has asked for. No rank wanted the forecast's last `unwanted` rounds."""
+        wanted, self._joined = self._joined[: len(self._joined) - unwanted], []
+        requests = (request for post in wanted for request in _requests([post], reduce_as=RequestKind.MARK_PRESENT))
+        return [request for request in requests if request.kind is RequestKind.MARK_PRESENT]
+
+
+def _requests(posts: Iterable[Post], reduce_as: RequestKind = RequestKind.REDUCE) -> list[Request]:
+    """The union of `posts`, in the order in which it is carried out."""
+    union: dict[tuple[int, int], list[Any]] = {}
+    # Most ranks post the same, and each distinct post is read once.
+    for key, detail in itertools.chain.from_iterable(dict.fromkeys(posts)):
+        union.setdefault(key, []).append(detail)
+    return [
+        Request(reduce_as if kind == RequestKind.REDUCE else RequestKind(kind), target, details)
+        for (kind, target), details in sorted(union.items(), key=lambda item: item[0][0])
+    ]

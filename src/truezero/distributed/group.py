@@ -86,6 +86,11 @@ class Group:
         self._watchdog.sent_bytes += sum(part.nbytes for part in outgoing)
         return self._send_and_receive(outgoing, incoming)
 
+    def all_to_all_with_own(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> Wait:
+        """`all_to_all` that copies the own entry too. Not on gloo."""
+        sent = sum(part.nbytes for part in outgoing) - outgoing[self.index].nbytes
+        return self._launch(sent, dist.all_to_all, list(incoming), list(outgoing))
+
     def reduce_scatter(self, own: Tensor, whole: Tensor) -> Wait:
         if own.is_complex():  # torch converts these for its other collectives only.
             own, whole = torch.view_as_real(own), torch.view_as_real(whole)

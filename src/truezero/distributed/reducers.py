@@ -6,7 +6,7 @@ Each is a generator for a `Transfer`. A reducer passes the terms of this rank's 
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ from torch import Tensor
 from truezero.distributed import quantize
 from truezero.distributed.group import Group
 from truezero.distributed.mesh import Axes, Mesh
+
+_MOST_NEIGHBOURS = 16
 
 
 @dataclass
@@ -48,6 +50,12 @@ class LocalGrad:
                 buffer[first:last].copy_(values)
         return buffer
 
+    def contiguous(self, start: int, numel: int) -> Tensor:
+        """That range of the buffer. If it lies inside one of autograd's tensors, it is not copied."""
+        first, last, values = next(self.spans(start, start + numel))
+        is_inside = values is not None and last - first == numel and values.dtype == self.dtype
+        return cast(Tensor, values).contiguous() if is_inside else self.fill(self.empty(numel), start)
+
     def empty(self, numel: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(numel, dtype=dtype or self.dtype, device=self.device)
 
@@ -57,7 +65,13 @@ Add = Callable[[int, Sequence[Tensor]], None]
 
 
 class Reducer(Protocol):
+    # Whether it is a single collective, which goes on with no help from the host.
+    is_one_launch: bool
+
     def __call__(self, local: LocalGrad, add: Add) -> Iterator[None]: ...
+
+    def itemsize(self, dtype: torch.dtype) -> float:
+        """The bytes on the wire for one element of a gradient in `dtype`."""
 
 
 def _add_with_own(local: LocalGrad, own_start: int, at: int, numel: int, others: list[Tensor], add: Add) -> None:
@@ -74,6 +88,7 @@ class AllToAll:
     """Sends the gradients in their own dtype, and sums them in fp32 at the owner. For gloo and shared memory."""
 
     group: Group
+    is_one_launch = False
 
     def __call__(self, local: LocalGrad, add: Add) -> Iterator[None]:
         size, index = self.group.size, self.group.index
@@ -88,6 +103,9 @@ class AllToAll:
         wait()
         _add_with_own(local, index * shard, 0, shard, incoming[:index] + incoming[index + 1 :], add)
 
+    def itemsize(self, dtype: torch.dtype) -> float:
+        return dtype.itemsize
+
 
 @dataclass
 class ReduceScatter:
@@ -95,15 +113,65 @@ class ReduceScatter:
 
     group: Group
     dtype: torch.dtype | None
+    is_one_launch = True
 
     def __call__(self, local: LocalGrad, add: Add) -> Iterator[None]:
-        whole = local.fill(local.empty(local.numel, self.dtype or torch.promote_types(local.dtype, torch.float32)))
+        whole = local.fill(local.empty(local.numel, self._wire_dtype(local.dtype)))
         local.parts.clear()
         own = whole.view(self.group.size, -1)[self.group.index]
         wait = self.group.reduce_scatter(own, whole)
         yield
         wait()
         add(0, [own])
+
+    def itemsize(self, dtype: torch.dtype) -> float:
+        return self._wire_dtype(dtype).itemsize
+
+    def _wire_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return self.dtype or torch.promote_types(dtype, torch.float32)
+
+
+@dataclass
+class NarrowAllToAll:
+    """On NCCL: 16-bit gradients cross the node as they are, and are summed in fp32. Those sums then cross the nodes."""
+
+    within_node: Group
+    across_nodes: Group
+    # For gradients that were summed locally, and so have more than 16 bits.
+    wide: ReduceScatter
+
+    def __post_init__(self) -> None:
+        self.is_one_launch = self.across_nodes.size == 1
+
+    def __call__(self, local: LocalGrad, add: Add) -> Iterator[None]:
+        if local.dtype.itemsize > 2:
+            yield from self.wide(local, add)
+            return
+        nodes, neighbours = self.across_nodes.size, self.within_node.size
+        shard = local.numel // nodes // neighbours
+        if nodes == 1:
+            outgoing = [local.contiguous(rank * shard, shard) for rank in range(neighbours)]
+        else:  # Each neighbour gets the shards of the ranks that have its position on their nodes.
+            by_node = local.fill(local.empty(local.numel)).view(nodes, neighbours, shard)
+            outgoing = list(by_node.transpose(0, 1).reshape(neighbours, -1))
+            del by_node
+        local.parts.clear()
+        incoming = local.empty(local.numel).view(neighbours, nodes, shard)
+        wait = self.within_node.all_to_all_with_own(outgoing, incoming.flatten(1).unbind())
+        del outgoing
+        yield
+        wait()
+        sums = incoming.sum(0, dtype=torch.float32)
+        del incoming
+        own = sums[self.across_nodes.index]
+        if nodes > 1:
+            wait = self.across_nodes.reduce_scatter(own, sums.view(-1))
+            yield
+            wait()
+        add(0, [own])
+
+    def itemsize(self, dtype: torch.dtype) -> float:
+        return dtype.itemsize
 
 
 @dataclass
@@ -112,25 +180,30 @@ class Quantized:
 
     within_node: Group
     across_nodes: Group
+    is_one_launch = False
 
     def __call__(self, local: LocalGrad, add: Add) -> Iterator[None]:
         generator = torch.Generator(local.device).manual_seed(local.seed)
-        whole = local.fill(local.empty(local.numel))
+        total = local.fill(local.empty(local.numel)).view(self.across_nodes.size, self.within_node.size, -1)
         local.parts.clear()
-        total = whole.view(self.across_nodes.size, self.within_node.size, -1).transpose(0, 1)
+        # Each hop sums one dimension away: the position on the node, and then the node.
         for group in (self.within_node, self.across_nodes):
+            own = total.select(-2, group.index)
             if group.size > 1:
-                rows = total.reshape(group.size, -1)
-                outgoing = [quantize.to_int4(row, generator) for row in rows]
-                incoming = [torch.empty_like(payload) for payload in outgoing]
-                wait = group.all_to_all(outgoing, incoming)
-                total = rows[group.index].to(torch.float32, copy=True)
-                del rows, outgoing
+                outgoing = quantize.to_int4(total, generator).movedim(-2, 0).contiguous()
+                own = own.clone(memory_format=torch.contiguous_format)  # A view would keep all of `total` alive.
+                incoming = torch.empty_like(outgoing)
+                wait = group.all_to_all(outgoing.flatten(1).unbind(), incoming.flatten(1).unbind())
+                del total, outgoing
                 yield
                 wait()
-                for payload in incoming[: group.index] + incoming[group.index + 1 :]:
-                    total += quantize.from_int4(payload)
+                own = quantize.add_int4(own, incoming, skip=group.index)
+                del incoming
+            total = own
         add(0, [total.reshape(-1)])
+
+    def itemsize(self, dtype: torch.dtype) -> float:
+        return quantize.payload_bytes(quantize.BLOCK, 4) / quantize.BLOCK
 
 
 # Sums a tensor in place over the ranks that own the same shard. The number is a seed, as in `LocalGrad`.
@@ -139,12 +212,18 @@ ReplicaSum = Callable[[Tensor, int], Iterator[None]]
 
 @dataclass
 class AllReduce:
+    """Sends and sums in `dtype`, if there is one."""
+
     group: Group
+    dtype: torch.dtype | None
 
     def __call__(self, values: Tensor, seed: int) -> Iterator[None]:
-        wait = self.group.all_reduce(values)
+        sent = values.to(self.dtype or values.dtype)
+        wait = self.group.all_reduce(sent)
         yield
         wait()
+        if sent is not values:
+            values.copy_(sent)
 
 
 @dataclass
@@ -166,7 +245,7 @@ class QuantizedAllReduce:
         yield
         wait()
         # This rank's own part too, so that the replicas stay equal.
-        values.copy_(torch.cat([quantize.from_int4(payload) for payload in payloads])[:numel])
+        values.copy_(quantize.from_int4(payloads).view(-1)[:numel])
 
 
 def choose_reducer(mesh: Mesh, shard_axes: Axes, *, quantized: bool, dtype: torch.dtype | None) -> Reducer:
@@ -178,12 +257,25 @@ def choose_reducer(mesh: Mesh, shard_axes: Axes, *, quantized: bool, dtype: torc
     return ReduceScatter(group, dtype) if group.has_reduce_scatter else AllToAll(group)
 
 
-def choose_replica_sum(mesh: Mesh, replica_axes: Axes, *, quantized: bool) -> ReplicaSum | None:
+def choose_narrow_reducer(mesh: Mesh, shard_axes: Axes) -> Reducer | None:
+    """None if the shards' owners on a node are too few to gain anything, or too many to connect in pairs."""
+    on_node = mesh.ranks_per_node(shard_axes)
+    if not 1 < on_node <= _MOST_NEIGHBOURS:
+        return None
+    within_node = mesh.inner_group(shard_axes, on_node, "reduce")
+    across_nodes = mesh.outer_group(shard_axes, on_node, "reduce")
+    within_node.connect_pairs(mesh.world.device)
+    return NarrowAllToAll(within_node, across_nodes, ReduceScatter(mesh.group(shard_axes, "reduce"), None))
+
+
+def choose_replica_sum(
+    mesh: Mesh, replica_axes: Axes, *, quantized: bool, dtype: torch.dtype | None
+) -> ReplicaSum | None:
     """None if no other rank owns the same shard."""
     group = mesh.group(replica_axes, "reduce")
     if group.handle is None:
         return None
-    return QuantizedAllReduce(group, _in_two_hops(mesh, replica_axes)) if quantized else AllReduce(group)
+    return QuantizedAllReduce(group, _in_two_hops(mesh, replica_axes)) if quantized else AllReduce(group, dtype)
 
 
 def _in_two_hops(mesh: Mesh, axes: Axes) -> Quantized:

@@ -7,11 +7,9 @@ from typing import Any
 from torch import nn
 
 from truezero.config import Settings, load_settings
+from truezero.config.memory import USABLE_SHARE
 from truezero.estimator.activations import Trace
 from truezero.estimator.estimate import Estimate, estimate
-
-# The share of device memory that a plan may fill. The rest is for the CUDA context, NCCL's buffers and fragmentation.
-USABLE_SHARE = 0.9
 
 _CPU, _NVME = {"device": "cpu"}, {"device": "nvme", "nvme_path": "/local/nvme"}
 _NO_REUSE = {"stage3_max_reuse_distance": 0}

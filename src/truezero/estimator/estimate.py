@@ -185,7 +185,8 @@ class _Rank:
         zero, others = self._zero, of_unit.total() - in_use
         itemsize = max(_itemsize(plan) for plan in self._gathered)
         block = max((of_unit[unit.name] for unit in self._units[1:]), default=0) or 1
-        live = min(zero.max_live_parameters * itemsize // block * block, others)
+        prefetches = bool(zero.max_live_parameters and zero.prefetch_bucket_size)
+        live = min(max(zero.max_live_parameters * itemsize // block, prefetches) * block, others)
         ahead = min(-(-zero.prefetch_bucket_size * itemsize // block) * block, live)
         # Until the first step has shown the distances, any weight may be needed again soon.
         return in_use, ahead, live if zero.max_reuse_distance else ahead
@@ -221,8 +222,7 @@ class _Rank:
         for plan in self._trained:
             numel, quantized = self._layouts[plan].numel, self._zero.quantized_gradients
             whole = payload_bytes(numel, 4) if quantized else numel * self._wire_bytes(plan)
-            shard = payload_bytes(numel // self._shards, 4) if quantized else self._shard_bytes(plan)
-            sent += whole * _to_others(self._shards) + 2 * shard * _to_others(replicas)
+            sent += whole * _to_others(self._shards) + 2 * whole / self._shards * _to_others(replicas)
         return round(sent) * (self._accumulation if self._zero.stage >= 2 else 1)
 
     def update_traffic(self) -> int:

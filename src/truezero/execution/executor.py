@@ -13,6 +13,7 @@ from truezero.distributed.transfer import Transfer
 from truezero.distributed.watchdog import describe_ranks
 from truezero.distributed.world import World
 from truezero.errors import RankError, TruezeroError, UsageError
+from truezero.execution.backlog import Backlog
 from truezero.execution.reads import Read, read_whole
 from truezero.execution.thread_guard import ThreadGuard
 from truezero.execution.tracing import traced
@@ -46,8 +47,11 @@ class Executor:
         self.flat_numbers = itertools.count()
         self._flats: weakref.WeakValueDictionary[int, FlatParam] = weakref.WeakValueDictionary()
         self._transfers: list[Transfer] = []
+        self.backlog = Backlog()
         # What this rank has asked to read, until it is delivered.
         self._reads: dict[tuple[FlatParam, Read], Tensor | None] = {}
+        # Whether the gradient that it has read includes other ranks' later micro-batches.
+        self._read_too_late = False
         self._scopes: list[_Scope] = []
         # Whether other ranks may need this one in the current scope. If not, it ends without a round.
         self._is_needed = False
@@ -58,6 +62,7 @@ class Executor:
 
     def add_flat(self, flat: FlatParam) -> None:
         self._flats[flat.number] = flat
+        self.coordinator.forecast.forget()
 
     # Requests and rounds.
 
@@ -80,6 +85,10 @@ class Executor:
         """Send the queued requests, and execute them now."""
         self._run(self.coordinator.flush())
 
+    def end_sequence(self) -> None:
+        """Execute all that other ranks may be counting on, before a wait that does not go through `_wait`."""
+        self._run(self.coordinator.end_sequence())
+
     def _execute(self, request: Request) -> None:
         flat = self._flat(request.target)
         match request.kind:
@@ -89,6 +98,10 @@ class Executor:
                 self._all_gather(flat, Precision.QUANTIZED)
             case RequestKind.REDUCE:
                 self._reduce(flat, request.details)
+            case RequestKind.JOIN_REDUCE:
+                self._reduce(flat, [asked._replace(mask=0) for asked in request.details])
+            case RequestKind.MARK_PRESENT:
+                flat.grad.mark_present(request.details)
             case RequestKind.COMMIT_WRITES:
                 commit_writes(flat)
             case RequestKind.READ:
@@ -104,20 +117,32 @@ class Executor:
         if not flat.takes_grads:
             raise _deleted()
         with traced("reduce", [flat]):
-            self._transfers.append(flat.grad.start_reduce(requests))
+            nbytes = flat.grad.bytes_in_flight
+            self.backlog.make_room(nbytes)
+            if nbytes <= self.backlog.room and flat.grad.can_finish_alone:
+                flat.grad.start_reduce_for_later(requests)
+                self.backlog.add(flat.grad, nbytes)
+            else:
+                self._transfers.append(flat.grad.start_reduce(requests))
 
     def _deliver(self, flat: FlatParam, reads: list[Read]) -> None:
         if any(read.what == "grad" for read in reads):
-            if not flat.takes_grads:
-                raise _deleted()
-            requests = self.coordinator.all_gather_in_step(flat.grad.request())
-            if requests := [request for request in requests if request.mask]:
-                self._reduce(flat, requests)
+            self._reduce_for_reading(flat)
         self._finish_transfers()
         for read in sorted(set(reads)):
             whole = read_whole(flat.infos[read.position], read)
             if (flat, read) in self._reads:
                 self._reads[flat, read] = whole
+
+    def _reduce_for_reading(self, flat: FlatParam) -> None:
+        if not flat.takes_grads:
+            raise _deleted()
+        accumulation, is_reader = flat.grad.accumulation, any(read.what == "grad" for _, read in self._reads)
+        reports = self.coordinator.all_gather_in_step((flat.grad.request(), accumulation.last_gradient_at, is_reader))
+        if requests := [request for request, _, _ in reports if request.mask]:
+            self._reduce(flat, requests)
+        if is_reader:
+            self._read_too_late = any(accumulation.is_overtaken_by(at, peer_is_here=here) for _, at, here in reports)
 
     def _run(self, rounds: Iterable[Round]) -> list[Any]:
         """Returns the values that the ranks posted in the last round."""
@@ -129,32 +154,41 @@ class Executor:
         return values
 
     def _run_round(self, agreed: Round) -> None:
-        refusal: TruezeroError | None = None
-        self._advance_transfers()
-        for request in agreed.requests:
-            try:
-                with self._watchdog.fatal_on_error(), unobserved():
-                    self._execute(request)
-            except RankError:
-                raise
-            except TruezeroError as error:  # Raised on all ranks alike, so the round's other requests still count.
-                refusal = refusal or error
+        # All-gathers are launched before the wait for earlier reductions, so that the link never runs dry.
+        earlier = self._transfers[:]
+        refusals = [self._attempt(request) for request in agreed.requests if request.kind < RequestKind.REDUCE]
+        self._advance(earlier)
+        del earlier  # Finished transfers may hold buffers.
+        refusals += [self._attempt(request) for request in agreed.requests if request.kind >= RequestKind.REDUCE]
         if agreed.earliest_phase != Phase.WORKING:
             self._finish_transfers()
-        if refusal:
+        if agreed.earliest_phase == Phase.IN_ALL_GATHER_OBJECT:
+            self.backlog.finish()
+        if refusal := next(filter(None, refusals), None):
             self._refused = self._is_needed = True
             raise refusal
 
-    def _advance_transfers(self) -> None:
+    def _attempt(self, request: Request) -> TruezeroError | None:
+        """Returns an error that all ranks have raised alike, so that the round's other requests still count."""
+        try:
+            with self._watchdog.fatal_on_error(), unobserved():
+                self._execute(request)
+        except RankError:
+            raise
+        except TruezeroError as error:
+            return error
+        return None
+
+    def _advance(self, transfers: list[Transfer]) -> None:
         """One step in each round, so that all ranks launch a transfer's later collectives at the same point."""
-        for transfer in self._transfers:
+        for transfer in transfers:
             with self._watchdog.fatal_on_error():
                 transfer.advance()
         self._transfers = [transfer for transfer in self._transfers if not transfer.done]
 
     def _finish_transfers(self) -> None:
         while self._transfers:
-            self._advance_transfers()
+            self._advance(self._transfers)
 
     def _flat(self, number: int) -> FlatParam:
         flat = self._flats.get(number)
@@ -277,10 +311,16 @@ class Executor:
 
     def read(self, flat: FlatParam, read: Read) -> Tensor | None:
         """The whole tensor that one process would have. Call this inside a scope."""
-        self._reads[flat, read] = None
+        self._reads[flat, read], self._read_too_late = None, False
         try:
             self.request(RequestKind.READ, flat, read)
             self.flush()
+            if self._read_too_late:
+                raise UsageError(
+                    f"This rank reads the gradient of {flat.infos[read.position].name}, but others have gone on to a "
+                    "later micro-batch, and the value would include theirs. Between micro-batches, read the same "
+                    "gradients on all ranks. One rank alone may read them after an update's last backward pass."
+                )
             return self._reads[flat, read]
         finally:
             del self._reads[flat, read]

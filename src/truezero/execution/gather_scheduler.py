@@ -38,6 +38,7 @@ class GatherLimits:
 
 class Visit(NamedTuple):
     during: Pass
+    # Or the flats of a parameter that a pass uses outside its unit, as a fused loss does with the head's weight.
     unit: Hashable
 
 
@@ -71,6 +72,8 @@ class GatherScheduler:
 
     def __init__(self, executor: Executor, limits: GatherLimits) -> None:
         self._executor, self.limits = executor, limits
+        # Set by the memory budget: flats whose buffers stay until they are stale, beside those that `limits` allows.
+        self.retained: set[FlatParam] = set()
         self._order = _ExecutionOrder()
         # Flats that may have a buffer though nothing uses them, with the time at which each should be needed again.
         self._next_use: dict[FlatParam, float] = {}
@@ -139,11 +142,10 @@ class GatherScheduler:
         self._order.record(visit, needs)
         soon: dict[FlatParam, Precision] = {}
         ahead = 0
-        for following in self._order.after(visit):
+        for following in self._order.after(visit) if self.limits.live and self.limits.prefetch else ():
             numel = sum(flat.layout.numel for flat in following if not flat.is_unsharded)
-            if numel > self.limits.live or not self.limits.prefetch:
-                break
-            if ahead >= self.limits.prefetch or ahead + numel > self.limits.live:
+            # The next unit is prefetched however large it is, or every all-gather would hold the device up.
+            if ahead and (ahead >= self.limits.prefetch or ahead + numel > self.limits.live):
                 return soon, following
             soon |= following
             ahead += numel
@@ -168,7 +170,7 @@ class GatherScheduler:
         self._next_use = {
             flat: due for flat, due in self._next_use.items() if flat.buffer or flat.requested is not None
         }
-        idle = [flat for flat in self._next_use if flat.buffer]
+        idle = [flat for flat in self._next_use if flat.buffer and flat not in self.retained]
         live = coming + sum(flat.layout.numel for flat in idle if flat not in in_use)
         for flat in sorted(idle, key=lambda flat: -self._next_use[flat]):
             if self._next_use[flat] < math.inf and live <= self.limits.live:

@@ -43,6 +43,8 @@ class GradCollector:
         self._accumulation, self._executor = accumulation, runtime.executor
         self._bucket = min(settings.zero.reduce_bucket_size, LARGEST_BUCKET)
         self._reduces_every_micro_batch = settings.zero.stage >= 2
+        # Set by the memory budget: flats that are reduced only in an update's last micro-batch, as at stage 1.
+        self.summed_locally: set[FlatParam] = set()
         self._needs_scaled_loss = settings.scales_loss
         self._gathers_in_backward = not all(flat.placement.persistent for flat in flats)
         self._has_warned_of_drops = False
@@ -72,6 +74,7 @@ class GradCollector:
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
+        self._executor.coordinator.forecast.forget()
         for flat in self.flats:
             runtime.grad_edits.pop(flat).clear()
             flat.set_grad(None)
@@ -97,6 +100,7 @@ class GradCollector:
                 "The loaded checkpoint was saved between backward and step, and that step is still to be taken. "
                 "Call engine.step() directly after load_checkpoint()."
             )
+        self._accumulation.last_gradient_at = self._accumulation.position
         scaling = runtime.backward.scaling
         is_provisional = scaling.is_inside_loss and self._accumulation.length > 1
         if values is not None:
@@ -105,8 +109,12 @@ class GradCollector:
                 self._edits[info.flat].had_graph.add(info.index)
             factor = self._accumulation.loss_scale / scaling.applied if is_provisional else self._scale_correction()
             info.flat.grad.accumulate(info.index, values, factor, provisional=is_provisional)
-        if self._reduces_now and not is_provisional and (finished := self._finished_flat(info)):
+        is_due = self._reduces_now and not is_provisional and not self._is_postponed(info.flat)
+        if is_due and (finished := self._finished_flat(info)):
             self._add_to_bucket(finished)
+
+    def _is_postponed(self, flat: FlatParam) -> bool:
+        return flat in self.summed_locally and not self._accumulation.is_boundary
 
     @property
     def _reduces_now(self) -> bool:
@@ -161,7 +169,11 @@ class GradCollector:
         self.awaits_scaled_pass = scaling.is_inside_loss and self._needs_scaled_loss and scaling.by_scale is None
         if self._reduces_now:
             self._executor.mark_needed()
-            self.request_all()
+            self._request_rest([flat for flat in self.flats if not self._is_postponed(flat)])
+            # So that `.grad` is None on all ranks or on none, as after a reduction.
+            for flat in filter(self._is_postponed, self.flats):
+                if not flat.grad.unreduced_grads.keys() <= flat.grad.present:
+                    self._executor.request(RequestKind.MARK_PRESENT, flat, flat.grad.request())
 
     def adopt_provisional(self, *, average: bool = True) -> None:
         for flat in self.flats:
@@ -169,12 +181,15 @@ class GradCollector:
 
     def request_all(self) -> None:
         """Queue the reduction of every gradient that is still unreduced."""
+        self._request_rest(self.flats)
+
+    def _request_rest(self, flats: list[FlatParam]) -> None:
         self._executor.receive()
         self._missing.clear()
         self._ready.clear()
         for edits in self._edits.values():
             edits.mark_caught_up()
-        self._request_reductions(self.flats)
+        self._request_reductions(flats)
 
     # For the optimizer.
 
@@ -201,7 +216,7 @@ class GradCollector:
         return {info: None for info in present if info in wanted}
 
     def squares(self) -> float:
-        """This rank's part of the squared norm of the gradient. This is the one wait for the device in a step."""
+        """This rank's part of the squared norm of the gradient. It waits for the device."""
         by_device: dict[torch.device, list[Tensor]] = {}
         for flat in self.flats:
             if flat.grad.present and flat.replica_group.index == 0:  # Replicas have the same shard.
@@ -219,6 +234,7 @@ class GradCollector:
 
     def clear(self) -> None:
         """After a step or a load, when all ranks are in step."""
+        self._accumulation.last_gradient_at = None
         for flat, edits in self._edits.items():
             edits.clear()
             flat.observer.gradients_dropped(flat.infos)
@@ -226,5 +242,7 @@ class GradCollector:
 
 def _choose_reduction(flat: FlatParam, settings: Settings) -> Reduction:
     quantized, dtype = settings.zero.quantized_gradients, settings.communication_dtype
+    dtype = None if flat.dtype.is_complex else dtype
     reducer = choose_reducer(flat.mesh, flat.placement.shard_axes, quantized=quantized, dtype=dtype)
-    return Reduction(reducer, choose_replica_sum(flat.mesh, flat.placement.replica_axes, quantized=quantized), dtype)
+    replica_sum = choose_replica_sum(flat.mesh, flat.placement.replica_axes, quantized=quantized, dtype=dtype)
+    return Reduction(reducer, replica_sum, dtype)

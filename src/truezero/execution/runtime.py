@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -66,6 +66,8 @@ class Runtime:
         # For `intercept.collectives`: its kernels in torch's dispatcher, and whether `sys.exit` was given an error.
         self.collective_kernels: object = None
         self.exits_with_failure = False
+        # How many collectives the script has called on this rank.
+        self.script_collectives = 0
         # What the running step, save or load calls itself.
         self._transaction: str | None = None
         self._rings: shared_memory.SharedMemoryRings | None = None
@@ -82,6 +84,8 @@ class Runtime:
         self.background_save: Any = None
         # The `Listener` for notices of preemption, once an engine has needed one.
         self.preemption_listener: Any = None
+        # A weak reference to the `MemoryBudget`. Engines share the device, so there is at most one.
+        self.budget: Callable[[], Any] = lambda: None
 
     def connect(self) -> World:
         """The first call starts the process groups, so all ranks make it."""
@@ -119,8 +123,13 @@ class Runtime:
         self.connect()
         return self.executor.all_gather_object(doing, value)
 
+    def may_need_memory(self, doing: str, elements: int = 1) -> None:
+        """Call this before work other than a training step, so that a memory budget can first give memory back."""
+        if budget := self.budget():
+            budget.before_other_work(doing, elements)
+
     @contextlib.contextmanager
-    def transaction(self, doing: str, *, within: str | None = None) -> Iterator[None]:
+    def transaction(self, doing: str, *, within: str | None = None, is_step: bool = False) -> Iterator[None]:
         """For a step, save or load. No signal handler and no other thread gets to see it half done.
 
         Transactions do not nest, except inside the one that `within` names.
@@ -136,6 +145,8 @@ class Runtime:
             self._transaction, guard.training_thread = doing, current_thread()
             self.exits_with_failure = False  # The script has caught that exit.
             try:
+                if not is_step:
+                    self.may_need_memory(doing)
                 yield
             finally:
                 self._transaction = outer
@@ -158,6 +169,7 @@ class Runtime:
     def _forget(self, flat: FlatParam) -> None:
         self.schedulers.pop(flat, None)
         self.calls.pinned.pop(flat, None)
+        self.world.coordinator.forecast.forget()
         if self.sharded_patches and not self.schedulers:
             patches, self.sharded_patches = self.sharded_patches, None
             patches.close()

@@ -70,7 +70,7 @@ class ScriptWaits:
         executor = self._executor
         executor.catch_up()
         if executor.in_scope and not executor.coordinator.offered:
-            executor.receive()
+            executor.end_sequence()
         self._world.watchdog.doing, self._calls[members] = _DOING, self._calls[members] + 1
         old_keys = self._keys.pop(members, [])
         with torch_private.unobserved():

@@ -53,6 +53,12 @@ class Call:
         self.outer_hooks: torch_private.SavedHooks | None = None
         self.cleanup = contextlib.ExitStack()
 
+    def visit(self, during: Pass) -> Visit | None:
+        """Its place in the order that guides prefetching. A use between passes has none."""
+        if self.unit or self.parent:
+            return Visit(during, self.unit or tuple(self.needs))
+        return None
+
     def lineage(self) -> list["Call"]:
         return [self, *(self.parent.lineage() if self.parent else [])]
 
@@ -110,7 +116,7 @@ class UnitCalls:
         if any(not flat.open_blocks for flat in unit.flats_below):
             self._executor.mark_needed()
         if unit.needs:
-            self._start(call, Visit(call.during, unit))
+            self._start(call, call.visit(during))
 
     def leave(self, unit: Unit, error: BaseException | None = None) -> None:
         """End the innermost run of `unit`, and any inside it that an interrupt left open."""
@@ -181,7 +187,7 @@ class UnitCalls:
         lineage = call.lineage()
         for other in [other for other in self._reopened if other not in lineage]:
             self.reshard(self._reopened.pop(other), Pass.BACKWARD)
-        self.unshard(call.backward_needs, Visit(Pass.BACKWARD, call.unit) if call.unit else None)
+        self.unshard(call.backward_needs, call.visit(Pass.BACKWARD))
         self._reopened[call] = call.backward_needs
 
     def reopening(self, recompute: Callable[..., None]) -> Callable[..., None]:
@@ -216,7 +222,7 @@ class UnitCalls:
         with self.scope(Phase.AFTER_USE, doing, keep=needs):
             call = Call(None, needs, self._innermost())
             with call.cleanup:
-                self._start(call, None)
+                self._start(call, call.visit(call.parent.during) if call.parent else None)
                 yield
 
     def pin(self, flat: FlatParam, alias: Tensor) -> None:

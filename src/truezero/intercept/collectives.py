@@ -55,6 +55,7 @@ def _on_collective(name: str, arguments: dict[str, Any], launch: Callable[[dict[
     group = arguments["process_group"]
     if runtime.script_waits.patches is None or runtime.world.owns(group):
         return launch({})
+    runtime.script_collectives += 1
     tensors: list[Tensor] = []
     torch_private.map_instances(Tensor, tensors.append, arguments)
     infos = [info for tensor in tensors if (info := runtime.registry.owner_of(tensor))]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from truezero import log
 from truezero.optim.kinds import is_patched, steps_like
+from truezero.optim.norm import DeviceScaling
 from truezero.optim.updates import Members, Updater, for_update, written_back
 from truezero.params.flat_param import ParamInfo
 from truezero.params.rewrite import by_flat, rewrite
@@ -25,7 +26,16 @@ class PieceUpdater(Updater):
     def holder_of(self, info: ParamInfo) -> None:
         return None
 
-    def update(self, members: Members, with_grads: Members, divisor: float) -> BaseException | None:
+    def can_skip_on_device(self, with_grads: Members) -> bool:
+        """Whether a fused kernel on the device updates everything. A skipped first update must not leave state."""
+        groups, flats = dict(enumerate(self.optimizer.param_groups)), by_flat(with_grads)
+        on_device = all(flat.master.is_on_device and flat.grad.tier.device == flat.device for flat in flats)
+        has_state = all(info.was_trained and (info.state.values or not info.piece.numel) for info in with_grads)
+        kinds = {(flat.device, flat.master.dtype) for flat in flats}
+        is_fused = all(self._can_fuse(*kind, groups) for kind in kinds) and not is_patched(self.optimizer)
+        return bool(flats) and on_device and has_state and is_fused
+
+    def update(self, members: Members, with_grads: Members, divisor: float | DeviceScaling) -> BaseException | None:
         if is_patched(self.optimizer):
             log.warn_once(
                 "The optimizer's step was replaced after initialize(), and sees only this rank's pieces of a few "
@@ -44,7 +54,9 @@ class PieceUpdater(Updater):
             infos[0].flat.grad.clear()
         return failure
 
-    def _update_flat(self, infos: list[ParamInfo], master: Tensor, members: Members, divisor: float) -> None:
+    def _update_flat(
+        self, infos: list[ParamInfo], master: Tensor, members: Members, divisor: float | DeviceScaling
+    ) -> None:
         sharded_grad = infos[0].flat.grad.sharded_grad
         assert sharded_grad is not None
         grad_shard = fetch(sharded_grad).to(master.device)
@@ -53,21 +65,31 @@ class PieceUpdater(Updater):
             stand_in.grad = grad_shard[info.piece.in_shard]
         # Only this flat's groups, so that a step's time does not grow with flats times groups.
         groups = {at: self.optimizer.param_groups[at] for at in sorted({members[info] for info in infos})}
-        if self._can_fuse(master, groups):
-            # Averaging, unscaling and clipping are one division, which torch's kernel folds into the update.
-            self.optimizer.grad_scale = torch.full((), divisor, dtype=torch.float32, device=master.device)  # type: ignore[attr-defined]
-            try:
-                self._step(stand_ins, members, groups, fused=True, foreach=False)
-            finally:
-                del self.optimizer.grad_scale  # type: ignore[attr-defined]
+        if isinstance(divisor, DeviceScaling):
+            self._step_fused(stand_ins, members, groups, **divisor._asdict())
+        elif self._can_fuse(master.device, master.dtype, groups):
+            grad_scale = torch.full((), divisor, dtype=torch.float32, device=master.device)
+            self._step_fused(stand_ins, members, groups, grad_scale=grad_scale)
         else:
             grad_shard.div_(divisor)
             self._step(stand_ins, members, groups)
 
-    def _can_fuse(self, master: Tensor, groups: _Groups) -> bool:
+    def _step_fused(
+        self, stand_ins: Mapping[ParamInfo, Tensor], members: Members, groups: _Groups, **scaling: Tensor
+    ) -> None:
+        """Averaging, unscaling and clipping are one division, which torch's kernel folds into the update."""
+        vars(self.optimizer).update(scaling)
+        try:
+            self._step(stand_ins, members, groups, fused=True, foreach=False)
+        finally:
+            for name in scaling:
+                delattr(self.optimizer, name)
+
+    def _can_fuse(self, device: torch.device, dtype: torch.dtype, groups: _Groups) -> bool:
         usual = all(group.get("fused") is not False and not group.get("differentiable") for group in groups.values())
-        has_kernel = master.dtype == torch.float32 and master.device.type in ("cpu", "cuda", "xpu")
-        return usual and has_kernel and steps_like(self.optimizer, (torch.optim.Adam, torch.optim.AdamW))
+        has_kernel = device.type in ("cpu", "cuda", "xpu") or all(each.get("fused") for each in groups.values())
+        is_adam = steps_like(self.optimizer, (torch.optim.Adam, torch.optim.AdamW))
+        return usual and has_kernel and is_adam and dtype == torch.float32
 
     def _step(self, stand_ins: Mapping[ParamInfo, Tensor], members: Members, groups: _Groups, **overrides: Any) -> None:
         optimizer = self.optimizer

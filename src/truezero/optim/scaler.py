@@ -30,8 +30,12 @@ class LossScaler:
         if grows or self._fp16.consecutive_hysteresis:
             self._patience = self._fp16.hysteresis
 
-    def after_skipped_step(self, culprit: str) -> None:
-        self._good_steps, step = 0, self._accumulation.steps
+    def can_ignore_steps(self, count: int) -> bool:
+        """Whether the next `count` steps can neither change the scale nor end the run, even if all are skipped."""
+        return not self.dynamic and not self._bad_steps and count < self._most_skipped
+
+    def after_skipped_step(self, step: int, culprit: str) -> None:
+        self._good_steps = 0
         if self.dynamic and self.cur_scale > self._fp16.min_loss_scale:
             if self._patience > 1:
                 self._patience -= 1

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, cast
@@ -19,11 +18,14 @@ from truezero.execution.grad_collector import UNSCALED_LOSS
 from truezero.execution.runtime import info_of, runtime
 from truezero.optim import checks, shard_dict
 from truezero.optim.kinds import ELEMENT_WISE, steps_like
+from truezero.optim.norm import DeviceScaling, measure_on_device, measure_on_host
+from truezero.optim.outcomes import StepOutcomes
 from truezero.optim.pieces import PieceUpdater
 from truezero.optim.scaler import LossScaler
 from truezero.optim.updates import Members, Updater
 from truezero.optim.whole import WholeUpdater, needs_all_parameters, trainable
 from truezero.params.flat_param import ParamInfo
+from truezero.params.rewrite import by_flat
 from truezero.sharding.model import ShardedModel
 
 __all__ = ["ShardedOptimizer"]
@@ -35,6 +37,14 @@ _DOING = "taking an optimizer step"
 _MODES = ("train", "eval")
 
 
+def _outcome(name: str) -> Any:
+    """An attribute that waits for the device, if the host does not know yet how the last step went."""
+    return property(
+        lambda self: getattr(self._outcomes.settled(), name),
+        lambda self, value: setattr(self._outcomes.settled(), name, value),
+    )
+
+
 class ShardedOptimizer(Optimizer):
     """Shares its groups, state and defaults with the user's optimizer, which is `optimizer`.
 
@@ -44,13 +54,12 @@ class ShardedOptimizer(Optimizer):
     def __init__(self, model: ShardedModel, optimizer: Optimizer | None) -> None:
         # Not `super().__init__`: it would make groups and state of our own.
         self.model, self.optimizer = model, optimizer
-        self.loss_scaler = LossScaler(model.settings, model.accumulation)
-        self.overflow = False
-        self.skipped_steps = 0
-        # Of the last step, before clipping.
-        self.grad_norm: float | None = None
+        self._outcomes = StepOutcomes(LossScaler(model.settings, model.accumulation))
+        weakref.finalize(self, self._outcomes.take_arrivals)  # Tells of a skipped last step, if it has arrived.
         # Set by the auditor, to wrap each update.
         self.around_update: Callable[[ShardedOptimizer], contextlib.AbstractContextManager[None]] | None = None
+        # The `Tuner`, which `initialize` sets. It is in a higher layer.
+        self.tuner: Any = None
         self._updater: Updater | None = None
         self._step_guard = _StepGuard()
         self._last_mode: str | None = None
@@ -116,9 +125,14 @@ class ShardedOptimizer(Optimizer):
     def defaults(self) -> dict[str, Any]:  # type: ignore[override]
         return self.optimizer.defaults if self.optimizer is not None else {}
 
+    overflow = _outcome("overflow")
+    skipped_steps = _outcome("skipped_steps")
+    grad_norm = _outcome("grad_norm")
+    loss_scaler = _outcome("scaler")
+
     @property
     def loss_scale(self) -> float:
-        return self.loss_scaler.cur_scale
+        return self.model.accumulation.loss_scale
 
     cur_scale = loss_scale
 
@@ -158,7 +172,7 @@ class ShardedOptimizer(Optimizer):
         with torch.enable_grad():
             loss, optimizer = closure() if closure else None, self.updater.optimizer
         with (
-            runtime.transaction(_DOING, within=ENGINE_STEP),
+            runtime.transaction(_DOING, within=ENGINE_STEP, is_step=True),
             self.unguarded(),
             torch_private.step_hooks_run_once(optimizer),
         ):
@@ -167,6 +181,9 @@ class ShardedOptimizer(Optimizer):
             check_disk(self.model.storage)
             with self.around_update(self) if self.around_update else contextlib.nullcontext():
                 self._update(members)
+            runtime.world.coordinator.forecast.end_step()
+            if self.tuner:
+                self.tuner.after_update()
         return loss
 
     @contextlib.contextmanager
@@ -203,30 +220,51 @@ class ShardedOptimizer(Optimizer):
         return members
 
     def _update(self, members: Members) -> None:
-        model, gradients = self.model, self.model.grads
+        model, culprit = self.model, None
         with torch_private.unobserved():
-            used = gradients.keep_only(members)
-            squares, culprit = self._measure(used)
-            divisor = model.mesh.gradient_divisor(self.loss_scale)
-            self.grad_norm, self.overflow = math.sqrt(squares) / divisor, not math.isfinite(squares)
+            used = model.grads.keep_only(members)
+            with_grads = {info: group for info, group in members.items() if info in used}
+            divisor = model.mesh.gradient_divisor(model.accumulation.loss_scale)
             model.accumulation.is_first_step = False
-            if not self.overflow:
-                if limit := model.settings.gradient_clipping:
-                    divisor *= max(1.0, (self.grad_norm + 1e-6) / limit)
-                with_grads = {info: group for info, group in members.items() if info in used}
-                with self._marking_failure():
-                    for info in used:
-                        info.flat.widen_master()
-                        info.was_trained = True
-                    self._conclude(members, self.updater.update(members, with_grads, divisor))
-        gradients.clear()
+            if self._can_decide_on_device(with_grads):
+                self._update_unless_skipped(members, with_grads, divisor)
+            else:
+                culprit = self._measure_and_update(members, with_grads, divisor)
+        model.grads.clear()
         model.accumulation.steps += 1
         model.accumulation.note_step()
-        if self.overflow:
-            self.skipped_steps += 1
-            self.loss_scaler.after_skipped_step(culprit)
-        else:
-            self.loss_scaler.after_good_step()
+        if culprit is not None:
+            self._outcomes.conclude(model.accumulation.steps, culprit)
+
+    def _measure_and_update(self, members: Members, with_grads: Members, divisor: float) -> str:
+        """The host waits for the norm. Returns the name of a gradient that is not finite, if there is one."""
+        squares, culprit = measure_on_host(self.model, with_grads, _DOING)
+        self._outcomes.settled().note_norm(squares, divisor)
+        if not self.overflow:
+            if limit := self.model.settings.gradient_clipping:
+                divisor *= max(1.0, (self.grad_norm + 1e-6) / limit)
+            with self._marking_failure():
+                for info in with_grads:
+                    info.flat.widen_master()
+                    info.was_trained = True
+                self._publish_or_raise(members, self.updater.update(members, with_grads, divisor))
+        return culprit
+
+    def _can_decide_on_device(self, with_grads: Members) -> bool:
+        """All ranks call this. True only if each of them can clip and skip inside a fused Adam."""
+        if self.model.world.device.type == "cpu" or self.around_update or not isinstance(self.updater, PieceUpdater):
+            return False
+        mine = self.updater.can_skip_on_device(with_grads) and self._outcomes.may_conclude_later
+        return all(runtime.all_gather_object(_DOING, mine))
+
+    def _update_unless_skipped(self, members: Members, with_grads: Members, divisor: float) -> None:
+        """The device clips and skips by itself, so the host does not wait."""
+        flats = list(by_flat(with_grads))
+        squares = measure_on_device(self.model, flats)
+        self._outcomes.conclude_later(self.model.accumulation.steps + 1, [f.name for f in flats], squares, divisor)
+        scaling = DeviceScaling.of(squares.sum(), divisor, self.model.settings.gradient_clipping)
+        with self._marking_failure():
+            self._publish_or_raise(members, cast(PieceUpdater, self.updater).update(members, with_grads, scaling))
 
     @contextlib.contextmanager
     def _marking_failure(self) -> Iterator[None]:
@@ -237,7 +275,7 @@ class ShardedOptimizer(Optimizer):
             self.model.failure = self.model.failure or f"of {type(error).__name__}: {error}".rstrip(".")
             raise
 
-    def _conclude(self, members: Members, failure: BaseException | None) -> None:
+    def _publish_or_raise(self, members: Members, failure: BaseException | None) -> None:
         state, problem = self.updater.state, failure and f"{type(failure).__name__}: {failure}".rstrip(".")
         reports = runtime.world.coordinator.all_gather_in_step((problem, state.changes(members)))
         state.publish(members, [changes for _, changes in reports])
@@ -259,7 +297,7 @@ class ShardedOptimizer(Optimizer):
             members = self.synchronize(doing)
             with torch_private.unobserved(), self._marking_failure():
                 result = updater.run(method, trainable(members))
-                self._conclude(members, None)
+                self._publish_or_raise(members, None)
         self._last_mode = mode
         return result
 
@@ -267,15 +305,6 @@ class ShardedOptimizer(Optimizer):
         """Show the script the state that has replaced the shares. All ranks call this."""
         self._last_mode = None
         self.updater.publish(self.members(), "loading the optimizer's state")
-
-    def _measure(self, used: dict[ParamInfo, None]) -> tuple[float, str]:
-        """The squared norm of the summed gradient, and a parameter whose gradient is not finite. Alike on all ranks."""
-        squares, culprit = self.model.grads.squares(), None
-        if not math.isfinite(squares):
-            pieces = ((info.name, info.flat.grad.piece(info.index)) for info in used)
-            culprit = next((name for name, piece in pieces if not piece.norm().isfinite()), None)
-        reports = runtime.all_gather_object(_DOING, (squares, culprit))
-        return sum(squares for squares, _ in reports), next((name for _, name in reports if name), "the model")
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's shard. To resume on other ranks or settings, use the engine's `save_checkpoint`."""

@@ -6,8 +6,9 @@ rank runs it on all parameters, exactly as one process would, and keeps its own 
 
 import contextlib
 import itertools
+from collections import Counter
 from collections.abc import Callable, Container, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,14 +17,16 @@ from torch.optim import Optimizer
 from truezero import log, torch_private
 from truezero.errors import UsageError
 from truezero.execution.runtime import info_of, runtime
+from truezero.optim.holders import Holders, from_holders, in_batches, to_holders
 from truezero.optim.kinds import ELEMENT_WISE, KNOWN_WHOLE, is_patched, steps_like
 from truezero.optim.trial import seeing_only, treats_tensors_alone
 from truezero.optim.updates import Members, Updater, for_update, written_back
 from truezero.optim.wrapped import all_groups, family
 from truezero.params.flat_param import ParamInfo
-from truezero.params.pieces import assemble, assemble_directly, scatter
+from truezero.params.pieces import assemble
 from truezero.params.rewrite import by_flat, rewrite
 from truezero.params.storage import is_bulky
+from truezero.plan.placement import ON_DEVICE
 
 _Key = TypeVar("_Key")
 
@@ -87,7 +90,7 @@ class WholeUpdater(Updater):
         flats = by_flat(with_grads)
         if not self._is_known:  # It may move a parameter that has no gradient, as Lookahead does.
             self.run(self.optimizer.step, trainable(members, with_grads), with_grads, divisor)
-        elif any(flat.master.tier != flat.context.storage.on_device for flat in flats):
+        elif any(flat.placement.optimizer_tier != ON_DEVICE for flat in flats):
             for infos in flats.values():  # Offloaded state passes through the device one flat at a time.
                 self.run(self.optimizer.step, infos, with_grads, divisor)
         else:
@@ -101,35 +104,52 @@ class WholeUpdater(Updater):
         divisor: float = 1,
     ) -> Any:
         """Call a method of the optimizer on the whole masters of `infos`. All ranks call this in step."""
-        held: dict[ParamInfo, tuple[Tensor, Tensor | None]] = {}
-        sparse = self._sparse_tables | given_to_sparse_adam(self.optimizer)
-        for flat, own in by_flat(infos).items():
-            for info in own:
-                weight = self._at_holder(info, info.master_piece().to(flat.grad.dtype))
-                grad = self._at_holder(info, flat.grad.piece(info.index)) if info in with_grads else None
-                if grad is not None:
-                    grad = grad.div_(divisor).to_sparse(1) if id(info.param) in sparse else grad.div_(divisor)
-                if weight is not None:
-                    held[info] = weight, grad
-            if with_grads:
-                flat.grad.clear()
+        batches = list(in_batches({info: self.holder_of(info) for info in infos}))
+        held = self._assemble(batches, with_grads, divisor)
         with runtime.failing_together("running the optimizer"):
             result, weights = self._call(method, held)
         held.clear()
         self._reconcile_groups()
+        pieces: dict[ParamInfo, Tensor] = {}
+        for batch in batches:
+            wholes = {info: weights.pop(info) for info in batch if info in weights}
+            if self.replicated:
+                pieces |= {info: whole.reshape(-1)[info.piece.in_tensor] for info, whole in wholes.items()}
+            else:
+                pieces |= from_holders(batch, wholes)
         for own, master in rewrite(infos):
             for info in own:
-                self._write_back(info, weights.pop(info, None), master[info.piece.in_shard])
+                self._write_back(info, pieces.pop(info), master[info.piece.in_shard])
         return result
 
-    def _at_holder(self, info: ParamInfo, piece: Tensor) -> Tensor | None:
-        return assemble(info, piece) if self.replicated else assemble_directly(info, piece, self.holder_of(info))
+    def _assemble(
+        self, batches: list[Holders], with_grads: Container[ParamInfo], divisor: float
+    ) -> dict[ParamInfo, tuple[Tensor, Tensor | None]]:
+        """The weights that this rank holds, with their gradients. Gradient shards are freed as they are sent."""
+        held: dict[ParamInfo, tuple[Tensor, Tensor | None]] = {}
+        sparse = self._sparse_tables | given_to_sparse_adam(self.optimizer)
+        unsent = Counter(info.flat for batch in batches for info in batch)
+        for batch in batches:
+            weights = self._at_holders(batch, lambda info: info.master_piece().to(info.flat.grad.dtype))
+            having = {info: holder for info, holder in batch.items() if info in with_grads}
+            grads = self._at_holders(having, lambda info: info.flat.grad.piece(info.index))
+            for info, weight in weights.items():
+                if (grad := grads.get(info)) is not None:
+                    grad = grad.div_(divisor).to_sparse(1) if id(info.param) in sparse else grad.div_(divisor)
+                held[info] = weight, grad
+            for info in batch:
+                unsent[info.flat] -= 1
+                if with_grads and not unsent[info.flat]:
+                    info.flat.grad.clear()
+        return held
 
-    def _write_back(self, info: ParamInfo, weight: Tensor | None, piece: Tensor) -> None:
-        if self.replicated and weight is not None:
-            piece.copy_(weight.reshape(-1)[info.piece.in_tensor])
-        else:
-            scatter(info, None if weight is None else weight.to(piece.dtype), self.holder_of(info), piece)
+    def _at_holders(self, batch: Holders, piece_of: Callable[[ParamInfo], Tensor]) -> Mapping[ParamInfo, Tensor]:
+        if self.replicated:
+            return {info: cast(Tensor, assemble(info, piece_of(info))) for info in batch}
+        return to_holders(batch, piece_of)
+
+    def _write_back(self, info: ParamInfo, values: Tensor, piece: Tensor) -> None:
+        piece.copy_(values)
         if not self._is_known and (replicas := info.flat.replica_group).size > 1:  # It may draw random numbers.
             replicas.broadcast(values := piece.to(info.flat.device), replicas.ranks[0])()
             piece.copy_(values)

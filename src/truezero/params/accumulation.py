@@ -27,6 +27,8 @@ class GradAccumulation:
     passes: int = 0
     passes_at_step: int = 0
     usual_passes: int = 1
+    # The `position` at which this rank last got a gradient, in this update.
+    last_gradient_at: tuple[int, bool] | None = None
     # After loading a checkpoint that was saved between backward and step: whether that step is a boundary.
     owed_step: bool | None = None
     # Gradients that the script has cleared since. That comes before the owed step only if the script takes it itself.
@@ -55,6 +57,16 @@ class GradAccumulation:
     def note_step(self) -> None:
         self.usual_passes = self.pending_passes or self.usual_passes
         self.passes_at_step, self.owed_step = self.passes, None
+
+    @property
+    def position(self) -> tuple[int, bool]:
+        """Orders an update's micro-batches alike on all ranks. With forced boundaries, their number may differ."""
+        return self.micro_steps if self.forced_boundary is None else 0, self.is_boundary
+
+    def is_overtaken_by(self, peer_gradient_at: tuple[int, bool] | None, *, peer_is_here: bool) -> bool:
+        """Whether a peer has gradients of a micro-batch that this rank has not come to."""
+        own = self.position if peer_is_here else self.last_gradient_at or self.position
+        return peer_gradient_at is not None and peer_gradient_at > own
 
     @property
     def is_boundary(self) -> bool:

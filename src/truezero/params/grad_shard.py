@@ -51,19 +51,27 @@ class GradShard:
         self.tier = storage.tiers[plan.placement.optimizer_tier]
         self._weights_dtype = plan.placement.dtype
         self._layout, self._shard_index = plan.layout(mesh.shape), mesh.group(plan.placement.shard_axes).index
-        self._mesh, self._storage, self._reduction = mesh, storage, reduction
+        self._mesh, self._storage, self.reduction = mesh, storage, reduction
         self._seed_prefix = f"{mesh.world.rank} {next(iter(plan.shapes))}"
+        # The reduction that `start_reduce_for_later` has launched.
+        self._unfinished: Transfer | None = None
         self.clear()
 
     def clear(self) -> None:
+        self.finish_reduce()
         self.unreduced_grads: dict[int, Tensor] = {}
         # From backward passes inside a loss. They wait for the factor of the pass that follows.
         self.provisional: dict[int, Tensor] = {}
-        self.sharded_grad: StoredTensor | None = None
-        # The parameters to which any rank has contributed in `sharded_grad`.
+        self._sum: StoredTensor | None = None
+        # The parameters to which any rank has contributed in `sharded_grad`, or has said that it will.
         self.present: set[int] = set()
         self.reductions = 0
         self._squares: Tensor | None = None
+
+    @property
+    def sharded_grad(self) -> StoredTensor | None:
+        self.finish_reduce()
+        return self._sum
 
     @property
     def divisor(self) -> float:
@@ -93,10 +101,11 @@ class GradShard:
         return fetch(self.sharded_grad)[piece.in_shard]
 
     def replace_piece(self, index: int, values: Tensor | float) -> None:
-        if self.sharded_grad is None:
-            self.sharded_grad = self.tier.empty((self._layout.shard_numel,), self.dtype)
-            fetch(self.sharded_grad).zero_()
-        shard, part = fetch(self.sharded_grad), self._layout.piece(index, self._shard_index).in_shard
+        self.finish_reduce()
+        if self._sum is None:
+            self._sum = self.tier.empty((self._layout.shard_numel,), self.dtype)
+            fetch(self._sum).zero_()
+        shard, part = fetch(self._sum), self._layout.piece(index, self._shard_index).in_shard
         shard[part] = values
         # Under qgZ a non-finite value takes its whole block along, with the padding after the tensor.
         shard[part.stop : part.stop + -part.stop % ALIGNMENT].zero_()
@@ -107,15 +116,27 @@ class GradShard:
         self.replace_piece(index, 0.0)
         self.present.remove(index)
         if not self.present:
-            self.sharded_grad = None
+            self._sum = None
 
     def move(self, tier: StorageTier) -> None:
         """Move `sharded_grad` temporarily, for `offload_states`. `move(self.tier)` moves it back."""
         if self.sharded_grad is not None:
-            self.sharded_grad = move_to(tier, self.sharded_grad)
+            self._sum = move_to(tier, self.sharded_grad)
+
+    def set_tier(self, tier: StorageTier) -> None:
+        """Keep `sharded_grad` in `tier` from now on."""
+        self.finish_reduce()
+        self.tier = tier
+        self.move(tier)
+
+    @property
+    def wire_itemsize(self) -> float:
+        """The bytes that one element of one micro-batch's gradient takes on its way."""
+        return self.reduction.reducer.itemsize(self.reduction.wire_dtype or self._weights_dtype)
 
     def squares(self) -> Tensor:
         """The sum of the squares of `sharded_grad`, in float64."""
+        self.finish_reduce()
         if self._squares is None:
             assert self.sharded_grad is not None
             self._squares = sum_of_squares(fetch(self.sharded_grad))
@@ -127,53 +148,95 @@ class GradShard:
 
     def start_reduce(self, requests: Sequence[ReduceRequest]) -> Transfer:
         """All ranks call this with the same requests, and contribute what they have of the gradients asked for."""
-        mask = functools.reduce(int.__or__, (request.mask for request in requests))
+        self.finish_reduce()
         dtype = self.dtype if any(request.is_wide for request in requests) else self._weights_dtype
-        asked = [index for index in range(mask.bit_length()) if mask >> index & 1]
-        grads = self.unreduced_grads
+        asked, grads = self.mark_present(requests), self.unreduced_grads
         # A gradient that has grown wide since it was asked for waits for its next request.
         ready = [index for index in asked if index in grads and grads[index].dtype in (dtype, self._weights_dtype)]
         parts = [(self._layout.offsets[index], grads.pop(index)) for index in ready]
-        self.present.update(asked)
-        self.reductions += 1
         seed = xxhash.xxh32_intdigest(f"{self._seed_prefix} {self.accumulation.steps} {self.reductions}".encode())
-        local = LocalGrad(parts, self._layout.numel, self._reduction.wire_dtype or dtype, self._storage.device, seed)
-        is_direct = self._reduction.replica_sum is None and self.tier.device == self._storage.device
-        return Transfer(self._reduce_in_place(local) if is_direct else self._reduce_then_add(local))
+        local = LocalGrad(parts, self._layout.numel, self.reduction.wire_dtype or dtype, self._storage.device, seed)
+        return Transfer(self._reduce_in_place(local) if self._is_direct else self._reduce_then_add(local))
+
+    def mark_present(self, requests: Sequence[ReduceRequest]) -> list[int]:
+        """Note that `sharded_grad` gets the gradients asked for, and return their indexes."""
+        mask = functools.reduce(int.__or__, (request.mask for request in requests))
+        asked = [index for index in range(mask.bit_length()) if mask >> index & 1]
+        self.present.update(asked)
+        self.reductions += bool(asked)
+        return asked
+
+    @property
+    def _is_direct(self) -> bool:
+        return self.reduction.replica_sum is None and self.tier.device == self._storage.device
+
+    @property
+    def can_finish_alone(self) -> bool:
+        """Whether a reduction needs no other rank once it is launched, so that each may finish it when it likes."""
+        return self._is_direct and self.reduction.reducer.is_one_launch
+
+    @property
+    def bytes_in_flight(self) -> int:
+        """About: one buffer in fp32, or two in 16 bits."""
+        return self._layout.numel * self.dtype.itemsize
+
+    def start_reduce_for_later(self, requests: Sequence[ReduceRequest]) -> None:
+        """`start_reduce`, if `can_finish_alone`. Whatever next uses `sharded_grad` finishes it."""
+        self._unfinished = self.start_reduce(requests)
+
+    def finish_reduce(self) -> None:
+        if unfinished := self._unfinished:
+            self._unfinished = None
+            with self._mesh.world.home_stream.entered(), self._mesh.world.watchdog.fatal_on_error():
+                unfinished.finish()
 
     def _reduce_in_place(self, local: LocalGrad) -> Iterator[None]:
-        yield from self._reduction.reducer(local, Sum(self._claim).add)
+        total = Sum(self._claim)
+
+        def add(start: int, terms: Sequence[Tensor]) -> None:
+            if self._sum is None and len(terms) == 1 and self._could_be_the_sum(terms[0], local):
+                self._sum = terms[0]
+            else:
+                total.add(start, terms)
+
+        yield from self.reduction.reducer(local, add)
         self._squares = None
         if self.accumulation.is_boundary:
-            self.squares()  # Computed now, while the shard is in the processor's cache.
+            self._squares = sum_of_squares(self._claim()[0])  # Now, while the shard is in the processor's cache.
+
+    def _could_be_the_sum(self, term: Tensor, local: LocalGrad) -> bool:
+        """Whether a reducer has made a tensor just like `sharded_grad`, which need not be copied."""
+        nbytes = self._layout.shard_numel * self.dtype.itemsize
+        is_alike = term.dtype == self.dtype and term.nbytes == term.untyped_storage().nbytes() == nbytes
+        return is_alike and not local.parts and self.tier == self._storage.on_device
 
     def _reduce_then_add(self, local: LocalGrad) -> Iterator[None]:
         """For a shard that must first be summed among its replicas, or downloaded to the host."""
         increment = local.empty(self._layout.shard_numel, self.dtype)
-        yield from self._reduction.reducer(local, Sum(lambda: (increment, True)).add)
+        yield from self.reduction.reducer(local, Sum(lambda: (increment, True)).add)
         local.parts.clear()
-        if self._reduction.replica_sum:
-            yield from self._reduction.replica_sum(increment, local.seed)
+        if self.reduction.replica_sum:
+            yield from self.reduction.replica_sum(increment, local.seed)
         arrived, arrived_in, squares = increment, self._storage.on_device, None
         if self.tier.device != increment.device:
-            squares = sum_of_squares(increment) if self.sharded_grad is None else None  # Saves the host a pass.
+            squares = sum_of_squares(increment) if self._sum is None else None  # Saves the host a pass.
             arrived_in = self._storage.staging
             arrived = arrived_in.empty(increment.shape, self.dtype)
             with self._storage.side_stream("download") as download:
                 arrived.copy_(increment, non_blocking=True)
             yield
             download.wait_on_host()
-        self._squares = squares if self.sharded_grad is None else None
-        if self.sharded_grad is None and self.tier == arrived_in:
-            self.sharded_grad = arrived
+        self._squares = squares if self._sum is None else None
+        if self._sum is None and self.tier == arrived_in:
+            self._sum = arrived
         else:
             Sum(self._claim).add(0, [arrived])
 
     def _claim(self) -> tuple[Tensor, bool]:
         """`sharded_grad`, and whether it is still uninitialised. It is allocated only when gradients arrive."""
-        is_new = self.sharded_grad is None
-        if self.sharded_grad is None:
-            self.sharded_grad = self.tier.empty((self._layout.shard_numel,), self.dtype)
+        is_new = self._sum is None
+        if self._sum is None:
+            self._sum = self.tier.empty((self._layout.shard_numel,), self.dtype)
         elif self.tier.device == self._storage.device:
-            self.move(self.tier)  # `offload_states` may have taken it away.
-        return fetch(self.sharded_grad), is_new
+            self._sum = move_to(self.tier, self._sum)  # `offload_states` may have taken it away.
+        return fetch(self._sum), is_new

@@ -63,6 +63,11 @@ class MasterShard:
         if not self.is_view and not tier.holds(self.stored):
             self.stored, self._rounded = move_to(tier, self.stored), None
 
+    def set_tier(self, tier: StorageTier) -> None:
+        """Keep the shard in `tier` from now on."""
+        self.tier = tier
+        self.move(tier)
+
     def drop_cache(self) -> None:
         self._rounded = None
 

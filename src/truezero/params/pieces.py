@@ -13,7 +13,7 @@ def assemble(info: ParamInfo, piece: Tensor, on: int | None = None) -> Tensor | 
     """The whole tensor, on all ranks or only `on` one index of the shard group."""
     group = info.flat.shard_group
     if group.size == 1 or (group.has_cheap_pairs and not (on is None and group.is_large)):
-        return assemble_directly(info, piece, on)
+        return _assemble_by_sends(info, piece, on)
     # A sum of bytes with zeros keeps every bit. It moves more than direct sends, but connects no new pairs of ranks.
     whole = piece.new_zeros(info.shape.numel(), device=info.flat.device)
     whole[info.piece.in_tensor] = piece
@@ -22,8 +22,7 @@ def assemble(info: ParamInfo, piece: Tensor, on: int | None = None) -> Tensor | 
     return whole.view(info.shape) if on in (None, group.index) else None
 
 
-def assemble_directly(info: ParamInfo, piece: Tensor, on: int | None) -> Tensor | None:
-    """`assemble` by all-to-all, which moves the fewest bytes. For optimizers that need it in every step."""
+def _assemble_by_sends(info: ParamInfo, piece: Tensor, on: int | None) -> Tensor | None:
     group, piece = info.flat.shard_group, piece.to(info.flat.device)
     nothing = piece[:0]
     outgoing = [piece if on in (None, peer) else nothing for peer in range(group.size)]
@@ -31,24 +30,10 @@ def assemble_directly(info: ParamInfo, piece: Tensor, on: int | None) -> Tensor 
         group.all_to_all(outgoing, [nothing] * group.size)()
         return None
     whole = piece.new_empty(info.shape)
-    incoming = _cut(info, whole)
+    incoming = cut(info, whole)
     incoming[group.index].copy_(piece)
     group.all_to_all(outgoing, incoming)()
     return whole
-
-
-def scatter(info: ParamInfo, whole: Tensor | None, source: int, piece: Tensor) -> None:
-    """The reverse of `assemble_directly`. `source` is the index in the shard group that has the whole tensor."""
-    group = info.flat.shard_group
-    received = torch.empty_like(piece, device=info.flat.device)
-    nothing = [received[:0]] * group.size
-    if whole is None:
-        group.all_to_all(nothing, [received if peer == source else received[:0] for peer in range(group.size)])()
-    else:
-        outgoing = _cut(info, whole.contiguous())
-        group.all_to_all(outgoing, nothing)()
-        received = outgoing[source]
-    piece.copy_(received)
 
 
 def whole_master(info: ParamInfo) -> Tensor:
@@ -57,6 +42,7 @@ def whole_master(info: ParamInfo) -> Tensor:
     return whole
 
 
-def _cut(info: ParamInfo, whole: Tensor) -> list[Tensor]:
+def cut(info: ParamInfo, whole: Tensor) -> list[Tensor]:
+    """Views of each rank's piece."""
     layout, values = info.flat.layout, whole.view(-1)
     return [values[layout.piece(info.index, peer).in_tensor] for peer in range(info.flat.shard_group.size)]

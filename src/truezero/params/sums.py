@@ -24,6 +24,8 @@ class Sum:
     def add(self, start: int, terms: Sequence[Tensor]) -> None:
         total, fresh = self._claim()
         target = total[start : start + terms[0].numel()]
+        # The shard may have been moved to the host since the reduction began.
+        terms = [term.to(target.device) for term in terms]
         for part, first, *others in zip(_chunks(target), *map(_chunks, terms), strict=True):
             (part.copy_ if fresh else part.add_)(first)
             for term in others:

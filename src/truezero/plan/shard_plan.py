@@ -20,6 +20,9 @@ from truezero.plan.units import UnitPlan, plan_units
 CAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # Persistent weights of neighbouring units share a flat up to this many elements, which merges their messages.
 _PERSISTENT_FLAT = 1 << 20
+# Trainable weights count as adapters if they are at most this share of the model, and this many elements.
+_ADAPTER_SHARE, _MOST_ADAPTERS = 0.02, 1 << 27
+_ADAPTER_FLAT = 1 << 22
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,7 +113,9 @@ def _group_parameters(
     norms = filter(torch_private.keeps_running_statistics, model.modules())
     uncast = {param for norm in norms for param in norm.parameters(recurse=False)}
     uncast |= {param for param in kept_in_fp32(model) if param.dtype == torch.float32}
-    persistent_numel = 0
+    # Adapters would double each unit's collectives for a few bytes, so those of several units travel together.
+    has_adapters = zero.param_persistence_threshold > 0 and _only_adapters_train(model)
+    persistent_numel, full = 0, _ADAPTER_FLAT if has_adapters else _PERSISTENT_FLAT
     filling: dict[_Kind, dict[str, torch.Size]] = {}
     for unit in units:
         for name in unit.owns:
@@ -119,6 +124,7 @@ def _group_parameters(
                 continue
             cast = settings.dtype != torch.float32 and param.dtype in CAST_DTYPES and param not in uncast
             small = max(param.numel(), 1) <= zero.param_persistence_threshold
+            small |= has_adapters and param.requires_grad and param.numel() <= _PERSISTENT_FLAT
             fits = persistent_numel + param.numel() <= zero.model_persistence_threshold
             kind = _Kind(
                 settings.dtype if cast else param.dtype, param.requires_grad, zero.stage < 3 or (small and fits)
@@ -127,9 +133,12 @@ def _group_parameters(
             if kind not in filling:
                 yield unit, kind, filling.setdefault(kind, {})
             filling[kind][name] = param.shape
-        filling = {
-            kind: shapes for kind, shapes in filling.items() if kind.persistent and _numel(shapes) < _PERSISTENT_FLAT
-        }
+        filling = {kind: shapes for kind, shapes in filling.items() if kind.persistent and _numel(shapes) < full}
+
+
+def _only_adapters_train(model: nn.Module) -> bool:
+    trainable = sum(param.numel() for param in model.parameters() if param.requires_grad)
+    return 0 < trainable <= min(_MOST_ADAPTERS, _ADAPTER_SHARE * sum(param.numel() for param in model.parameters()))
 
 
 def _numel(shapes: dict[str, torch.Size]) -> int:

@@ -50,6 +50,9 @@ class ShardedModel:
         )
         context = _open_tiers(self.plan, self.mesh, trains)
         self.storage = context.storage
+        zero = settings.zero
+        limits = GatherLimits(zero.max_live_parameters, zero.max_reuse_distance, zero.prefetch_bucket_size)
+        self.scheduler = GatherScheduler(runtime.executor, limits)
         with following(dict(module.named_parameters())):
             self.flats = self._build_flats(context)
         self.infos = {info.name: info for flat in self.flats for info in flat.infos}
@@ -162,13 +165,11 @@ class ShardedModel:
         return {mine[info] for info in borrowed}
 
     def _build_flats(self, context: FlatContext) -> list[FlatParam]:
-        zero, params = self.settings.zero, dict(self.module.named_parameters())
-        limits = GatherLimits(zero.max_live_parameters, zero.max_reuse_distance, zero.prefetch_bucket_size)
-        scheduler, flats = GatherScheduler(runtime.executor, limits), []
+        params, flats = dict(self.module.named_parameters()), []
         for plan in self.plan.flats:
             for name in plan.shapes:
                 raw_grad.__set__(params[name], None)
-            flats.append(manage(plan, [params[name] for name in plan.shapes], context, scheduler))
+            flats.append(manage(plan, [params[name] for name in plan.shapes], context, self.scheduler))
         return flats
 
     def _broadcast_buffers(self) -> None:

@@ -49,6 +49,7 @@ class GatheredParameters(contextlib.AbstractContextManager[None]):
             # Commit earlier writes first, so that the modifier's values do not replace them.
             runtime.executor.synchronize(self._flats, "entering GatheredParameters")
         if self._gathered:
+            runtime.may_need_memory("gathering parameters", sum(flat.layout.numel for flat in self._gathered))
             doing = f"entering GatheredParameters for {self._infos[0].name}"
             runtime.executor.wait_for_peers(doing)
             with runtime.calls.scope(Phase.AFTER_USE, doing):

@@ -73,6 +73,7 @@ class Init(contextlib.ContextDecorator):
                 runtime.zero_inits[-1].note_module(None, "", module)
 
     def __enter__(self) -> None:
+        runtime.may_need_memory("building a model")
         nested = bool(runtime.zero_inits) and runtime.zero_inits[-1] is not None
         builder = _Builder(self._settings, self._offload, self._dtype) if self._enabled and not nested else None
         self._entered.append(builder)

@@ -65,6 +65,7 @@ TORCH_LIBRARY(sim, m) {
         [](double flops, double memory, double bus, double kernel, double launch) {
           kFlops = flops, kMemoryBytes = memory, kBusBytes = bus, kKernelSeconds = kernel, kLaunchSeconds = launch;
         });
+  m.def("set_memory_limit(int bytes) -> ()", [](int64_t bytes) { memory_limit = bytes; });
   m.def("compute(float flops) -> ()", [](double flops) { launch(flops); });
   // All communicators share one link, in the order of launch.
   m.def("send(float seconds) -> ()", [](double seconds) {

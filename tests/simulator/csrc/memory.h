@@ -65,6 +65,10 @@ void touch(const at::Tensor& t, bool writes, const std::string& op) {
   block->history.push_back({from, to, current_stream, now.ticks[current_stream], writes, op});
 }
 
+// `set_memory_limit` lowers this, and then it is enforced too.
+constexpr int64_t kCapacity = 80ll << 30;
+int64_t memory_limit = 0;
+
 struct Allocator final : c10::DeviceAllocator {
   static void release(void* address) {
     if (!address) return;
@@ -79,6 +83,8 @@ struct Allocator final : c10::DeviceAllocator {
     Lock lock(mutex);
     char* address = nullptr;
     if ((size = (size + 511) / 512 * 512)) {
+      bool fits = !memory_limit || counts.live + static_cast<int64_t>(size) <= memory_limit;
+      TORCH_CHECK_WITH(OutOfMemoryError, fits, "sim out of memory: ", size, " bytes beside ", counts.live);
       auto& spare = unused[{current_stream, size}];
       if (spare.empty()) {
         static uintptr_t nowhere = 1ull << 52;
@@ -110,7 +116,8 @@ struct Allocator final : c10::DeviceAllocator {
   void resetAccumulatedStats(c10::DeviceIndex) override {}
   void resetPeakStats(c10::DeviceIndex) override { counts.peak = counts.live; }
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex) override {
-    return {(80ll << 30) - counts.live, 80ll << 30};
+    int64_t total = memory_limit ? memory_limit : kCapacity;
+    return {total - counts.live, total};
   }
 } allocator;
 

@@ -72,6 +72,8 @@ def _set_environment(args: argparse.Namespace, ranks: int, errors: Path) -> None
     alias.add_to_environment(os.environ)
     if args.audit:
         os.environ["TRUEZERO_AUDIT"] = "1"
+    if args.memory_budget:
+        os.environ["TRUEZERO_MEMORY_BUDGET"] = args.memory_budget
     if 0 < (visible := len(machine.visible_devices())) < ranks:
         os.environ[SHARED_DEVICES_VARIABLE] = "1"
         log.warn(f"More ranks ({ranks}) than devices ({visible}): the ranks share them, and communicate over gloo.")

@@ -13,6 +13,7 @@ from pathlib import Path
 from torch.distributed.run import get_args_parser
 
 from truezero.config.limits import NEVER_SECONDS, path_fault
+from truezero.config.memory import parse_amount
 from truezero.errors import UsageError
 
 # Any of these marks a command line that was written for the `deepspeed` command.
@@ -26,6 +27,14 @@ def _count(text: str) -> int | None:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
     return int(text)
+
+
+def _amount(text: str) -> str:
+    try:
+        parse_amount(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} {error}") from None
+    return text
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -42,6 +51,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("options of truezero").add_argument
     add("--audit", action="store_true", help="Check that the first steps compute what they should.")
+    add("--memory-budget", type=_amount, metavar="SIZE", help="Spend this much of each GPU on speed: 72GB, or 90%%.")
     add("--local_rank", "--local-rank", action="store_true", default=None, help="Pass --local_rank=N to the script.")
 
     add = parser.add_argument_group("options of the deepspeed command").add_argument

@@ -1,0 +1,38 @@
+"""An amount of device memory, as users write it."""
+
+import re
+from typing import Any, NamedTuple
+
+import pydantic
+
+# The share of device memory that may be filled. The rest is for the CUDA context, NCCL's buffers and fragmentation.
+USABLE_SHARE = 0.9
+# A smaller number with no unit was surely meant as gigabytes or as a share.
+_FEWEST_BARE_BYTES = 1 << 20
+
+
+class MemoryAmount(NamedTuple):
+    nbytes: int = 0
+    # Of the device's memory, from 0 to 1.
+    share: float = 0.0
+
+    def in_bytes(self, total: int) -> int:
+        return self.nbytes or int(self.share * total)
+
+
+def parse_amount(given: Any) -> MemoryAmount:
+    """From "72GB", "24 GiB", "90%" or a number of bytes."""
+    text = str(given).strip()
+    try:
+        if text.endswith("%") and 0 < float(text[:-1]) <= 100:
+            return MemoryAmount(share=float(text[:-1]) / 100)
+        # pydantic reads as far as it can, and would take "1,5GB" for one byte.
+        if re.fullmatch(r"[\d.]+ *[a-zA-Z]+", text) and (
+            nbytes := pydantic.TypeAdapter(pydantic.ByteSize).validate_python(text)
+        ):
+            return MemoryAmount(int(nbytes))
+        if float(text) >= _FEWEST_BARE_BYTES:
+            return MemoryAmount(int(float(text)))
+    except (ValueError, OverflowError):
+        pass
+    raise ValueError('should be a size with its unit, such as "72GB" or "24GiB", or a share such as "90%"')

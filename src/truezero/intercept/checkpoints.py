@@ -1,0 +1,21 @@
+"""Lets the memory budget stand between torch's non-reentrant checkpoints and autograd."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from truezero import torch_private
+from truezero.intercept.patching import patched
+from truezero.torch_private import SavedHooks
+
+
+def wrapping_checkpoint_hooks(around: Callable[[SavedHooks], SavedHooks]) -> AbstractContextManager[None]:
+    """Inside, each checkpoint saves through the hooks that `around` makes of torch's."""
+    make_hooks = getattr(*torch_private.CHECKPOINT_HOOKS)
+
+    @torch_private.never_compiled
+    def make_and_wrap(hooks: Any, *args: Any, **kwargs: Any) -> None:
+        make_hooks(hooks, *args, **kwargs)
+        hooks.pack_hook, hooks.unpack_hook = around((hooks.pack_hook, hooks.unpack_hook))
+
+    return patched(*torch_private.CHECKPOINT_HOOKS, make_and_wrap)

@@ -1,0 +1,96 @@
+"""Moves many parameters at once between the ranks' pieces and the ranks that hold them whole.
+
+One parameter would keep only its holder's link busy. A batch has many holders, so its one all-to-all uses all links.
+All ranks call these together.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from truezero.distributed.group import Group
+from truezero.params.flat_param import ParamInfo
+from truezero.params.pieces import cut
+
+# Each parameter's holder, as an index in its shard group.
+Holders = Mapping[ParamInfo, int]
+
+# A batch is copied as it is sent and as it is received. So it is at most this many elements for each rank, and this
+# share of all.
+_BATCH_NUMEL, _BATCH_SHARE = 1 << 26, 1 / 8
+
+
+def in_batches(holders: Holders) -> Iterator[Holders]:
+    """Runs of parameters with one dtype and one shard group."""
+    total = sum(info.shape.numel() for info in holders)
+    batch: dict[ParamInfo, int] = {}
+    numel, kind = 0, None
+    for info in sorted(holders, key=lambda info: str(info.flat.grad.dtype)):
+        group, is_full = info.flat.shard_group, numel >= _BATCH_SHARE * total
+        if batch and (kind != (info.flat.grad.dtype, group) or is_full or numel >= _BATCH_NUMEL * group.size):
+            yield batch
+            batch, numel = {}, 0
+        batch[info], numel, kind = holders[info], numel + info.shape.numel(), (info.flat.grad.dtype, group)
+    if batch:
+        yield batch
+
+
+def to_holders(batch: Holders, piece_of: Callable[[ParamInfo], Tensor]) -> dict[ParamInfo, Tensor]:
+    """The whole tensors that this rank holds, in the dtype of their gradients."""
+    if not batch:
+        return {}
+    flat = next(iter(batch)).flat
+    group, like = flat.shard_group, torch.empty(0, dtype=flat.grad.dtype, device=flat.device)
+    wholes = {info: like.new_empty(info.shape) for info, holder in batch.items() if holder == group.index}
+    outgoing: list[list[Tensor]] = [[] for _ in range(group.size)]
+    for info, holder in batch.items():
+        outgoing[holder].append(piece_of(info))
+    _exchange(group, like, outgoing, _by_rank(wholes, group.size))
+    return wholes
+
+
+def from_holders(batch: Holders, wholes: Mapping[ParamInfo, Tensor]) -> dict[ParamInfo, Tensor]:
+    """This rank's piece of each parameter, given the `wholes` that it holds."""
+    flat = next(iter(batch)).flat
+    group, like = flat.shard_group, torch.empty(0, dtype=flat.grad.dtype, device=flat.device)
+    pieces = {info: like.new_empty(info.piece.numel) for info in batch}
+    incoming: list[list[Tensor]] = [[] for _ in range(group.size)]
+    for info, holder in batch.items():
+        incoming[holder].append(pieces[info])
+    own = {info: wholes[info].contiguous() for info, holder in batch.items() if holder == group.index}
+    _exchange(group, like, _by_rank(own, group.size), incoming)
+    return pieces
+
+
+def _by_rank(wholes: Mapping[ParamInfo, Tensor], ranks: int) -> list[list[Tensor]]:
+    cuts = [cut(info, whole) for info, whole in wholes.items()]
+    return [[pieces[rank] for pieces in cuts] for rank in range(ranks)]
+
+
+def _exchange(group: Group, like: Tensor, outgoing: Sequence[list[Tensor]], incoming: Sequence[list[Tensor]]) -> None:
+    """Send each rank its list of `outgoing` as one message, and fill `incoming` from the messages that arrive."""
+
+    def messages(lists: Sequence[list[Tensor]]) -> list[Tensor]:
+        sizes = (0 if rank == group.index else sum(map(len, parts)) for rank, parts in enumerate(lists))
+        return [like.new_empty(size) for size in sizes]
+
+    sent, received = messages(outgoing), messages(incoming)
+    others = [rank for rank in range(group.size) if rank != group.index]
+    for rank in others:
+        _copy(_split_like(sent[rank], outgoing[rank]), outgoing[rank])
+    wait = group.all_to_all(sent, received)
+    _copy(incoming[group.index], outgoing[group.index])
+    wait()
+    for rank in others:
+        _copy(incoming[rank], _split_like(received[rank], incoming[rank]))
+
+
+def _split_like(message: Tensor, parts: list[Tensor]) -> Sequence[Tensor]:
+    return message.split_with_sizes([len(part) for part in parts]) if parts else ()
+
+
+def _copy(targets: Iterable[Tensor], sources: Iterable[Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        if len(source):
+            target.copy_(source)
