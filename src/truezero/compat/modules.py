@@ -233,7 +233,7 @@ class _Finder:
         if below in MODULES:
             return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
         if below in _COMMANDS:
-            return ModuleSpec(name, self)  # type: ignore[arg-type]
+            return ModuleSpec(name, self, origin=name.removesuffix(".__main__"))  # type: ignore[arg-type]
         if aliased or _lacking_feature(below):
             # With no `name=`, Python lets this message through `from deepspeed.x import y` as well.
             raise ModuleNotFoundError(explain_absence(below))
