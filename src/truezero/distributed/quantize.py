@@ -16,6 +16,8 @@ _FP32_EXPONENT = 0x7F800000
 _WHOLE_NUMBERS_FROM = 1024
 # Random numbers repeat after this many blocks, so that they stay in the cache. It is prime, unlike a matrix's width.
 _NOISE_BLOCKS = 16381
+# A CPU kernel first copies its arguments into one dtype, so it gets a part of each tile at a time.
+_CPU_BLOCKS = 1024
 
 
 def payload_bytes(numel: int, bits: int) -> int:
@@ -71,7 +73,9 @@ def to_int4(values: Tensor, generator: torch.Generator) -> Tensor:
     for part, tile in ((slice(whole_tiles), noise), (slice(whole_tiles, None), noise[: len(blocks) - whole_tiles])):
         if len(tile):
             tiled, steps, out = (each[part].unflatten(0, (-1, len(tile))) for each in (blocks, step, rounded))
-            torch.addcdiv(tile, tiled, steps, out=out)
+            size = _CPU_BLOCKS if values.is_cpu else len(tile)
+            for pieces in zip(*(each.split(size, dim=-2) for each in (tile, tiled, steps, out)), strict=True):
+                torch.addcdiv(*pieces[:3], out=pieces[3])
     payload = values.new_empty((*values.shape[:-1], payload_bytes(values.shape[-1], 4)), dtype=torch.uint8)
     codes, scales = _int4_parts(payload)
     low, high = rounded.view(torch.int16).view(*codes.shape[:-1], BLOCK).chunk(2, dim=-1)
@@ -113,7 +117,8 @@ def add_int4(own: Tensor, payloads: Tensor, skip: int) -> Tensor:
     steps = scales.float()
     steps[skip] = 0
     # Counted in a power of two near the largest step, a code times a step fits fp16 exactly.
-    unit = steps.amax(0).view(torch.int32).bitwise_and_(_FP32_EXPONENT).view(torch.float32)
+    largest = steps.amax(0).clamp_min_(torch.finfo(_SCALE).tiny)
+    unit = largest.view(torch.int32).bitwise_and_(_FP32_EXPONENT).view(torch.float32)
     steps = steps.div_(unit).half()
     terms = torch.addcmul(steps * -_ZERO_CODE, _unpacked(codes), steps)
     total = terms.sum(0, dtype=torch.float32)
