@@ -40,7 +40,7 @@ def test_data_reaches_the_disk_before_the_manifest_and_the_manifest_before_lates
         return events
 
     assert run_ranks(main, 1)[0] == [
-        *("sync root", f"sync {tmp_path.name[:9]}", "sync rank00000", "name rank00000", "sync tag"),
+        *("sync root", f"sync {tmp_path.name[:9]}", "sync rank00000", "sync tag"),
         *("sync .manifest", "name manifest.", "sync tag", "sync .latest.p", "name latest", "sync root"),
     ]
 

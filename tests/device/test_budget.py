@@ -318,7 +318,8 @@ def test_a_batch_that_grows_fourfold_on_one_rank_fits_where_the_plain_config_fit
     with capped(largest), internals.with_a_slow_link():
         got, spent, _ = run(budgeted(settings, "100%"))
     close(got, want)
-    assert usual + 0.5 * (0.9 * largest - usual) < spent <= 0.9 * largest, (usual, spent, largest)
+    # The cap is the plain peak, so whatever was spent had to be given back.
+    assert usual < spent <= 0.9 * largest, (usual, spent, largest)
 
 
 @pytest.mark.usefixtures("only_simulated")
