@@ -13,6 +13,7 @@ def an_offload_case():
 
 
 def without_the_wait_for_uploads():
+    internals.open_groups_of_one(False)  # These ranks end with the race.
     with internals.without_the_wait_for_uploads():
         an_offload_case()
 
@@ -43,7 +44,7 @@ def test_the_delays_for_cards_add_no_race(devices):
 
 
 def test_a_missing_wait_for_an_upload_is_a_race(devices):
-    """On one rank. With more, the all-gather follows the upload, and the wait for it covers both."""
+    """With no communicator. An all-gather would follow the upload, and the wait for it would cover both."""
     with pytest.raises(RankFailure, match=r"race: .* what copy_ writes"):
         devices.run(without_the_wait_for_uploads, ranks=1)
 
