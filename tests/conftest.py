@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 import zlib
 from collections import defaultdict
@@ -18,6 +19,9 @@ import torch._dynamo
 # Autograd counts devices at its first pass. After a compilation a CUDA build would find a fake one, start a thread for
 # it, and refuse to run in any rank that is forked later.
 torch.ones(1, requires_grad=True).backward()
+
+# A shell starts background jobs with SIGINT ignored. Launchers under test would inherit that, and never see Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest.register_assert_rewrite("support")
 
