@@ -117,7 +117,7 @@ def main():
         return
 
     results = {}
-    print("| Workload | Engine | s/step | Ratio to the first | MiB/rank | Loss |\n|---|---|---|---|---|---|")
+    print("| Workload | Engine | s/step | Range | Ratio to the first | MiB/rank | Loss |\n" + "|---" * 7 + "|")
     for workload in args.workloads:
         engines = args.engines or ENGINES
         rounds = [{engine: measure(engine, workload, args) for engine in engines} for _ in range(args.rounds)]
@@ -127,7 +127,9 @@ def main():
         }
         for engine, row in rows.items():
             ratio = row["seconds"] / rows[engines[0]]["seconds"]
-            cells = f"{row['seconds']:.3f} | {ratio:.2f} | {row['mib']:.0f} | {row['loss']:.3f}"
+            times = [each[engine]["seconds"] for each in rounds]
+            spread = f"{min(times):.3f} to {max(times):.3f}"
+            cells = f"{row['seconds']:.3f} | {spread} | {ratio:.2f} | {row['mib']:.0f} | {row['loss']:.3f}"
             print(f"| {workload} | {engine} | {cells} |", flush=True)
     if args.chart:
         draw(results, args.chart)
