@@ -14,6 +14,7 @@ from truezero import log, torch_private
 from truezero.errors import UsageError
 from truezero.sharding import hooks
 from truezero.sharding.model import ShardedModel
+from truezero.sharding.wrapping import below_wrappers
 
 _MODES_WITHOUT_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 
@@ -68,13 +69,15 @@ def compile_regions(model: ShardedModel, options: dict[str, Any]) -> list[Region
     regions = []
     for module, unit in model.units.items():
         if not unit.has_children:
-            regions.append(Region(unit.name, _eager(module.forward), module, options))
-            module.forward = regions[-1]
+            owner, name = below_wrappers(module, "forward")
+            regions.append(Region(unit.name, _eager(getattr(owner, name)), module, options))
+            setattr(owner, name, regions[-1])
     for module in model.module.modules():
         has_loss = isinstance(getattr(type(module), "loss_function", None), property)
         if has_loss and getattr(module, "loss_type", None):
-            regions.append(Region("the loss", _eager(module.loss_function), None, options))  # type: ignore[arg-type]
-            module.loss_function = regions[-1]  # type: ignore[assignment]
+            owner, name = below_wrappers(module, "loss_function")
+            regions.append(Region("the loss", _eager(getattr(owner, name)), None, options))
+            setattr(owner, name, regions[-1])
     return regions
 
 

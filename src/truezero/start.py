@@ -12,15 +12,17 @@ from truezero.compat import trainer_preemption
 from truezero.compat.accelerate_ranks import check_rank_count
 from truezero.compat.attributes import add_attributes
 from truezero.compat.engine import DeepSpeedEngine
+from truezero.compat.sequence_groups import open_group, settle_sequence_size
 from truezero.compat.sharded_optimizer import BY_STAGE
 from truezero.config import ConfigSource, Settings, load_settings, read_config
 from truezero.data import DistributedLoader
-from truezero.distributed.mpu import check_mesh_param, check_mpu
 from truezero.errors import ConfigError, UsageError
+from truezero.estimator.room import room_for_activations
 from truezero.execution.init_distributed import init_distributed
 from truezero.execution.runtime import runtime
 from truezero.optim.build import build_optimizer, build_schedule
 from truezero.optim.sharded import ShardedOptimizer
+from truezero.parallel.apply import apply_long_sequences, check_applicable
 from truezero.preemption import Preemption
 from truezero.progress import announce
 from truezero.sharding.model import ShardedModel
@@ -56,15 +58,16 @@ def initialize(
     ranks = runtime.connect().size
     with runtime.failing_together("initializing an engine"):
         check_rank_count(ranks)
-        check_mpu(mpu, ranks)
-        check_mesh_param(mesh_param, ranks)
         model = _checked_model(model)
         raw = read_config(_config_source(args, config, config_params))
         settings = load_settings(raw)
-        settings.batch(ranks)
         optimizer = _optimizer(optimizer, model, model_parameters, settings)
+        settle_sequence_size(settings, ranks, mpu, mesh_param, trains=optimizer is not None)
+        settings.batch(ranks)
+        check_applicable(model, settings, trains=optimizer is not None)
         lr_scheduler = _schedule(lr_scheduler, optimizer, settings)
     runtime.set_timeout(settings.rank_timeout_seconds)
+    open_group(settings, mpu)
     if settings.activation_checkpointing.cpu_checkpointing:
         recompute.configure(checkpoint_in_cpu=True)
 
@@ -75,6 +78,8 @@ def initialize(
         sharded_optimizer = BY_STAGE[settings.zero.stage](sharded, optimizer)
         with runtime.failing_together("initializing an engine"):
             engine = DeepSpeedEngine(sharded, sharded_optimizer, raw)
+        room = room_for_activations(sharded) if settings.truezero.memory_budget and optimizer is not None else None
+        split = apply_long_sequences(sharded, room)
     engine.lr_scheduler = lr_scheduler
     vars(engine).update(_mpu=mpu, _collate_fn=collate_fn)  # Never as submodules.
     if training_data is not None:
@@ -88,7 +93,7 @@ def initialize(
     if settings.audit.enabled and optimizer is not None:
         from truezero.audit.auditor import Auditor  # Not loaded while it is off.
 
-        auditor = Auditor(sharded, scheduled=lr_scheduler is not None)
+        auditor = Auditor(sharded, split, scheduled=lr_scheduler is not None)
         engine._before_forward, sharded_optimizer.around_update = auditor.before_forward, auditor.updating
     return engine, engine.optimizer, engine.training_dataloader, lr_scheduler
 

@@ -402,6 +402,16 @@ def map_instances(kind: type, action: Callable[[Any], Any], nested: Any) -> Any:
     return torch.utils._pytree.tree_map_only(kind, action, nested)
 
 
+def hooks_of(module: torch.nn.Module) -> list[dict[int, Callable[..., Any]]]:
+    """The tables of the hooks that run when `module` is called."""
+    return [module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks]
+
+
+def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's own parameters. Unlike an attribute, an entry may be set to a plain tensor."""
+    return module._parameters
+
+
 # What the audit needs in order to watch a step without changing it.
 
 

@@ -11,11 +11,13 @@ from truezero.audit import findings
 from truezero.audit.compilation import History
 from truezero.audit.findings import Tally
 from truezero.audit.recomputation import watch
+from truezero.audit.splitting import compare_with_whole
 from truezero.audit.step import AuditedStep
 from truezero.audit.update import UpdateCheck
 from truezero.errors import AuditError
 from truezero.execution.runtime import runtime
 from truezero.optim.sharded import ShardedOptimizer
+from truezero.parallel.sequence.model import SequenceSplit
 from truezero.params.flat_param import ParamInfo
 from truezero.params.observer import Observer
 from truezero.params.writes import find_writes
@@ -25,10 +27,10 @@ from truezero.sharding.model import ShardedModel
 class Auditor(Observer[ParamInfo]):
     """Audits one engine's steps. It holds neither the engine nor its `ShardedModel`, so deleting those ends it."""
 
-    def __init__(self, model: ShardedModel, *, scheduled: bool) -> None:
+    def __init__(self, model: ShardedModel, split: SequenceSplit | None, *, scheduled: bool) -> None:
         """`scheduled` says that the engine has a learning-rate schedule."""
         self._settings, self._world, self._accumulation = model.settings, model.world, model.accumulation
-        self._mesh = model.mesh
+        self._mesh, self._split = model.mesh, split
         self._units, self._flats, self._gradients = model.units, model.flats, model.grads
         self._infos, self._scheduled = list(model.infos.values()), scheduled
         self._output = Path(model.settings.audit.output or findings.DEFAULT_OUTPUT).expanduser().absolute()
@@ -90,6 +92,8 @@ class Auditor(Observer[ParamInfo]):
                 self._end()
                 yield
             else:
+                if self._split:
+                    compare_with_whole(self._split, self._settings.autocast_dtype, step.tally)
                 with torch_private.unobserved():
                     self._before_update(step, optimizer, number)
                     update = UpdateCheck(optimizer, number, step.tally)

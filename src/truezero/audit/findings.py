@@ -12,7 +12,7 @@ from typing import Any
 from truezero import log
 
 # In the order of causes before effects: wrong weights also make a recomputation differ.
-CHECKS = ("weights", "recomputation", "gradients", "compilation", "update", "learning")
+CHECKS = ("weights", "splitting", "recomputation", "gradients", "compilation", "update", "learning")
 DEFAULT_OUTPUT = "truezero-audit.json"
 _MOST_SHOWN = 3
 # The step records written so far, by report path. Engines of this process that write to one file share its list.
@@ -64,13 +64,18 @@ class Tally:
             return "FAILED" if "failure" in severities else "warning"
         return "ok" if any("not checked" not in what for what in self.counted(check)) else "-"
 
+    @property
+    def checks(self) -> list[str]:
+        """Those to report. Only an engine that splits sequences has the check of that."""
+        return [check for check in CHECKS if check != "splitting" or self.result(check) != "-"]
+
     def counted(self, check: str) -> dict[str, int]:
         return {what: count for (name, what), count in self.counts.items() if name == check and count}
 
 
 def table(step: int, tally: Tally) -> str:
     lines = [f"Audit of step {step}: {'FAILED' if tally.of('failure') else 'passed'}"]
-    for check in CHECKS:
+    for check in tally.checks:
         counts = tally.counted(check) | dict(Counter("found" for each in tally.findings if each.check == check))
         counted = ", ".join(f"{count:,} {what}" for what, count in counts.items())
         lines.append(f"  {check:<14} {tally.result(check):<8} {counted or 'nothing to check'}")
@@ -92,7 +97,7 @@ def write(path: Path, step: int, tally: Tally) -> None:
     record = {
         "step": step,
         "passed": not tally.of("failure"),
-        "checks": {check: {"result": tally.result(check), "counts": tally.counted(check)} for check in CHECKS},
+        "checks": {check: {"result": tally.result(check), "counts": tally.counted(check)} for check in tally.checks},
         "findings": [{"step": step, **dataclasses.asdict(each)} for each in tally.of("failure") + tally.of("warning")],
     }
     # JSON has no infinity.

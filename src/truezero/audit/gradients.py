@@ -318,7 +318,8 @@ class GradientCheck:
 
     def expect_update(self, members: Iterable[ParamInfo]) -> None:
         """All ranks call this. Works out anew what the reduced gradients are to be divided by."""
-        self._unclipped_divisor = self._mesh.data_parallel_size * self._accumulation.loss_scale
+        losses = self._world.size // self._settings.sequence_parallel_size
+        self._unclipped_divisor = losses * self._accumulation.loss_scale
         if self._infos and self._settings.gradient_clipping:
             counted = (info for info in members if _is_reduced(info) and info.flat.replica_group.index == 0)
             pieces = (info.flat.grad.piece(info.index) for info in counted)

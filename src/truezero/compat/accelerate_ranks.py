@@ -25,9 +25,13 @@ def supply_backend() -> None:
         state["backend"] = "gloo"
 
 
+def is_under_accelerate() -> bool:
+    return _accelerate_state().get("distributed_type") == "DEEPSPEED"
+
+
 def check_rank_count(ranks: int) -> None:
     state = _accelerate_state()
-    if state.get("distributed_type") == "DEEPSPEED" and state["num_processes"] != ranks:
+    if is_under_accelerate() and state["num_processes"] != ranks:
         raise UsageError(
             f"accelerate believes that there is {state['num_processes']} process, but there are "
             f"{ranks}, so every rank would train on the same data. Its state was created before it "

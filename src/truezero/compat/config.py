@@ -8,6 +8,7 @@ from typing import Any
 from truezero.compat.comm import get_world_size
 from truezero.config import Batch, ConfigSource, Settings, load_settings, read_config
 from truezero.config.zero import OffloadOptimizer, OffloadParam, Zero
+from truezero.distributed.mpu import check_mpu
 from truezero.errors import ConfigError
 
 DeepSpeedConfigError = ConfigError
@@ -154,7 +155,9 @@ class DeepSpeedConfig(_ReadOnly):
 
     def __init__(self, config: ConfigSource, mpu: Any = None, mesh_device: Any = None) -> None:
         raw = read_config(config)
-        self._fill(raw, settings := load_settings(raw), settings.batch(get_world_size()))
+        settings, ranks = load_settings(raw), get_world_size()
+        settings.sequence_parallel_size = max(settings.sequence_parallel_size, check_mpu(mpu, ranks))
+        self._fill(raw, settings, settings.batch(ranks))
 
     @classmethod
     def of_engine(cls, raw: dict[str, Any], settings: Settings, batch: Batch) -> "DeepSpeedConfig":

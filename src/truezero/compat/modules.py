@@ -31,7 +31,17 @@ _OFFLOAD_ENUMS: Exports = {"truezero.compat.offload_states": ALL}
 _OPTIMIZERS = "truezero.compat.optimizers"
 
 # What `import truezero as deepspeed` borrows from here.
-BORROWED_PACKAGES = ("accelerator", "checkpoint", "comm", "constants", "git_version_info", "launcher", "ops", "runtime")
+BORROWED_PACKAGES = (
+    "accelerator",
+    "checkpoint",
+    "comm",
+    "constants",
+    "git_version_info",
+    "launcher",
+    "ops",
+    "runtime",
+    "sequence",
+)
 BORROWED_NAMES: Exports = {
     "truezero.compat.accelerator": ("get_accelerator",),
     _UTILITIES: (
@@ -98,6 +108,9 @@ MODULES: dict[str, Exports] = {
         _UTILITIES: ("DeepSpeedOptimizerCallable", "DeepSpeedSchedulerCallable"),
     },
     "runtime.lr_schedules": {"truezero.optim.schedules": ALL, "truezero.compat.schedule_arguments": ALL},
+    "runtime.sequence_parallel": {},
+    "runtime.sequence_parallel.parallel_state_sp": {"truezero.compat.sequence_groups": ALL},
+    "runtime.sequence_parallel.ulysses_sp": {"truezero.compat.ulysses": ALL, "truezero.compat.tiled_compute": ALL},
     "runtime.utils": {
         _UTILITIES: ("empty_cache", "see_memory_usage", "set_random_seed"),
         "truezero.compat.tiling": ("partition_uniform",),
@@ -127,6 +140,8 @@ MODULES: dict[str, Exports] = {
     },
     "runtime.zero.tiling": _TILING,
     "runtime.zero.utils": {"truezero.compat.attributes": ("is_zero_param",)},
+    "sequence": {},
+    "sequence.layer": {"truezero.compat.distributed_attention": ALL},
     "utils": {
         "truezero.utils": ALL,
         _UTILITIES: ("OnDevice", "instrument_w_nvtx", *_LOGGING[_UTILITIES]),
@@ -168,10 +183,12 @@ LACKING = {
     "profiling": "FLOPs profiler; torch.profiler traces carry the names of units",
     "runtime.hybrid_engine": "hybrid engine; `generate` works on a model in training",
     "runtime.pipe": "pipeline parallelism",
-    "runtime.sequence_parallel": "sequence parallelism",
     "runtime.tensor_parallel": "tensor parallelism",
-    "sequence": "sequence parallelism",
-    "utils.groups": "tensor, sequence or expert parallelism, and so no process groups for them",
+    **dict.fromkeys(
+        ("sequence.fpdt_layer", "sequence.auto_sp", "sequence.cross_entropy"),
+        "FPDT, AutoSP or sequence-parallel cross entropy; set `truezero.sequence_parallel` and `truezero.chunked_loss`",
+    ),
+    "utils.groups": "process groups for tensor or expert parallelism",
 }
 
 

@@ -1,6 +1,7 @@
 """The small blocks of the config: precision, checkpoints, monitoring, and truezero's own."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -182,6 +183,19 @@ def _launcher_budget() -> str | None:
         raise ConfigError(f"TRUEZERO_MEMORY_BUDGET is {text!r}, but {error}.") from None
 
 
+def _switch_or_size(given: Any) -> bool | int:
+    text = str(given).strip().lower()
+    if text in ("true", "false"):
+        return text == "true"
+    if not re.fullmatch(r"\d+(\.0*)?", text):
+        raise ValueError("should be true, false or a number of tokens")
+    return int(float(text)) or False
+
+
+# True leaves the number of tokens to the engine.
+SwitchOrSize = Annotated[bool | int, BeforeValidator(_switch_or_size)]
+
+
 class Limits(Block):
     memory_budget: Annotated[str, BeforeValidator(_checked_amount)] | None = works(
         None, "Spend up to this much of each device on speed, such as `72GB` or `90%`. `TRUEZERO_MEMORY_BUDGET` wins."
@@ -190,6 +204,10 @@ class Limits(Block):
         _default_rank_timeout, "How long a rank waits for the others: `TRUEZERO_RANK_TIMEOUT`, or else 1800."
     )
     max_skipped_steps: Positive = works(20, "The run stops after this many non-finite steps in a row.")
+    chunked_loss: SwitchOrSize | None = works(None, "Never hold all logits: `true`, or the tokens in a chunk.")
+    tiled_mlp: SwitchOrSize | None = works(None, "Run MLPs and norms in tiles: `true`, or the tokens in a tile.")
+    offload_activations: bool | None = works(None, "Keep the inputs of checkpoints in pinned host memory.")
+    sequence_parallel: Positive = works(1, "This many ranks pass the same batch, and each computes a slice of it.")
 
     @model_validator(mode="after")
     def _obey_the_launcher(self) -> Self:

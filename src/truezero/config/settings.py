@@ -7,14 +7,14 @@ import torch
 from pydantic import field_validator, model_validator
 
 from truezero.config import blocks
-from truezero.config.keys import Amount, Block, Positive, ignored, no_effect, refused, switched_on, works
+from truezero.config.keys import Amount, Block, Count, Positive, ignored, no_effect, refused, switched_on, works
 from truezero.config.recipes import OptimizerRecipe, ScheduleRecipe
 from truezero.config.zero import Zero
 from truezero.errors import ConfigError
 
 
 class Batch(NamedTuple):
-    """`train_batch_size == micro_batch_size * accumulation * world_size`."""
+    """`train_batch_size == micro_batch_size * accumulation * data-parallel size`."""
 
     train_batch_size: int
     micro_batch_size: int
@@ -41,6 +41,11 @@ class Settings(Block):
     dataloader_drop_last: bool = works(False, "The loader made from `training_data` drops a short last batch.")
     steps_per_print: Positive | None = works(None, "Print a line of progress every this many steps.")
     wall_clock_breakdown: bool = works(False, "Report the time of each phase of a step.")
+    sequence_parallel_size: Positive = works(1, "The script gives this many ranks a slice each of one sequence.")
+    data_parallel_size: Count | None = works(None, "With that key, it must be the number of such groups.")
+    seq_parallel_communication_data_type: blocks.DtypeName | None = works(
+        None, "Replaces `communication_data_type` when sequences are split."
+    )
 
     zero: Zero = works(Zero, "", "zero_optimization")
     fp16: blocks.Fp16 = works(blocks.Fp16, "")
@@ -67,17 +72,13 @@ class Settings(Block):
         ),
         no_effect("dump_state memory_breakdown", "Use `truezero check` and `steps_per_print`."),
         no_effect("log_level", "Set the level of Python's `truezero` logger."),
-        no_effect(
-            "pipeline seq_parallel_communication_data_type use_data_before_expert_parallelism data_parallel_size",
-            "Matters only with pipeline, sequence or expert parallelism.",
-        ),
+        no_effect("pipeline use_data_before_expert_parallelism", "Matters only with pipeline or expert parallelism."),
         no_effect(
             "zero_optimization.reduce_bucket_size zero_optimization.stage3_prefetch_bucket_size "
             "zero_optimization.stage3_param_persistence_threshold train_step_batch_size",
             "DeepSpeed ignores this top-level key too.",
         ),
         refused("tensor_parallel", "Tensor parallelism is not supported. Use stage 3.", when=_splits_tensors),
-        refused("sequence_parallel_size", "Sequence parallelism is not supported. Remove the key.", when=_above_one),
         refused("expert_parallel", "Expert parallelism is not supported. Experts train under stage 3 without it."),
         refused("hybrid_engine", "The hybrid inference engine is not supported. `generate` works without it."),
         refused(
@@ -114,6 +115,11 @@ class Settings(Block):
     def _never_print(cls, steps: Any) -> Any:
         return None if steps in (0, math.inf, "inf") else steps  # accelerate passes infinity.
 
+    @field_validator("sequence_parallel_size", mode="before")
+    @classmethod
+    def _zero_is_off(cls, size: Any) -> Any:
+        return size if switched_on(size) else 1
+
     @model_validator(mode="after")
     def _no_contradictions(self) -> Self:
         if self.fp16.enabled and self.bf16.enabled:
@@ -146,7 +152,13 @@ class Settings(Block):
 
     @property
     def communication_dtype(self) -> torch.dtype | None:
-        return blocks.DTYPES[self.communication_data_type] if self.communication_data_type else None
+        name = (self.sequence_ranks > 1 and self.seq_parallel_communication_data_type) or self.communication_data_type
+        return blocks.DTYPES[name] if name else None
+
+    @property
+    def sequence_ranks(self) -> int:
+        """How many consecutive ranks share each sequence, whether the script or the engine slices it."""
+        return self.sequence_parallel_size * self.truezero.sequence_parallel
 
     @property
     def buffer_dtype(self) -> torch.dtype | None:
@@ -176,8 +188,8 @@ class Settings(Block):
     def batch(self, world_size: int) -> Batch:
         """Derive the batch sizes that the config leaves out. A size that cannot be derived defaults to 1."""
         total, micro = self.train_batch_size, self.train_micro_batch_size_per_gpu
-        accumulation = self.gradient_accumulation_steps
-        product = (micro or 1) * (accumulation or 1) * world_size
+        accumulation, groups = self.gradient_accumulation_steps, self._sequence_groups(world_size)
+        product = (micro or 1) * (accumulation or 1) * groups
         if total is None:
             return Batch(product, micro or 1, accumulation or 1)
         missing_factor, remainder = divmod(total, product)
@@ -185,10 +197,32 @@ class Settings(Block):
             given = {"train_micro_batch_size_per_gpu": micro, "gradient_accumulation_steps": accumulation}
             factors = "".join(f"{name} {value} x " for name, value in given.items() if value)
             relation = "equal" if micro and accumulation else "be a multiple of"
+            who = "rank(s)" if groups == world_size else "sequence-parallel group(s)"
             raise ConfigError(
-                f"train_batch_size is {total}, but must {relation} {factors}{world_size} rank(s) = {product}. "
+                f"train_batch_size is {total}, but must {relation} {factors}{groups} {who} = {product}. "
                 "Change one of them, or leave train_batch_size out."
             )
         if micro is None:
             return Batch(total, missing_factor, accumulation or 1)
         return Batch(total, micro, accumulation or missing_factor)
+
+    def _sequence_groups(self, ranks: int) -> int:
+        sliced, own = self.sequence_parallel_size, self.truezero.sequence_parallel
+        if sliced > 1 and own > 1:
+            raise ConfigError(
+                f"truezero.sequence_parallel is {own}, but the script already slices its sequences over {sliced} ranks "
+                "(through sp_size, mpu, mesh_param or sequence_parallel_size). Keep one of the two."
+            )
+        check_divides("sequence_parallel_size" if sliced > 1 else "sequence_parallel", sliced * own, ranks, "ranks")
+        if sliced > 1 and self.data_parallel_size not in (None, 0, ranks // sliced):
+            raise ConfigError(
+                f"data_parallel_size is {self.data_parallel_size}, but {ranks} ranks make {ranks // sliced} groups of "
+                f"sequence_parallel_size {sliced}. Correct it, or leave it out."
+            )
+        return ranks // (sliced * own)
+
+
+def check_divides(key: str, size: int, total: int, what: str) -> None:
+    if total % size:
+        fitting = ", ".join(str(count) for count in range(1, total + 1) if total % count == 0)
+        raise ConfigError(f"{key} is {size}, which does not divide the {total} {what}. Choose one of {fitting}.")

@@ -6,11 +6,13 @@ With 4 ranks and `mics_shard_size` 2, the mesh is
     replicate   [[0, 1],     Ranks 0 and 1 hold one copy of the model between them.
                  [2, 3]]     Ranks 0 and 2 hold the same shard.
 
-Plain ZeRO has a single row, and stage 0 a single column.
+Plain ZeRO has a single row, and stage 0 a single column. Sequence parallelism takes runs of consecutive ranks, whatever
+the axes are: weights are sharded over all ranks as before.
 """
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch.distributed as dist
@@ -25,12 +27,23 @@ Axes = tuple[str, ...]
 MeshShape = Mapping[str, int]
 
 REPLICATE, SHARD = "replicate", "shard"
-# Ranks that differ along these axes train on different batches.
+# Gradients are summed along these axes.
 DATA_PARALLEL: Axes = (REPLICATE, SHARD)
 
 
 def size_along(shape: MeshShape, axes: Axes) -> int:
     return math.prod(shape[axis] for axis in axes)
+
+
+class SequenceRanks(NamedTuple):
+    """How many consecutive ranks share a batch."""
+
+    size: int = 1
+    # True if each backpropagates only its own slice's share of the loss. Otherwise each has the whole loss.
+    share_the_loss: bool = False
+
+
+WHOLE_SEQUENCES = SequenceRanks()
 
 
 class Mesh:
@@ -40,8 +53,14 @@ class Mesh:
     opened before it is needed. All ranks ask for their groups in the same order.
     """
 
-    def __init__(self, world: World, shape: MeshShape, rings: SharedMemoryRings | None = None) -> None:
-        self.world, self.shape, self._rings = world, shape, rings
+    def __init__(
+        self,
+        world: World,
+        shape: MeshShape,
+        rings: SharedMemoryRings | None = None,
+        sequence: SequenceRanks = WHOLE_SEQUENCES,
+    ) -> None:
+        self.world, self.shape, self._rings, self.sequence = world, shape, rings, sequence
         self.device_mesh = torch_private.mesh_without_groups(world.device.type, shape)
         with torch_private.unobserved():
             self._ranks = np.array(self.device_mesh.mesh.tolist())
@@ -50,16 +69,20 @@ class Mesh:
     @property
     def data_parallel_size(self) -> int:
         """How many different batches the ranks train on in one micro-step."""
-        return size_along(self.shape, DATA_PARALLEL)
+        return size_along(self.shape, DATA_PARALLEL) // self.sequence.size
 
     @property
     def data_parallel_rank(self) -> int:
         """Which of those batches is this rank's."""
-        return self.group(DATA_PARALLEL).index
+        return self.world.rank // self.sequence.size
 
     def gradient_divisor(self, loss_scale: float) -> float:
         """What a gradient that is summed over the ranks must be divided by, to equal that of one process."""
-        return self.data_parallel_size * loss_scale
+        return self.data_parallel_size * (1 if self.sequence.share_the_loss else self.sequence.size) * loss_scale
+
+    @property
+    def sequence_group(self) -> Group:
+        return self.inner_group(DATA_PARALLEL, self.sequence.size, "sequence")
 
     @property
     def transport(self) -> str:

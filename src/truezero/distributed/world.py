@@ -22,7 +22,7 @@ from truezero.distributed.watchdog import Watchdog
 from truezero.errors import ConfigError, RankError
 
 # Each purpose has communicators of its own, so that gathers and reductions do not queue behind each other.
-Purpose = Literal["control", "gather", "reduce"]
+Purpose = Literal["control", "gather", "reduce", "sequence"]
 _TRANSPORTS = ("auto", "gloo")
 
 
@@ -75,10 +75,13 @@ class World:
         handle = self._handles[key]
         if rings:
             return SharedMemoryGroup(handle, ranks, self.rank, self.watchdog, rings)
-        group = (GlooGroup if dist.get_backend(handle) == "gloo" else Group)(handle, ranks, self.rank, self.watchdog)
+        group = self.wrap(handle, ranks)
         if is_new and purpose != "control":
             group.warm_up(self.device)
         return group
+
+    def wrap(self, handle: Any, ranks: Sequence[int]) -> Group:
+        return (GlooGroup if dist.get_backend(handle) == "gloo" else Group)(handle, ranks, self.rank, self.watchdog)
 
     def _new_handle(self, partition: Sequence[Sequence[int]], purpose: Purpose) -> Any:
         default, on_host = dist.get_backend(), purpose == "control" or self.device.type == "cpu"

@@ -4,7 +4,7 @@ import contextlib
 import weakref
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, Literal
 
 import torch.distributed as dist
 from torch import nn
@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 
 from truezero.config.blocks import DEFAULT_TIMEOUT_SECONDS
 from truezero.distributed import shared_memory
-from truezero.distributed.mesh import SHARD, Mesh, MeshShape
+from truezero.distributed.group import Group
+from truezero.distributed.mesh import SHARD, WHOLE_SEQUENCES, Mesh, MeshShape, SequenceRanks
 from truezero.distributed.startup import start_default_group
 from truezero.distributed.world import World
 from truezero.errors import TruezeroError, UsageError
@@ -66,8 +67,13 @@ class Runtime:
         # For `intercept.collectives`: its kernels in torch's dispatcher, and whether `sys.exit` was given an error.
         self.collective_kernels: object = None
         self.exits_with_failure = False
-        # How many collectives the script has called on this rank.
+        # How many collectives the script or its model has called on this rank.
         self.script_collectives = 0
+        # The groups that share sequences, by their ranks, since an operator's arguments cannot be objects.
+        self.sequence_groups: dict[tuple[int, ...], Group] = {}
+        # What the script has set up through DeepSpeed's Ulysses: its process group, and when attention is split.
+        self.script_sequence_group: Any = None
+        self.ulysses_attention: Literal["always", "in training"] | None = None
         # What the running step, save or load calls itself.
         self._transaction: str | None = None
         self._rings: shared_memory.SharedMemoryRings | None = None
@@ -80,6 +86,9 @@ class Runtime:
         self.state_shares: weakref.WeakKeyDictionary[Optimizer, dict[int, slice | None]] = weakref.WeakKeyDictionary()
         # The builders of the open `zero.Init` blocks, and None for each block that suspends them.
         self.zero_inits: list[Any] = []
+        # By hooked module: its `ActivationOffload`, and what chooses the memory-saving settings before it runs.
+        self.offloaders: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+        self.savers: weakref.WeakKeyDictionary[nn.Module, Callable[..., None]] = weakref.WeakKeyDictionary()
         # The checkpoint that is being written in the background. At most one, since engines may share a folder.
         self.background_save: Any = None
         # The `Listener` for notices of preemption, once an engine has needed one.
@@ -108,15 +117,15 @@ class Runtime:
         """A config that leaves the timeout at its default yields to `init_distributed`."""
         return (seconds == DEFAULT_TIMEOUT_SECONDS and self.requested_timeout) or timedelta(seconds=seconds)
 
-    def new_mesh(self, shape: MeshShape) -> Mesh:
+    def new_mesh(self, shape: MeshShape, sequence: SequenceRanks = WHOLE_SEQUENCES) -> Mesh:
         """All ranks call this."""
         world, doing = self.connect(), "choosing the transport"
         with self.failing_together(doing):
-            is_wanted = world.wants_shared_memory() and shape[SHARD] > 1
+            is_wanted = world.wants_shared_memory() and max(shape[SHARD], sequence.size) > 1
         if not all(self.all_gather_object(doing, is_wanted)):
-            return Mesh(world, shape)
+            return Mesh(world, shape, None, sequence)
         self._rings = self._rings or shared_memory.connect(world.rank, world.size, world.coordinator.all_gather_in_step)
-        return Mesh(world, shape, self._rings)
+        return Mesh(world, shape, self._rings, sequence)
 
     def all_gather_object(self, doing: str, value: Any = None) -> list[Any]:
         """See `Executor.all_gather_object`."""

@@ -7,6 +7,7 @@ each posts an empty round, so that another rank can still get an all-gather serv
 
 import concurrent.futures
 import contextlib
+import zlib
 from collections import Counter
 from collections.abc import Sequence
 from datetime import timedelta
@@ -49,11 +50,22 @@ class ScriptWaits:
         """Return when all of `ranks` are about to launch it. `timeout` replaces the engine's."""
         if len(ranks) == 1 or not self._applies:
             return
-        with self._executor.guard.held(_DOING), self._world.watchdog.waiting_up_to(timeout):
-            if len(ranks) < self._world.size:
-                self._wait_for_members(tuple(sorted(ranks)))
-            elif all(self._executor.all_gather_object(_DOING, self._registry.is_empty)):
+        with self._world.watchdog.waiting_up_to(timeout):
+            if all(self.meet(ranks, _DOING, self._registry.is_empty)) and len(ranks) == self._world.size:
                 self.deactivate()
+
+    def meet(self, ranks: Sequence[int], doing: str, value: int = 0) -> list[int]:
+        """Return each member's 64-bit `value` when all of `ranks` are here. They may then launch one collective."""
+        if len(ranks) == self._world.size:
+            return self._executor.all_gather_object(doing, value)
+        with self._executor.guard.held(doing):
+            deeds, values = self._wait_for_members(tuple(sorted(ranks)), doing, value)
+        if len(set(deeds)) > 1:
+            raise RankError(
+                f"This rank is {doing}, but another of the ranks {list(ranks)} is at a different collective. "
+                "They must all make the same calls in the same order. Do not put them under `if rank == 0`."
+            )
+        return values
 
     def before_leaving(self) -> None:
         """Serve the others until all are exiting. A `RankError` is left to the rank that still needed this one."""
@@ -66,16 +78,18 @@ class ScriptWaits:
         if patches:
             patches.close()
 
-    def _wait_for_members(self, members: tuple[int, ...]) -> None:
+    def _wait_for_members(self, members: tuple[int, ...], doing: str, value: int) -> list[list[int]]:
+        """Returns the members' checksums of `doing`, and their values."""
         executor = self._executor
         executor.catch_up()
         if executor.in_scope and not executor.coordinator.offered:
             executor.end_sequence()
-        self._world.watchdog.doing, self._calls[members] = _DOING, self._calls[members] + 1
+        self._world.watchdog.doing, self._calls[members] = doing, self._calls[members] + 1
         old_keys = self._keys.pop(members, [])
         with torch_private.unobserved():
-            rounds = torch.full((len(members), 1), executor.coordinator.rounds, device="cpu")
-            arrived = in_background(self._world.control.exchange(rounds, members))
+            own = [executor.coordinator.rounds, zlib.crc32(doing.encode()), value]
+            rows = torch.tensor([own] * len(members), device="cpu")
+            arrived = in_background(self._world.control.exchange(rows, members))
         concurrent.futures.wait([arrived], _GRACE_SECONDS)
         while not arrived.done():
             offered = executor.coordinator.offer(in_background)
@@ -85,12 +99,15 @@ class ScriptWaits:
                 break
             executor.receive()
         arrived.result()
-        if executor.coordinator.rounds < int(rounds.max()):
+        with torch_private.unobserved():
+            rounds, *notes = rows.T.tolist()
+        if executor.coordinator.rounds < max(rounds):
             executor.receive()
         if executor.coordinator.has_posted and self._round_goes_first(members, proposal=False):
             executor.receive()
         for key in old_keys:
             self._world.watchdog.ask_store(lambda store, key=key: store.delete_key(key))  # type: ignore[misc]
+        return notes
 
     def _round_goes_first(self, members: tuple[int, ...], proposal: bool) -> bool:
         """Whether the open round is executed before the collective. The first member to ask decides for all.

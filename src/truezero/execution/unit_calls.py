@@ -298,6 +298,11 @@ class UnitCalls:
     def _innermost(self) -> Call | None:
         return self._running[-1] if self._running else next(reversed(self._reopened), None)
 
+    def has_outer_hooks(self) -> bool:
+        """Whether saved-tensor hooks other than the units' are in place, such as a checkpoint's."""
+        hooks = torch_private.current_saved_hooks()
+        return (call.outer_hooks if (call := _call_of(hooks)) else hooks) is not None
+
     def in_pass(self) -> bool:
         """Whether a unit or a backward pass is running."""
         return (bool(self._running) and self._executor.guard.is_mine) or torch_private.in_backward()

@@ -6,8 +6,8 @@ from typing import Any, Literal
 import torch
 
 from truezero.config import Settings
+from truezero.config.settings import check_divides
 from truezero.distributed.mesh import REPLICATE, SHARD, Axes, MeshShape
-from truezero.errors import ConfigError
 
 Medium = Literal["device", "cpu", "nvme"]
 
@@ -76,9 +76,3 @@ def mesh_shape(settings: Settings, ranks: int) -> MeshShape:
         shards = zero.mics_shard_size
         check_divides("mics_shard_size", shards, ranks, "ranks")
     return {REPLICATE: ranks // shards, SHARD: shards}
-
-
-def check_divides(key: str, size: int, total: int, what: str) -> None:
-    if total % size:
-        fitting = ", ".join(str(count) for count in range(1, total + 1) if total % count == 0)
-        raise ConfigError(f"{key} is {size}, which does not divide the {total} {what}. Choose one of {fitting}.")

@@ -11,9 +11,10 @@ from torch import nn
 
 from truezero import torch_private
 from truezero.config import Settings
+from truezero.config.settings import check_divides
 from truezero.distributed.mesh import SHARD, MeshShape, size_along
 from truezero.plan.layout import Layout
-from truezero.plan.placement import ON_DEVICE, Placement, TierSpec, check_divides, mesh_shape
+from truezero.plan.placement import ON_DEVICE, Placement, TierSpec, mesh_shape
 from truezero.plan.units import UnitPlan, plan_units
 
 # The dtypes that mixed precision casts.

@@ -92,6 +92,8 @@ def _describe(model: nn.Module, settings: Settings, world: World) -> list[str]:
         **{f"fp16.{key}": value for key, value in vars(settings.fp16).items()},
         **{f"checkpoint.{key}": value for key, value in vars(settings.checkpoint).items()},
         "audit": (settings.audit.enabled, settings.audit.first_steps, settings.audit.every),
+        "sequence_parallel": (settings.truezero.sequence_parallel, settings.sequence_parallel_size),
+        **{key: getattr(settings.truezero, key) for key in ("chunked_loss", "tiled_mlp", "offload_activations")},
         "batch": settings.batch(world.size),
         "gradient_clipping": settings.gradient_clipping,
         "communication_data_type": settings.communication_dtype,

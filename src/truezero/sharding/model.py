@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from truezero import torch_private
 from truezero.config import Settings
-from truezero.distributed.mesh import Mesh
+from truezero.distributed.mesh import Mesh, SequenceRanks
 from truezero.errors import UsageError
 from truezero.execution.build import open_context, reserve_disk
 from truezero.execution.gather_scheduler import GatherLimits, GatherScheduler, Needs
@@ -40,8 +40,9 @@ class ShardedModel:
         self.module, self.settings, self.world = module, settings, runtime.connect()
         hooks.collect_outliving()
         check_model(module, settings, self.world)
-        self.mesh = runtime.new_mesh(mesh_shape(settings, self.world.size))
-        self.batch = settings.batch(self.mesh.data_parallel_size)
+        sequence = SequenceRanks(settings.sequence_ranks, share_the_loss=settings.sequence_parallel_size > 1)
+        self.mesh = runtime.new_mesh(mesh_shape(settings, self.world.size), sequence)
+        self.batch = settings.batch(self.world.size)
         self.accumulation = GradAccumulation(self.batch.accumulation)
         self.is_stage3 = settings.zero.stage == 3
         borrowed = self._take_over()

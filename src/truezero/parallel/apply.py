@@ -1,0 +1,56 @@
+"""Applies the config's long-sequence settings to an engine's model, and takes them off when the engine closes."""
+
+import contextlib
+
+from torch import nn
+
+from truezero.config import Settings
+from truezero.errors import ConfigError
+from truezero.execution.runtime import runtime
+from truezero.parallel.anatomy import find_anatomy
+from truezero.parallel.offload import ActivationOffload
+from truezero.parallel.savers import MemorySavers
+from truezero.parallel.sequence.model import SequenceSplit
+from truezero.parallel.sequence.setup import split_sequences
+from truezero.sharding.model import ShardedModel
+
+
+def check_applicable(module: nn.Module, settings: Settings, *, trains: bool) -> None:
+    """Frameworks give a reward model the config of the model that trains, so only that one is held to it."""
+    anatomy, wishes = find_anatomy(module), settings.truezero
+    needing = [key for key in ("chunked_loss", "tiled_mlp") if getattr(wishes, key)]
+    needing += ["sequence_parallel"] * _splits(settings)
+    if trains and needing and anatomy is None:
+        raise ConfigError(
+            f"{needing[0]} needs a decoder-only transformers model, and {type(module).__name__} is none and holds "
+            "none. Remove the setting. A model of your own can use the tiling functions and DistributedAttention."
+        )
+    if trains and wishes.chunked_loss and anatomy and anatomy.head is None:
+        raise ConfigError(f"chunked_loss is set, but {type(anatomy.model).__name__} has no language head. Remove it.")
+
+
+def apply_long_sequences(model: ShardedModel, room: int | None) -> SequenceSplit | None:
+    """All ranks call this. `room` is the bytes that a memory budget leaves for activations."""
+    anatomy = find_anatomy(model.module)
+    cleanup, wishes, splits = contextlib.ExitStack(), model.settings.truezero, _splits(model.settings)
+    model.on_close(cleanup.close)
+    if anatomy is None:
+        if wishes.offload_activations:
+            ActivationOffload(model.storage, model.units, cleanup).is_on = True
+        return None
+    if not (splits or room is not None or wishes.chunked_loss or wishes.tiled_mlp or wishes.offload_activations):
+        return None
+    savers = MemorySavers(model, anatomy, cleanup)
+    if room is not None:
+        savers.follow_budget(model.module, room)
+    if not splits:
+        return None
+    split = split_sequences(model, anatomy, cleanup)
+    savers.unsplit = split.suspended
+    return split
+
+
+def _splits(settings: Settings) -> bool:
+    """Without Ulysses' registration, a script that slices its sequences has attention of its own."""
+    is_ulysses = settings.sequence_parallel_size > 1 and runtime.ulysses_attention is not None
+    return is_ulysses or settings.truezero.sequence_parallel > 1

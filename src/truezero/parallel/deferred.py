@@ -1,0 +1,119 @@
+"""A tensor of the true shape whose values are computed or gathered only if something needs them.
+
+Code that knows the subclass, such as the chunked loss, takes a cheaper way. Any other operation gets the whole tensor,
+so the model's code and the script's see the values of one process.
+"""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from truezero import torch_private
+
+_METADATA = frozenset(
+    {
+        *("device", "dtype", "grad_fn", "is_cpu", "is_cuda", "is_leaf", "is_meta", "is_nested", "is_sparse", "layout"),
+        *("ndim", "requires_grad", "shape", "__hash__", "__len__", "dim", "is_floating_point", "numel", "size"),
+    }
+)
+# With numbers as their other arguments, these treat each element alone: scales, soft caps and casts.
+_POINTWISE = frozenset(
+    {
+        *("__mul__", "__rmul__", "__truediv__", "mul", "div", "__add__", "add", "tanh", "sigmoid", "clamp"),
+        *("bfloat16", "contiguous", "float", "half", "to"),
+    }
+)
+
+Operation = Callable[[Tensor], Tensor]
+
+
+class Deferred(Tensor):
+    """Make one in an `autograd.Function` whose backward takes the whole gradient: custom functions bypass
+    `__torch_function__`, and link to that node directly."""
+
+    _values: Tensor | None
+    # Once this is set, it stands in for the deferred tensor, since the script may have changed it in place.
+    _whole: Tensor | None
+
+    @classmethod
+    def like(cls, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Self:
+        with torch_private.unobserved():
+            made = torch_private.hollow_tensor(cls, torch.empty(shape, dtype=dtype, device="meta"), device)
+        made._values = made._whole = None
+        return made
+
+    def compute(self) -> Tensor:
+        """The values, with no graph."""
+        raise NotImplementedError
+
+    def then(self, operation: Operation) -> Tensor | None:
+        """The result of a pointwise operation, if that can be deferred too."""
+        raise NotImplementedError
+
+    @property
+    def is_untouched(self) -> bool:
+        return self._whole is None
+
+    def plain_values(self) -> Tensor:
+        if self._values is None:
+            with torch.inference_mode(False), torch.no_grad():
+                self._values = self.compute()
+        return self._values
+
+    def whole(self) -> Tensor:
+        if self._whole is None:
+            with torch.inference_mode(False), torch.enable_grad():  # The first reader may be one that only logs.
+                self._whole = _Fill.apply(self)
+        return self._whole
+
+    @classmethod
+    @torch_private.never_compiled
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if args and isinstance(first := args[0], Deferred) and first.is_untouched:
+            if (func.__self__.__name__ if name == "__get__" else name) in _METADATA:
+                with torch_private.subclasses_off():
+                    return func(*args, **kwargs)
+            if name == "__getitem__" and _selects_all(args[1]):
+                return first
+            rest = args[1:]
+            if name in _POINTWISE and all(_is_constant(each, first) for each in (*rest, *kwargs.values())):
+                result = first.then(lambda values: func(values, *rest, **kwargs))
+                if result is not None:
+                    return result
+        args, kwargs = torch_private.map_instances(Deferred, Deferred.whole, (args, kwargs))
+        return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = torch_private.map_instances(Deferred, Deferred.plain_values, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return self.whole().__deepcopy__(memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.whole().__reduce_ex__(protocol)
+
+
+class _Fill(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, deferred: Deferred) -> Tensor:
+        return deferred.plain_values().detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+def _selects_all(index: Any) -> bool:
+    parts = index if isinstance(index, tuple) else (index,)
+    return all(part is ... or (isinstance(part, slice) and part in (slice(None), slice(0, None))) for part in parts)
+
+
+def _is_constant(value: Any, beside: Tensor) -> bool:
+    if isinstance(value, Tensor):
+        return value.ndim == 0 and not value.requires_grad
+    return value is None or isinstance(value, int | float | torch.dtype) or value == beside.device

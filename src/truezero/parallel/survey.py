@@ -1,0 +1,156 @@
+"""Finds out by experiment which modules treat each token alone, so that no family needs code of its own.
+
+The decoder runs once on a few tokens, and the calls of its modules are recorded. A call is then repeated with NaN in
+one token. If the NaN reaches another token, the module mixes tokens. That needs no tolerance, and it also finds a
+layer whose weights start at zero.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from truezero import torch_private
+from truezero.distributed.coordinator import Phase
+from truezero.execution.runtime import info_of, runtime
+from truezero.intercept.gather_on_use import unsharded
+from truezero.parallel.anatomy import Anatomy
+from truezero.parallel.randomness import RandomState
+from truezero.parallel.tiles import is_ours
+
+# Lengths to choose from. One that is no size of the model tells which dimensions run over the tokens.
+_LENGTHS = (11, 13, 17, 19, 23)
+_POISONED = 5
+
+
+class Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    output: Any
+
+    @property
+    def hidden(self) -> Any:
+        return self.args[0] if self.args else self.kwargs.get("hidden_states")
+
+    def with_hidden(self, hidden: Tensor) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if self.args:
+            return (hidden, *self.args[1:]), dict(self.kwargs)
+        return (), self.kwargs | {"hidden_states": hidden}
+
+
+def first_of(output: Any) -> Any:
+    return output[0] if isinstance(output, tuple | list) else output
+
+
+def with_first(output: Any, first: Tensor) -> Any:
+    return type(output)((first, *output[1:])) if isinstance(output, tuple | list) else first
+
+
+def survey_length(anatomy: Anatomy) -> int:
+    taken = {size for param in anatomy.decoder.parameters() for size in param.shape}
+    taken |= {value for value in vars(anatomy.config).values() if isinstance(value, int)}
+    return next((length for length in _LENGTHS if length not in taken), _LENGTHS[-1])
+
+
+@contextlib.contextmanager
+def trial_runs(model: nn.Module, autocast: torch.dtype | None) -> Iterator[None]:
+    """Forward passes that leave no trace: in eval mode, eager, without gradients or random draws."""
+    device, modes = runtime.world.device, {module: module.training for module in model.modules()}
+    with (
+        runtime.calls.scope(Phase.AFTER_FORWARD, "trying the model on a few tokens"),
+        RandomState(device).replayed(),
+        torch.no_grad(),
+        torch.autocast(device.type, autocast, enabled=autocast is not None),
+        torch.compiler.set_stance("force_eager"),
+    ):
+        try:
+            for module in modes:
+                module.training = False
+            yield
+        finally:
+            for module, training in modes.items():
+                module.training = training
+
+
+@contextlib.contextmanager
+def script_hooks_off(model: nn.Module) -> Iterator[None]:
+    """They would log the survey's tokens, or stop at its NaN."""
+    tables = [table for module in model.modules() for table in torch_private.hooks_of(module) if table]
+    before = [dict(table) for table in tables]
+    for table in tables:
+        for key in [key for key, hook in table.items() if not is_ours(hook)]:
+            del table[key]
+    try:
+        yield
+    finally:
+        for table, entries in zip(tables, before, strict=True):
+            in_order = entries | table
+            table.clear()
+            table.update(in_order)
+
+
+@contextlib.contextmanager
+def recording(modules: Iterable[nn.Module], *, before_hooks: bool = False) -> Iterator[dict[nn.Module, Call]]:
+    """Gives each module's first call. Its tensors are copies, since some modules write to their inputs."""
+    begun: dict[nn.Module, Any] = {}
+    calls: dict[nn.Module, Call] = {}
+
+    def before(module: nn.Module, args: Any, kwargs: Any) -> None:
+        begun.setdefault(module, (tuple(map(_copied, args)), {name: _copied(each) for name, each in kwargs.items()}))
+
+    def after(module: nn.Module, args: Any, output: Any) -> None:
+        calls.setdefault(
+            module, Call(begun[module][0], begun[module][1], with_first(output, _copied(first_of(output))))
+        )
+
+    with contextlib.ExitStack() as hooks:
+        for module in dict.fromkeys(modules):
+            hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True, prepend=before_hooks))
+            hooks.enter_context(module.register_forward_hook(after))
+        yield calls
+
+
+def _copied(value: Any) -> Any:
+    return value.clone() if type(value) is Tensor else value
+
+
+def run_decoder(anatomy: Anatomy, rows: int, length: int, **keywords: Any) -> None:
+    """The first token is padding, so that the model builds its masks."""
+    positions = torch.arange(rows * length, device=runtime.world.device).view(rows, length)
+    tokens = (positions * 7 + 3) % min(anatomy.config.vocab_size, 1000)
+    anatomy.decoder(input_ids=tokens, attention_mask=(positions > 0).long(), use_cache=False, **keywords)
+
+
+def weights_of(module: nn.Module) -> contextlib.AbstractContextManager[None]:
+    return unsharded([info for param in module.parameters() if (info := info_of(param))])
+
+
+def poisoned(hidden: Tensor, dim: int) -> Tensor:
+    copy = hidden.clone()
+    copy.select(dim, _POISONED).fill_(torch.nan)
+    return copy
+
+
+def has_spread(values: Tensor, dim: int) -> bool:
+    before, _, after = values.tensor_split([_POISONED, _POISONED + 1], dim)
+    return bool(torch.cat([before, after], dim).isnan().any())
+
+
+def treats_tokens_alone(module: nn.Module, call: Call, length: int) -> bool:
+    """Whether it maps `[batch, tokens, ...]` or `[tokens, ...]` tensors to one such, and leaves its inputs alone."""
+    tensors = [*call.args, call.output]
+    if call.kwargs or not call.args or not all(type(each) is Tensor for each in tensors):
+        return False
+    dim = call.hidden.ndim - 2
+    if dim not in (0, 1) or any(each.shape[: dim + 1] != (1, length)[1 - dim :] for each in tensors):
+        return False
+    hidden = poisoned(call.hidden, dim)
+    version = torch_private.version_of(hidden)
+    try:
+        with weights_of(module):
+            result = module.forward(hidden, *call.args[1:])
+    except (ValueError, AssertionError):  # It checks for NaN.
+        return False
+    return torch_private.version_of(hidden) == version and not has_spread(result, dim)

@@ -1,0 +1,56 @@
+"""Changes what a module computes from outside, by replacing a method on that one instance.
+
+Hooks would not do: peft and trl call `forward` directly, and a hook cannot replace the computation.
+"""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+
+
+class Wrapper:
+    """Stands in for a method. Subclasses define `run`, which calls `inner`. A copy of the module gets `inner` back."""
+
+    inner: Callable[..., Any]
+    # False once its engine has closed, if another library has since wrapped it and so it cannot be taken out.
+    is_on = True
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.run(*args, **kwargs) if self.is_on else self.inner(*args, **kwargs)
+
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def installed(self, module: nn.Module, name: str = "forward") -> Iterator[None]:
+        self.inner = getattr(module, name)
+        functools.update_wrapper(self, self.inner, updated=())
+        setattr(module, name, self)
+        try:
+            yield
+        finally:
+            self.is_on = False
+            if getattr(module, name) is self:
+                setattr(module, name, self.inner)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _same, (self.inner,)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self.inner, memo)
+
+
+def _same(inner: Callable[..., Any]) -> Callable[..., Any]:
+    return inner
+
+
+def below_wrappers(module: nn.Module, name: str) -> tuple[Any, str]:
+    """The owner and the name of the attribute that holds the module's own method."""
+    owner: Any = module
+    while isinstance(getattr(owner, name), Wrapper):
+        owner, name = getattr(owner, name), "inner"
+    return owner, name
