@@ -32,6 +32,8 @@ JOBS = {
     "8b-muon": Job(muon=True),
     "8b-zeropp": Job(link=20e9, accumulation=4, zeropp=True),
 }
+# Only truezero+auto fits these.
+LONG_JOBS = {"8b-256k": Job(tokens=1 << 18), "8b-4m": Job(tokens=1 << 22, sequence=8)}
 COUNTS = {"kernels": "kernels", "collectives": "collectives", "host waits": "host waits", "rounds": "host collectives"}
 _TIMED_STEPS = 2
 
@@ -88,21 +90,23 @@ def chart(results, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("jobs", nargs="*", default=list(JOBS), help=", ".join(JOBS))
+    parser.add_argument("jobs", nargs="*", default=list(JOBS), help=", ".join(JOBS | LONG_JOBS))
     parser.add_argument("--engines", nargs="+", default=["fsdp2+bf16", "truezero", "truezero+auto"])
     parser.add_argument("--chart", metavar="FILE.svg", help="draw the speeds too; needs matplotlib")
     args = parser.parse_args()
     engines = {name.split("+")[0] for name in args.engines}
-    if unknown := sorted((set(args.jobs) - JOBS.keys()) | (engines - timeline_engines.ENGINES.keys())):
+    if unknown := sorted(
+        (set(args.jobs) - (jobs := JOBS | LONG_JOBS).keys()) | (engines - timeline_engines.ENGINES.keys())
+    ):
         parser.error(f"there is no job or engine called {unknown[0]}")
     print("SIMULATED.")
     results = {}
     for job in args.jobs:
-        is_ours = JOBS[job].muon or JOBS[job].zeropp
+        is_ours = jobs[job].muon or jobs[job].zeropp
         rows = results[job] = {}
         for name in (name for name in args.engines if name.startswith("truezero") or not is_ours):
             with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-                row = rows[name] = pool.submit(play, JOBS[job], name).result()
+                row = rows[name] = pool.submit(play, jobs[job], name).result()
             if len(rows) == 1:
                 print(f"\n{job:14}", *(f"{title:>11}" for title in row))
             print(f"{name:14}", *(f"{value:11.{int('GB' in title)}f}" for title, value in row.items()), flush=True)

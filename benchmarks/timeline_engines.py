@@ -25,6 +25,8 @@ class Job:
     muon: bool = False
     # qwZ and qgZ.
     zeropp: bool = False
+    # How many ranks share each sequence, under a budget.
+    sequence: int = 1
 
 
 def build(job):
@@ -102,7 +104,7 @@ def ours(model, job, options):
     if "bf16" in options:
         config["communication_data_type"] = "bf16"
     if "auto" in options:
-        config["truezero"] = {"memory_budget": "72GB"}
+        config["truezero"] = {"memory_budget": "72GB", "sequence_parallel": job.sequence}
     if job.zeropp:
         config["zero_optimization"] |= {"zero_quantized_weights": True, "zero_quantized_gradients": True}
     if job.muon:

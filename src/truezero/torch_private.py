@@ -357,6 +357,13 @@ def starts_no_graph(function: Function) -> Function:
     return function
 
 
+def hide_from_compiler(*subclasses: type) -> None:
+    """The compiler breaks its graph at tensors of these classes, and does not try to trace them."""
+    import torch._dynamo
+
+    torch._dynamo.config.nontraceable_tensor_subclasses.update(subclasses)
+
+
 def tolerant_checkpoints() -> Any:
     """A context in which a compiled checkpoint accepts side effects, such as the context variables of transformers."""
     import torch._dynamo

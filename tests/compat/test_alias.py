@@ -95,7 +95,7 @@ def test_what_we_lack_says_so():
             ("from deepspeed.pipe import PipelineModule", "no pipeline parallelism"),
             ("from deepspeed import moe", "no expert parallelism"),
             ("import deepspeed.moe.layer", "no expert parallelism"),
-            ("from deepspeed.runtime.sequence_parallel.ulysses_sp import X", "no sequence parallelism"),
+            ("from deepspeed.sequence.fpdt_layer import X", "no FPDT"),
             ("from deepspeed.ops.op_builder import CPUAdamBuilder", "nothing to build"),
             ("from deepspeed.runtime.zero import linear", "truezero does not provide"),
             ("from deepspeed.utils import nonsense", "deepspeed.utils.nonsense is not available"),

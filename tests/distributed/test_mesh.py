@@ -58,7 +58,7 @@ REFUSED = {
     "no model parallelism": lambda: {"mpu": mpu(model_parallel=3, data_parallel=1)},
     "no pipeline parallelism": lambda: {"mpu": mpu(pipeline_model_parallel=3)},
     "data-parallel size of 2, but the job has 3": lambda: {"mpu": mpu(data_parallel=2)},
-    "no sequence parallelism": lambda: {"mesh_param": (1, 3)},
+    "the job has 3 ranks. Make that their product": lambda: {"mesh_param": (2, 3)},
     "mesh_param gives a data-parallel size of 6": lambda: {"mesh_param": (6, 1)},
     "mesh_param is 3": lambda: {"mesh_param": 3},
 }

@@ -85,3 +85,11 @@ def test_a_config_that_names_a_gpus_kernel_or_cannot_be_built(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(shape | {"pad_token_id": 99}))
     with pytest.raises(UsageError, match="Cannot build a model"):
         plan(tmp_path, "--ranks", 2)
+
+
+def test_tells_the_longest_sequence_and_counts_the_settings_that_it_needs(folder):
+    told = plan(folder, "--ranks", 8).stdout.partition("Longest sequence that fits")[2]
+    lengths = [int(number.replace(",", "")) for number in re.findall(r"([\d,]+)  with", told)]
+    assert len(lengths) == 4 and lengths == sorted(set(lengths)) and lengths[3] == 8 * lengths[2]
+    result = plan(folder, "--ranks", 8, "--tokens", lengths[1] * 9 // 10, "--memory-budget", "90%")
+    assert json.loads(result.stdout.splitlines()[-1])["truezero"] == {"chunked_loss": True, "tiled_mlp": True}

@@ -11,7 +11,7 @@ from truezero.audit.findings import Finding, Tally, module_of
 from truezero.audit.gradients import GradientCheck
 from truezero.audit.sketch import digest, tensors_in
 from truezero.audit.weights import WeightCheck
-from truezero.distributed.world import World
+from truezero.distributed.mesh import Mesh
 from truezero.execution.runtime import runtime
 from truezero.params.flat_param import ParamInfo
 
@@ -20,8 +20,10 @@ _VISIBLE = 256 * torch.finfo(torch.float32).eps
 
 
 class LearningCheck:
-    def __init__(self, model: nn.Module, infos: Sequence[ParamInfo], world: World, tally: Tally) -> None:
-        self._model, self._infos, self._world, self._tally = model, infos, world, tally
+    def __init__(self, model: nn.Module, infos: Sequence[ParamInfo], mesh: Mesh, tally: Tally) -> None:
+        self._model, self._infos, self._world, self._tally = model, infos, mesh.world, tally
+        # The ranks before this one's sequence-parallel group, which are to have other batches.
+        self._earlier_ranks = mesh.data_parallel_rank * mesh.sequence.size
         # The modules that ran with gradients on, in a checkpoint function or not.
         self._ran: set[str] = set()
         self._batches: list[int] = []
@@ -40,7 +42,7 @@ class LearningCheck:
             self._before[info] = weights.last_digest(info), largest
         mine = tuple(self._batches) or None, gradients.digest()
         reports = runtime.all_gather_object("auditing the batches", mine)
-        for rank, (batches, produced) in enumerate(reports[: self._world.rank]):
+        for rank, (batches, produced) in enumerate(reports[: self._earlier_ranks]):
             if (batches and batches == mine[0]) or (produced and not batches and produced == mine[1]):
                 self._warn(
                     "model",

@@ -43,7 +43,7 @@ class AuditedStep:
         self.tally = Tally()
         self.weights = WeightCheck(infos, world, self.tally)
         self.gradients = GradientCheck(infos, settings, mesh, accumulation, self.tally)
-        self.learning = LearningCheck(self._model, infos, world, self.tally)
+        self.learning = LearningCheck(self._model, infos, mesh, self.tally)
         self._compilation = CompilationCheck(history, self.tally)
         self._history = history
         self._probes = probes.Probes(self._model, self)

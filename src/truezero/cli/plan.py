@@ -32,6 +32,7 @@ def plan(
     link: Annotated[str, typer.Option(help="What one GPU sends in a second, for the budget.")] = "350GB",
 ) -> None:
     """Estimate memory and traffic per rank, and recommend a config. Exits with 1 if none fits."""
+    from truezero.estimator import long_sequences
     from truezero.estimator.choices import choices, fastest_that_fits
     from truezero.estimator.pretrained import load_on_meta, traces_of
 
@@ -44,6 +45,14 @@ def plan(
     accumulation = settings.batch(ranks).accumulation
     module = load_on_meta(model)
     traces = traces_of(module, settings, tokens)
+    own = settings if raw.get("zero_optimization") else load_settings(raw | {"zero_optimization": {"stage": 3}})
+    saving, longest = [], []
+    if sizes := long_sequences.sizes_of(module, settings):
+        room = long_sequences.room(module, own, ranks, budget or int(USABLE_SHARE * capacity))
+        savers, allowed = sizes.savers(own.truezero), sizes.savers(own.truezero, default=bool(budget))
+        savers = sizes.needed_savers(tokens, room, savers, allowed, checkpointing=True)
+        traces, saving = long_sequences.with_savers(traces, sizes, tokens, savers), savers.names
+        longest = long_sequences.longest_sequences(sizes, own, ranks, room) if room > 0 else []
     found = list(choices(module, raw, ranks, traces))
 
     typer.echo(
@@ -55,15 +64,22 @@ def plan(
     typer.echo(f"\n* is over {USABLE_SHARE:.0%} of {capacity / 1e9:.4g} GB. The rest is for the allocator and NCCL.")
     if not traces[False]:
         typer.echo("Activations are not counted: leave room for them.")
+    if saving:
+        typer.echo(f"Activations are counted with {', '.join(saving)}.")
+    if longest:
+        subject = "your config" if own is settings else "stage 3"
+        typer.echo("\n".join([f"Longest sequence that fits, with {subject} and gradient checkpointing:", *longest]))
     if budget:
         typer.echo(_spending(module, found, budget, ranks, tokens, link_speed))
     best = fastest_that_fits(found, capacity)
     if best is None:
-        typer.echo("Nothing fits. Use fewer tokens in a micro-batch, and accumulate more of them.")
+        typer.echo("Nothing fits. Use fewer tokens in a micro-batch and accumulate more of them, or set memory_budget.")
         raise typer.Exit(1)
     recomputing = ", with gradient checkpointing" if best.checkpointing else ""
     typer.echo(f"Fastest that fits: {best.name}{recomputing} (peak {_gigabytes(best.estimate.peak)} GB).\n")
-    typer.echo(json.dumps({"zero_optimization": best.block}))
+    typer.echo(
+        json.dumps({"zero_optimization": best.block} | ({"truezero": dict.fromkeys(saving, True)} if saving else {}))
+    )
 
 
 def _spending(module: "nn.Module", found: "list[Choice]", budget: int, ranks: int, tokens: int, link: int) -> str:

@@ -14,6 +14,7 @@ from torch import Tensor
 from truezero import torch_private
 from truezero.config import load_settings
 from truezero.config.settings import check_divides
+from truezero.errors import ConfigError
 from truezero.intercept.patching import patched
 
 
@@ -37,14 +38,29 @@ def _group_size() -> int:
 
 def _by_group(prepare: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(prepare)
-    def prepare_data_loader(*args: Any, **kwargs: Any) -> Any:
+    def prepare_data_loader(loader: Any, *args: Any, **kwargs: Any) -> Any:
         if (size := _group_size()) > 1:
+            _fit_prompt_sampler(loader, size)
             kwargs["num_processes"] //= size
             kwargs["process_index"] //= size
             kwargs["dispatch_batches"] = False  # The dispatcher counts all ranks by itself.
-        return prepare(*args, **kwargs)
+        return prepare(loader, *args, **kwargs)
 
     return prepare_data_loader
+
+
+def _fit_prompt_sampler(loader: Any, size: int) -> None:
+    """trl's GRPO and RLOO deal each round's prompts out to all ranks, and compare a prompt's completions across ranks."""
+    sampler = getattr(loader, "sampler", None)
+    if not isinstance(sampler, getattr(sys.modules.get("trl.trainer.utils"), "RepeatSampler", ())):
+        return
+    if loader.batch_size % sampler.mini_repeat_count:
+        raise ConfigError(
+            f"With sequence_parallel, all {sampler.mini_repeat_count} completions of a prompt must be on one rank, but "
+            f"a rank generates {loader.batch_size} at a time. Make per_device_train_batch_size x steps_per_generation, "
+            "and per_device_eval_batch_size, multiples of num_generations."
+        )
+    sampler.batch_size = max(sampler.batch_size // size, 1)
 
 
 def _once_for_each_group(gather: Callable[..., Any]) -> Callable[..., Any]:

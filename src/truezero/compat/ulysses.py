@@ -55,7 +55,8 @@ class UlyssesSPDataLoaderAdapter:
         self.dl, self.sp_rank, self.sp_group, self.sp_world_size = dl, sp_rank, sp_group, sp_world_size
         self.device = device
         self._running: Iterator[dict[str, Any]] | None = None
-        # To resume, accelerate builds a new DataLoader from these four, and skips items of the batch sampler.
+        # To resume, accelerate builds a new DataLoader from these, and skips items of the batch sampler.
+        self.prefetch_factor = None
         self.dataset, self.sampler, self.batch_sampler, self.collate_fn = _Identity(dl), None, _AsSampler(self), _only
 
     def __len__(self) -> int:

@@ -36,6 +36,7 @@ class ChunkedLoss:
         # While a forward pass with labels runs: the logits that it has made, each from the one before.
         self.made: list[Logits] | None = None
         assert anatomy.head is not None
+        torch_private.hide_from_compiler(Logits)
         cleanup.enter_context(_Model(self, argument_names(type(anatomy.model).forward)).installed(anatomy.model))
         cleanup.enter_context(_Head(self, anatomy.head).installed(anatomy.head))
         cleanup.enter_context(_Loss(self).installed(anatomy.model, "loss_function"))

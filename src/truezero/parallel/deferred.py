@@ -33,7 +33,7 @@ class Deferred(Tensor):
     """Make one in an `autograd.Function` whose backward takes the whole gradient: custom functions bypass
     `__torch_function__`, and link to that node directly."""
 
-    _values: Tensor | None
+    _computed: Tensor | None
     # Once this is set, it stands in for the deferred tensor, since the script may have changed it in place.
     _whole: Tensor | None
 
@@ -41,7 +41,7 @@ class Deferred(Tensor):
     def like(cls, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Self:
         with torch_private.unobserved():
             made = torch_private.hollow_tensor(cls, torch.empty(shape, dtype=dtype, device="meta"), device)
-        made._values = made._whole = None
+        made._computed = made._whole = None
         return made
 
     def compute(self) -> Tensor:
@@ -57,10 +57,10 @@ class Deferred(Tensor):
         return self._whole is None
 
     def plain_values(self) -> Tensor:
-        if self._values is None:
+        if self._computed is None:
             with torch.inference_mode(False), torch.no_grad():
-                self._values = self.compute()
-        return self._values
+                self._computed = self.compute()
+        return self._computed
 
     def whole(self) -> Tensor:
         if self._whole is None:

@@ -48,22 +48,28 @@ class RandomState:
             present.restore()
 
 
-@contextlib.contextmanager
-def seeded(device: torch.device, seed: int) -> Iterator[None]:
-    """Draw from `seed` inside. Outside, the generators move on by one draw if any was made, and else not at all.
+class OwnRandomNumbers:
+    """Inside, draws depend on the generators' state and on `variant`. Afterwards the generators have moved on by one
+    draw if any was made, and else not at all.
 
     So ranks that draw different amounts inside stay in step outside, and a model without dropout leaves no trace.
     """
-    outside = RandomState(device)
-    torch.default_generator.manual_seed(seed)
-    if device.type != "cpu":
-        torch.get_device_module(device).manual_seed(seed)
-    fresh = RandomState(device).digest
-    try:
-        yield
-    finally:
-        has_drawn = RandomState(device).digest != fresh
-        outside.restore()
+
+    def __init__(self, device: torch.device, variant: int) -> None:
+        self._device, self._variant = device, variant
+
+    @torch_private.never_compiled
+    def __enter__(self) -> None:
+        self._outside = RandomState(self._device)
+        torch.default_generator.manual_seed(seed := self._outside.digest + self._variant)
+        if self._device.type != "cpu":
+            torch.get_device_module(self._device).manual_seed(seed)
+        self._fresh = RandomState(self._device).digest
+
+    @torch_private.never_compiled
+    def __exit__(self, *error: object) -> None:
+        has_drawn = RandomState(self._device).digest != self._fresh
+        self._outside.restore()
         if has_drawn:
             with torch_private.unobserved():
-                torch.rand(1, device=device)
+                torch.rand(1, device=self._device)

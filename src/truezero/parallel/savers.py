@@ -50,7 +50,7 @@ class MemorySavers:
         tokens = -(-given.shape[:2].numel() // self._settings.truezero.sequence_parallel)
         allowed = self._sizes.savers(self._settings.truezero, default=True)
         sizes = self._sizes if is_grad_enabled() else self._sizes._replace(depth=0)
-        checkpointing = self._anatomy.model.is_gradient_checkpointing
+        checkpointing = any(getattr(block, "gradient_checkpointing", False) for block in self._anatomy.blocks)
         needed = sizes.needed_savers(tokens, self._room, self.on, allowed, checkpointing=checkpointing)
         if added := [name for name in needed.names if name not in self.on.names]:
             log.inform(f"{tokens:,} tokens on a rank would exceed the memory budget. Turning on {', '.join(added)}.")

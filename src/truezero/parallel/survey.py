@@ -2,7 +2,7 @@
 
 The decoder runs once on a few tokens, and the calls of its modules are recorded. A call is then repeated with NaN in
 one token. If the NaN reaches another token, the module mixes tokens. That needs no tolerance, and it also finds a
-layer whose weights start at zero.
+layer whose weights start at zero. A further call on the end of the sequence finds one that counts positions.
 """
 
 import contextlib
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from truezero import torch_private
 from truezero.distributed.coordinator import Phase
+from truezero.errors import RankError
 from truezero.execution.runtime import info_of, runtime
 from truezero.intercept.gather_on_use import unsharded
 from truezero.parallel.anatomy import Anatomy
@@ -23,6 +24,10 @@ from truezero.parallel.tiles import is_ours
 # Lengths to choose from. One that is no size of the model tells which dimensions run over the tokens.
 _LENGTHS = (11, 13, 17, 19, 23)
 _POISONED = 5
+# The experiment on the end of the sequence leaves this many tokens out.
+SKIPPED = 3
+# Relative. Well above the rounding of 16-bit numbers and of TF32, and below the effect of a wrong position.
+_TOLERANCE_16_BIT, _TOLERANCE = 0.05, 0.005
 
 
 class Call(NamedTuple):
@@ -138,6 +143,14 @@ def has_spread(values: Tensor, dim: int) -> bool:
     return bool(torch.cat([before, after], dim).isnan().any())
 
 
+def is_close(got: Tensor, want: Tensor, dim: int) -> bool:
+    """For most tokens. Rounding may send one or two to other experts."""
+    is_narrow = want.dtype.itemsize == 2 or torch.is_autocast_enabled(want.device.type)
+    tolerance = _TOLERANCE_16_BIT if is_narrow else _TOLERANCE
+    got, want = (each.float().movedim(dim, 0).flatten(1) for each in (got, want))
+    return not bool(((got - want).norm(dim=1) > tolerance * want.norm(dim=1)).sum() > 2)
+
+
 def treats_tokens_alone(module: nn.Module, call: Call, length: int) -> bool:
     """Whether it maps `[batch, tokens, ...]` or `[tokens, ...]` tensors to one such, and leaves its inputs alone."""
     tensors = [*call.args, call.output]
@@ -151,6 +164,10 @@ def treats_tokens_alone(module: nn.Module, call: Call, length: int) -> bool:
     try:
         with weights_of(module):
             result = module.forward(hidden, *call.args[1:])
-    except (ValueError, AssertionError):  # It checks for NaN.
+            end = module.forward(*(each.narrow(dim, SKIPPED, length - SKIPPED).clone() for each in call.args))
+    except RankError:
+        raise
+    except Exception:  # It checks for NaN, or has something of its own for each token.
         return False
-    return torch_private.version_of(hidden) == version and not has_spread(result, dim)
+    is_alone = not has_spread(result, dim) and is_close(end, call.output.narrow(dim, SKIPPED, length - SKIPPED), dim)
+    return is_alone and torch_private.version_of(hidden) == version

@@ -16,6 +16,8 @@ _CLASSES = re.compile(".*(MLP|Mlp|FeedForward|Norm)")
 
 
 class TiledForward(Wrapper):
+    as_method = True
+
     def __init__(self, module: nn.Module, tokens: int) -> None:
         self._module, self._tokens = module, tokens
 

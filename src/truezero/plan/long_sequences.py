@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 # Tensors of the size of the hidden states that one block keeps for backward: with whole norms, and with tiled ones.
 _SAVED_BY_BLOCK, _SAVED_BY_TILED_BLOCK = 14, 8
 # And those that exist for a moment in its backward.
-_PASSING, _PASSING_WHEN_TILED = 6, 4
+_PASSING, _PASSING_WHEN_TILED = 6, 3
 _FEWEST_TOKENS = 256
 
 
@@ -70,7 +70,7 @@ class Transformer(NamedTuple):
         for name, value in zip(most._fields, most, strict=True):
             needs = self.activation_bytes(tokens, chosen, checkpointing=checkpointing)
             if needs > room and tokens > max(value, _FEWEST_TOKENS):
-                chosen = chosen._replace(**{name: value})
+                chosen = chosen._replace(**{name: value})  # type: ignore[arg-type]
         return chosen
 
     def most_tokens(self, room: int, savers: Savers, *, checkpointing: bool) -> int:

@@ -6,6 +6,7 @@ Hooks would not do: peft and trl call `forward` directly, and a hook cannot repl
 import contextlib
 import copy
 import functools
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,6 +19,8 @@ class Wrapper:
     inner: Callable[..., Any]
     # False once its engine has closed, if another library has since wrapped it and so it cannot be taken out.
     is_on = True
+    # For one inside compiled blocks. They share a graph only if each `forward` is a method of the same function.
+    as_method = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.run(*args, **kwargs) if self.is_on else self.inner(*args, **kwargs)
@@ -29,12 +32,12 @@ class Wrapper:
     def installed(self, module: nn.Module, name: str = "forward") -> Iterator[None]:
         self.inner = getattr(module, name)
         functools.update_wrapper(self, self.inner, updated=())
-        setattr(module, name, self)
+        setattr(module, name, installed := types.MethodType(__call__, self) if self.as_method else self)
         try:
             yield
         finally:
             self.is_on = False
-            if getattr(module, name) is self:
+            if getattr(module, name) is installed:
                 setattr(module, name, self.inner)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -44,6 +47,11 @@ class Wrapper:
         return copy.deepcopy(self.inner, memo)
 
 
+def __call__(wrapper: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """pickle looks a method up by its name, and on a copy `wrapper` is the module's own method."""
+    return wrapper(*args, **kwargs)
+
+
 def _same(inner: Callable[..., Any]) -> Callable[..., Any]:
     return inner
 
@@ -51,6 +59,6 @@ def _same(inner: Callable[..., Any]) -> Callable[..., Any]:
 def below_wrappers(module: nn.Module, name: str) -> tuple[Any, str]:
     """The owner and the name of the attribute that holds the module's own method."""
     owner: Any = module
-    while isinstance(getattr(owner, name), Wrapper):
-        owner, name = getattr(owner, name), "inner"
+    while isinstance(wrapper := getattr(method := getattr(owner, name), "__self__", method), Wrapper):
+        owner, name = wrapper, "inner"
     return owner, name

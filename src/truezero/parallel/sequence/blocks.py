@@ -56,6 +56,8 @@ def _whole(value: Any) -> Any:
 class GatheredMixer(Wrapper):
     """For a layer inside a split block that mixes tokens without attention, such as a state-space layer."""
 
+    as_method = True
+
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         slicing = kwargs.pop(KEYWORD, None)
         if not isinstance(slicing, Slicing):
@@ -82,6 +84,6 @@ class SplitEmbedding(Wrapper):
     slicing: Slicing
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) != 1 or args[0] is not self.tokens:
+        if kwargs or len(args) != 1 or self.tokens is None or args[0] is not self.tokens:
             return self.inner(*args, **kwargs)
-        return self.slicing.as_whole(self.inner(self.slicing.own(args[0], 1)), 1)
+        return self.slicing.as_whole(self.inner(self.slicing.own(self.tokens, 1)), 1)

@@ -42,7 +42,9 @@ def exchange(
 
     That makes an all-to-all, an all-gather, a reduce-scatter or an all-reduce. Its transpose swaps the two.
     """
-    return _exchange(list(tensors), _flattened(cuts), _flattened(joins), list(ranks), what)
+    # As an argument, since it decides the shapes, and ranks share the compiler's cache.
+    place = list(ranks).index(runtime.world.rank)
+    return _exchange(list(tensors), _flattened(cuts), _flattened(joins), list(ranks), place, what)
 
 
 def _flattened(cuts: Sequence[Cut]) -> list[int]:
@@ -55,9 +57,11 @@ def _cuts(numbers: list[int], ranks: int) -> list[Cut]:
 
 
 @torch.library.custom_op("truezero::exchange", mutates_args=())
-def _exchange(tensors: list[Tensor], cuts: list[int], joins: list[int], ranks: list[int], what: str) -> list[Tensor]:
+def _exchange(
+    tensors: list[Tensor], cuts: list[int], joins: list[int], ranks: list[int], place: int, what: str
+) -> list[Tensor]:
     group = runtime.sequence_groups[tuple(ranks)]
-    results = _empty_results(tensors, cuts, joins, ranks, what)
+    results = _empty_results(tensors, cuts, joins, ranks, place, what)
     runtime.script_collectives += 1
     # A member may still be waiting for an all-gather of weights, which needs this rank.
     runtime.script_waits.meet(ranks, f"exchanging {what} for sequence_parallel")
@@ -89,23 +93,24 @@ def _move(group: Any, tensor: Tensor, result: Tensor, cut: Cut, join: Cut) -> No
 
 
 def _empty_results(
-    tensors: list[Tensor], cuts: list[int], joins: list[int], ranks: list[int], what: str
+    tensors: list[Tensor], cuts: list[int], joins: list[int], ranks: list[int], place: int, what: str
 ) -> list[Tensor]:
-    results, index = [], ranks.index(runtime.world.rank)
+    results = []
     for tensor, cut, join in zip(tensors, _cuts(cuts, len(ranks)), _cuts(joins, len(ranks)), strict=True):
         shape = list(tensor.shape)
-        shape[cut.dim] = cut.stops[index] - cut.starts[index]
+        shape[cut.dim] = cut.stops[place] - cut.starts[place]
         shape[join.dim] = join.stops[-1]
         results.append(tensor.new_empty(shape))
     return results
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    _, ctx.cuts, ctx.joins, ctx.ranks, ctx.what = inputs
+    _, ctx.cuts, ctx.joins, ctx.ranks, ctx.place, ctx.what = inputs
 
 
 def _transposed(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
-    return _exchange(gradients, ctx.joins, ctx.cuts, ctx.ranks, f"the gradient of {ctx.what}"), None, None, None, None
+    what = f"the gradient of {ctx.what}"
+    return _exchange(gradients, ctx.joins, ctx.cuts, ctx.ranks, ctx.place, what), *[None] * 5
 
 
 _exchange.register_fake(_empty_results)

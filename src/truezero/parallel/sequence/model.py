@@ -44,6 +44,7 @@ class SequenceSplit:
     def install(self, plans: list[list[str] | None], tokenwise: list[str], cleanup: contextlib.ExitStack) -> None:
         """`plans` and `tokenwise` come from `planning`."""
         anatomy = self.anatomy
+        torch_private.hide_from_compiler(Sliced)
         wrappers: list[tuple[nn.Module, Wrapper]] = [(anatomy.decoder.get_input_embeddings(), self._embedding)]
         wrappers += [(anatomy.decoder.get_submodule(name), blocks.OnSlice()) for name in tokenwise]
         for block, gathered in zip(anatomy.blocks, plans, strict=True):

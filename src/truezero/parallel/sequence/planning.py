@@ -9,6 +9,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from truezero import torch_private
@@ -19,10 +20,6 @@ from truezero.parallel.anatomy import Anatomy, argument_names, by_name, replace_
 from truezero.parallel.sequence.slices import KEYWORD, Slicing, slice_arguments, token_dim
 from truezero.parallel.survey import Call, first_of, with_first
 
-# The second experiment leaves this many tokens out.
-_SKIPPED = 3
-# Far above bf16's rounding, and far below the effect of a wrong position.
-_TOLERANCE = 0.05
 # These may mix tokens beyond the survey's length, or only in training.
 _MIXERS = (nn.Conv1d, nn.RNNBase, nn.BatchNorm1d, nn.SyncBatchNorm)
 
@@ -78,9 +75,7 @@ class _Trial:
             if (mixers := self._find_mixers(layer_calls)) is None:
                 return None
             for gathered in (mixers, list(dict.fromkeys(mixers + attending))):
-                if self._end_agrees(
-                    {self._layers[name]: layer_calls[self._layers[name]] for name in gathered}, attention
-                ):
+                if self._end_agrees([self._layers[name] for name in gathered], layer_calls, attention):
                     return gathered
         return None
 
@@ -114,24 +109,33 @@ class _Trial:
     def _is_by_token(self, value: Any) -> bool:
         return isinstance(value, Tensor) and value.ndim > 2 and value.shape[:2] == (1, self._length)
 
-    def _end_agrees(self, gathered: dict[nn.Module, Call], whole_attention: _NoAttention) -> bool:
+    def _end_agrees(
+        self, gathered: list[nn.Module], layer_calls: dict[nn.Module, Call], whole_attention: _NoAttention
+    ) -> bool:
         assert self._dim is not None
-        slicing = Slicing((0, 1), 1, (0, _SKIPPED, self._length), {})
+        slicing = Slicing((0, 1), 1, (0, survey.SKIPPED, self._length), {})
         args, kwargs = self._call.with_hidden(self._call.hidden.clone())
         sliced = slice_arguments(by_name(self._names, args, kwargs), slicing)
         wholes = {name: kwargs[name] for name in sliced if name in kwargs and name != self._names[0]}
         expected = [(module, call) for module, call in whole_attention.calls if not _is_inside(module, gathered)]
         with contextlib.ExitStack() as stack:
             stack.enter_context(_failure_means_no())
-            for layer, call in gathered.items():
+            for layer in gathered:
+                call = layer_calls[layer]
                 _require(KEYWORD in call.kwargs and self._is_by_token(call.hidden) and _is_one_tensor(call.output))
                 stack.enter_context(patched(layer, "forward", functools.partial(_as_gathered, call, slicing, wholes)))
-            result, attention = self._run(*replace_arguments(self._names, args, kwargs, sliced))
+            with survey.recording(layer_calls) as own_calls:
+                result, attention = self._run(*replace_arguments(self._names, args, kwargs, sliced))
+            for layer, call in layer_calls.items():  # In the block's result, the residual may drown a difference.
+                if self._is_by_token(whole := first_of(call.output)):
+                    _require(survey.is_close(first_of(own_calls[layer].output), slicing.own(whole, 1), 1))
             for (_, want), (_, got) in zip(expected, attention.calls, strict=True):
                 _require_same_extras(want, got, wholes, 0)
                 for whole, own in zip(want.output, got.output, strict=True):
-                    _require(own.shape == slicing.own(whole, 2).shape and _is_close(own, slicing.own(whole, 2), 2))
-            return _is_close(result, slicing.own(first_of(self._call.output), self._dim), self._dim)
+                    _require(
+                        own.shape == slicing.own(whole, 2).shape and survey.is_close(own, slicing.own(whole, 2), 2)
+                    )
+            return survey.is_close(result, slicing.own(first_of(self._call.output), self._dim), self._dim)
         return False
 
 
@@ -143,19 +147,14 @@ def _as_gathered(whole: Call, slicing: Slicing, wholes: dict[str, Any], /, *args
 
 def _require_same_extras(want: Call, got: Call, wholes: dict[str, Any], skipped: int) -> None:
     """Masks, positions and the like must arrive whole, or under a name by which they can be made whole again."""
-    shapes: list[list[Any]] = [[], []]
-    for call, found, restored in ((want, shapes[0], {}), (got, shapes[1], wholes)):
-        keywords = [restored.get(name, each) for name, each in call.kwargs.items() if name != "hidden_states"]
-        torch_private.map_instances(
-            Tensor, lambda each, to=found: to.append(each.shape), (call.args[skipped:], keywords)
-        )
-    _require(shapes[0] == shapes[1])
+    _require(_shapes(want, {}, skipped) == _shapes(got, wholes, skipped))
 
 
-def _is_close(got: Tensor, want: Tensor, dim: int) -> bool:
-    """For most tokens. Rounding may send one or two to other experts."""
-    got, want = (each.float().movedim(dim, 0).flatten(1) for each in (got, want))
-    return not bool(((got - want).norm(dim=1) > _TOLERANCE * want.norm(dim=1)).sum() > 2)
+def _shapes(call: Call, wholes: dict[str, Any], skipped: int) -> list[torch.Size]:
+    tensors: list[Tensor] = []
+    keywords = [wholes.get(name, each) for name, each in call.kwargs.items() if name != "hidden_states"]
+    torch_private.map_instances(Tensor, tensors.append, (call.args[skipped:], keywords))
+    return [each.shape for each in tensors]
 
 
 def _require(condition: bool) -> None:

@@ -1,6 +1,5 @@
 """How one batch's tokens are divided among a group, and tensors of which each rank has only its slice."""
 
-import contextlib
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from truezero import torch_private
 from truezero.execution.runtime import runtime
 from truezero.parallel.deferred import Deferred, Operation
-from truezero.parallel.randomness import RandomState, seeded
+from truezero.parallel.randomness import OwnRandomNumbers
 from truezero.parallel.sequence.exchange import Cut, exchange
 
 # The keyword under which the `Slicing` travels with the model's `**kwargs`, from the decoder down to the attention
@@ -47,13 +46,13 @@ class Slicing(NamedTuple):
         everything = Cut.everything(0, value.numel(), len(self.ranks))
         return exchange([value.reshape(-1)], [everything], [everything], self.ranks, what)[0].view(value.shape)
 
+    @torch_private.never_compiled
     def as_whole(self, local: Tensor, dim: int) -> Tensor:
         return _AsWhole.apply(local, self, dim)
 
-    def own_random_numbers(self) -> contextlib.AbstractContextManager[None]:
+    def own_random_numbers(self) -> OwnRandomNumbers:
         """Scripts give all ranks one seed, and every slice would then get the same dropout mask."""
-        device = runtime.world.device
-        return seeded(device, RandomState(device).digest + self.place)
+        return OwnRandomNumbers(runtime.world.device, self.place)
 
 
 def token_dim(tensor: Tensor, length: int) -> int | None:

@@ -1,0 +1,95 @@
+"""Offloaded activations, split sequences and the budget's choices keep the device's rules and the numbers."""
+
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import simulator
+import truezero
+from device.cases import case, device, variants
+from support.auditing import Net, non_reentrant
+from support.language import equals_one_process, language_model, settings, text
+from support.training import parity, seeded, start
+
+OFFLOAD = {"offload_activations": True}
+
+
+@variants("reentrant", {"non-reentrant": False}, {"reentrant": True, "no checkpoints": None})
+@variants("stage", {"3": 3}, {"1": 1})
+@case
+def test_offloaded_activations_give_the_same_numbers(stage, reentrant):
+    equals_one_process(language_model(reentrant=reentrant), settings(stage, 2, tiled_mlp=9, **OFFLOAD), tolerance=1e-4)
+
+
+@case
+def test_torchs_checkpoints_in_any_model_are_offloaded():
+    before = simulator.counts()["bytes down"] if device().type == "sim" else None
+    parity(lambda: Net(around=non_reentrant), settings(**OFFLOAD))
+    assert before is None or simulator.counts()["bytes down"] - before >= 3 * 3 * 4 * 11 * 4
+
+
+@variants("compiled", {"eager": False}, {"compiled": True})
+@case(delayed=False)
+def test_checkpoint_inputs_leave_the_device(compiled):
+    def held_after_forward(**ours):
+        engine = start(seeded(language_model(reentrant=False, num_hidden_layers=9)), settings(chunked_loss=64, **ours))
+        if compiled:
+            engine.compile()
+        inputs = text(0, 0, length=256, device=device())
+        engine.backward(engine(**inputs).loss)
+        before = torch.accelerator.memory_allocated()
+        loss = engine(**inputs).loss
+        held = torch.accelerator.memory_allocated() - before
+        engine.backward(loss)
+        return held
+
+    assert held_after_forward() - held_after_forward(**OFFLOAD) >= 9 * 3 * 256 * 32 * 4
+
+
+@case
+def test_a_saved_tensor_that_is_then_changed_still_raises():
+    class Changing(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).exp().mul_(2).exp()
+
+    engine = start(Changing(4, 4), settings(**OFFLOAD))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        engine.backward(engine(torch.ones(2, 4, device=device())).sum())
+
+
+@case(ranks=3)
+def test_split_sequences_with_everything_on():
+    config = settings(sequence_parallel=torch.distributed.get_world_size(), chunked_loss=9, tiled_mlp=9, **OFFLOAD)
+    equals_one_process(language_model(reentrant=False), config, "packed", tolerance=1e-4)
+
+
+@pytest.mark.usefixtures("only_simulated")
+@case
+def test_the_savers_never_make_the_host_wait():
+    engine = start(seeded(language_model(reentrant=False)), settings(chunked_loss=9, tiled_mlp=9, **OFFLOAD))
+    inputs = text(0, 0, device=device())
+    inputs["attention_mask"] = torch.ones(3, 1, 24, 24, dtype=torch.bool, device=device()).tril()
+    for _ in range(2):
+        before = simulator.counts()["host waits"]
+        engine.backward(engine(**inputs).loss)
+    assert simulator.counts()["host waits"] == before
+
+
+@variants("sharing", {"alone": 1}, {"split": 2})
+@case(delayed=False)
+def test_a_budget_turns_on_what_the_first_step_needs(sharing):
+    build = language_model(reentrant=False, vocab_size=4000, intermediate_size=512, num_attention_heads=2)
+    inputs, peaks = text(0, 0, length=512 * sharing, device=device()), {}
+    for budget in (None, 40 << 20):
+        start_bytes = torch.accelerator.memory_allocated()
+        ours = {"memory_budget": start_bytes + budget} if budget else {}
+        engine = start(seeded(build), settings(sequence_parallel=sharing, **ours))
+        torch.accelerator.reset_peak_memory_stats()
+        with mock.patch.object(truezero.log, "inform") as inform:
+            engine.backward(loss := engine(**inputs).loss)
+        peaks[budget] = torch.accelerator.max_memory_allocated() - start_bytes, loss.item()
+        engine.destroy()
+    assert "Turning on chunked_loss" in inform.call_args.args[0]
+    assert peaks[budget][0] < budget < peaks[None][0] and peaks[budget][1] == pytest.approx(peaks[None][1], rel=1e-5)

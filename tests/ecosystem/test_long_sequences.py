@@ -1,0 +1,143 @@
+"""Unchanged Trainer, trl and accelerate scripts with split sequences log and save what they do under DDP."""
+
+import accelerate
+import datasets
+import pytest
+import torch
+import transformers
+import trl
+from ecosystem import jobs
+
+slow = pytest.mark.slow
+
+
+def ulysses(deepspeed, ranks=2):
+    """Two ranks that split their sequences take their two batches one after the other."""
+    if not deepspeed:
+        return {"gradient_accumulation_steps": 1, "average_tokens_across_devices": False}
+    handler = accelerate.utils.DeepSpeedSequenceParallelConfig(sp_attn_implementation="sdpa")
+    layout = {"sp_backend": "deepspeed", "sp_size": 2, "dp_shard_size": ranks // 2, "sp_handler": handler}
+    return {"parallelism_config": accelerate.ParallelismConfig(**layout)}
+
+
+def packed_rows(count):
+    return [row | {"position_ids": torch.tensor([0, 1, 2, 0, 1, 2, 3, 4])} for row in jobs.token_rows(count)]
+
+
+def training(path, resume=None, ranks=2, **changes):
+    def script(output, deepspeed):
+        args = jobs.arguments(output, deepspeed, **ulysses(deepspeed, ranks) | changes)
+        model = transformers.AutoModelForCausalLM.from_pretrained(path, use_cache=False)
+        trainer = transformers.Trainer(model, args, train_dataset=packed_rows(6 * ranks), eval_dataset=packed_rows(7))
+        trainer.train(resume_from_checkpoint=resume and str(resume))
+        return jobs.outcome(trainer, output)
+
+    return script
+
+
+@pytest.mark.parametrize(("stage", "ranks"), [(3, 2), pytest.param(2, 4, marks=slow)])
+def test_ulysses_with_packed_documents_evaluation_and_a_resume_in_the_second_epoch(tmp_path, stage, ranks):
+    path = jobs.pretrained(tmp_path)
+    changes = {"max_steps": 6, "save_strategy": "steps", "save_steps": 4, "eval_strategy": "steps", "eval_steps": 6}
+    want = jobs.launch(script := training(path, ranks=ranks, **changes), tmp_path / "ddp", None, ranks)
+    jobs.assert_same(jobs.launch(script, tmp_path / "split", jobs.config(stage), ranks), want)
+    resumed = training(path, tmp_path / "split/checkpoint-4", ranks, **changes)
+    jobs.assert_same(jobs.launch(resumed, tmp_path / "resumed", jobs.config(stage), ranks), want)
+
+
+@slow
+@pytest.mark.parametrize(
+    "batches", [{}, {"padding_free": True, "max_length": None}, {"packing": True, "max_length": 21}]
+)
+def test_ulysses_with_sft(tmp_path, batches):
+    path, trainer_class = jobs.pretrained(tmp_path), trl.SFTTrainer
+
+    def script(output, deepspeed):
+        args = jobs.arguments(output, deepspeed, trl.SFTConfig, **ulysses(deepspeed) | batches)
+        data = datasets.Dataset.from_dict({"prompt": jobs.sentences(0), "completion": jobs.sentences(1)})
+        trainer = trainer_class(path, args, train_dataset=data)
+        trainer.train()
+        return jobs.outcome(trainer, output, ("loss", "grad_norm"))
+
+    jobs.assert_same_as_ddp(script, tmp_path, jobs.config(3))
+
+
+@slow
+def test_ulysses_in_an_accelerate_loop_updates_once_for_each_pair_of_batches(tmp_path):
+    path = jobs.pretrained(tmp_path)
+
+    def script(output, deepspeed):
+        plugin = accelerate.DeepSpeedPlugin(hf_ds_config=deepspeed, gradient_accumulation_steps=2)
+        accelerator = accelerate.Accelerator(deepspeed_plugin=plugin, gradient_accumulation_steps=2, **ulysses(True))
+        model = transformers.AutoModelForCausalLM.from_pretrained(path, use_cache=False).train()
+        loader = torch.utils.data.DataLoader(packed_rows(8), batch_size=2)
+        model, _, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1), loader)
+        updates = []
+        for batch in loader:
+            with accelerator.accumulate(model):
+                accelerator.backward(model(**batch, labels=batch["shift_labels"]).loss / 2)
+                updates.append(model.global_steps)
+        return updates, len(loader), batch["input_ids"].shape
+
+    assert jobs.launch(script, tmp_path, jobs.config(2) | {"gradient_clipping": 1.0}) == [([0, 1, 1, 2], 4, (2, 4))] * 2
+
+
+def assert_groups_act_as_ranks(script, folder, stage=3):
+    """Four ranks in two groups against two ranks under DDP."""
+    config = jobs.config(stage) | {"truezero": {"sequence_parallel": 2, "chunked_loss": 4, "tiled_mlp": 4}}
+    want = jobs.launch(script, folder / "ddp", None, ranks=2)
+    jobs.assert_same(jobs.launch(script, folder / "split", config, ranks=4)[::2], want)
+
+
+@slow
+def test_our_key_with_trainer_and_metrics_over_an_uneven_last_batch(tmp_path):
+    path = jobs.pretrained(tmp_path)
+
+    def script(output, deepspeed):
+        changes = {"max_steps": -1, "num_train_epochs": 1, "eval_strategy": "epoch", "per_device_eval_batch_size": 2}
+        model = transformers.AutoModelForCausalLM.from_pretrained(path)
+        trainer = transformers.Trainer(
+            model,
+            jobs.arguments(output, deepspeed, **changes),
+            train_dataset=packed_rows(24),
+            eval_dataset=packed_rows(7),
+            compute_metrics=lambda found: {"checksum": found.label_ids.sum() + found.predictions.mean()},
+        )
+        trainer.train()
+        return jobs.outcome(trainer, output, ("loss", "grad_norm", "eval_loss", "eval_checksum"))
+
+    assert_groups_act_as_ranks(script, tmp_path)
+
+
+@slow
+def test_our_key_with_dpo(tmp_path):
+    path, trainer_class = jobs.pretrained(tmp_path), trl.DPOTrainer
+
+    def script(output, deepspeed):
+        texts = {key: jobs.sentences(seed) for seed, key in enumerate(["prompt", "chosen", "rejected"])}
+        args = jobs.arguments(output, deepspeed, trl.DPOConfig)
+        trainer = trainer_class(path, args=args, train_dataset=datasets.Dataset.from_dict(texts))
+        trainer.train()
+        return jobs.outcome(trainer, output, ("loss", "grad_norm", "rewards/margins"))
+
+    assert_groups_act_as_ranks(script, tmp_path)
+
+
+@slow
+def test_our_key_with_grpo(tmp_path):
+    path, trainer_class = jobs.pretrained(tmp_path), trl.GRPOTrainer
+
+    def script(output, deepspeed):
+        args = jobs.arguments(output, deepspeed, trl.GRPOConfig, num_generations=2, max_completion_length=5)
+        data = datasets.Dataset.from_dict({"prompt": jobs.sentences(0)})
+
+        def reward(completion_ids, **_):
+            return [sum(ids) / 100 for ids in completion_ids]
+
+        trainer = trainer_class(path, reward, args, train_dataset=data)
+        transformers.set_seed(args.process_index // (2 if deepspeed else 1))
+        trainer.args.seed = 0
+        trainer.train()
+        return jobs.outcome(trainer, output, ("loss", "grad_norm", "reward"))
+
+    assert_groups_act_as_ranks(script, tmp_path)
