@@ -45,3 +45,4 @@ def __getattr__(name: str) -> Any:
 
 
 compat.modules.add_finder()  # For `from truezero.ops.adam import FusedAdam` and the like.
+compat.on_import.watch_for_accelerate()

@@ -57,6 +57,8 @@ def test_a_saved_tensor_that_is_then_changed_still_raises():
     engine = start(Changing(4, 4), settings(**OFFLOAD))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         engine.backward(engine(torch.ones(2, 4, device=device())).sum())
+    if device().type == "sim":
+        simulator.faults()  # The write races with a download whose values are never used.
 
 
 @case(ranks=3)
@@ -72,6 +74,7 @@ def test_the_savers_never_make_the_host_wait():
     inputs = text(0, 0, device=device())
     inputs["attention_mask"] = torch.ones(3, 1, 24, 24, dtype=torch.bool, device=device()).tril()
     for _ in range(2):
+        engine.step()
         before = simulator.counts()["host waits"]
         engine.backward(engine(**inputs).loss)
     assert simulator.counts()["host waits"] == before

@@ -6,9 +6,9 @@
 import importlib
 from typing import Any
 
-from truezero.compat import modules
+from truezero.compat import modules, on_import
 
-__all__ = ["lookup"]
+__all__ = ["lookup", "on_import"]
 
 
 def lookup(name: str) -> Any:

@@ -1,7 +1,6 @@
 """Makes accelerate's loaders give all ranks of a `truezero.sequence_parallel` group the same batch.
 
-Trainer prepares its loader and counts its steps before it calls `initialize`, so this is in place from when accelerate
-starts. It does nothing unless the active DeepSpeed config has the key.
+It does nothing unless the active DeepSpeed config has the key.
 """
 
 import functools
@@ -18,12 +17,10 @@ from truezero.errors import ConfigError
 from truezero.intercept.patching import patched
 
 
-def share_batches_within_groups() -> None:
-    module: Any = sys.modules.get("accelerate.accelerator")
-    if hasattr(module, "Accelerator") and not hasattr(module.prepare_data_loader, "__truezero__"):
-        module.prepare_data_loader = _by_group(module.prepare_data_loader)
-        module.prepare_data_loader.__truezero__ = True
-        module.Accelerator.gather_for_metrics = _once_for_each_group(module.Accelerator.gather_for_metrics)
+def share_batches_within_groups(module: Any) -> None:
+    """`module` is `accelerate.accelerator`."""
+    module.prepare_data_loader = _by_group(module.prepare_data_loader)
+    module.Accelerator.gather_for_metrics = _once_for_each_group(module.Accelerator.gather_for_metrics)
 
 
 def _group_size() -> int:
@@ -50,7 +47,7 @@ def _by_group(prepare: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _fit_prompt_sampler(loader: Any, size: int) -> None:
-    """trl's GRPO and RLOO deal each round's prompts out to all ranks, and compare a prompt's completions across ranks."""
+    """trl's GRPO and RLOO deal each round's prompts out to all ranks, and group completions across ranks."""
     sampler = getattr(loader, "sampler", None)
     if not isinstance(sampler, getattr(sys.modules.get("trl.trainer.utils"), "RepeatSampler", ())):
         return

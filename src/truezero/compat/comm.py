@@ -34,7 +34,6 @@ from torch.distributed import (
 )
 
 from truezero import log
-from truezero.compat.accelerate_loaders import share_batches_within_groups
 from truezero.compat.accelerate_ranks import supply_backend
 from truezero.distributed.group import all_gather_single, reduce_scatter_single
 from truezero.execution.init_distributed import init_distributed
@@ -87,7 +86,6 @@ __all__ = [
 
 def is_initialized() -> bool:
     supply_backend()
-    share_batches_within_groups()
     return dist.is_initialized()
 
 

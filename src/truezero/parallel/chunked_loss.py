@@ -37,9 +37,9 @@ class ChunkedLoss:
         self.made: list[Logits] | None = None
         assert anatomy.head is not None
         torch_private.hide_from_compiler(Logits)
-        cleanup.enter_context(_Model(self, argument_names(type(anatomy.model).forward)).installed(anatomy.model))
-        cleanup.enter_context(_Head(self, anatomy.head).installed(anatomy.head))
-        cleanup.enter_context(_Loss(self).installed(anatomy.model, "loss_function"))
+        _Model(self, argument_names(type(anatomy.model).forward)).install(cleanup, anatomy.model)
+        _Head(self, anatomy.head).install(cleanup, anatomy.head)
+        _Loss(self).install(cleanup, anatomy.model, "loss_function")
 
     def fall_back(self, reason: str) -> None:
         if self.tokens:

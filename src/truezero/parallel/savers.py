@@ -78,7 +78,7 @@ class MemorySavers:
                 "each token alone. That part is computed whole."
             )
         for module in modules:
-            self._cleanup.enter_context(TiledForward(module, tokens).installed(*below_wrappers(module, "forward")))
+            TiledForward(module, tokens).install(self._cleanup, *below_wrappers(module, "forward"))
 
 
 @torch_private.never_compiled

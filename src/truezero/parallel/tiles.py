@@ -83,20 +83,24 @@ class Tiles:
 
     def gradients(self, inputs: Sequence[Tensor], wanted: Sequence[bool], gradient: Tensor) -> list[Tensor | None]:
         """For each input and then each of `params`."""
-        of_inputs = [torch.zeros_like(each) if wants else None for each, wants in zip(inputs, wanted, strict=True)]
-        sums: dict[int, Tensor] = {}
+        # An alias of a weight that outlived this block would be watched for writes, which waits for the device.
         with self._unsharded(), self.random.replayed():
-            leaves = [Tensor.detach(each).requires_grad_() for each in self.old_values or self.params]
-            for start, length in self._spans(inputs[0]):
-                tiles = [each.narrow(self._dim, start, length).detach() for each in inputs]
-                with _swapped(self.module, dict(zip(self.params, leaves, strict=True))), _plain_graph():
-                    result = self._run([tile.requires_grad_(wants) for tile, wants in zip(tiles, wanted, strict=True)])
-                if result.requires_grad:
-                    result.backward(gradient.narrow(self._dim, start, length) if result.ndim else gradient)
-                for tile, whole in zip(tiles, of_inputs, strict=True):
-                    if whole is not None and tile.grad is not None:
-                        whole.narrow(self._dim, start, length).copy_(tile.grad)
-                _move_gradients(leaves, sums)
+            return self._gradients(inputs, wanted, gradient)
+
+    def _gradients(self, inputs: Sequence[Tensor], wanted: Sequence[bool], gradient: Tensor) -> list[Tensor | None]:
+        of_inputs = [torch.zeros_like(each) if wants else None for each, wants in zip(inputs, wanted, strict=True)]
+        leaves = [Tensor.detach(each).requires_grad_() for each in self.old_values or self.params]
+        sums: dict[int, Tensor] = {}
+        for start, length in self._spans(inputs[0]):
+            tiles = [each.narrow(self._dim, start, length).detach() for each in inputs]
+            with _swapped(self.module, dict(zip(self.params, leaves, strict=True))), _plain_graph():
+                result = self._run([tile.requires_grad_(wants) for tile, wants in zip(tiles, wanted, strict=True)])
+            if result.requires_grad:
+                result.backward(gradient.narrow(self._dim, start, length) if result.ndim else gradient)
+            for tile, whole in zip(tiles, of_inputs, strict=True):
+                if whole is not None and tile.grad is not None:
+                    whole.narrow(self._dim, start, length).copy_(tile.grad)
+            _move_gradients(leaves, sums)
         of_params = [sums.pop(at).to(param.dtype) if at in sums else None for at, param in enumerate(self.params)]
         return [*of_inputs, *of_params]
 

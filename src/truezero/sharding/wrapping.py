@@ -7,7 +7,7 @@ import contextlib
 import copy
 import functools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -28,14 +28,13 @@ class Wrapper:
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
-    @contextlib.contextmanager
-    def installed(self, module: nn.Module, name: str = "forward") -> Iterator[None]:
+    def install(self, cleanup: contextlib.ExitStack, module: nn.Module, name: str = "forward") -> None:
         self.inner = getattr(module, name)
         functools.update_wrapper(self, self.inner, updated=())
         setattr(module, name, installed := types.MethodType(__call__, self) if self.as_method else self)
-        try:
-            yield
-        finally:
+
+        @cleanup.callback
+        def remove() -> None:
             self.is_on = False
             if getattr(module, name) is installed:
                 setattr(module, name, self.inner)

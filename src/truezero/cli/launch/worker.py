@@ -1,11 +1,11 @@
 """The first code of each rank: runs the user's script, and writes down its error for the launcher to show once.
 
-The launcher starts this by its path, and it imports only the standard library: a script may set variables that torch
-reads on import.
+The launcher starts this by its path, and it imports no torch: a script may set variables that torch reads on import.
 """
 
 import contextlib
 import ctypes
+import importlib
 import io
 import json
 import os
@@ -79,6 +79,7 @@ def main() -> dict[str, Any] | None:
     # The `deepspeed` command's names for the same facts.
     os.environ["LOCAL_SIZE"] = os.environ["LOCAL_WORLD_SIZE"]
     os.environ.update(CROSS_RANK=os.environ["GROUP_RANK"], CROSS_SIZE=os.environ["GROUP_WORLD_SIZE"])
+    importlib.import_module("truezero")  # See `compat.on_import`.
     try:
         return _run_script(settings["module"])
     except KeyboardInterrupt:

@@ -54,9 +54,9 @@ class SequenceSplit:
         for module in dict.fromkeys((anatomy.decoder, anatomy.backbone, anatomy.model)):
             wrappers += [(module, _Entry(self, module))]
         for module, wrapper in wrappers:
-            cleanup.enter_context(wrapper.installed(module))
+            wrapper.install(cleanup, module)
         if hasattr(anatomy.model, "generate"):
-            cleanup.enter_context(_Generate(self).installed(anatomy.model, "generate"))
+            _Generate(self).install(cleanup, anatomy.model, "generate")
 
     def is_split(self, block: nn.Module) -> bool:
         return block in self._split_blocks

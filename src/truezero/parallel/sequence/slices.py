@@ -59,7 +59,7 @@ def token_dim(tensor: Tensor, length: int) -> int | None:
     """The dimension that runs over the tokens, in transformers' layouts: `[..., L]` for ids, else `[..., L, D]`."""
     is_ids = tensor.ndim == 1 or not (tensor.is_floating_point() or tensor.is_complex())
     candidates = (tensor.ndim - 1,) if is_ids else (tensor.ndim - 2, 1)
-    return next((dim for dim in candidates if dim >= 0 and tensor.shape[dim] == length), None)
+    return next((dim for dim in candidates if 0 <= dim < tensor.ndim and tensor.shape[dim] == length), None)
 
 
 def slice_arguments(arguments: dict[str, Any], slicing: Slicing) -> dict[str, Any]:
