@@ -2,7 +2,7 @@
 
     python benchmarks/long_context.py --chart docs/images/long-context.svg
 
-MEASURED on CPU: SmolLM2-135M in fp32 with LoRA and gradient checkpointing, on one rank with one thread. Each run is a
+MEASURED on CPU: SmolLM2-135M in fp32 with LoRA and gradient checkpointing, on one rank with two threads. Each run is a
 process of its own, and its memory is that process's peak resident size, Python and torch included.
 SIMULATED for 8 H100s: `timeline.py`'s Llama 8B, plain and with a memory budget of 72 GB.
 """
@@ -34,7 +34,7 @@ SIMULATED = {
 
 def on_cpu(tokens, settings, steps):
     """Peak GB, and the seconds of the fastest step."""
-    torch.set_num_threads(1)
+    torch.set_num_threads(2)
     logging.getLogger("truezero").disabled = True
     transformers.logging.disable_progress_bar()
     model = transformers.AutoModelForCausalLM.from_pretrained(
@@ -77,7 +77,7 @@ def chart(panels, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tokens", type=int, nargs="*", default=[1024, 2048, 4096, 8192], help="the lengths on CPU")
-    parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=1)
     parser.add_argument("--no-simulation", action="store_true")
     parser.add_argument("--chart", metavar="FILE.svg", help="needs matplotlib")
     args = parser.parse_args()

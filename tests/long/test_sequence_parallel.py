@@ -122,6 +122,18 @@ def test_lora_on_a_frozen_embedding(reentrant):
     equals_one_process(lambda: peft.get_peft_model(language_model(reentrant=reentrant)(), lora), split(tiled_mlp=9))
 
 
+@pytest.mark.parametrize("reentrant", [True, pytest.param(False, marks=slow)])
+@pooled
+def test_a_checkpoint_of_the_scripts_own_around_a_block(reentrant):
+    def wrap(engine):
+        for block in engine.module.model.layers:
+            block.forward = lambda x, inner=block.forward, **keywords: torch.utils.checkpoint.checkpoint(
+                lambda x: inner(x, **keywords), x, use_reentrant=reentrant
+            )
+
+    equals_one_process(LLAMA, split(), prepare=wrap, steps=1)
+
+
 @pytest.mark.parametrize("differing", ["input_ids", "labels", "length"])
 @pooled
 def test_different_batches_are_refused_on_all_ranks_and_nothing_is_lost(differing):

@@ -48,8 +48,8 @@ def _by_group(prepare: Callable[..., Any]) -> Callable[..., Any]:
 
 def _fit_prompt_sampler(loader: Any, size: int) -> None:
     """trl's GRPO and RLOO deal each round's prompts out to all ranks, and group completions across ranks."""
-    sampler = getattr(loader, "sampler", None)
-    if not isinstance(sampler, getattr(sys.modules.get("trl.trainer.utils"), "RepeatSampler", ())):
+    sampler: Any = getattr(loader, "sampler", None)
+    if not hasattr(sampler, "mini_repeat_count"):
         return
     if loader.batch_size % sampler.mini_repeat_count:
         raise ConfigError(

@@ -12,7 +12,7 @@ from truezero.plan.spending import decimal_size
 
 def sizes_of(model: Any, settings: Settings) -> Transformer | None:
     anatomy = find_anatomy(model)
-    return anatomy and Transformer.from_config(anatomy.config, settings.dtype.itemsize)
+    return Transformer.from_config(anatomy.config, settings.dtype.itemsize) if anatomy else None
 
 
 def with_savers(traces: dict[bool, Trace], sizes: Transformer, tokens: int, savers: Savers) -> dict[bool, Trace]:

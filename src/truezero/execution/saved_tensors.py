@@ -17,6 +17,10 @@ class SavedActivation(NamedTuple):
     tensor: Tensor
     version: int
 
+    @classmethod
+    def of(cls, tensor: Tensor) -> "SavedActivation":
+        return cls(detached := tensor.detach(), torch_private.version_of(detached))
+
     def restore(self) -> Tensor:
         _check_unchanged(self.tensor, self.version, f"a tensor of shape {list(self.tensor.shape)}")
         return self.tensor

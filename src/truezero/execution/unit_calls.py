@@ -157,7 +157,7 @@ class UnitCalls:
             return handle
         if call.outer_hooks:
             return call.outer_hooks[0](tensor)
-        return SavedActivation(tensor.detach(), torch_private.version_of(tensor))
+        return SavedActivation.of(tensor)
 
     def _pack_for_outer_hooks(self, call: Call, tensor: Tensor) -> Any:
         """For a parameter that is gathered on use inside a checkpoint, which must get every saved tensor.

@@ -72,14 +72,18 @@ class Deferred(Tensor):
     @torch_private.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if args and isinstance(first := args[0], Deferred) and first.is_untouched:
+        if args and isinstance(first := args[0], Deferred) and first._whole is None:
             if (func.__self__.__name__ if name == "__get__" else name) in _METADATA:
                 with torch_private.subclasses_off():
                     return func(*args, **kwargs)
             if name == "__getitem__" and _selects_all(args[1]):
                 return first
             rest = args[1:]
-            if name in _POINTWISE and all(_is_constant(each, first) for each in (*rest, *kwargs.values())):
+            if (
+                name in _POINTWISE
+                and first.is_untouched
+                and all(_is_constant(each, first) for each in (*rest, *kwargs.values()))
+            ):
                 result = first.then(lambda values: func(values, *rest, **kwargs))
                 if result is not None:
                     return result

@@ -38,7 +38,7 @@ class ActivationOffload:
 
     @torch_private.never_compiled
     def pack(self, tensor: Tensor) -> "SavedActivation | _Offloaded":
-        saved = SavedActivation(Tensor.detach(tensor), torch_private.version_of(tensor))
+        saved = SavedActivation.of(tensor)
         if not _is_activation(tensor):
             return saved
         storage = tensor.untyped_storage()
@@ -87,7 +87,7 @@ class _Offloaded:
                 values = torch.empty_like(self._on_host, device=self._storage.device)
                 with self._storage.side_stream("upload") as self._copy:
                     values.copy_(self._on_host, non_blocking=True)
-            self._on_device = SavedActivation(values, torch_private.version_of(values))
+            self._on_device = SavedActivation.of(values)
 
     def restore(self) -> Tensor:
         self.start_upload()

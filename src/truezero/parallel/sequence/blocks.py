@@ -53,6 +53,32 @@ def _whole(value: Any) -> Any:
     return value.whole() if isinstance(value, Deferred) else value
 
 
+class CheckpointOfSlice(Wrapper):
+    """Older releases of transformers, 5.17 among them, checkpoint a block's whole call and not its `forward`. The
+    checkpoint must still save only this rank's slice."""
+
+    @staticmethod
+    def is_needed(block: nn.Module) -> bool:
+        function = vars(block).get("_gradient_checkpointing_func")
+        return (
+            function is not None
+            and not isinstance(function, Wrapper)
+            and type(block).__call__ is not nn.Module.__call__
+        )
+
+    def run(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not args or not isinstance(args[0], Sliced):
+            return self.inner(function, *args, **kwargs)
+        slicing, dim = args[0].slicing, args[0].along
+
+        def on_slice(local: Tensor, *rest: Any, **keywords: Any) -> Any:
+            output = function(slicing.as_whole(local, dim), *rest, **keywords)
+            return with_first(output, slicing.own(first_of(output), dim))
+
+        output = self.inner(on_slice, slicing.own(args[0], dim), *args[1:], **kwargs)
+        return with_first(output, slicing.as_whole(first_of(output), dim))
+
+
 class GatheredMixer(Wrapper):
     """For a layer inside a split block that mixes tokens without attention, such as a state-space layer."""
 

@@ -43,7 +43,7 @@ class SequenceSplit:
 
     def install(self, plans: list[list[str] | None], tokenwise: list[str], cleanup: contextlib.ExitStack) -> None:
         """`plans` and `tokenwise` come from `planning`."""
-        anatomy = self.anatomy
+        anatomy, self._cleanup = self.anatomy, cleanup
         torch_private.hide_from_compiler(Sliced)
         wrappers: list[tuple[nn.Module, Wrapper]] = [(anatomy.decoder.get_input_embeddings(), self._embedding)]
         wrappers += [(anatomy.decoder.get_submodule(name), blocks.OnSlice()) for name in tokenwise]
@@ -96,6 +96,8 @@ class SequenceSplit:
         slicing = self._slicing
         if tokens.shape[1] != slicing.length:  # The backbone has added tokens.
             slicing = batches.even_slicing(self.ranks, tokens.shape[1])
+        for block in filter(blocks.CheckpointOfSlice.is_needed, self.anatomy.blocks):  # Scripts enable it at any time.
+            blocks.CheckpointOfSlice().install(self._cleanup, block, "_gradient_checkpointing_func")
         self._embedding.tokens, self._embedding.slicing = arguments.get("input_ids"), slicing
         try:
             output = forward({}, **{KEYWORD: slicing, "return_dict": True})

@@ -89,6 +89,12 @@ class Sliced(Deferred):
     slicing: Slicing
     along: int
 
+    @property
+    def is_untouched(self) -> bool:
+        """As the result of a reentrant checkpoint it has got a graph that `local` is no part of."""
+        with torch_private.subclasses_off():
+            return super().is_untouched and (self.local.requires_grad or not self.requires_grad)
+
     def compute(self) -> Tensor:
         return self.slicing.gather(self.local, self.along, "hidden states")
 
