@@ -23,7 +23,12 @@ from timeline_engines import Job
 
 import truezero
 
-ON_CPU = {"plain": {}, "chunked_loss, tiled_mlp": {"chunked_loss": True, "tiled_mlp": True}}
+# On CPU each of the settings makes glibc return freed memory. `offload_activations` does nothing else there.
+ON_CPU = {
+    "plain": {},
+    "plain, freed memory returned": {"offload_activations": True},
+    "chunked_loss, tiled_mlp": {"chunked_loss": True, "tiled_mlp": True},
+}
 # By name: the engine, the ranks that share a sequence, and the lengths as powers of two.
 SIMULATED = {
     "plain": ("truezero", 1, range(13, 17)),

@@ -25,11 +25,7 @@ class Anatomy:
 
     @property
     def config(self) -> Any:
-        return self.decoder.config
-
-    @property
-    def width(self) -> int:
-        return getattr(self.config, "hidden_size", None) or self.decoder.get_input_embeddings().weight.shape[-1]
+        return self.decoder.config.get_text_config()
 
 
 def find_anatomy(module: nn.Module) -> Anatomy | None:
@@ -38,11 +34,22 @@ def find_anatomy(module: nn.Module) -> Anatomy | None:
     model: Any = next((each for each in module.modules() if isinstance(each, kind) and _takes_tokens(each)), None)
     if model is None or getattr(model.config, "is_encoder_decoder", False):
         return None
-    depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    try:
+        text = model.config.get_text_config()
+    except ValueError:  # It has several.
+        return None
+    if not all(
+        isinstance(getattr(text, size, None), int) for size in ("hidden_size", "num_hidden_layers", "vocab_size")
+    ):
+        return None
     stacks: list[Any] = [each for each in model.modules() if isinstance(each, kind) and _takes_tokens(each)]
     for decoder in reversed(stacks):  # The innermost first.
-        lists = [each for each in decoder.modules() if isinstance(each, nn.ModuleList) and len(each) == depth]
-        if lists and decoder.config.get_text_config().model_type == model.config.get_text_config().model_type:
+        lists = [
+            each
+            for each in decoder.modules()
+            if isinstance(each, nn.ModuleList) and len(each) == text.num_hidden_layers
+        ]
+        if lists and decoder.config.get_text_config().model_type == text.model_type:
             blocks = max(lists, key=lambda each: sum(param.numel() for param in each.parameters()))
             return Anatomy(model, model.base_model, decoder, list(dict.fromkeys(blocks)))
     return None

@@ -7,12 +7,14 @@ from typing import Any
 from torch import Tensor, is_grad_enabled, nn
 
 from truezero import log, torch_private
+from truezero.errors import TruezeroError
 from truezero.execution.runtime import runtime
 from truezero.parallel import survey
 from truezero.parallel.anatomy import Anatomy
 from truezero.parallel.chunked_loss import ChunkedLoss
 from truezero.parallel.offload import ActivationOffload
 from truezero.parallel.tiled_mlp import TiledForward, find_tileable
+from truezero.params.storage import return_freed_memory
 from truezero.plan.long_sequences import Savers, Transformer
 from truezero.sharding.model import ShardedModel
 from truezero.sharding.wrapping import below_wrappers
@@ -57,6 +59,8 @@ class MemorySavers:
             self._turn_on(needed)
 
     def _turn_on(self, savers: Savers) -> None:
+        if savers.names and runtime.world.device.type == "cpu":
+            return_freed_memory()
         if self._loss:
             self._loss.tokens = savers.chunked_loss
         self._offload.is_on = savers.offload_activations
@@ -66,12 +70,15 @@ class MemorySavers:
 
     def _tile(self, tokens: int) -> None:
         anatomy = self._anatomy
-        with (
-            self.unsplit(),
-            survey.trial_runs(anatomy.model, self._settings.autocast_dtype),
-            survey.script_hooks_off(anatomy.model),
-        ):
-            modules = find_tileable(anatomy)
+        try:
+            with self.unsplit(), survey.trial_runs(anatomy.model, self._settings.autocast_dtype):
+                modules = find_tileable(anatomy)
+        except TruezeroError:
+            raise
+        except Exception as error:  # Whatever the model's own code raises.
+            name = type(anatomy.decoder).__name__
+            log.warn(f"tiled_mlp has no effect, since {name} fails on a trial batch of token ids ({error!r}).")
+            return
         if all(type(module).__name__.endswith("Norm") for module in modules):
             log.warn(
                 f"tiled_mlp finds no MLP in {type(anatomy.blocks[0]).__name__} that is a module of its own and treats "

@@ -34,9 +34,10 @@ class TiledForward(Wrapper):
 def find_tileable(anatomy: Anatomy) -> list[nn.Module]:
     """Call this inside `survey.trial_runs`."""
     length = survey.survey_length(anatomy)
-    with survey.recording(_candidates(anatomy.decoder)) as calls:
-        survey.run_decoder(anatomy, 1, length)
-    return [module for module, call in calls.items() if survey.treats_tokens_alone(module, call, length)]
+    with survey.script_hooks_off(anatomy.model):
+        with survey.recording(_candidates(anatomy.decoder)) as calls:
+            survey.run_decoder(anatomy, 1, length)
+        return [module for module, call in calls.items() if survey.treats_tokens_alone(module, call, length)]
 
 
 def _candidates(module: nn.Module) -> Iterator[nn.Module]:

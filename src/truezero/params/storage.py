@@ -90,7 +90,7 @@ class Storage:
     def _open(self, spec: TierSpec) -> StorageTier:
         if spec.folder is not None:
             if self.device.type == "cpu":
-                _return_freed_memory()
+                return_freed_memory()
             return DiskTier(spec.folder)
         if spec.medium == "device":
             return self.on_device
@@ -115,8 +115,8 @@ class Storage:
         copy.event = stream.record_event()
 
 
-def _return_freed_memory() -> None:
-    """glibc keeps the holes that aligned buffers of up to 32 MiB leave, until they add up to the whole model."""
+def return_freed_memory() -> None:
+    """glibc keeps the holes that aligned buffers of up to 32 MiB leave, until they add up to many gigabytes."""
     mmap_threshold = -3
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(mmap_threshold, 256 * 1024)
