@@ -188,6 +188,16 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def next_node_number() -> int:
+    """Autograd numbers the nodes that each thread makes."""
+    return torch.autograd._get_sequence_nr()
+
+
+def is_in_node_before(number: int) -> bool:
+    """Whether the caller is in the backward of a node that was made before `next_node_number` gave `number`."""
+    return (node := running_node()) is not None and node._sequence_nr() < number
+
+
 def call_after_backward(callback: Callable[[], None]) -> None:
     """Call `callback` when the running backward pass ends, unless it ends in an exception."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -62,6 +62,9 @@ def test_the_adapter_passes_what_is_not_by_token_and_refuses_what_it_cannot_slic
         own = next(adapter([text(0, 0) | extras | {"pixel_values": torch.ones(1, 24, 2)}], mpu))
         assert own["input_ids"].shape == (3, 12) and own["pixel_values"].shape == (1, 24, 2) and "labels" not in own
         close({name: own[name] for name in extras}, extras)
+        sampler = torch.utils.data.DistributedSampler(range(4))
+        adapter(torch.utils.data.DataLoader(range(4), sampler=sampler), mpu).set_epoch(3)
+        assert sampler.epoch == 3
         with pytest.raises(UsageError, match="has only input_ids"):
             next(adapter([text(0, 0) if dist.get_rank() else {"input_ids": torch.ones(1, 4)}], mpu))
         with pytest.raises(ConfigError, match="got no mpu"):
@@ -118,7 +121,8 @@ class Tiled(nn.Module):
         self.mlp, self.head = nn.Sequential(nn.Linear(5, 9), nn.Tanh(), nn.Linear(9, 5)), nn.Linear(5, 7)
 
     def loss(self, x, labels):
-        return nn.functional.cross_entropy(self.head(x).flatten(0, -2), labels.flatten())
+        losses = nn.functional.cross_entropy(self.head(x).flatten(0, -2), labels.flatten(), reduction="none")
+        return (losses * (labels.flatten() != -100) / (labels != -100).sum()).sum()
 
     def forward(self, x, labels, how):
         if how == "whole":

@@ -43,9 +43,9 @@ FAMILIES = {
     "bamba": (MAMBA | {"attn_layer_indices": [1]}, "BambaMixer"),
     "falcon_h1": (MAMBA | {"mamba_d_ssm": 64}, "FalconH1Mixer"),
     "jamba": ({"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2}, "JambaMambaDecoderLayer"),
-    # Its layers without rotary positions count the tokens themselves.
+    # Its layers without rotary positions count the tokens themselves, which has an effect only from 8,192 on.
     "llama4_text": (
-        {"num_local_experts": 2, "intermediate_size_mlp": 48, "no_rope_layers": [1, 0], "floor_scale": 4},
+        {"num_local_experts": 2, "intermediate_size_mlp": 48, "no_rope_layers": [1, 0]},
         "Llama4TextAttention",
     ),
 }

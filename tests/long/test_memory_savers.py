@@ -17,6 +17,7 @@ from support.training import Stack, close, seeded, start, train
 from truezero import torch_private
 from truezero.config import load_settings
 from truezero.errors import ConfigError
+from truezero.plan.long_sequences import Transformer
 from truezero.utils import safe_get_full_grad
 
 slow = pytest.mark.slow
@@ -182,6 +183,39 @@ def test_logits_are_those_of_the_adapters_that_were_on():
         with engine.module.disable_adapter():
             logits = engine(**text(0, 0)).logits
         close(logits.clone(), seeded(LLAMA)(**text(0, 0)).logits)
+
+
+@pytest.mark.parametrize("hooked", [False, pytest.param(True, marks=slow)])
+@pooled
+def test_backward_uses_the_adapters_of_its_forward(hooked):
+    def loss(model, given):
+        adapted = getattr(model, "module", model)
+        with adapted.disable_adapter():
+            without = model(inputs_embeds=adapted.get_input_embeddings()(given["input_ids"]), labels=given["labels"])
+        return without.loss + model(**given).loss
+
+    def build():
+        model = with_lora()()
+        model.get_input_embeddings().requires_grad_()
+        if hooked:
+            lengths_seen(model.base_model.model.model.layers[0].mlp.up_proj)
+        return model
+
+    equals_one_process(build, settings(**BOTH), loss=loss, steps=1)
+
+
+@pooled
+def test_a_budget_that_begins_to_tile_leaves_the_recomputation_of_an_earlier_pass_alone():
+    def loss(model, given):
+        with mock.patch.object(Transformer, "activation_bytes", return_value=-(1 << 60)):
+            fitting = model(**given).loss
+        return fitting + model(**given).loss
+
+    with mock.patch.object(truezero.log, "inform") as inform:
+        equals_one_process(
+            language_model(reentrant=False), settings(memory_budget="2MB"), loss=loss, length=100, steps=1
+        )
+    assert any("tiled_mlp" in call.args[0] for call in inform.call_args_list)
 
 
 def with_z_loss():

@@ -301,6 +301,21 @@ def test_an_unknown_layer_gets_the_whole_sequence(kind):
     equals_one_process(lambda: with_layer(kind, 1), split(tiled_mlp=9), steps=3)
 
 
+class Bigrams(nn.Embedding):
+    def forward(self, ids):
+        return super().forward(ids) + super().forward(nn.functional.pad(ids[:, :-1], (1, 0)))
+
+
+@pooled
+def test_an_embedding_that_mixes_tokens_is_left_whole():
+    def build():
+        model = LLAMA_UNTIED()
+        model.set_input_embeddings(Bigrams(61, 32))
+        return model
+
+    equals_one_process(build, split(), steps=1)
+
+
 @pooled
 def test_a_model_with_nothing_to_split_is_refused_by_name():
     with pytest.raises(ConfigError, match="cannot split LlamaForCausalLM: LlamaDecoderLayer mixes tokens"):

@@ -27,7 +27,7 @@ def compare_with_whole(split: SequenceSplit, autocast: torch.dtype | None, tally
         with survey.recording(anatomy.blocks, before_hooks=True) as calls, split.suspended():
             survey.run_decoder(anatomy, _ROWS, slicing.length)
         for block, call in calls.items():
-            if not split.is_split(block):
+            if block not in split.split_blocks:
                 continue
             whole = survey.first_of(call.output)
             sliced = survey.first_of(block(*call.args, **call.kwargs, **{KEYWORD: slicing})).clone()

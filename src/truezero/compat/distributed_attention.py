@@ -19,7 +19,8 @@ __all__ = ["DistributedAttention"]
 class DistributedAttention(nn.Module):
     """Calls `local_attention` with all tokens of this rank's heads. Heads and tokens may both divide unevenly.
 
-    `scatter_idx` is the dimension of the heads. `sp_stream`, `num_kv_heads` and `validate_shards` have no effect.
+    `scatter_idx` is the dimension of the heads. `batch_dim_idx` gives the tokens', so `gather_idx` has no effect.
+    Nor have `sp_stream`, `num_kv_heads` and `validate_shards`.
     """
 
     def __init__(

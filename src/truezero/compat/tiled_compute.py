@@ -1,9 +1,10 @@
 """The tiling functions of DeepSpeed's `ulysses_sp`, which frameworks patch into their models.
 
-Each tile is one of torch's checkpoints. So dropout masks repeat, any later factor reaches every gradient, and
+Each tile is one of torch's checkpoints. So dropout masks repeat, scaling the loss afterwards scales every gradient, and
 `compute_params` is not needed.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,9 +38,9 @@ class TiledFusedLogitsLoss:
     ) -> Tensor:
         """`fn(self, x, y)`, or `fn(self, x, y, mask)`, on tiles of the flattened tokens."""
         inputs = [each.flatten(0, 1) for each in (x, y, mask) if each is not None]
-        losses = checkpointed_tiles(lambda *tile: fn(self, *tile), [each.chunk(shards) for each in inputs])
         counted = (inputs[1] != -100) & (True if mask is None else inputs[2].bool())
-        return _reduced(losses, counted.chunk(shards), output_reduction)
+        pieces = [each.chunk(shards) for each in inputs]
+        return _reduced(lambda *tile: fn(self, *tile), pieces, counted.chunk(shards), output_reduction, x)
 
 
 def sequence_tiled_compute(
@@ -59,23 +60,27 @@ def sequence_tiled_compute(
     def of_tile(*tiles: Tensor) -> Tensor:
         return fn(**dict(zip(kwargs_to_shard, map(Tensor.contiguous, tiles), strict=True)), **kwargs_to_pass)
 
-    results = checkpointed_tiles(of_tile, [each.chunk(shards, 1) for each in kwargs_to_shard.values()])
-    if results[0].ndim or output_reduction is None:
+    pieces = [each.chunk(shards, 1) for each in kwargs_to_shard.values()]
+    if output_unshard_dimension or output_reduction is None:
+        results = checkpointed_tiles(of_tile, pieces)
         joined = torch.cat(list(map(torch.atleast_1d, results)), output_unshard_dimension if results[0].ndim else 0)
         return joined if output_reduction is None else getattr(joined, _checked(output_reduction))()
     tokens = kwargs_to_shard[grad_requiring_tensor_key]
     labels = next((each for name, each in kwargs_to_shard.items() if name.endswith("labels")), None)
     counted = tokens.new_ones(tokens.shape[:2]) if labels is None else labels != -100
-    return _reduced(results, counted.chunk(shards, 1), output_reduction)
+    return _reduced(of_tile, pieces, counted.chunk(shards, 1), output_reduction, tokens)
 
 
-def _reduced(losses: list[Tensor], counted: Sequence[Tensor], reduction: str) -> Tensor:
-    """A mean weighs each tile by its labelled tokens. One with none has a mean of NaN, and adds nothing."""
-    stacked = torch.stack(losses).flatten()
+def _reduced(
+    loss_of: Callable[..., Tensor], pieces: list[Any], counted: Sequence[Tensor], reduction: str, source: Tensor
+) -> Tensor:
+    """A mean weighs each tile by its labelled tokens. A tile with none is not run, since it would divide by zero."""
     if _checked(reduction) == "sum":
-        return stacked.sum()
-    counts = torch.stack([each.sum(dtype=torch.float32) for each in counted])
-    return (torch.where(counts > 0, stacked, 0.0) * counts).sum() / counts.sum().clamp(min=1)
+        return torch.stack([loss.sum() for loss in checkpointed_tiles(loss_of, pieces)]).sum()
+    counts = torch.stack([each.count_nonzero() for each in counted]).tolist()
+    losses = checkpointed_tiles(loss_of, [list(itertools.compress(tiles, counts)) for tiles in pieces])
+    shares = [loss.mean() * (count / sum(counts)) for loss, count in zip(losses, filter(None, counts), strict=True)]
+    return torch.stack(shares).sum() if shares else source[:0].sum()
 
 
 def _checked(reduction: str) -> str:

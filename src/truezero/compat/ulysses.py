@@ -63,7 +63,8 @@ class UlyssesSPDataLoaderAdapter:
         return len(self.dl) * self.sp_world_size
 
     def set_epoch(self, epoch: int) -> None:
-        for each in (self.dl, getattr(getattr(self.dl, "batch_sampler", None), "batch_sampler", None)):
+        batches = getattr(self.dl, "batch_sampler", None)
+        for each in (self.dl, getattr(self.dl, "sampler", None), batches, getattr(batches, "batch_sampler", None)):
             if each is not None and hasattr(each, "set_epoch"):
                 each.set_epoch(epoch)
 

@@ -17,28 +17,29 @@ from truezero.sharding.model import ShardedModel
 
 def check_applicable(module: nn.Module, settings: Settings, *, trains: bool) -> None:
     """Frameworks give a reward model the config of the model that trains, so only that one is held to it."""
-    anatomy, wishes = find_anatomy(module), settings.truezero
-    needing = [key for key in ("chunked_loss", "tiled_mlp") if getattr(wishes, key)]
+    anatomy, options = find_anatomy(module), settings.truezero
+    needing = [key for key in ("chunked_loss", "tiled_mlp") if getattr(options, key)]
     needing += ["sequence_parallel"] * _splits(settings)
     if trains and needing and anatomy is None:
         raise ConfigError(
-            f"{needing[0]} needs a decoder-only transformers model, and {type(module).__name__} is none and holds "
-            "none. Remove the setting. A model of your own can use the tiling functions and DistributedAttention."
+            f"{needing[0]} needs a decoder-only transformers model, and {type(module).__name__} is not one and does "
+            "not contain one. Remove the setting. A model of your own can use the tiling functions and "
+            "DistributedAttention."
         )
-    if trains and wishes.chunked_loss and anatomy and anatomy.head is None:
+    if trains and options.chunked_loss and anatomy and anatomy.head is None:
         raise ConfigError(f"chunked_loss is set, but {type(anatomy.model).__name__} has no language head. Remove it.")
 
 
 def apply_long_sequences(model: ShardedModel, room: int | None) -> SequenceSplit | None:
     """All ranks call this. `room` is the bytes that a memory budget leaves for activations."""
     anatomy = find_anatomy(model.module)
-    cleanup, wishes, splits = contextlib.ExitStack(), model.settings.truezero, _splits(model.settings)
+    cleanup, options, splits = contextlib.ExitStack(), model.settings.truezero, _splits(model.settings)
     model.on_close(cleanup.close)
     if anatomy is None:
-        if wishes.offload_activations:
+        if options.offload_activations:
             ActivationOffload(model.storage, model.units, cleanup).is_on = True
         return None
-    if not (splits or room is not None or wishes.chunked_loss or wishes.tiled_mlp or wishes.offload_activations):
+    if not (splits or room is not None or options.chunked_loss or options.tiled_mlp or options.offload_activations):
         return None
     savers = MemorySavers(model, anatomy, cleanup)
     if room is not None:

@@ -5,7 +5,6 @@ function then repeats that on each chunk. If the model does anything else with t
 """
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -30,11 +29,11 @@ class ChunkedLoss:
     """The state that the wrappers of the model, its head and its loss function share."""
 
     def __init__(self, anatomy: Anatomy, cleanup: contextlib.ExitStack) -> None:
-        # In a chunk. With 0, only hidden states that are split over ranks are taken in one chunk for each rank.
+        # Tokens per chunk. 0 turns chunking off; under sequence parallelism each rank still takes only its own slice.
         self.tokens = 0
         self.name = type(anatomy.model).__name__
         # While a forward pass with labels runs: the logits that it has made, each from the one before.
-        self.made: list[Logits] | None = None
+        self.deferred: list[Logits] | None = None
         assert anatomy.head is not None
         torch_private.hide_from_compiler(Logits)
         _Model(self, argument_names(type(anatomy.model).forward)).install(cleanup, anatomy.model)
@@ -53,23 +52,23 @@ class _Model(Wrapper):
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         if by_name(self._names, args, kwargs).get("labels") is None:
             return self.inner(*args, **kwargs)
-        outer, self._state.made = self._state.made, []
+        outer, self._state.deferred = self._state.deferred, []
         try:
             output = self.inner(*args, **kwargs)
-            if self._state.made:
-                self._hand_over(self._state.made)
+            if self._state.deferred:
+                self._hand_over(self._state.deferred)
             return output
         finally:
-            self._state.made = outer
+            self._state.deferred = outer
 
     @torch_private.never_compiled
-    def _hand_over(self, made: "list[Logits]") -> None:
-        if not all(logits.is_untouched for logits in made):
+    def _hand_over(self, deferred: "list[Logits]") -> None:
+        if not all(logits.is_untouched for logits in deferred):
             self._state.fall_back("does more with its logits than to scale them and pass them to its loss_function")
-        for logits in made:
-            logits.made = None
-        if made[-1].is_untouched:
-            made[-1].prepare_for_reading()
+        for logits in deferred:
+            logits.deferred = None
+        if deferred[-1].is_untouched:
+            deferred[-1].prepare_for_reading()
 
 
 class _Head(Wrapper):
@@ -77,7 +76,7 @@ class _Head(Wrapper):
         self._state, self._head = state, head
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._state.made is None or kwargs or len(args) != 1 or args[0].ndim != 3:
+        if self._state.deferred is None or kwargs or len(args) != 1 or args[0].ndim != 3:
             return self.inner(*args, **kwargs)
         hidden = args[0]
         positions = max(self._state.tokens // max(len(hidden), 1), 1) if self._state.tokens else hidden.shape[1]
@@ -89,27 +88,9 @@ class _Head(Wrapper):
     def _defer(self, hidden: Tensor, positions: int) -> Tensor:
         with RandomState(hidden.device).replayed(), torch.no_grad():
             sample = self.inner(torch.zeros(1, 1, hidden.shape[2], dtype=hidden.dtype, device=hidden.device))
-        head = functools.partial(_with_switches, _switches(self._head), self.inner)
-        return Logits.of(hidden, Tiles(self._head, head, hidden.device, 1, positions), sample, self._state.made)
-
-
-def _switches(head: nn.Module) -> dict[nn.Module, dict[str, Any]]:
-    """Such as `training` and which adapters are on. The script may read the logits after it has changed them."""
-    return {
-        module: {name: value for name, value in vars(module).items() if isinstance(value, bool | str | list)}
-        for module in head.modules()
-    }
-
-
-def _with_switches(switches: dict[nn.Module, dict[str, Any]], head: Callable[..., Tensor], hidden: Tensor) -> Tensor:
-    present = {module: {name: vars(module).get(name) for name in then} for module, then in switches.items()}
-    try:
-        for module, then in switches.items():
-            vars(module).update(then)
-        return head(hidden)
-    finally:
-        for module, now in present.items():
-            vars(module).update(now)
+        return Logits.of(
+            hidden, Tiles(self._head, self.inner, hidden.device, 1, positions), sample, self._state.deferred
+        )
 
 
 class Logits(Deferred):
@@ -118,26 +99,26 @@ class Logits(Deferred):
     tiles: Tiles
     # The logits of one token, for their width and dtype.
     sample: Tensor
-    # `ChunkedLoss.made`, until the forward pass ends.
-    made: "list[Logits] | None"
+    # `ChunkedLoss.deferred`, until the forward pass ends.
+    deferred: "list[Logits] | None"
 
     @staticmethod
-    def of(hidden: Tensor, tiles: Tiles, sample: Tensor, made: "list[Logits] | None") -> Tensor:
-        assert made is not None
-        made.append(logits := _DeferLogits.apply(tiles, sample, hidden, *tiles.params))
-        logits.hidden, logits.tiles, logits.sample, logits.made = hidden, tiles, sample, made
+    def of(hidden: Tensor, tiles: Tiles, sample: Tensor, deferred: "list[Logits] | None") -> Tensor:
+        assert deferred is not None
+        deferred.append(logits := _DeferLogits.apply(tiles, sample, hidden, *tiles.params))
+        logits.hidden, logits.tiles, logits.sample, logits.deferred = hidden, tiles, sample, deferred
         return logits
 
     def compute(self) -> Tensor:
-        with self.tiles.random.replayed():
+        with self.tiles.as_at_first():
             return self.tiles.compute([_plain(self.hidden)])
 
     def then(self, operation: Operation) -> Tensor | None:
-        if self.made is None:
+        if self.deferred is None:
             return None
         before = self.tiles.function
         tiles = Tiles(self.tiles.module, lambda hidden: operation(before(hidden)), self.device, 1, self.tiles.size)
-        return Logits.of(self.hidden, tiles, operation(self.sample), self.made)
+        return Logits.of(self.hidden, tiles, operation(self.sample), self.deferred)
 
     def prepare_for_reading(self) -> None:
         """Scripts read logits after the step, to report an accuracy, and on one rank only."""

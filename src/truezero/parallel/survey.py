@@ -2,7 +2,7 @@
 
 The decoder runs once on a few tokens, and the calls of its modules are recorded. A call is then repeated with NaN in
 one token. If the NaN reaches another token, the module mixes tokens. That needs no tolerance, and it also finds a
-layer whose weights start at zero. A further call on the end of the sequence finds one that counts positions.
+layer whose weights start at zero. A further call on a suffix of the sequence finds one that counts positions.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from truezero import torch_private
 from truezero.distributed.coordinator import Phase
@@ -24,7 +25,7 @@ from truezero.parallel.tiles import is_ours
 # Lengths to choose from. One that is no size of the model tells which dimensions run over the tokens.
 _LENGTHS = (11, 13, 17, 19, 23)
 _POISONED = 5
-# The experiment on the end of the sequence leaves this many tokens out.
+# The suffix leaves this many tokens out.
 SKIPPED = 3
 # Relative. Well above the rounding of 16-bit numbers and of TF32, and below the effect of a wrong position.
 _TOLERANCE_16_BIT, _TOLERANCE = 0.05, 0.005
@@ -143,31 +144,69 @@ def has_spread(values: Tensor, dim: int) -> bool:
     return bool(torch.cat([before, after], dim).isnan().any())
 
 
-def is_close(got: Tensor, want: Tensor, dim: int) -> bool:
-    """For most tokens. Rounding may send one or two to other experts."""
+def is_close(got: Tensor, want: Tensor, dim: int, source: nn.Module) -> bool:
+    """For each token. Where `source` has experts, rounding may send one or two tokens to others."""
+    if got.shape != want.shape:
+        return False
     is_narrow = want.dtype.itemsize == 2 or torch.is_autocast_enabled(want.device.type)
     tolerance = _TOLERANCE_16_BIT if is_narrow else _TOLERANCE
     got, want = (each.float().movedim(dim, 0).flatten(1) for each in (got, want))
-    return not bool(((got - want).norm(dim=1) > tolerance * want.norm(dim=1)).sum() > 2)
+    return not bool(((got - want).norm(dim=1) > tolerance * want.norm(dim=1)).sum() > 2 * has_experts(source))
 
 
-def treats_tokens_alone(module: nn.Module, call: Call, length: int) -> bool:
-    """Whether it maps `[batch, tokens, ...]` or `[tokens, ...]` tensors to one such, and leaves its inputs alone."""
+def has_experts(module: nn.Module) -> bool:
+    parts = ((name.rpartition(".")[2], type(inner).__name__) for name, inner in module.named_modules())
+    return any(name in ("experts", "router") or kind.endswith("Experts") for name, kind in parts)
+
+
+def has_known_mixer(module: nn.Module) -> bool:
+    """These may mix tokens only beyond the survey's length, or only in training."""
+    return any(
+        isinstance(each, nn.Conv1d | nn.RNNBase | nn.BatchNorm1d | nn.SyncBatchNorm) for each in module.modules()
+    )
+
+
+class PositionCounter(TorchFunctionMode):
+    """Notices `torch.arange(length)`. Its effect may begin far beyond the survey's length, as in Llama 4 at 8,192.
+
+    Experts number their tokens only to sort them.
+    """
+
+    def __init__(self, length: int) -> None:
+        super().__init__()
+        self._length, self._has_counted = length, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        self._has_counted |= func is torch.arange and len(result) == self._length
+        return result
+
+    def take(self) -> bool:
+        """Whether that has happened since the last call."""
+        has_counted, self._has_counted = self._has_counted, False
+        return has_counted
+
+
+def is_tokenwise(module: nn.Module, call: Call, length: int) -> bool:
+    """Whether it maps each token's inputs to that token's result, in `[batch, tokens, ...]` or `[tokens, ...]`."""
     tensors = [*call.args, call.output]
-    if call.kwargs or not call.args or not all(type(each) is Tensor for each in tensors):
+    if call.kwargs or not call.args or has_known_mixer(module) or not all(type(each) is Tensor for each in tensors):
         return False
-    dim = call.hidden.ndim - 2
+    dim = call.output.ndim - 2
     if dim not in (0, 1) or any(each.shape[: dim + 1] != (1, length)[1 - dim :] for each in tensors):
         return False
-    hidden = poisoned(call.hidden, dim)
+    hidden = poisoned(call.hidden, dim) if call.hidden.is_floating_point() else call.hidden
     version = torch_private.version_of(hidden)
     try:
-        with weights_of(module):
+        with weights_of(module), PositionCounter(length) as counter:
             result = module.forward(hidden, *call.args[1:])
-            end = module.forward(*(each.narrow(dim, SKIPPED, length - SKIPPED).clone() for each in call.args))
+            suffix = module.forward(*(each.narrow(dim, SKIPPED, length - SKIPPED).clone() for each in call.args))
     except RankError:
         raise
     except Exception:  # It checks for NaN, or has something of its own for each token.
         return False
-    is_alone = not has_spread(result, dim) and is_close(end, call.output.narrow(dim, SKIPPED, length - SKIPPED), dim)
-    return is_alone and torch_private.version_of(hidden) == version
+    if torch_private.version_of(hidden) != version or (counter.take() and not has_experts(module)):
+        return False
+    return not has_spread(result, dim) and is_close(
+        suffix, call.output.narrow(dim, SKIPPED, length - SKIPPED), dim, module
+    )

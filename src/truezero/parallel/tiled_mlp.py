@@ -4,8 +4,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from truezero import torch_private
 from truezero.parallel import survey
 from truezero.parallel.anatomy import Anatomy
 from truezero.parallel.tiles import in_tiles
@@ -20,13 +22,16 @@ class TiledForward(Wrapper):
 
     def __init__(self, module: nn.Module, tokens: int) -> None:
         self._module, self._tokens = module, tokens
+        # A budget may turn tiling on between a forward pass and its recomputation, which must then not be tiled.
+        self._since = torch_private.next_node_number()
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs or not args or not all(isinstance(arg, Tensor) for arg in args) or args[0].ndim not in (2, 3):
             return self.inner(*args, **kwargs)
         dim = args[0].ndim - 2
         size = max(self._tokens // max(args[0].shape[0], 1), 1) if dim else self._tokens
-        if args[0].shape[dim] <= size:
+        is_earlier = not torch.compiler.is_compiling() and torch_private.is_in_node_before(self._since)
+        if args[0].shape[dim] <= size or is_earlier:
             return self.inner(*args)
         return in_tiles(self._module, self.inner, args, dim, size)
 
@@ -37,7 +42,7 @@ def find_tileable(anatomy: Anatomy) -> list[nn.Module]:
     with survey.script_hooks_off(anatomy.model):
         with survey.recording(_candidates(anatomy.decoder)) as calls:
             survey.run_decoder(anatomy, 1, length)
-        return [module for module, call in calls.items() if survey.treats_tokens_alone(module, call, length)]
+        return [module for module, call in calls.items() if survey.is_tokenwise(module, call, length)]
 
 
 def _candidates(module: nn.Module) -> Iterator[nn.Module]:

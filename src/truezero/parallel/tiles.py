@@ -25,10 +25,12 @@ def in_tiles(module: nn.Module, function: Callable[..., Tensor], inputs: Sequenc
 
     The tiles' results are joined along `dim`, or summed if they are scalars.
     """
-    if torch.compiler.is_compiling() or has_foreign_hooks(module):  # A hook may want gradients of what it sees.
-        results = checkpointed_tiles(function, [each.split(size, dim) for each in inputs])
-        return torch.cat(results, dim) if results[0].ndim else torch.stack(results).sum()
-    return _apply(Tiles(module, function, inputs[0].device, dim, size), inputs)
+    if not torch.compiler.is_compiling():
+        if not has_foreign_hooks(module):  # A hook may want gradients of what it sees.
+            return _apply(Tiles(module, function, inputs[0].device, dim, size), inputs)
+        function = _flags_set(_mode_flags(module))(function)
+    results = checkpointed_tiles(function, [each.split(size, dim) for each in inputs])
+    return torch.cat(results, dim) if results[0].ndim else torch.stack(results).sum()
 
 
 def checkpointed_tiles(function: Callable[..., Any], pieces: Sequence[Sequence[Any]]) -> list[Any]:
@@ -48,7 +50,7 @@ def is_ours(hook: Callable[..., Any]) -> bool:
 
 
 class Tiles:
-    """One tiled computation, with what is needed to repeat it: the random state and autocast's."""
+    """One tiled computation, with what is needed to repeat it: the random state, autocast's and the module's flags."""
 
     def __init__(
         self, module: nn.Module, function: Callable[..., Tensor], device: torch.device, dim: int, size: int
@@ -58,8 +60,13 @@ class Tiles:
             self.params = [param for param in module.parameters() if param.requires_grad]
         # To compute with in place of `params`, which may have been updated since.
         self.old_values: list[Tensor] | None = None
-        self.random = RandomState(device)
+        self._random, self._flags = RandomState(device), _mode_flags(module)
         self._autocast = device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
+
+    @contextlib.contextmanager
+    def as_at_first(self) -> Iterator[None]:
+        with self._random.replayed(), _flags_set(self._flags):
+            yield
 
     def keep_present_values(self) -> None:
         with self._unsharded(), torch_private.unobserved():
@@ -84,7 +91,7 @@ class Tiles:
     def gradients(self, inputs: Sequence[Tensor], wanted: Sequence[bool], gradient: Tensor) -> list[Tensor | None]:
         """For each input and then each of `params`."""
         # An alias of a weight that outlived this block would be watched for writes, which waits for the device.
-        with self._unsharded(), self.random.replayed():
+        with self._unsharded(), self.as_at_first():
             return self._gradients(inputs, wanted, gradient)
 
     def _gradients(self, inputs: Sequence[Tensor], wanted: Sequence[bool], gradient: Tensor) -> list[Tensor | None]:
@@ -115,6 +122,26 @@ class Tiles:
     def _unsharded(self) -> contextlib.AbstractContextManager[None]:
         """Once for all tiles. A layer that is a unit of its own would be gathered for each."""
         return unsharded([info for param in self.module.parameters() if (info := info_of(param))])
+
+
+def _mode_flags(module: nn.Module) -> dict[nn.Module, dict[str, Any]]:
+    """Such as `training` and which adapters are on. A script may change them before backward."""
+    return {
+        inner: {name: value for name, value in vars(inner).items() if isinstance(value, bool | str | list)}
+        for inner in module.modules()
+    }
+
+
+@contextlib.contextmanager
+def _flags_set(flags: dict[nn.Module, dict[str, Any]]) -> Iterator[None]:
+    present = {module: {name: vars(module).get(name) for name in then} for module, then in flags.items()}
+    try:
+        for module, then in flags.items():
+            vars(module).update(then)
+        yield
+    finally:
+        for module, now in present.items():
+            vars(module).update(now)
 
 
 def _move_gradients(leaves: list[Tensor], sums: dict[int, Tensor]) -> None:

@@ -19,7 +19,7 @@ class Wrapper:
     inner: Callable[..., Any]
     # False once its engine has closed, if another library has since wrapped it and so it cannot be taken out.
     is_on = True
-    # For one inside compiled blocks. They share a graph only if each `forward` is a method of the same function.
+    # Set for wrappers inside compiled blocks, which share a graph only if each `forward` is a method of one function.
     as_method = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -47,7 +47,7 @@ class Wrapper:
 
 
 def __call__(wrapper: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """pickle looks a method up by its name, and on a copy `wrapper` is the module's own method."""
+    """So named because pickle restores a method by its name, and on a copy `wrapper` is the original `forward`."""
     return wrapper(*args, **kwargs)
 
 

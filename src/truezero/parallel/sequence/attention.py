@@ -104,7 +104,7 @@ def _attend_to_own_heads(
             return given
         return given.narrow(min(given.ndim - 1, 1), shares.queries.starts[place], query.shape[1])
 
-    kwargs = {name: slicing.wholes.get(name, given) for name, given in kwargs.items()}
+    kwargs = {name: slicing.unsliced.get(name, given) for name, given in kwargs.items()}
     kwargs = {name: given if name.startswith("cu_seq") else own_heads(given) for name, given in kwargs.items()}
     stand_in = _OwnHeads(module, query.shape[1] // key.shape[1], own_heads(getattr(module, "sinks", None)))
     result = attention(stand_in, query, key, value, *[own_heads(each) for each in args], **kwargs)[0]

@@ -32,9 +32,9 @@ class SplitBlock(Wrapper):
         arguments = by_name(self._names, args, kwargs)
         hidden = self._names[0]
         sliced = slice_arguments(arguments, slicing)
-        wholes = {name: arguments[name] for name in sliced if name != hidden and name in kwargs}
+        unsliced = {name: arguments[name] for name in sliced if name != hidden and name in kwargs}
         # A cache would get only this rank's keys.
-        new = sliced | dict.fromkeys(CACHE_NAMES) | {KEYWORD: slicing._replace(wholes=wholes)}
+        new = sliced | dict.fromkeys(CACHE_NAMES) | {KEYWORD: slicing._replace(unsliced=unsliced)}
         dim = token_dim(arguments[hidden], slicing.length)
         assert dim is not None
         return *replace_arguments(self._names, args, kwargs, new), dim
@@ -88,7 +88,7 @@ class GatheredMixer(Wrapper):
         slicing = kwargs.pop(KEYWORD, None)
         if not isinstance(slicing, Slicing):
             return self.inner(*args, **kwargs)
-        call = Call(args, {name: slicing.wholes.get(name, value) for name, value in kwargs.items()}, None)
+        call = Call(args, {name: slicing.unsliced.get(name, value) for name, value in kwargs.items()}, None)
         args, kwargs = call.with_hidden(slicing.gather(call.hidden, 1, "a layer's input"))
         output = self.inner(*args, **kwargs)
         return with_first(output, slicing.own(first_of(output), 1).contiguous())

@@ -1,125 +1,158 @@
-"""Splits one model's sequences: decides for each forward pass whether to split, and restores its outputs."""
+"""Splits one model's sequences: decides for each forward pass whether to split, and restores its outputs.
+
+A pass goes through up to three modules, and the script may call any of them. Where two are the same module, one call
+does the work of both.
+
+                            whole batches                     sliced batches (Ulysses)
+    model (head and loss)   compare the ranks' batches        exchange the slices' lengths
+    backbone (and towers)                                     gather the inputs; return this rank's slice
+    decoder (blocks)        hand the blocks their `Slicing`   the same
+"""
 
 import contextlib
+import enum
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import Tensor, is_grad_enabled, nn
+import torch
+from torch import Tensor, nn
 
 from truezero import log, torch_private
 from truezero.errors import UsageError
 from truezero.execution.runtime import runtime
 from truezero.parallel.anatomy import Anatomy, argument_names, by_name, replace_arguments
 from truezero.parallel.sequence import batches, blocks
+from truezero.parallel.sequence.planning import SplitPlan
 from truezero.parallel.sequence.slices import KEYWORD, Sliced, Slicing
 from truezero.sharding.wrapping import Wrapper
 
-Arguments = dict[str, Any]
-# Runs the wrapped `forward` with some arguments replaced, and with further keywords.
-Forward = Callable[..., Any]
-
+# transformers collects other outputs inside the blocks, where we could not make them whole.
 _GATHERED_OUTPUTS = ("output_hidden_states", "output_router_logits")
 
 
+class _Pass(enum.Enum):
+    NONE = enum.auto()
+    UNSPLIT = enum.auto()
+    # Split, and what the inputs are at this point.
+    INPUTS_SLICED = enum.auto()
+    INPUTS_WHOLE = enum.auto()
+
+
+class _Forward(NamedTuple):
+    """A call of a module's own `forward` that is yet to be made."""
+
+    module: Any
+    function: Callable[..., Any]
+    names: list[str]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return by_name(self.names, self.args, self.kwargs)
+
+    def replacing(self, new: dict[str, Any]) -> "_Forward":
+        args, kwargs = replace_arguments(self.names, self.args, self.kwargs, new)
+        return self._replace(args=args, kwargs=kwargs)
+
+    def adding(self, **keywords: Any) -> "_Forward":
+        return self._replace(kwargs=self.kwargs | keywords)
+
+    def run(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
+
+    def as_requested(self, output: Any) -> Any:
+        """A tuple, if this call has `return_dict` off."""
+        wish = self.arguments.get("return_dict")
+        return output if (self.module.config.return_dict if wish is None else wish) else output.to_tuple()
+
+
 class SequenceSplit:
-    """A forward pass goes through up to three modules, and the script may call any of them:
+    """What both kinds of batches share. Subclasses begin a pass."""
 
-    - the model, with its head and loss;
-    - its backbone, which may have a vision tower;
-    - the decoder, whose blocks are split.
-
-    Subclasses say what happens around them, for whole batches and for sliced ones.
-    """
-
-    def __init__(self, anatomy: Anatomy, ranks: tuple[int, ...]) -> None:
-        self.anatomy, self.ranks = anatomy, ranks
-        # Whether a forward pass is running, whether it is split, and how.
-        self._is_running = self._splits = False
-        self._slicing = Slicing(ranks, 0, (), {})
-        self._split_blocks: set[nn.Module] = set()
+    def __init__(
+        self, anatomy: Anatomy, ranks: tuple[int, ...], plan: SplitPlan, cleanup: contextlib.ExitStack
+    ) -> None:
+        self.anatomy, self.ranks, self._cleanup = anatomy, ranks, cleanup
+        self.split_blocks = {block for block, each in zip(anatomy.blocks, plan.blocks, strict=True) if each.is_split}
+        self._pass, self._slicing = _Pass.NONE, Slicing(ranks, 0, (), {})
         self._embedding = blocks.SplitEmbedding()
         self._empty_caches: weakref.WeakSet[Any] = weakref.WeakSet()
-
-    def install(self, plans: list[list[str] | None], tokenwise: list[str], cleanup: contextlib.ExitStack) -> None:
-        """`plans` and `tokenwise` come from `planning`."""
-        anatomy, self._cleanup = self.anatomy, cleanup
         torch_private.hide_from_compiler(Sliced)
-        wrappers: list[tuple[nn.Module, Wrapper]] = [(anatomy.decoder.get_input_embeddings(), self._embedding)]
-        wrappers += [(anatomy.decoder.get_submodule(name), blocks.OnSlice()) for name in tokenwise]
-        for block, gathered in zip(anatomy.blocks, plans, strict=True):
-            self._split_blocks |= set() if gathered is None else {block}
-            wrappers += [(block, blocks.WholeBlock() if gathered is None else blocks.SplitBlock(block))]
-            wrappers += [(block.get_submodule(name), blocks.GatheredMixer()) for name in gathered or ()]
+        if plan.splits_embedding:
+            self._embedding.install(cleanup, anatomy.decoder.get_input_embeddings())
+        for name in plan.tokenwise:
+            blocks.OnSlice().install(cleanup, anatomy.decoder.get_submodule(name))
+        for block, each in zip(anatomy.blocks, plan.blocks, strict=True):
+            (blocks.SplitBlock(block) if each.is_split else blocks.WholeBlock()).install(cleanup, block)
+            for name in each.gathered_layers:
+                blocks.GatheredMixer().install(cleanup, block.get_submodule(name))
         for module in dict.fromkeys((anatomy.decoder, anatomy.backbone, anatomy.model)):
-            wrappers += [(module, _Entry(self, module))]
-        for module, wrapper in wrappers:
-            wrapper.install(cleanup, module)
+            _Entry(self, module).install(cleanup, module)
         if hasattr(anatomy.model, "generate"):
             _Generate(self).install(cleanup, anatomy.model, "generate")
 
-    def is_split(self, block: nn.Module) -> bool:
-        return block in self._split_blocks
+    def suspended(self) -> contextlib.AbstractContextManager[None]:
+        """Inside, each rank runs the model by itself."""
+        return self._in(_Pass.UNSPLIT)
 
     @contextlib.contextmanager
-    def suspended(self) -> Iterator[None]:
-        """Inside, each rank runs the model by itself."""
-        outer, self._is_running, self._splits = (self._is_running, self._splits), True, False
+    def _in(self, state: _Pass) -> Iterator[None]:
+        outer, self._pass = self._pass, state
         try:
             yield
         finally:
-            self._is_running, self._splits = outer
+            self._pass = outer
 
-    def call(self, module: nn.Module, arguments: Arguments, forward: Forward) -> Any:
-        if self._is_running:
-            return self._inside(module, arguments, forward) if self._splits else forward({})
-        tokens = batches.tokens_of(arguments)
-        self._is_running, self._splits = True, False
-        try:
-            if tokens is None or not self._applies(arguments):
-                return forward({})
-            return self._outermost(module, arguments, tokens, forward)
-        finally:
-            self._is_running = False
+    def run(self, forward: _Forward) -> Any:
+        if self._pass is not _Pass.NONE:
+            return self._continue(forward)
+        tokens = batches.tokens_of(forward.arguments)
+        if tokens is None or not self._applies(forward.arguments):
+            with self.suspended():
+                return forward.run()
+        return self._begin(forward, tokens)
 
-    def _applies(self, arguments: Arguments) -> bool:
+    def _applies(self, arguments: dict[str, Any]) -> bool:
         raise NotImplementedError
 
-    def _outermost(self, module: nn.Module, arguments: Arguments, tokens: Tensor, forward: Forward) -> Any:
+    def _begin(self, forward: _Forward, tokens: Tensor) -> Any:
         raise NotImplementedError
 
-    def _inside(self, module: nn.Module, arguments: Arguments, forward: Forward) -> Any:
-        """By now the inputs are whole."""
-        tokens = batches.tokens_of(arguments)
-        if module is not self.anatomy.decoder or tokens is None or not self._can_split(arguments, tokens):
-            return forward({})
-        slicing = self._slicing
+    def _continue(self, forward: _Forward) -> Any:
+        if self._pass is _Pass.INPUTS_WHOLE and forward.module is self.anatomy.decoder:
+            return self._run_decoder(forward)
+        return forward.run()
+
+    def _run_decoder(self, forward: _Forward) -> Any:
+        arguments, slicing = forward.arguments, self._slicing
+        if (tokens := batches.tokens_of(arguments)) is None or not self._can_split(arguments, tokens):
+            return forward.run()
         if tokens.shape[1] != slicing.length:  # The backbone has added tokens.
             slicing = batches.even_slicing(self.ranks, tokens.shape[1])
         for block in filter(blocks.CheckpointOfSlice.is_needed, self.anatomy.blocks):  # Scripts enable it at any time.
             blocks.CheckpointOfSlice().install(self._cleanup, block, "_gradient_checkpointing_func")
         self._embedding.tokens, self._embedding.slicing = arguments.get("input_ids"), slicing
         try:
-            output = forward({}, **{KEYWORD: slicing, "return_dict": True})
+            output = forward.adding(return_dict=True, **{KEYWORD: slicing}).run()
         finally:
             self._embedding.tokens = None
         self._empty_caches.update(output[name] for name in output if name in blocks.CACHE_NAMES)
         batches.map_output(output, lambda each: _whole_router_logits(each, slicing, len(tokens)), ("router_logits",))
-        return output if _returns_dict(module, arguments) else output.to_tuple()
+        return forward.as_requested(output)
 
-    def _can_split(self, arguments: Arguments, tokens: Tensor) -> bool:
-        config = self.anatomy.config
-        flags = {"output_attentions": getattr(config, "output_attentions", False)} | arguments
-        wanted = [
-            name for name, on in flags.items() if name.startswith("output_") and name not in _GATHERED_OUTPUTS and on
-        ]
-        wanted += [name for name in ("encoder_hidden_states", "cross_attention_states") if flags.get(name) is not None]
-        if wanted:
-            log.warn_once(f"A forward pass with {wanted[0]} is not split: each rank computes the whole sequence.")
-        fills_cache = arguments.get("use_cache") and not is_grad_enabled()
-        return not wanted and not fills_cache and tokens.shape[1] >= len(self.ranks)
+    def _can_split(self, arguments: dict[str, Any], tokens: Tensor) -> bool:
+        flags = {"output_attentions": getattr(self.anatomy.config, "output_attentions", False)} | arguments
+        outputs = [name for name, on in flags.items() if name.startswith("output_") and on]
+        reasons = [name for name in outputs if name not in _GATHERED_OUTPUTS]
+        reasons += [name for name in ("encoder_hidden_states", "cross_attention_states") if flags.get(name) is not None]
+        if reasons:
+            log.warn_once(f"A forward pass with {reasons[0]} is not split: each rank computes the whole sequence.")
+        fills_cache = arguments.get("use_cache") and not torch.is_grad_enabled()
+        return not reasons and not fills_cache and tokens.shape[1] >= len(self.ranks)
 
-    def _continues_a_cache(self, arguments: Arguments) -> bool:
+    def _continues_a_cache(self, arguments: dict[str, Any]) -> bool:
         caches = [arguments[name] for name in blocks.CACHE_NAMES if arguments.get(name) is not None]
         if any(cache is empty for cache in caches for empty in self._empty_caches):
             raise UsageError(
@@ -132,58 +165,50 @@ class SequenceSplit:
 class WholeBatches(SequenceSplit):
     """`truezero.sequence_parallel`: the ranks pass the same batch, and each gets the whole output."""
 
-    def _applies(self, arguments: Arguments) -> bool:
-        if (has_cache := self._continues_a_cache(arguments)) and is_grad_enabled() and self.anatomy.model.training:
+    def _applies(self, arguments: dict[str, Any]) -> bool:
+        has_cache = self._continues_a_cache(arguments)
+        if has_cache and torch.is_grad_enabled() and self.anatomy.model.training:
             log.warn_once("A forward pass with a cache is not split: each rank computes the whole sequence.")
         return not has_cache
 
-    def _outermost(self, module: nn.Module, arguments: Arguments, tokens: Tensor, forward: Forward) -> Any:
-        batches.check_same_batch(self.ranks, arguments)
-        self._splits, self._slicing = True, batches.even_slicing(self.ranks, tokens.shape[1])
-        inputs = batches.sharing_gradients(self._slicing, arguments)
-        output = self._inside(module, arguments | inputs, lambda new, **more: forward(inputs | new, **more))
+    def _begin(self, forward: _Forward, tokens: Tensor) -> Any:
+        batches.check_same_batch(self.ranks, forward.arguments)
+        self._slicing = batches.even_slicing(self.ranks, tokens.shape[1])
+        with self._in(_Pass.INPUTS_WHOLE):
+            output = self._continue(forward.replacing(batches.sharing_gradients(self._slicing, forward.arguments)))
         return batches.map_output(output, lambda each: each.whole() if isinstance(each, Sliced) else each)
 
 
 class SlicedBatches(SequenceSplit):
     """Ulysses: each rank passes its slice, and gets that slice's logits and loss."""
 
-    def _applies(self, arguments: Arguments) -> bool:
+    def _applies(self, arguments: dict[str, Any]) -> bool:
         if runtime.ulysses_attention == "in training" and not self.anatomy.model.training:
             return False
-        if (has_cache := self._continues_a_cache(arguments)) and is_grad_enabled():
+        if (has_cache := self._continues_a_cache(arguments)) and torch.is_grad_enabled():
             raise UsageError("Ulysses cannot train with a cache, as prefix tuning does. Use LoRA, or sp_size 1.")
         return not has_cache
 
-    def _outermost(self, module: nn.Module, arguments: Arguments, tokens: Tensor, forward: Forward) -> Any:
-        self._splits, self._slicing = True, batches.slicing_of_script(self.ranks, tokens)
-        self._has_gathered = False
-        return self._inside(module, arguments, forward)
+    def _begin(self, forward: _Forward, tokens: Tensor) -> Any:
+        self._slicing = batches.slicing_of_script(self.ranks, tokens)
+        with self._in(_Pass.INPUTS_SLICED):
+            return self._continue(forward)
 
-    def _inside(self, module: nn.Module, arguments: Arguments, forward: Forward) -> Any:
-        slicing = self._slicing
-        if module is self.anatomy.model and module is not self.anatomy.backbone:
-            # The router logits will be those of the whole sequence, and the auxiliary loss masks them.
-            has_routers = hasattr(self.anatomy.config, "output_router_logits")
-            return forward(batches.gathered_inputs(slicing, arguments, ("attention_mask",)) if has_routers else {})
-        if self._has_gathered:
-            return super()._inside(module, arguments, forward)
-        inputs, self._has_gathered = batches.gathered_inputs(slicing, arguments), True
-        try:
-            output = super()._inside(
-                module,
-                arguments | inputs | {"return_dict": True},
-                lambda new, **more: forward(inputs | new, **more | {"return_dict": True}),
-            )
-        finally:
-            self._has_gathered = False
-        batches.map_output(output, lambda each: slicing.own(each, 1), ("last_hidden_state", "hidden_states"))
-        return output if _returns_dict(module, arguments) else output.to_tuple()
+    def _continue(self, forward: _Forward) -> Any:
+        if self._pass is not _Pass.INPUTS_SLICED:
+            return super()._continue(forward)
+        if forward.module in (self.anatomy.backbone, self.anatomy.decoder):
+            return self._run_backbone(forward)
+        # The router logits will be those of the whole sequence, and the auxiliary loss masks them.
+        names = ("attention_mask",) if hasattr(self.anatomy.config, "output_router_logits") else ()
+        return forward.replacing(batches.gathered_inputs(self._slicing, forward.arguments, names)).run()
 
-
-def _returns_dict(module: Any, arguments: Arguments) -> bool:
-    wish = arguments.get("return_dict")
-    return module.config.return_dict if wish is None else wish
+    def _run_backbone(self, forward: _Forward) -> Any:
+        whole = forward.replacing(batches.gathered_inputs(self._slicing, forward.arguments))
+        with self._in(_Pass.INPUTS_WHOLE):
+            output = self._continue(whole.adding(return_dict=True))
+        batches.map_output(output, lambda each: self._slicing.own(each, 1), ("last_hidden_state", "hidden_states"))
+        return forward.as_requested(output)
 
 
 def _whole_router_logits(logits: Tensor, slicing: Slicing, rows: int) -> Tensor:
@@ -200,11 +225,7 @@ class _Entry(Wrapper):
 
     @torch_private.never_compiled
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
-        def forward(replaced: Arguments, **more: Any) -> Any:
-            new_args, new_kwargs = replace_arguments(self._names, args, kwargs, replaced)
-            return self.inner(*new_args, **new_kwargs | more)
-
-        return self._split.call(self._module, by_name(self._names, args, kwargs), forward)
+        return self._split.run(_Forward(self._module, self.inner, self._names, args, kwargs))
 
 
 class _Generate(Wrapper):

@@ -1,13 +1,13 @@
-"""Decides for each block how it is split, by two experiments with attention replaced by a stand-in that mixes nothing.
+"""Decides for each block how it is split, by two trials with attention replaced by a stand-in that mixes nothing.
 
-The first finds the layers that mix tokens. The second runs the block on the end of the sequence, which must give the
-end of its whole result. That finds code that counts positions by itself, or takes an argument that we cannot slice.
+The first finds the layers that mix tokens or count positions. The second runs the block on a suffix of the sequence,
+which must give the suffix of its whole result. That also finds an argument that we cannot slice.
 """
 
 import contextlib
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,39 +20,57 @@ from truezero.parallel.anatomy import Anatomy, argument_names, by_name, replace_
 from truezero.parallel.sequence.slices import KEYWORD, Slicing, slice_arguments, token_dim
 from truezero.parallel.survey import Call, first_of, with_first
 
-# These may mix tokens beyond the survey's length, or only in training.
-_MIXERS = (nn.Conv1d, nn.RNNBase, nn.BatchNorm1d, nn.SyncBatchNorm)
+
+class BlockPlan(NamedTuple):
+    is_split: bool
+    # In a split block, the names of the layers that need the gathered sequence.
+    gathered_layers: tuple[str, ...] = ()
 
 
-def plan_blocks(anatomy: Anatomy) -> list[list[str] | None]:
-    """For each block, the names of its layers that need the gathered sequence, or None if the whole block does."""
-    length = survey.survey_length(anatomy)
-    with survey.recording(anatomy.blocks) as calls:
-        survey.run_decoder(anatomy, 1, length, **{KEYWORD: _NoAttention()})
-    return [_Trial(block, calls[block], length).plan() if block in calls else None for block in anatomy.blocks]
+class SplitPlan(NamedTuple):
+    blocks: list[BlockPlan]
+    # The names of the decoder's norms and dropouts outside the blocks that can work on a slice.
+    tokenwise: list[str]
+    splits_embedding: bool
 
 
-def find_tokenwise(anatomy: Anatomy) -> list[str]:
-    """The names of the decoder's norms and dropouts outside the blocks."""
-    inside, length = {each for block in anatomy.blocks for each in block.modules()}, survey.survey_length(anatomy)
-    named = {
+def plan_split(anatomy: Anatomy) -> SplitPlan:
+    """Call this inside `survey.trial_runs`."""
+    length, embedding = survey.survey_length(anatomy), anatomy.decoder.get_input_embeddings()
+    inside = {each for block in anatomy.blocks for each in block.modules()}
+    between = {
         module: name
         for name, module in anatomy.decoder.named_modules()
         if module not in inside and type(module).__name__.endswith(("Norm", "Dropout"))
     }
-    with survey.recording(named) as calls:
-        survey.run_decoder(anatomy, 1, length)
-    return [named[module] for module, call in calls.items() if survey.treats_tokens_alone(module, call, length)]
+    with survey.recording([*anatomy.blocks, *between, embedding]) as calls:
+        survey.run_decoder(anatomy, 1, length, **{KEYWORD: _NoAttention()})
+    alone = [each for each in (*between, embedding) if each in calls and survey.is_tokenwise(each, calls[each], length)]
+    return SplitPlan(
+        [
+            _Trial(block, calls[block], length).plan() if block in calls else BlockPlan(False)
+            for block in anatomy.blocks
+        ],
+        [between[module] for module in alone if module in between],
+        splits_embedding=embedding in alone,
+    )
+
+
+class _AttentionCall(NamedTuple):
+    module: nn.Module
+    query_key_value: tuple[Tensor, ...]
+    # The mask, positions and so on.
+    others: Call
 
 
 class _NoAttention:
     """Each token's result depends on its own query, key and value. It keeps what it was called with."""
 
     def __init__(self) -> None:
-        self.calls: list[tuple[nn.Module, Call]] = []
+        self.calls: list[_AttentionCall] = []
 
     def __call__(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, /, *args: Any, **rest: Any) -> Any:
-        self.calls.append((module, Call(args, rest, (query, key, value))))
+        self.calls.append(_AttentionCall(module, (query, key, value), Call(args, rest, None)))
         result = query.mean((1, 3), keepdim=True) + query.new_zeros(query.shape[1], 1, value.shape[3])
         for each in (key, value):
             result = result + (each.mean((1, 3), keepdim=True) if each.shape[2] == query.shape[2] else each.mean())
@@ -62,129 +80,119 @@ class _NoAttention:
 class _Trial:
     def __init__(self, block: nn.Module, call: Call, length: int) -> None:
         self._block, self._call, self._length = block, call, length
-        self._names, self._layers = argument_names(type(block).forward), dict(_layers(block))
+        self._names, self._layer_names = argument_names(type(block).forward), dict(_layers(block))
         self._dim = token_dim(call.hidden, length) if isinstance(call.hidden, Tensor) else None
+        # Of the run on the whole sequence.
+        self._layer_calls: dict[nn.Module, Call] = {}
+        self._attention_calls: list[_AttentionCall] = []
 
-    def plan(self) -> list[str] | None:
+    def plan(self) -> BlockPlan:
         if KEYWORD not in self._call.kwargs or self._dim is None or not _is_one_tensor(self._call.output):
-            return None
+            return BlockPlan(False)
         with survey.weights_of(self._block):
-            with survey.recording(self._layers.values()) as layer_calls:
-                _, attention = self._run(*self._call.with_hidden(self._call.hidden.clone()))
-            attending = [name for name, layer in self._layers.items() if _attends(layer, attention)]
-            if (mixers := self._find_mixers(layer_calls)) is None:
-                return None
-            for gathered in (mixers, list(dict.fromkeys(mixers + attending))):
-                if self._end_agrees([self._layers[name] for name in gathered], layer_calls, attention):
-                    return gathered
-        return None
+            with survey.recording(self._layer_names) as self._layer_calls:
+                _, self._attention_calls = self._run(*self._call.with_hidden(self._call.hidden.clone()))
+            attention = [call.module for call in self._attention_calls]
+            attending = {layer for layer in self._layer_calls if any(_is_inside(each, [layer]) for each in attention)}
+            for gathered in (set(), attending):  # Gathering attention too is the last resort.
+                try:
+                    gathered = gathered | self._find_mixers()
+                    self._check_suffix(gathered)
+                except RankError:
+                    raise
+                except Exception:  # `_require`, or the model's own code on NaN or on shapes that do not fit.
+                    continue
+                return BlockPlan(True, tuple(name for layer, name in self._layer_names.items() if layer in gathered))
+        return BlockPlan(False)
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, _NoAttention]:
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, list[_AttentionCall]]:
         attention = _NoAttention()
-        return first_of(self._block.forward(*args, **kwargs | {KEYWORD: attention})), attention
+        return first_of(self._block.forward(*args, **kwargs | {KEYWORD: attention})), attention.calls
 
-    def _find_mixers(self, layer_calls: dict[nn.Module, Call]) -> list[str] | None:
-        """None if the block's own code mixes tokens."""
+    def _find_mixers(self) -> set[nn.Module]:
+        """The layers that mix tokens or count positions. It raises if the block's own code does."""
         assert self._dim is not None
-        found: set[nn.Module] = {each for each in layer_calls if any(isinstance(m, _MIXERS) for m in each.modules())}
+        found, counter = set(filter(survey.has_known_mixer, self._layer_calls)), survey.PositionCounter(self._length)
 
-        def contain(layer: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-            """Replaces a mixer's result, so that the layers after it are not blamed."""
+        def after(layer: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+            if counter.take() and not survey.has_experts(layer):
+                found.add(layer)
             given, result = Call(args, kwargs, output).hidden, first_of(output)
             is_by_token = self._is_by_token(given) and self._is_by_token(result)
             if not is_by_token or survey.has_spread(given, 1) or not survey.has_spread(result, 1):
                 return None
             found.add(layer)
-            return with_first(output, survey.poisoned(first_of(layer_calls[layer].output), 1))
+            # With its result the layers after it would be blamed too.
+            return with_first(output, survey.poisoned(first_of(self._layer_calls[layer].output), 1))
 
-        with contextlib.ExitStack() as stack:
-            for layer in layer_calls:
-                stack.enter_context(layer.register_forward_hook(contain, with_kwargs=True))
-            stack.enter_context(_failure_means_no())
+        with contextlib.ExitStack() as hooks, counter:
+            for layer in self._layer_calls:
+                hooks.enter_context(layer.register_forward_pre_hook(lambda *_: _require(not counter.take())))
+                hooks.enter_context(layer.register_forward_hook(after, with_kwargs=True))
             result, _ = self._run(*self._call.with_hidden(survey.poisoned(self._call.hidden, self._dim)))
-            if not survey.has_spread(result, self._dim):
-                return [name for name, layer in self._layers.items() if layer in found]
-        return None
+        _require(not counter.take() and not survey.has_spread(result, self._dim))
+        return found
 
     def _is_by_token(self, value: Any) -> bool:
         return isinstance(value, Tensor) and value.ndim > 2 and value.shape[:2] == (1, self._length)
 
-    def _end_agrees(
-        self, gathered: list[nn.Module], layer_calls: dict[nn.Module, Call], whole_attention: _NoAttention
-    ) -> bool:
+    def _check_suffix(self, gathered: set[nn.Module]) -> None:
+        """Raises unless a suffix gets its whole result, when the `gathered` layers are given the whole sequence."""
         assert self._dim is not None
         slicing = Slicing((0, 1), 1, (0, survey.SKIPPED, self._length), {})
         args, kwargs = self._call.with_hidden(self._call.hidden.clone())
         sliced = slice_arguments(by_name(self._names, args, kwargs), slicing)
-        wholes = {name: kwargs[name] for name in sliced if name in kwargs and name != self._names[0]}
-        expected = [(module, call) for module, call in whole_attention.calls if not _is_inside(module, gathered)]
+        unsliced = {name: kwargs[name] for name in sliced if name in kwargs and name != self._names[0]}
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_failure_means_no())
             for layer in gathered:
-                call = layer_calls[layer]
+                call = self._layer_calls[layer]
                 _require(KEYWORD in call.kwargs and self._is_by_token(call.hidden) and _is_one_tensor(call.output))
-                stack.enter_context(patched(layer, "forward", functools.partial(_as_gathered, call, slicing, wholes)))
-            with survey.recording(layer_calls) as own_calls:
-                result, attention = self._run(*replace_arguments(self._names, args, kwargs, sliced))
-            for layer, call in layer_calls.items():  # In the block's result, the residual may drown a difference.
-                if self._is_by_token(whole := first_of(call.output)):
-                    _require(survey.is_close(first_of(own_calls[layer].output), slicing.own(whole, 1), 1))
-            for (_, want), (_, got) in zip(expected, attention.calls, strict=True):
-                _require_same_extras(want, got, wholes, 0)
-                for whole, own in zip(want.output, got.output, strict=True):
-                    _require(
-                        own.shape == slicing.own(whole, 2).shape and survey.is_close(own, slicing.own(whole, 2), 2)
-                    )
-            return survey.is_close(result, slicing.own(first_of(self._call.output), self._dim), self._dim)
-        return False
+                stack.enter_context(patched(layer, "forward", functools.partial(_as_gathered, call, slicing, unsliced)))
+            with survey.recording(self._layer_calls) as own_calls:
+                result, own_attention = self._run(*replace_arguments(self._names, args, kwargs, sliced))
+
+        def compare(own: Tensor, whole: Tensor, dim: int) -> None:
+            _require(survey.is_close(own, slicing.own(whole, dim), dim, self._block))
+
+        compare(result, first_of(self._call.output), self._dim)
+        for layer, call in self._layer_calls.items():  # In the block's result, the residual may drown a difference.
+            if self._is_by_token(first_of(call.output)):
+                compare(first_of(own_calls[layer].output), first_of(call.output), 1)
+        expected = [call for call in self._attention_calls if not _is_inside(call.module, gathered)]
+        for want, got in zip(expected, own_attention, strict=True):
+            _require(_shapes(want.others, {}) == _shapes(got.others, unsliced))
+            for own, whole in zip(got.query_key_value, want.query_key_value, strict=True):
+                compare(own, whole, 2)
 
 
-def _as_gathered(whole: Call, slicing: Slicing, wholes: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+def _as_gathered(whole: Call, slicing: Slicing, unsliced: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
     """What `GatheredMixer` would return."""
-    _require_same_extras(whole, Call(args, kwargs, None), wholes, 1)
+    _require(_shapes(whole._replace(args=whole.args[1:]), {}) == _shapes(Call(args[1:], kwargs, None), unsliced))
     return with_first(whole.output, slicing.own(first_of(whole.output), 1).clone())
 
 
-def _require_same_extras(want: Call, got: Call, wholes: dict[str, Any], skipped: int) -> None:
+def _shapes(call: Call, unsliced: dict[str, Any]) -> list[torch.Size]:
     """Masks, positions and the like must arrive whole, or under a name by which they can be made whole again."""
-    _require(_shapes(want, {}, skipped) == _shapes(got, wholes, skipped))
-
-
-def _shapes(call: Call, wholes: dict[str, Any], skipped: int) -> list[torch.Size]:
     tensors: list[Tensor] = []
-    keywords = [wholes.get(name, each) for name, each in call.kwargs.items() if name != "hidden_states"]
-    torch_private.map_instances(Tensor, tensors.append, (call.args[skipped:], keywords))
+    keywords = [unsliced.get(name, each) for name, each in call.kwargs.items() if name != "hidden_states"]
+    torch_private.map_instances(Tensor, tensors.append, (call.args, keywords))
     return [each.shape for each in tensors]
 
 
 def _require(condition: bool) -> None:
     if not condition:
-        raise ValueError("the slice differs")
+        raise ValueError("a slice would give another result")
 
 
-@contextlib.contextmanager
-def _failure_means_no() -> Iterator[None]:
-    try:
-        yield
-    except RankError:
-        raise
-    except Exception:  # Whatever the model's code raises on NaN or on shapes that do not fit.
-        pass
-
-
-def _layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+def _layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[nn.Module, str]]:
     for name, child in module.named_children():
         if isinstance(child, nn.ModuleList | nn.ModuleDict):
             yield from _layers(child, f"{prefix}{name}.")
         else:
-            yield prefix + name, child
+            yield child, prefix + name
 
 
-def _attends(layer: nn.Module, attention: _NoAttention) -> bool:
-    return any(_is_inside(module, [layer]) for module, _ in attention.calls)
-
-
-def _is_inside(module: nn.Module, layers: Any) -> bool:
+def _is_inside(module: nn.Module, layers: Iterable[nn.Module]) -> bool:
     return any(module is inner for layer in layers for inner in layer.modules())
 
 

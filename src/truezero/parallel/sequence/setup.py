@@ -10,9 +10,9 @@ from truezero.execution.runtime import runtime
 from truezero.parallel import survey
 from truezero.parallel.anatomy import Anatomy
 from truezero.parallel.randomness import RandomState
-from truezero.parallel.sequence import planning
 from truezero.parallel.sequence.attention import intercepting_attention
 from truezero.parallel.sequence.model import SequenceSplit, SlicedBatches, WholeBatches
+from truezero.parallel.sequence.planning import SplitPlan, plan_split
 from truezero.sharding.model import ShardedModel
 
 _DOING = "setting sequence parallelism up"
@@ -25,23 +25,20 @@ def split_sequences(model: ShardedModel, anatomy: Anatomy, cleanup: contextlib.E
     group.connect_pairs(model.world.device)
     runtime.sequence_groups[ranks := tuple(group.ranks)] = group
     cleanup.enter_context(intercepting_attention())
-    plans, tokenwise = _plan(model, anatomy)
-    _report(anatomy, plans)
+    plan = _plan(model, anatomy)
+    _report(anatomy, plan)
     if model.mesh.sequence.share_the_loss:
-        split: SequenceSplit = SlicedBatches(anatomy, ranks)
-    else:
-        split = WholeBatches(anatomy, ranks)
-        _share_random_state(ranks, model.world.device)
-    split.install(plans, tokenwise, cleanup)
-    return split
+        return SlicedBatches(anatomy, ranks, plan, cleanup)
+    _share_random_state(ranks, model.world.device)
+    return WholeBatches(anatomy, ranks, plan, cleanup)
 
 
-def _plan(model: ShardedModel, anatomy: Anatomy) -> tuple[list[list[str] | None], list[str]]:
-    """Rank 0's, since rounding could make the ranks' experiments differ."""
-    found: tuple[list[list[str] | None], list[str]] | str
+def _plan(model: ShardedModel, anatomy: Anatomy) -> SplitPlan:
+    """Rank 0's, since rounding could make the ranks' trials differ."""
+    found: SplitPlan | str
     try:
         with survey.trial_runs(anatomy.model, model.settings.autocast_dtype), survey.script_hooks_off(anatomy.model):
-            found = planning.plan_blocks(anatomy), planning.find_tokenwise(anatomy)
+            found = plan_split(anatomy)
     except TruezeroError:
         raise
     except Exception as error:  # Whatever the model's own code raises.
@@ -55,16 +52,16 @@ def _plan(model: ShardedModel, anatomy: Anatomy) -> tuple[list[list[str] | None]
     return found
 
 
-def _report(anatomy: Anatomy, plans: list[list[str] | None]) -> None:
-    pairs = list(zip(anatomy.blocks, plans, strict=True))
-    whole = [type(block).__name__ for block, plan in pairs if plan is None]
+def _report(anatomy: Anatomy, plan: SplitPlan) -> None:
+    pairs = list(zip(anatomy.blocks, plan.blocks, strict=True))
+    whole = [type(block).__name__ for block, each in pairs if not each.is_split]
     if len(whole) == len(pairs):
         raise ConfigError(
             f"sequence_parallel cannot split {type(anatomy.model).__name__}: {whole[0]} mixes tokens outside "
             "transformers' attention interface, or does not pass keywords on to the layer that does. Turn sequence "
             "parallelism off. chunked_loss, tiled_mlp and offload_activations do not need it."
         )
-    mixers = [type(block.get_submodule(name)).__name__ for block, plan in pairs for name in plan or ()]
+    mixers = [type(block.get_submodule(name)).__name__ for block, each in pairs for name in each.gathered_layers]
     if names := list(dict.fromkeys(whole + mixers)):
         log.warn(
             f"{' and '.join(names)} cannot work on a slice of the sequence. Each rank computes these "

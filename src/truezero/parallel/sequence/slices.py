@@ -23,7 +23,7 @@ class Slicing(NamedTuple):
     # The rank at place i has the tokens from `bounds[i]` to `bounds[i + 1]`.
     bounds: tuple[int, ...]
     # Inside a block: the whole values of the arguments that were sliced for it, by name.
-    wholes: dict[str, Any]
+    unsliced: dict[str, Any]
 
     @property
     def length(self) -> int:
@@ -91,7 +91,7 @@ class Sliced(Deferred):
 
     @property
     def is_untouched(self) -> bool:
-        """As the result of a reentrant checkpoint it has got a graph that `local` is no part of."""
+        """Whether `local` may be used. A reentrant checkpoint attaches its graph to this wrapper and not to `local`."""
         with torch_private.subclasses_off():
             return super().is_untouched and (self.local.requires_grad or not self.requires_grad)
 
