@@ -198,6 +198,12 @@ def is_in_node_before(number: int) -> bool:
     return (node := running_node()) is not None and node._sequence_nr() < number
 
 
+def targets_of_grad(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """From the arguments of `_engine_run_backward`: the leaves whose gradients `autograd.grad` is to return."""
+    inputs = () if kwargs.get("accumulate_grad", True) else args[4]
+    return [each if isinstance(each, Tensor) else getattr(each.node, "variable", None) for each in inputs]
+
+
 def call_after_backward(callback: Callable[[], None]) -> None:
     """Call `callback` when the running backward pass ends, unless it ends in an exception."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

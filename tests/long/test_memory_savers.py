@@ -219,8 +219,10 @@ def test_a_budget_that_begins_to_tile_leaves_the_recomputation_of_an_earlier_pas
 
 
 def with_z_loss():
-    model, usual = (model := LLAMA()), model.loss_function
-    model.loss_function = lambda logits, **rest: usual(logits, **rest) + logits.logsumexp(-1).square().mean()
+    usual = (model := LLAMA()).loss_function
+    model.loss_function = lambda logits, *args, **rest: (
+        usual(logits, *args, **rest) + logits.logsumexp(-1).square().mean()
+    )
     return model
 
 
@@ -236,6 +238,21 @@ def test_a_model_that_does_something_else_falls_back_with_a_warning(build):
     with warnings_given() as warn:
         equals_one_process(build, settings(**BOTH), steps=1)
     assert "chunked_loss cannot help" in warn.call_args.args[0]
+
+
+@pooled
+def test_the_loss_function_is_checked_again_when_a_coefficient_changes():
+    def build():
+        usual = (model := LLAMA()).loss_function
+        model.loss_function = lambda logits, *args, z=0.0, **rest: (
+            usual(logits, *args, **rest) + z * logits.square().mean()
+        )
+        return model
+
+    def loss(model, given):
+        return sum(model(**given, z=z).loss for z in (0.0, 0.5))
+
+    equals_one_process(build, settings(**BOTH), loss=loss, steps=1)
 
 
 class ShiftingMLP(nn.Linear):

@@ -288,6 +288,21 @@ class Positional(Smoothing):
         return self.inner(x) + torch.arange(x.shape[1]).sin()[:, None] * 3
 
 
+class OnlyInTraining(Smoothing):
+    def forward(self, x):
+        return self.inner(x + x.roll(1, 1) if self.training else x)
+
+
+class Counting(Smoothing):
+    def __init__(self, inner):
+        super().__init__(inner)
+        self.register_buffer("tokens", torch.zeros(()))
+
+    def forward(self, x):
+        self.tokens += x.shape[1]
+        return self.inner(x)
+
+
 def with_layer(kind, *places):
     model = LLAMA()
     for place in places:
@@ -295,10 +310,65 @@ def with_layer(kind, *places):
     return model
 
 
-@pytest.mark.parametrize("kind", [Smoothing, Positional])
+@pytest.mark.parametrize("kind", [Smoothing, Positional, OnlyInTraining])
 @pooled
 def test_an_unknown_layer_gets_the_whole_sequence(kind):
     equals_one_process(lambda: with_layer(kind, 1), split(tiled_mlp=9), steps=3)
+
+
+@pooled
+def test_a_layer_that_counts_tokens_sees_each_once():
+    engine = start(with_layer(Counting, 1), split(tiled_mlp=9))
+    engine.backward(engine(**text(0, 0)).loss)
+    assert engine.module.model.layers[1].mlp.tokens == 24
+
+
+@pooled
+def test_a_head_that_mixes_tokens_is_left_whole():
+    def build():
+        model = LLAMA_UNTIED()
+        model.lm_head = OnlyInTraining(model.lm_head)
+        return model
+
+    equals_one_process(build, split(chunked_loss=9), steps=1)
+
+
+@pooled
+def test_inference_mode_before_training():
+    def evaluate(engine):
+        with torch.inference_mode():
+            got, want = engine(**text(0, 0)), seeded(LLAMA)(**text(0, 0))
+            close((got.loss, got.logits.clone()), (want.loss, want.logits))
+
+    equals_one_process(LLAMA, split(chunked_loss=9, tiled_mlp=9), prepare=evaluate, steps=1)
+
+
+@pooled
+def test_a_gradient_penalty_is_right_or_refused():
+    def penalized(model, given):
+        embeddings = seeded(lambda: torch.randn(3, 24, 32)).requires_grad_()
+        loss = model(inputs_embeds=embeddings, labels=given["labels"]).loss
+        return loss + torch.autograd.grad(loss, embeddings, create_graph=True)[0].square().sum()
+
+    build = language_model(attention="eager")
+    equals_one_process(build, split(), loss=penalized, steps=1)
+    with pytest.raises(UsageError, match="chunked_loss and tiled_mlp have no second derivatives"):
+        penalized(start(build(), split(chunked_loss=9)), text(0, 0))
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+@pooled
+def test_one_slices_part_of_a_gradient_is_not_handed_out(stage):
+    engine = start(seeded(LLAMA), split(stage=stage))
+    with pytest.raises(UsageError, match=r"only this rank's slice of the gradient of model\.norm\.weight"):
+        torch.autograd.grad(engine(**text(0, 0)).loss, [engine.module.model.norm.weight])
+
+
+@pooled
+def test_activated_lora_is_refused():
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], alora_invocation_tokens=[5])
+    with pytest.raises(ConfigError, match="sequence_parallel cannot be used with aLoRA"):
+        start(peft.get_peft_model(LLAMA(), lora), split())
 
 
 class Bigrams(nn.Embedding):

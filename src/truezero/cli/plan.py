@@ -77,9 +77,8 @@ def plan(
         raise typer.Exit(1)
     recomputing = ", with gradient checkpointing" if best.checkpointing else ""
     typer.echo(f"Fastest that fits: {best.name}{recomputing} (peak {_gigabytes(best.estimate.peak)} GB).\n")
-    typer.echo(
-        json.dumps({"zero_optimization": best.block} | ({"truezero": dict.fromkeys(saving, True)} if saving else {}))
-    )
+    ours = dict.fromkeys(saving, True) | (raw.get("truezero") or {})
+    typer.echo(json.dumps({"zero_optimization": best.block} | ({"truezero": ours} if ours else {})))
 
 
 def _spending(module: "nn.Module", found: "list[Choice]", budget: int, ranks: int, tokens: int, link: int) -> str:

@@ -30,16 +30,17 @@ def room(model: Any, settings: Settings, ranks: int, memory: int) -> int:
 
 
 def longest_sequences(sizes: Transformer, settings: Settings, ranks: int, free: int) -> list[str]:
-    """One line for each step up, with gradient checkpointing. `free` is the bytes left for activations."""
-    everything = sizes.savers(settings.truezero, default=True)
-    steps = dict.fromkeys([sizes.savers(settings.truezero), everything._replace(offload_activations=False), everything])
-    lengths = {savers: sizes.most_tokens(free, savers, checkpointing=True) for savers in steps}
-    lines = [
-        f"{tokens:>12,}  with {', '.join(savers.names) or 'no other setting'}" for savers, tokens in lengths.items()
-    ]
-    longest = lengths[everything]
-    if everything.offload_activations:
-        lines[-1] += (
-            f" ({decimal_size(longest * sizes.depth * sizes.width * sizes.itemsize)} on the host for each rank)"
+    """One line for each step up from the config, with gradient checkpointing. `free` bytes are left for activations."""
+    own, everything = sizes.savers(settings.truezero), sizes.savers(settings.truezero, default=True)
+    on_device = everything._replace(offload_activations=own.offload_activations)
+    steps = [(savers, settings.sequence_ranks) for savers in (own, on_device, everything)] + [(everything, ranks)]
+    lines = []
+    for savers, sharing in dict.fromkeys(steps):
+        tokens = sizes.most_tokens(free, savers, checkpointing=True)
+        names = savers.names + [f"sequence_parallel {sharing}"] * (sharing > 1)
+        on_host = f" ({decimal_size(tokens * sizes.depth * sizes.width * sizes.itemsize)} on the host for each rank)"
+        lines.append(
+            f"{tokens * sharing:>12,}  with {', '.join(names) or 'no other setting'}"
+            + on_host * savers.offload_activations
         )
-    return lines + [f"{longest * ranks:>12,}  with those and sequence_parallel {ranks}"] * (ranks > 1)
+    return lines

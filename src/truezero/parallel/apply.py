@@ -26,6 +26,11 @@ def check_applicable(module: nn.Module, settings: Settings, *, trains: bool) -> 
             "not contain one. Remove the setting. A model of your own can use the tiling functions and "
             "DistributedAttention."
         )
+    if needing and _has_activated_lora(module):
+        raise ConfigError(
+            f"{needing[0]} cannot be used with aLoRA (alora_invocation_tokens), whose layers count positions from the "
+            "end of whatever they are given. Remove the setting, or use plain LoRA."
+        )
     if trains and options.chunked_loss and anatomy and anatomy.head is None:
         raise ConfigError(f"chunked_loss is set, but {type(anatomy.model).__name__} has no language head. Remove it.")
 
@@ -35,7 +40,7 @@ def apply_long_sequences(model: ShardedModel, room: int | None) -> SequenceSplit
     anatomy = find_anatomy(model.module)
     cleanup, options, splits = contextlib.ExitStack(), model.settings.truezero, _splits(model.settings)
     model.on_close(cleanup.close)
-    if anatomy is None:
+    if anatomy is None or _has_activated_lora(model.module):
         if options.offload_activations:
             ActivationOffload(model.storage, model.units, cleanup).is_on = True
         return None
@@ -49,6 +54,11 @@ def apply_long_sequences(model: ShardedModel, room: int | None) -> SequenceSplit
     split = split_sequences(model, anatomy, cleanup)
     savers.unsplit = split.suspended
     return split
+
+
+def _has_activated_lora(module: nn.Module) -> bool:
+    configs = (vars(inner).get("peft_config", {}) for inner in module.modules())
+    return any(getattr(each, "alora_invocation_tokens", None) for by_name in configs for each in by_name.values())
 
 
 def _splits(settings: Settings) -> bool:

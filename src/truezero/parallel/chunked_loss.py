@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from truezero import log, torch_private
+from truezero.intercept.patching import patched
+from truezero.parallel import survey
 from truezero.parallel.anatomy import Anatomy, argument_names, by_name
 from truezero.parallel.deferred import Deferred, Operation
 from truezero.parallel.randomness import RandomState
@@ -31,6 +32,7 @@ class ChunkedLoss:
     def __init__(self, anatomy: Anatomy, cleanup: contextlib.ExitStack) -> None:
         # Tokens per chunk. 0 turns chunking off; under sequence parallelism each rank still takes only its own slice.
         self.tokens = 0
+        self._has_warned = False
         self.name = type(anatomy.model).__name__
         # While a forward pass with labels runs: the logits that it has made, each from the one before.
         self.deferred: list[Logits] | None = None
@@ -41,7 +43,8 @@ class ChunkedLoss:
         _Loss(self).install(cleanup, anatomy.model, "loss_function")
 
     def fall_back(self, reason: str) -> None:
-        if self.tokens:
+        if self.tokens and not self._has_warned:
+            self._has_warned = True
             log.warn_once(f"{self.name} {reason}, so chunked_loss cannot help, and the logits are held whole.")
 
 
@@ -64,7 +67,7 @@ class _Model(Wrapper):
     @torch_private.never_compiled
     def _hand_over(self, deferred: "list[Logits]") -> None:
         if not all(logits.is_untouched for logits in deferred):
-            self._state.fall_back("does more with its logits than to scale them and pass them to its loss_function")
+            self._state.fall_back("does more with its logits than to scale them, or its loss_function was replaced")
         for logits in deferred:
             logits.deferred = None
         if deferred[-1].is_untouched:
@@ -74,6 +77,7 @@ class _Model(Wrapper):
 class _Head(Wrapper):
     def __init__(self, state: ChunkedLoss, head: nn.Module) -> None:
         self._state, self._head = state, head
+        self._is_tokenwise: bool | None = None
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._state.deferred is None or kwargs or len(args) != 1 or args[0].ndim != 3:
@@ -86,11 +90,27 @@ class _Head(Wrapper):
 
     @torch_private.never_compiled
     def _defer(self, hidden: Tensor, positions: int) -> Tensor:
+        if self._is_tokenwise is None:
+            self._is_tokenwise = self._try_head(hidden)
+        if not self._is_tokenwise:
+            self._state.fall_back("has a head that mixes tokens")
+            return self.inner(hidden)
         with RandomState(hidden.device).replayed(), torch.no_grad():
             sample = self.inner(torch.zeros(1, 1, hidden.shape[2], dtype=hidden.dtype, device=hidden.device))
         return Logits.of(
             hidden, Tiles(self._head, self.inner, hidden.device, 1, positions), sample, self._state.deferred
         )
+
+    def _try_head(self, like: Tensor) -> bool:
+        length, width = survey.SHORTEST, like.shape[2]
+        autocast = torch.get_autocast_dtype(like.device.type) if torch.is_autocast_enabled(like.device.type) else None
+        with (
+            patched(self, "is_on", False),
+            survey.trial_runs(self._head, autocast),
+            survey.script_hooks_off(self._head),
+        ):
+            hidden = torch.arange(length * width, device=like.device).sin().to(like.dtype).view(1, length, width)
+            return survey.is_tokenwise(self._head, survey.Call((hidden,), {}, self.inner(hidden)), length)
 
 
 class Logits(Deferred):
@@ -138,7 +158,6 @@ class _DeferLogits(torch.autograd.Function):
         return Logits.like((*hidden.shape[:2], *sample.shape[2:]), sample.dtype, sample.device)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, *ctx.tiles.gradients([_plain(ctx.hidden)], ctx.needs_input_grad[2:3], gradient)
 
@@ -146,8 +165,9 @@ class _DeferLogits(torch.autograd.Function):
 class _Loss(Wrapper):
     def __init__(self, state: ChunkedLoss) -> None:
         self._state = state
-        # By the names of the keywords that were passed.
-        self._is_additive: dict[frozenset[str], bool] = {}
+        # The verdict holds while the keywords' names and their coefficients and switches stay as they were.
+        self._checked_for: dict[str, Any] | None = None
+        self._is_additive = False
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         logits = args[0] if args else kwargs.get("logits")
@@ -164,9 +184,10 @@ class _Loss(Wrapper):
         given = keywords.get("shift_labels", labels)
         if not isinstance(given, Tensor) or given.shape != logits.shape[:2]:
             return None
-        if (key := frozenset(keywords)) not in self._is_additive:
-            self._is_additive[key] = self._adds_up_over_tokens(logits, keywords)
-        if not self._is_additive[key]:
+        options = {name: isinstance(value, float | bool | str) and value for name, value in keywords.items()}
+        if options != self._checked_for:
+            self._checked_for, self._is_additive = options, self._adds_up_over_tokens(logits, keywords)
+        if not self._is_additive:
             return None
         targets, loss_of = self._for_chunks(given.to(logits.device), keywords)
         tiles, hidden = logits.tiles, logits.hidden

@@ -21,10 +21,14 @@ from truezero.intercept.gather_on_use import unsharded
 from truezero.parallel.anatomy import Anatomy
 from truezero.parallel.randomness import RandomState
 from truezero.parallel.tiles import is_ours
+from truezero.params.storage import is_plain
 
 # Lengths to choose from. One that is no size of the model tells which dimensions run over the tokens.
 _LENGTHS = (11, 13, 17, 19, 23)
+SHORTEST = _LENGTHS[0]
 _POISONED = 5
+# In elements. A buffer up to this size may count tokens or calls, and gets its values back after the trials.
+_LARGEST_COUNTER = 4096
 # The suffix leaves this many tokens out.
 SKIPPED = 3
 # Relative. Well above the rounding of 16-bit numbers and of TF32, and below the effect of a wrong position.
@@ -64,9 +68,12 @@ def survey_length(anatomy: Anatomy) -> int:
 def trial_runs(model: nn.Module, autocast: torch.dtype | None) -> Iterator[None]:
     """Forward passes that leave no trace: in eval mode, eager, without gradients or random draws."""
     device, modes = runtime.world.device, {module: module.training for module in model.modules()}
+    small = (each for each in model.buffers() if is_plain(each) and each.numel() <= _LARGEST_COUNTER)
+    counters = {buffer: buffer.clone() for buffer in small if buffer.is_contiguous()}
     with (
         runtime.calls.scope(Phase.AFTER_FORWARD, "trying the model on a few tokens"),
         RandomState(device).replayed(),
+        torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast(device.type, autocast, enabled=autocast is not None),
         torch.compiler.set_stance("force_eager"),
@@ -78,6 +85,8 @@ def trial_runs(model: nn.Module, autocast: torch.dtype | None) -> Iterator[None]
         finally:
             for module, training in modes.items():
                 module.training = training
+            for buffer, values in counters.items():
+                buffer.data.copy_(values)
 
 
 @contextlib.contextmanager
@@ -166,6 +175,32 @@ def has_known_mixer(module: nn.Module) -> bool:
     )
 
 
+@contextlib.contextmanager
+def as_in_training(module: nn.Module) -> Iterator[set[nn.Module]]:
+    """Afterwards the set has the modules that have changed a buffer or kept a tensor, which is then undone.
+
+    Such a side effect, like a count of tokens or an auxiliary loss, would see only one slice or tile.
+    """
+    before = {inner: dict(vars(inner)) for inner in module.modules()}
+    buffers = [(inner, *named) for inner in before for named in inner.named_buffers(recurse=False)]
+    copies = [buffer.clone() for _, _, buffer in buffers]
+    changed: set[nn.Module] = set()
+    try:
+        for inner in before:
+            inner.training = True
+        yield changed
+    finally:
+        for inner, attributes in before.items():
+            if any(isinstance(each, Tensor) and each is not attributes.get(name) for name, each in vars(inner).items()):
+                changed.add(inner)
+            vars(inner).clear()
+            vars(inner).update(attributes)
+        for (inner, name, buffer), copy in zip(buffers, copies, strict=True):
+            if getattr(inner, name) is not buffer or not torch.equal(buffer, copy):
+                changed.add(inner)
+                setattr(inner, name, buffer.copy_(copy))
+
+
 class PositionCounter(TorchFunctionMode):
     """Notices `torch.arange(length)`. Its effect may begin far beyond the survey's length, as in Llama 4 at 8,192.
 
@@ -199,7 +234,10 @@ def is_tokenwise(module: nn.Module, call: Call, length: int) -> bool:
     version = torch_private.version_of(hidden)
     try:
         with weights_of(module), PositionCounter(length) as counter:
-            result = module.forward(hidden, *call.args[1:])
+            with as_in_training(module) as changed:
+                result = module.forward(hidden, *call.args[1:])
+            if changed or has_spread(result, dim):
+                return False
             suffix = module.forward(*(each.narrow(dim, SKIPPED, length - SKIPPED).clone() for each in call.args))
     except RankError:
         raise
@@ -207,6 +245,4 @@ def is_tokenwise(module: nn.Module, call: Call, length: int) -> bool:
         return False
     if torch_private.version_of(hidden) != version or (counter.take() and not has_experts(module)):
         return False
-    return not has_spread(result, dim) and is_close(
-        suffix, call.output.narrow(dim, SKIPPED, length - SKIPPED), dim, module
-    )
+    return is_close(suffix, call.output.narrow(dim, SKIPPED, length - SKIPPED), dim, module)

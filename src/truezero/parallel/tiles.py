@@ -11,7 +11,6 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from truezero import torch_private
 from truezero.errors import UsageError
@@ -25,6 +24,8 @@ def in_tiles(module: nn.Module, function: Callable[..., Tensor], inputs: Sequenc
 
     The tiles' results are joined along `dim`, or summed if they are scalars.
     """
+    if inputs[0].shape[dim] <= size:
+        return function(*(each.contiguous() for each in inputs))
     if not torch.compiler.is_compiling():
         if not has_foreign_hooks(module):  # A hook may want gradients of what it sees.
             return _apply(Tiles(module, function, inputs[0].device, dim, size), inputs)
@@ -90,6 +91,11 @@ class Tiles:
 
     def gradients(self, inputs: Sequence[Tensor], wanted: Sequence[bool], gradient: Tensor) -> list[Tensor | None]:
         """For each input and then each of `params`."""
+        if torch.is_grad_enabled():
+            raise UsageError(
+                "chunked_loss and tiled_mlp have no second derivatives, which create_graph=True asks for. "
+                "Set both to false, and compute the loss without reading logits that came with `labels`."
+            )
         # An alias of a weight that outlived this block would be watched for writes, which waits for the device.
         with self._unsharded(), self.as_at_first():
             return self._gradients(inputs, wanted, gradient)
@@ -200,7 +206,6 @@ class _Tiled(torch.autograd.Function):
         return tiles.compute(tensors[: len(tensors) - len(tiles.params)])
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         inputs = ctx.saver.saved_tensors
         if ctx.versions != list(map(torch_private.version_of, ctx.tiles.params)):

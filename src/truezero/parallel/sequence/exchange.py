@@ -61,11 +61,11 @@ def _exchange(
     tensors: list[Tensor], cuts: list[int], joins: list[int], ranks: list[int], place: int, what: str
 ) -> list[Tensor]:
     group = runtime.sequence_groups[tuple(ranks)]
-    results = _empty_results(tensors, cuts, joins, ranks, place, what)
     runtime.script_collectives += 1
     # A member may still be waiting for an all-gather of weights, which needs this rank.
     runtime.script_waits.meet(ranks, f"exchanging {what} for sequence_parallel")
     with torch_private.unobserved():
+        results = _empty_results(tensors, cuts, joins, ranks, place, what)
         for tensor, result, cut, join in zip(
             tensors, results, _cuts(cuts, group.size), _cuts(joins, group.size), strict=True
         ):

@@ -52,7 +52,7 @@ def plan_split(anatomy: Anatomy) -> SplitPlan:
             for block in anatomy.blocks
         ],
         [between[module] for module in alone if module in between],
-        splits_embedding=embedding in alone,
+        splits_embedding=embedding in alone and not any(vars(m).get("scale_grad_by_freq") for m in embedding.modules()),
     )
 
 
@@ -110,7 +110,7 @@ class _Trial:
         return first_of(self._block.forward(*args, **kwargs | {KEYWORD: attention})), attention.calls
 
     def _find_mixers(self) -> set[nn.Module]:
-        """The layers that mix tokens or count positions. It raises if the block's own code does."""
+        """The layers that mix tokens, count positions or have side effects. It raises if the block's own code does."""
         assert self._dim is not None
         found, counter = set(filter(survey.has_known_mixer, self._layer_calls)), survey.PositionCounter(self._length)
 
@@ -125,13 +125,13 @@ class _Trial:
             # With its result the layers after it would be blamed too.
             return with_first(output, survey.poisoned(first_of(self._layer_calls[layer].output), 1))
 
-        with contextlib.ExitStack() as hooks, counter:
+        with survey.as_in_training(self._block) as changed, contextlib.ExitStack() as hooks, counter:
             for layer in self._layer_calls:
                 hooks.enter_context(layer.register_forward_pre_hook(lambda *_: _require(not counter.take())))
                 hooks.enter_context(layer.register_forward_hook(after, with_kwargs=True))
             result, _ = self._run(*self._call.with_hidden(survey.poisoned(self._call.hidden, self._dim)))
-        _require(not counter.take() and not survey.has_spread(result, self._dim))
-        return found
+        _require(not counter.take() and not survey.has_spread(result, self._dim) and self._block not in changed)
+        return found | {layer for layer in self._layer_calls if not changed.isdisjoint(layer.modules())}
 
     def _is_by_token(self, value: Any) -> bool:
         return isinstance(value, Tensor) and value.ndim > 2 and value.shape[:2] == (1, self._length)
