@@ -81,7 +81,7 @@ def chart(panels, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--tokens", type=int, nargs="*", default=[1024, 2048, 4096, 8192], help="the lengths on CPU")
+    parser.add_argument("--tokens", type=int, nargs="*", default=[1024, 4096, 8192], help="the lengths on CPU")
     parser.add_argument("--steps", type=int, default=1)
     parser.add_argument("--no-simulation", action="store_true")
     parser.add_argument("--chart", metavar="FILE.svg", help="needs matplotlib")

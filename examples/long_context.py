@@ -1,4 +1,4 @@
-"""Fine-tunes SmolLM2-135M with LoRA on its full 8,192 tokens, in about 2 GB on CPU.
+"""Fine-tunes SmolLM2-135M with LoRA on its full 8,192 tokens, in about 3 GB on CPU.
 
 truezero run --nproc-per-node 1 examples/long_context.py [--data FILE]
 truezero run --nproc-per-node 2 examples/long_context.py --sequence-parallel 2
