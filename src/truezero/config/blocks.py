@@ -187,7 +187,7 @@ def _switch_or_size(given: Any) -> bool | int:
     text = str(given).strip().lower()
     if text in ("true", "false"):
         return text == "true"
-    if not re.fullmatch(r"\d+(\.0*)?", text):
+    if not re.fullmatch(r"\d{1,15}(\.0*)?", text):
         raise ValueError("should be true, false or a number of tokens")
     return int(float(text)) or False
 

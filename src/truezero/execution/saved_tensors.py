@@ -19,7 +19,7 @@ class SavedActivation(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "SavedActivation":
-        return cls(detached := tensor.detach(), torch_private.version_of(detached))
+        return cls(tensor.detach(), torch_private.version_of(tensor))
 
     def restore(self) -> Tensor:
         _check_unchanged(self.tensor, self.version, f"a tensor of shape {list(self.tensor.shape)}")

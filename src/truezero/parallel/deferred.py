@@ -59,7 +59,7 @@ class Deferred(Tensor):
     def plain_values(self) -> Tensor:
         if self._computed is None:
             with torch.inference_mode(False), torch.no_grad():
-                self._computed = self.compute()
+                self._computed = self.compute().data  # At version 0, as this tensor is if a hook has saved it.
         return self._computed
 
     def whole(self) -> Tensor:
