@@ -65,6 +65,7 @@ class Progress:
     def __init__(self, model: ShardedModel) -> None:
         self.monitor = Monitor(model.settings, model.world.rank)
         self._world, self._accumulation = model.world, model.accumulation
+        self._reporters = model.reporters
         self._timed = model.settings.wall_clock_breakdown
         self._losses: list[Tensor] = []
         self._restart()
@@ -91,6 +92,7 @@ class Progress:
             return
         mine, self._losses = float(sum(self._losses)) if self._losses else None, []
         losses = [loss for loss in runtime.all_gather_object("reporting a step", mine) if loss is not None]
+        further = {name: value for report in self._reporters for name, value in report().items()}
         seconds = (self._now() - self._since) / self._steps
         record = StepRecord(
             step=self._accumulation.steps,
@@ -104,6 +106,7 @@ class Progress:
             wait_seconds=(self._world.watchdog.waited_seconds - self._waited) / self._steps,
             phase_seconds={name: total / self._steps for name, total in self._phase_seconds.items()},
             memory_bytes=memory_in_use(self._world.device),
+            further=further,
         )
         self.monitor.report(record)
         self._restart()

@@ -23,6 +23,7 @@ from truezero.execution.runtime import runtime
 from truezero.optim.build import build_optimizer, build_schedule
 from truezero.optim.sharded import ShardedOptimizer
 from truezero.parallel.apply import apply_long_sequences, check_applicable
+from truezero.parallel.experts.setup import check_experts, spread_experts
 from truezero.preemption import Preemption
 from truezero.progress import announce
 from truezero.sharding.model import ShardedModel
@@ -65,6 +66,7 @@ def initialize(
         settle_sequence_size(settings, ranks, mpu, mesh_param, trains=optimizer is not None)
         settings.batch(ranks)
         check_applicable(model, settings, trains=optimizer is not None)
+        check_experts(model, settings, ranks, trains=optimizer is not None)
         lr_scheduler = _schedule(lr_scheduler, optimizer, settings)
     runtime.set_timeout(settings.rank_timeout_seconds)
     open_group(settings, mpu)
@@ -78,6 +80,7 @@ def initialize(
         sharded_optimizer = BY_STAGE[settings.zero.stage](sharded, optimizer)
         with runtime.failing_together("initializing an engine"):
             engine = DeepSpeedEngine(sharded, sharded_optimizer, raw)
+        spread_experts(sharded)
         room = room_for_activations(sharded) if settings.truezero.memory_budget and optimizer is not None else None
         split = apply_long_sequences(sharded, room)
     engine.lr_scheduler = lr_scheduler

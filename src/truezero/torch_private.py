@@ -10,7 +10,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 import torch.utils.checkpoint
@@ -428,6 +428,21 @@ def map_instances(kind: type, action: Callable[[Any], Any], nested: Any) -> Any:
 def hooks_of(module: torch.nn.Module) -> list[dict[int, Callable[..., Any]]]:
     """The tables of the hooks that run when `module` is called."""
     return [module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks]
+
+
+def gradient_hooks_of(param: Any) -> list[Callable[..., Any]]:
+    with subclasses_off():
+        return [*(param._backward_hooks or {}).values(), *(param._post_accumulate_grad_hooks or {}).values()]
+
+
+def fate_of_gradient(leaf: Tensor) -> Literal["accumulated", "returned", "unused"]:
+    """What the running backward pass will do with a leaf's gradient. `autograd.grad` returns it."""
+    with subclasses_off():
+        node = torch.autograd.graph.get_gradient_edge(leaf).node
+    try:
+        return "accumulated" if torch._C._will_engine_execute_node(node) else "unused"
+    except RuntimeError:
+        return "returned"
 
 
 def parameter_table(module: torch.nn.Module) -> dict[str, Any]:

@@ -166,6 +166,14 @@ class Auditor(Observer[ParamInfo]):
         if self._step:
             self._step.gradients.arrived(info, values)
 
+    def stripe_in_use(self, info: ParamInfo, values: Tensor) -> None:
+        if self._step:
+            self._step.weights.stripe_in_use(info, values)
+
+    def stripe_gradient_produced(self, info: ParamInfo, values: Tensor) -> None:
+        if self._step:
+            self._step.gradients.stripe_produced(info, values)
+
     def gradients_dropped(self, infos: Iterable[ParamInfo]) -> None:
         if self._step and not self._updating:
             self._step.gradients.dropped(infos)

@@ -26,6 +26,7 @@ from truezero.execution.grad_collector import GradCollector
 from truezero.execution.runtime import runtime
 from truezero.params.accumulation import GradAccumulation
 from truezero.params.flat_param import ParamInfo
+from truezero.params.pieces import cut_stripe
 
 _STRETCHES = 4096
 _ELEMENTS_AT_ONCE = 1 << 17
@@ -153,6 +154,12 @@ class GradientCheck:
             self._book(info, gradients[0], accumulation.loss_scale * share / scaling.applied, provisional=waits)
             self._on_the_way[info] = _digest(gradients[0])
 
+    def stripe_produced(self, info: ParamInfo, values: Tensor) -> None:
+        scaling, accumulation, stretches = runtime.backward.scaling, self._accumulation, self._stretches(info)
+        factor = accumulation.loss_scale / (accumulation.length if scaling.wants_average else 1) / scaling.applied
+        for peer, piece in cut_stripe(info, values).items():
+            _enter(self._account(info)[:, stretches.columns[peer]], stretches.of_piece(piece), factor, by_script=False)
+
     def _adopt(self, info: ParamInfo, *, average: bool) -> None:
         with torch_private.unobserved():
             waiting = self._provisional.pop(info)
@@ -274,7 +281,7 @@ class GradientCheck:
         return bound
 
     def _quantized_hops(self, info: ParamInfo) -> int:
-        if not self._settings.zero.quantized_gradients:
+        if not self._settings.zero.quantized_gradients or info.flat.placement.stripes > 1:
             return 0
         shards, per_sum = info.flat.shard_group.size, 1 if self._world.node_size == self._world.size else 2
         return per_sum * (shards > 1) + (per_sum + 1) * (info.flat.replica_group.size > 1)

@@ -4,7 +4,7 @@ Every rank takes the digest of each owner's piece of each parameter that it uses
 digests of their masters, rounded or quantised as the copies should be. One flipped bit shows.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from truezero.distributed import quantize
 from truezero.distributed.world import World
 from truezero.execution.runtime import runtime
 from truezero.params.flat_param import ParamInfo
+from truezero.params.pieces import cut, cut_stripe
 from truezero.params.sharded_parameter import raw_data
 from truezero.params.unsharded import Precision
 
@@ -46,12 +47,13 @@ class Master(NamedTuple):
 
 class Use(NamedTuple):
     exact: bool
-    digests: tuple[int, ...]
+    # By the owner's index in the shard group.
+    digests: tuple[tuple[int, int], ...]
 
 
 @dataclass
 class Seen:
-    prints: list[Print]
+    prints: dict[int, Print]
     # Whether the script had written to the unsharded weight, which may then be ahead of the master.
     edited: bool
     # Whether a pass that gives gradients used these values.
@@ -70,18 +72,25 @@ class WeightCheck:
         buffer, param = info.flat.current_buffer, info.param
         if buffer is None or param is None or not info.flat.is_unsharded or info not in self._uses:
             return
+        with torch_private.unobserved():
+            pieces = cut(info, raw_data.__get__(param).to(info.flat.dtype).reshape(-1))
+        self._note_use(info, dict(enumerate(pieces)), buffer.precision is Precision.EXACT, lambda: _edited(info))
+
+    def stripe_in_use(self, info: ParamInfo, values: Tensor) -> None:
+        if info in self._uses:
+            self._note_use(info, cut_stripe(info, values), True, lambda: False)
+
+    def _note_use(self, info: ParamInfo, pieces: dict[int, Tensor], exact: bool, is_edited: Callable[[], bool]) -> None:
         uses = self._uses[info][-1]
         if uses and not (torch.is_grad_enabled() or torch_private.in_backward()):
             return  # Generation would pay for every token.
         trains = torch_private.in_backward() or (bool(probes.running) and torch.is_grad_enabled())
         with torch_private.unobserved():
-            values = raw_data.__get__(param).to(info.flat.dtype).reshape(-1)
-            pieces = [
-                values[info.flat.layout.piece(info.index, peer).in_tensor] for peer in range(info.flat.shard_group.size)
-            ]
-            use = Use(buffer.precision is Precision.EXACT, tuple(map(digest, pieces)))
+            use = Use(exact, tuple((owner, digest(piece)) for owner, piece in pieces.items()))
             if use not in uses:
-                uses[use] = Seen(list(map(self._print, pieces, use.digests)), _edited(info))
+                uses[use] = Seen(
+                    {owner: self._print(pieces[owner], known) for owner, known in use.digests}, is_edited()
+                )
             uses[use].trains |= trains
 
     def rewritten(self, info: ParamInfo, *, from_buffer: bool) -> None:
@@ -206,7 +215,8 @@ def _master_on_device(info: ParamInfo) -> Tensor:
 
 def _gap(use: Use, seen: Seen, masters: list[Master]) -> tuple[int, float] | None:
     """The first shard owner whose master piece differs from the values used, and the size of the difference."""
-    for owner, (used, master) in enumerate(zip(seen.prints, masters, strict=True)):
+    for owner, used in seen.prints.items():
+        master = masters[owner]
         wanted = master.exact if use.exact or master.quantized is None else master.quantized
         if used.digest != wanted.digest:
             return owner, used.distance(wanted)

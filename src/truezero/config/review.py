@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from truezero.config.keys import Block, Key, Verdict
+from truezero.config.keys import Block, Key, Verdict, switched_on
 from truezero.config.reading import ConfigSource, read_config
 from truezero.config.settings import Settings
 from truezero.errors import ConfigError
@@ -65,6 +65,8 @@ def review(config: Mapping[str, Any]) -> tuple[Settings | None, list[Finding]]:
         config["gradient_clipping"] = 0
     if isinstance(audit := config.get("audit"), Mapping) and _is_default(audit.get("enabled")):
         config["audit"] = {**audit, "enabled": True}
+    if not switched_on(config.get("expert_parallel", True)):  # Whatever else it says has no effect then.
+        config["expert_parallel"] = {"enabled": False}
     findings: dict[str, Finding] = {}
     settings = _review_block(Settings, config, "", findings)
     refused = any(finding.verdict is Verdict.REFUSED for finding in findings.values())

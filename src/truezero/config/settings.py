@@ -7,6 +7,7 @@ import torch
 from pydantic import field_validator, model_validator
 
 from truezero.config import blocks
+from truezero.config.experts import ExpertParallel
 from truezero.config.keys import Amount, Block, Count, Positive, ignored, no_effect, refused, switched_on, works
 from truezero.config.recipes import OptimizerRecipe, ScheduleRecipe
 from truezero.config.zero import Zero
@@ -48,6 +49,7 @@ class Settings(Block):
     )
 
     zero: Zero = works(Zero, "", "zero_optimization")
+    expert_parallel: ExpertParallel = works(ExpertParallel, "")
     fp16: blocks.Fp16 = works(blocks.Fp16, "")
     bf16: blocks.Bf16 = works(blocks.Bf16, "", "bf16", "bfloat16")
     torch_autocast: blocks.TorchAutocast = works(blocks.TorchAutocast, "")
@@ -72,14 +74,14 @@ class Settings(Block):
         ),
         no_effect("dump_state memory_breakdown", "Use `truezero check` and `steps_per_print`."),
         no_effect("log_level", "Set the level of Python's `truezero` logger."),
-        no_effect("pipeline use_data_before_expert_parallelism", "Matters only with pipeline or expert parallelism."),
+        no_effect("pipeline", "Matters only with pipeline parallelism."),
+        no_effect("use_data_before_expert_parallelism", "Experts are always spread over consecutive ranks."),
         no_effect(
             "zero_optimization.reduce_bucket_size zero_optimization.stage3_prefetch_bucket_size "
             "zero_optimization.stage3_param_persistence_threshold train_step_batch_size",
             "DeepSpeed ignores this top-level key too.",
         ),
         refused("tensor_parallel", "Tensor parallelism is not supported. Use stage 3.", when=_splits_tensors),
-        refused("expert_parallel", "Expert parallelism is not supported. Experts train under stage 3 without it."),
         refused("hybrid_engine", "The hybrid inference engine is not supported. `generate` works without it."),
         refused(
             "compile",
@@ -159,6 +161,11 @@ class Settings(Block):
     def sequence_ranks(self) -> int:
         """How many consecutive ranks share each sequence, whether the script or the engine slices it."""
         return self.sequence_parallel_size * self.truezero.sequence_parallel
+
+    @property
+    def expert_ranks(self) -> int:
+        """Over how many consecutive ranks each layer's experts are spread."""
+        return self.expert_parallel.autoep_size if self.expert_parallel.enabled else 1
 
     @property
     def buffer_dtype(self) -> torch.dtype | None:

@@ -23,7 +23,7 @@ The coordinator only agrees. Its methods yield each finished round as data, and 
 
 import enum
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
@@ -40,14 +40,17 @@ class Phase(enum.IntEnum):
     WORKING = 0
     # The script has used a sharded parameter outside a forward or backward pass.
     AFTER_USE = 1
-    AFTER_FORWARD = 2
-    AFTER_BACKWARD = 3
+    # Inside a pass, before work that is cheaper if all ranks do it at once, such as sending tokens to experts.
+    IN_FORWARD = 2
+    AFTER_FORWARD = 3
+    IN_BACKWARD = 4
+    AFTER_BACKWARD = 5
     # Before something that all ranks usually do at the same place, though one may do it alone.
-    WAITING_FOR_PEERS = 4
+    WAITING_FOR_PEERS = 6
     # Before a collective of the script's over some of the ranks.
-    IN_SUBGROUP = 5
+    IN_SUBGROUP = 7
     # Before something that all ranks must do at the same place, such as a step, a save or the script's barrier.
-    IN_ALL_GATHER_OBJECT = 6
+    IN_ALL_GATHER_OBJECT = 8
 
 
 class RequestKind(enum.IntEnum):
@@ -62,6 +65,8 @@ class RequestKind(enum.IntEnum):
     JOIN_REDUCE = 5
     # Some rank has gradients for these parameters: in a reduction that this one joined, or summed locally.
     MARK_PRESENT = 6
+    # Work on a flat's weights where they are, by a `Service` of a higher layer.
+    SERVE = 7
 
 
 # The other kinds exchange messages of their own, and are too rare to predict.
@@ -83,6 +88,8 @@ class Round(NamedTuple):
     earliest_phase: Phase
     # By rank: the values passed to `wait`.
     values: list[Any]
+    # By rank.
+    phases: Sequence[int] = ()
 
 
 class ControlChannel(Protocol):
@@ -205,7 +212,7 @@ class Coordinator:
         if len(values) > 1 and len(notes) == 1 and isinstance(next(iter(notes)), bytes):
             self.forecast.accept()
         confirmations = self._confirm(unwanted=min(note if isinstance(note, int) else 0 for note in notes))
-        return Round(confirmations + _requests(requests_by_rank), Phase(min(phases)), list(values))
+        return Round(confirmations + _requests(requests_by_rank), Phase(min(phases)), list(values), phases)
 
     def _confirm(self, unwanted: int) -> list[Request]:
         """The joined reductions that some rank has asked for. No rank wanted the forecast's last `unwanted` rounds."""

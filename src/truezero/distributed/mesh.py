@@ -7,7 +7,8 @@ With 4 ranks and `mics_shard_size` 2, the mesh is
                  [2, 3]]     Ranks 0 and 2 hold the same shard.
 
 Plain ZeRO has a single row, and stage 0 a single column. Sequence parallelism takes runs of consecutive ranks, whatever
-the axes are: weights are sharded over all ranks as before.
+the axes are: weights are sharded over all ranks as before. Experts are spread over runs of ranks in each
+row. At stage 0 a row is one such run, and only the experts are sharded along it.
 """
 
 import math

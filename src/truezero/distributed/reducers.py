@@ -250,11 +250,11 @@ class QuantizedAllReduce:
 
 def choose_reducer(mesh: Mesh, shard_axes: Axes, *, quantized: bool, dtype: torch.dtype | None) -> Reducer:
     group = mesh.group(shard_axes, "reduce")
-    if group.handle is None:
-        return AllToAll(group)
-    if quantized:
-        return _in_two_hops(mesh, shard_axes)
-    return ReduceScatter(group, dtype) if group.has_reduce_scatter else AllToAll(group)
+    return _in_two_hops(mesh, shard_axes) if quantized and group.handle is not None else exact_reducer(group, dtype)
+
+
+def exact_reducer(group: Group, dtype: torch.dtype | None) -> Reducer:
+    return ReduceScatter(group, dtype) if group.handle is not None and group.has_reduce_scatter else AllToAll(group)
 
 
 def choose_narrow_reducer(mesh: Mesh, shard_axes: Axes) -> Reducer | None:

@@ -22,7 +22,7 @@ from truezero.distributed.watchdog import Watchdog
 from truezero.errors import ConfigError, RankError
 
 # Each purpose has communicators of its own, so that gathers and reductions do not queue behind each other.
-Purpose = Literal["control", "gather", "reduce", "sequence"]
+Purpose = Literal["control", "gather", "reduce", "sequence", "experts"]
 _TRANSPORTS = ("auto", "gloo")
 
 

@@ -20,7 +20,7 @@ def estimated_measurements(
     numels = {flat: flat.layout(plan.mesh_shape).numel for flat in plan.flats}
     is_sharded, micro_batches = plan.mesh_shape[SHARD] > 1, settings.batch(ranks).accumulation
     trained = [flat for flat in plan.flats if flat.placement.trainable]
-    gathered = [flat for flat in plan.flats if not flat.placement.persistent]
+    gathered = [flat for flat in plan.flats if flat.placement.is_gathered_in_passes]
     gathered = [flat for flat in gathered if is_sharded or flat.placement.master_tier != ON_DEVICE]
     weights = {flat: numels[flat] * flat.placement.dtype.itemsize for flat in gathered}
     gradients = sum(numels[flat] * flat.placement.grad_dtype.itemsize for flat in trained) * (settings.zero.stage >= 2)

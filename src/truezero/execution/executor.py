@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import weakref
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -30,6 +30,11 @@ class _Scope(NamedTuple):
     doing: str
 
 
+class Service(Protocol):
+    def serve(self, details: list[Any]) -> None:
+        """Carry out a `SERVE` request. All ranks call this in step, wherever their own script stands."""
+
+
 class Executor:
     """The one place where the collectives of forward and backward are launched. All engines share it.
 
@@ -46,6 +51,8 @@ class Executor:
         self.guard = ThreadGuard(world.watchdog)
         self.flat_numbers = itertools.count()
         self._flats: weakref.WeakValueDictionary[int, FlatParam] = weakref.WeakValueDictionary()
+        # By the number of the flat that it works on.
+        self.services: weakref.WeakValueDictionary[int, Service] = weakref.WeakValueDictionary()
         self._transfers: list[Transfer] = []
         self.backlog = Backlog()
         # What this rank has asked to read, until it is delivered.
@@ -106,6 +113,14 @@ class Executor:
                 commit_writes(flat)
             case RequestKind.READ:
                 self._deliver(flat, request.details)
+            case RequestKind.SERVE:
+                if flat.number not in self.services:
+                    raise _deleted()
+                self.services[flat.number].serve(request.details)
+
+    def finish_later(self, transfer: Transfer) -> None:
+        """Take over a transfer that all ranks have launched in step. It ends no later than the current scope."""
+        self._transfers.append(transfer)
 
     def _all_gather(self, flat: FlatParam, precision: Precision) -> None:
         # Another rank may have asked first.
@@ -144,14 +159,13 @@ class Executor:
         if is_reader:
             self._read_too_late = any(accumulation.is_overtaken_by(at, peer_is_here=here) for _, at, here in reports)
 
-    def _run(self, rounds: Iterable[Round]) -> list[Any]:
-        """Returns the values that the ranks posted in the last round."""
-        values = []
+    def _run(self, rounds: Iterable[Round]) -> Round:
+        """Returns the last."""
+        agreed = Round([], Phase.WORKING, [])
         for agreed in rounds:
             with self.home_stream.entered():
                 self._run_round(agreed)
-            values = agreed.values
-        return values
+        return agreed
 
     def _run_round(self, agreed: Round) -> None:
         # All-gathers are launched before the wait for earlier reductions, so that the link never runs dry.
@@ -252,6 +266,11 @@ class Executor:
         with self.scope(Phase.WAITING_FOR_PEERS, doing):
             self.mark_needed()
 
+    def pause(self, phase: Phase, value: Any) -> Round:
+        """Inside a scope: wait until no rank is in an earlier phase. Ranks in a later one do not have to come."""
+        self.mark_needed()
+        return self._run(self.coordinator.wait(phase, value))
+
     def _wait(self, phase: Phase) -> None:
         refusal: TruezeroError | None = None
         while True:
@@ -277,7 +296,7 @@ class Executor:
             self.catch_up()
             self._watchdog.doing = doing
             try:
-                posted = self._run(self.coordinator.wait(Phase.IN_ALL_GATHER_OBJECT, (doing, value)))
+                posted = self._run(self.coordinator.wait(Phase.IN_ALL_GATHER_OBJECT, (doing, value))).values
             finally:
                 if self._scopes:
                     self._watchdog.doing = self._scopes[0].doing

@@ -5,7 +5,7 @@ requests the rest.
 """
 
 import functools
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from truezero import log, torch_private
 from truezero.config import Settings
 from truezero.distributed.coordinator import RequestKind
-from truezero.distributed.reducers import choose_reducer, choose_replica_sum
+from truezero.distributed.reducers import choose_reducer, choose_replica_sum, exact_reducer
 from truezero.errors import UsageError
 from truezero.execution.grad_edits import EditSummary, GradEdits
 from truezero.execution.runtime import runtime
@@ -46,7 +46,7 @@ class GradCollector:
         # Set by the memory budget: flats that are reduced only in an update's last micro-batch, as at stage 1.
         self.summed_locally: set[FlatParam] = set()
         self._needs_scaled_loss = settings.scales_loss
-        self._gathers_in_backward = not all(flat.placement.persistent for flat in flats)
+        self._gathers_in_backward = any(flat.placement.is_gathered_in_passes for flat in flats)
         self._has_warned_of_drops = False
         # The last backward pass ran inside a loss, without the loss scale.
         self.awaits_scaled_pass = False
@@ -95,23 +95,35 @@ class GradCollector:
 
     def _collect(self, info: ParamInfo, values: Tensor | None) -> None:
         info.flat.observer.gradient_arrived(info, values)
-        if self._accumulation.owed_step is not None:
-            raise UsageError(
-                "The loaded checkpoint was saved between backward and step, and that step is still to be taken. "
-                "Call engine.step() directly after load_checkpoint()."
-            )
-        self._accumulation.last_gradient_at = self._accumulation.position
-        scaling = runtime.backward.scaling
-        is_provisional = scaling.is_inside_loss and self._accumulation.length > 1
+        factor, is_provisional = self.admit()
         if values is not None:
             if values.requires_grad:
                 values = values.detach().clone()  # The graph may still need them as they are.
                 self._edits[info.flat].had_graph.add(info.index)
-            factor = self._accumulation.loss_scale / scaling.applied if is_provisional else self._scale_correction()
             info.flat.grad.accumulate(info.index, values, factor, provisional=is_provisional)
         is_due = self._reduces_now and not is_provisional and not self._is_postponed(info.flat)
         if is_due and (finished := self._finished_flat(info)):
             self._add_to_bucket(finished)
+
+    def admit(self) -> tuple[float, bool]:
+        """Note that this pass gives gradients. Returns their factor, and whether they are provisional."""
+        accumulation, scaling = self._accumulation, runtime.backward.scaling
+        if accumulation.owed_step is not None:
+            raise UsageError(
+                "The loaded checkpoint was saved between backward and step, and that step is still to be taken. "
+                "Call engine.step() directly after load_checkpoint()."
+            )
+        accumulation.last_gradient_at = accumulation.position
+        if scaling.is_inside_loss and accumulation.length > 1:
+            return accumulation.loss_scale / scaling.applied, True
+        return self._scale_correction(), False
+
+    def reduce_stripes(self, flat: FlatParam, stripes: Mapping[int, Tensor], factor: float) -> None:
+        """All ranks call this in step, inside a backward pass. It reduces at once, at every stage."""
+        runtime.backward.join(self.after_backward)
+        for index, values in stripes.items():
+            flat.observer.stripe_gradient_produced(flat.infos[index], values)
+        self._executor.finish_later(flat.grad.start_reduce_stripes(stripes, factor))
 
     def _is_postponed(self, flat: FlatParam) -> bool:
         return flat in self.summed_locally and not self._accumulation.is_boundary
@@ -241,8 +253,10 @@ class GradCollector:
 
 
 def _choose_reduction(flat: FlatParam, settings: Settings) -> Reduction:
-    quantized, dtype = settings.zero.quantized_gradients, settings.communication_dtype
-    dtype = None if flat.dtype.is_complex else dtype
-    reducer = choose_reducer(flat.mesh, flat.placement.shard_axes, quantized=quantized, dtype=dtype)
+    axes, stripes = flat.placement.shard_axes, flat.placement.stripes
+    quantized = settings.zero.quantized_gradients and stripes == 1
+    dtype = None if flat.dtype.is_complex else settings.communication_dtype
+    reducer = choose_reducer(flat.mesh, axes, quantized=quantized, dtype=dtype)
     replica_sum = choose_replica_sum(flat.mesh, flat.placement.replica_axes, quantized=quantized, dtype=dtype)
-    return Reduction(reducer, replica_sum, dtype)
+    of_stripes = exact_reducer(flat.mesh.outer_group(axes, stripes, "reduce"), dtype) if stripes > 1 else None
+    return Reduction(reducer, replica_sum, dtype, of_stripes)

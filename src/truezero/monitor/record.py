@@ -1,6 +1,6 @@
 """The figures of one optimizer step, as a line of text and as named values."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 # A name, a value, and the number of samples seen so far, which is the x axis.
 Event = tuple[str, float, int]
@@ -19,6 +19,8 @@ class StepRecord:
     wait_seconds: float
     phase_seconds: dict[str, float]
     memory_bytes: int
+    # By name, such as the load on the experts.
+    further: dict[str, float] = field(default_factory=dict)
 
     def line(self, *, with_phases: bool) -> str:
         optional = {"loss": self.loss, "lr": self.learning_rate, "grad norm": self.grad_norm}
@@ -31,6 +33,7 @@ class StepRecord:
         if with_phases and self.phase_seconds:
             parts.append(", ".join(f"{phase} {seconds * 1e3:.0f} ms" for phase, seconds in self.phase_seconds.items()))
         parts.append(f"{self.memory_bytes / 2**30:.2f} GiB")
+        parts += [f"{name.replace('_', ' ')} {value:.3g}" for name, value in self.further.items()]
         return " | ".join(parts)
 
     def events(self, *, with_phases: bool) -> list[Event]:
@@ -44,6 +47,7 @@ class StepRecord:
             "elapsed_time_ms_total": self.step_seconds * 1e3,
             "elapsed_time_ms_waiting": self.wait_seconds * 1e3,
             "memory_bytes": self.memory_bytes,
+            **self.further,
         }
         if with_phases:
             values |= {f"elapsed_time_ms_{phase}": seconds * 1e3 for phase, seconds in self.phase_seconds.items()}

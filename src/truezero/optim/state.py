@@ -164,7 +164,7 @@ class ShardedState:
                 is_cut = holder is None and key not in COUNTERS and (key in MOMENTS or is_bulky(value))
                 shape = info.shape if is_cut else torch.Size(value.shape)
                 on_host = not is_cut and not is_bulky(value) and value.is_cpu  # type: ignore[union-attr]
-                first = info.flat.layout.offsets[info.index] // info.flat.layout.shard_numel
+                first = info.flat.layout.first_owner(info.index)
                 serial = self._replacement_counts.get((info, key), 0)
                 description[key] = TensorSpec(
                     shape, value.dtype, is_cut, first if holder is None else holder, on_host, serial

@@ -66,7 +66,8 @@ class WholeUpdater(Updater):
     def __init__(self, optimizer: Optimizer, model: nn.Module, *, replicated: bool) -> None:
         super().__init__(optimizer, replicated=replicated)
         self._holders: dict[ParamInfo, int] = {}
-        self._loads: list[int] = []
+        # By the size of the shard group.
+        self._loads: dict[int, list[int]] = {}
         self._is_known = steps_like(optimizer, KNOWN_WHOLE)
         self._sparse_tables = sparse_tables(optimizer, model)
 
@@ -77,14 +78,15 @@ class WholeUpdater(Updater):
             # Groups that were added later are dealt one by one, so that it does not matter when a rank first asks.
             groups = [group["params"] for group in self.optimizer.param_groups]
             for params in groups if self._holders else [list(itertools.chain(*groups))]:
-                self._deal([new for param in params if (new := info_of(param))], info.flat.shard_group.size)
-            self._deal([info], info.flat.shard_group.size)
+                self._deal([new for param in params if (new := info_of(param))])
+            self._deal([info])
         return self._holders[info]
 
-    def _deal(self, infos: list[ParamInfo], ranks: int) -> None:
+    def _deal(self, infos: list[ParamInfo]) -> None:
         unassigned = sorted(set(infos) - self._holders.keys(), key=lambda info: info.order)
-        self._loads = self._loads or [0] * ranks
-        self._holders |= deal_out({info: info.shape.numel() for info in unassigned}, self._loads)
+        for ranks in {info.flat.shard_group.size for info in unassigned}:
+            sizes = {info: info.shape.numel() for info in unassigned if info.flat.shard_group.size == ranks}
+            self._holders |= deal_out(sizes, self._loads.setdefault(ranks, [0] * ranks))
 
     def update(self, members: Members, with_grads: Members, divisor: float) -> None:
         flats = by_flat(with_grads)

@@ -79,7 +79,7 @@ class MemorySavers:
             name = type(anatomy.decoder).__name__
             log.warn(f"tiled_mlp has no effect, since {name} fails on a trial batch of token ids ({error!r}).")
             return
-        if all(type(module).__name__.endswith("Norm") for module in modules):
+        if all(type(module).__name__.endswith("Norm") for module in modules) and self._settings.expert_ranks == 1:
             log.warn(
                 f"tiled_mlp finds no MLP in {type(anatomy.blocks[0]).__name__} that is a module of its own and treats "
                 "each token alone. That part is computed whole."

@@ -16,11 +16,10 @@ from torch.overrides import TorchFunctionMode
 from truezero import torch_private
 from truezero.distributed.coordinator import Phase
 from truezero.errors import RankError
-from truezero.execution.runtime import info_of, runtime
-from truezero.intercept.gather_on_use import unsharded
+from truezero.execution.runtime import runtime
 from truezero.parallel.anatomy import Anatomy
 from truezero.parallel.randomness import RandomState
-from truezero.parallel.tiles import is_ours
+from truezero.parallel.repeated import is_ours, weights_of
 from truezero.params.storage import is_plain
 
 # Lengths to choose from. One that is no size of the model tells which dimensions run over the tokens.
@@ -136,10 +135,6 @@ def run_decoder(anatomy: Anatomy, rows: int, length: int, **keywords: Any) -> No
     positions = torch.arange(rows * length, device=runtime.world.device).view(rows, length)
     tokens = (positions * 7 + 3) % min(anatomy.config.vocab_size, 1000)
     anatomy.decoder(input_ids=tokens, attention_mask=(positions > 0).long(), use_cache=False, **keywords)
-
-
-def weights_of(module: nn.Module) -> contextlib.AbstractContextManager[None]:
-    return unsharded([info for param in module.parameters() if (info := info_of(param))])
 
 
 def poisoned(hidden: Tensor, dim: int) -> Tensor:

@@ -18,6 +18,7 @@ from truezero.distributed.transfer import Transfer
 from truezero.params.master import MasterShard
 from truezero.params.storage import Storage, StorageTier, StoredTensor, fetch
 from truezero.params.unsharded import Precision
+from truezero.plan.layout import Layout, StripedLayout
 from truezero.plan.placement import Placement
 
 
@@ -75,6 +76,26 @@ class QuantizedAllGather(AllGather):
         quantize.from_int8_into(out, payloads)
 
 
+@dataclass
+class StripedAllGather(AllGather):
+    """Whole tensors from striped shards, by way of a second buffer. Passes do not need it, only a script's reads."""
+
+    of_shards: AllGather
+    layout: StripedLayout
+
+    def start(self, master: MasterShard, out: Tensor) -> Transfer:
+        return Transfer(self._steps(master, out))
+
+    def _steps(self, master: MasterShard, out: Tensor) -> Iterator[None]:
+        gather = self.of_shards.start(master, shards := torch.empty_like(out))
+        yield
+        gather.finish()
+        for index in range(len(self.layout.numels)):
+            whole = out[self.layout.span(index)]
+            for offset, run in self.layout.runs(index):
+                whole[run] = shards[offset : offset + run.stop - run.start]
+
+
 class _SecondaryShard(NamedTuple):
     stored: StoredTensor
     version: int
@@ -122,9 +143,13 @@ def pass_precision(placement: Placement) -> Precision:
     return Precision.QUANTIZED if placement.quantized else Precision.EXACT
 
 
-def choose_all_gathers(placement: Placement, mesh: Mesh, storage: Storage) -> dict[Precision, AllGather]:
+def choose_all_gathers(
+    placement: Placement, layout: Layout, mesh: Mesh, storage: Storage
+) -> dict[Precision, AllGather]:
     group = mesh.group(placement.shard_axes)
     exact = PlainAllGather(group, storage)
+    if isinstance(layout, StripedLayout):
+        return {Precision.EXACT: StripedAllGather(exact, layout)}
     for_passes: AllGather = QuantizedAllGather(group) if placement.quantized else exact
     if placement.hpz_size > 1:
         node = mesh.inner_group(placement.shard_axes, placement.hpz_size)

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -81,7 +81,8 @@ class FlatParam:
         self.requested: Precision | None = None
         # Calls of `unshard` that no `reshard` has matched yet, and open `GatheredParameters` blocks.
         self.users = self.open_blocks = 0
-        self._all_gathers = choose_all_gathers(self.placement, self.mesh, context.storage)
+        self._all_gathers = choose_all_gathers(self.placement, self.layout, self.mesh, context.storage)
+        self._cache_droppers = [strategy.drop_cache for strategy in self._all_gathers.values()]
         self._grad: GradShard | None = None
         if self.placement.persistent:
             self.buffer = self._new_buffer(Precision.EXACT, values.to(self.dtype))
@@ -192,8 +193,11 @@ class FlatParam:
     def drop_caches(self) -> None:
         """Free all that the next all-gather can make again. All ranks call this, once writes are committed."""
         self.master.drop_cache()
-        for strategy in self._all_gathers.values():
-            strategy.drop_cache()
+        for drop in self._cache_droppers:
+            drop()
+
+    def add_cache(self, drop: Callable[[], None]) -> None:
+        self._cache_droppers.append(drop)
 
     def _new_buffer(self, precision: Precision, data: Tensor | None = None) -> UnshardedBuffer:
         data = torch.empty(self.layout.numel, dtype=self.dtype, device=self.device) if data is None else data

@@ -1,7 +1,7 @@
 """One flat's gradient: what this rank has not reduced yet, and its shard of the sum over ranks."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from truezero.distributed.transfer import Transfer
 from truezero.params.accumulation import GradAccumulation
 from truezero.params.storage import Storage, StorageTier, StoredTensor, fetch, move_to
 from truezero.params.sums import Sum, sum_of_squares
-from truezero.plan.layout import ALIGNMENT
+from truezero.plan.layout import ALIGNMENT, Layout, StripedLayout
 from truezero.plan.shard_plan import FlatPlan
 
 
@@ -27,6 +27,8 @@ class Reduction:
     replica_sum: ReplicaSum | None
     # `communication_data_type`.
     wire_dtype: torch.dtype | None
+    # For a striped flat: among the ranks that share this one's stripe.
+    stripe_reducer: Reducer | None = None
 
 
 class ReduceRequest(NamedTuple):
@@ -153,10 +155,25 @@ class GradShard:
         asked, grads = self.mark_present(requests), self.unreduced_grads
         # A gradient that has grown wide since it was asked for waits for its next request.
         ready = [index for index in asked if index in grads and grads[index].dtype in (dtype, self._weights_dtype)]
-        parts = [(self._layout.offsets[index], grads.pop(index)) for index in ready]
+        return self._start(self.reduction.reducer, self._layout, {index: grads.pop(index) for index in ready}, dtype)
+
+    def start_reduce_stripes(self, stripes: Mapping[int, Tensor], factor: float) -> Transfer:
+        """All ranks call this in step, with the gradients of their own stripe of the same parameters."""
+        assert isinstance(self._layout, StripedLayout) and self.reduction.stripe_reducer
+        self.finish_reduce()
+        self.present.update(stripes)
+        self.reductions += 1
+        dtype = self._weights_dtype if factor == 1 else self.dtype
+        grads = {at: (each if factor == 1 else each.to(dtype) * factor).reshape(-1) for at, each in stripes.items()}
+        return self._start(self.reduction.stripe_reducer, self._layout.stripe, grads, dtype)
+
+    def _start(self, reducer: Reducer, layout: Layout, grads: dict[int, Tensor], dtype: torch.dtype) -> Transfer:
+        parts = [(offset, grads[index][run]) for index in grads for offset, run in layout.runs(index)]
+        grads.clear()  # The reducer frees each gradient as soon as it can.
+        parts.sort(key=lambda part: part[0])
         seed = xxhash.xxh32_intdigest(f"{self._seed_prefix} {self.accumulation.steps} {self.reductions}".encode())
-        local = LocalGrad(parts, self._layout.numel, self.reduction.wire_dtype or dtype, self._storage.device, seed)
-        return Transfer(self._reduce_in_place(local) if self._is_direct else self._reduce_then_add(local))
+        local = LocalGrad(parts, layout.numel, self.reduction.wire_dtype or dtype, self._storage.device, seed)
+        return Transfer((self._reduce_in_place if self._is_direct else self._reduce_then_add)(reducer, local))
 
     def mark_present(self, requests: Sequence[ReduceRequest]) -> list[int]:
         """Note that `sharded_grad` gets the gradients asked for, and return their indexes."""
@@ -190,7 +207,7 @@ class GradShard:
             with self._mesh.world.home_stream.entered(), self._mesh.world.watchdog.fatal_on_error():
                 unfinished.finish()
 
-    def _reduce_in_place(self, local: LocalGrad) -> Iterator[None]:
+    def _reduce_in_place(self, reducer: Reducer, local: LocalGrad) -> Iterator[None]:
         total = Sum(self._claim)
 
         def add(start: int, terms: Sequence[Tensor]) -> None:
@@ -199,7 +216,7 @@ class GradShard:
             else:
                 total.add(start, terms)
 
-        yield from self.reduction.reducer(local, add)
+        yield from reducer(local, add)
         self._squares = None
         if self.accumulation.is_boundary:
             self._squares = sum_of_squares(self._claim()[0])  # Now, while the shard is in the processor's cache.
@@ -210,10 +227,10 @@ class GradShard:
         is_alike = term.dtype == self.dtype and term.nbytes == term.untyped_storage().nbytes() == nbytes
         return is_alike and not local.parts and self.tier == self._storage.on_device
 
-    def _reduce_then_add(self, local: LocalGrad) -> Iterator[None]:
+    def _reduce_then_add(self, reducer: Reducer, local: LocalGrad) -> Iterator[None]:
         """For a shard that must first be summed among its replicas, or downloaded to the host."""
         increment = local.empty(self._layout.shard_numel, self.dtype)
-        yield from self.reduction.reducer(local, Sum(lambda: (increment, True)).add)
+        yield from reducer(local, Sum(lambda: (increment, True)).add)
         local.parts.clear()
         if self.reduction.replica_sum:
             yield from self.reduction.replica_sum(increment, local.seed)

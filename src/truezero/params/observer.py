@@ -21,6 +21,12 @@ class Observer(Generic[Info]):
     def gradient_arrived(self, info: Info, values: Tensor | None) -> None:
         """The engine has taken this from the parameter's `.grad`."""
 
+    def stripe_in_use(self, info: Info, values: Tensor) -> None:
+        """This rank computes with its own stripe of a parameter."""
+
+    def stripe_gradient_produced(self, info: Info, values: Tensor) -> None:
+        """Autograd has made the gradient of this rank's stripe, which goes past the parameter's hooks."""
+
     def gradients_dropped(self, infos: Iterable[Info]) -> None:
         """These gradients are cleared or zeroed."""
 

@@ -46,3 +46,11 @@ def cut(info: ParamInfo, whole: Tensor) -> list[Tensor]:
     """Views of each rank's piece."""
     layout, values = info.flat.layout, whole.view(-1)
     return [values[layout.piece(info.index, peer).in_tensor] for peer in range(info.flat.shard_group.size)]
+
+
+def cut_stripe(info: ParamInfo, stripe: Tensor) -> dict[int, Tensor]:
+    """Views of the pieces that make up this rank's stripe, by their owners' indexes in the shard group."""
+    group, stripes = info.flat.shard_group, info.flat.placement.stripes
+    peers = range(group.index % stripes, group.size, stripes)
+    sizes = [info.flat.layout.piece(info.index, peer).numel for peer in peers]
+    return dict(zip(peers, stripe.reshape(-1).split_with_sizes(sizes), strict=True))

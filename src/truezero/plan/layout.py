@@ -45,3 +45,40 @@ class Layout:
         if start >= stop:
             return Piece(slice(0, 0), slice(0, 0))
         return Piece(slice(start - span.start, stop - span.start), slice(start - shard.start, stop - shard.start))
+
+    def runs(self, index: int) -> list[tuple[int, slice]]:
+        """Each run of a tensor's elements, with its offset in all ranks' shards laid end to end."""
+        return [(self.offsets[index], slice(0, self.numels[index]))]
+
+    def first_owner(self, index: int) -> int:
+        """The rank that has a tensor's first element."""
+        return self.runs(index)[0][0] // self.shard_numel
+
+
+class StripedLayout(Layout):
+    """Cuts every tensor into equal stripes, and gives a rank parts of one stripe only. A stripe is a run of experts.
+
+    With tensors a and b, two stripes and four ranks:
+
+        stripe 0    [a0 a0 a0 a0 b0 b0]     rank 0 owns [a0 a0 a0], and rank 2 [a0 b0 b0]
+        stripe 1    [a1 a1 a1 a1 b1 b1]     rank 1 owns [a1 a1 a1], and rank 3 [a1 b1 b1]
+
+    A rank's piece of a tensor is still one run, so checkpoints and optimizers see no difference. `span` describes the
+    buffer of whole tensors, which is no longer the shards laid end to end.
+    """
+
+    def __init__(self, numels: Sequence[int], ranks: int, stripes: int) -> None:
+        super().__init__(numels, ranks)
+        self.stripes, self._ranks = stripes, ranks
+        # Of one stripe of each tensor, over the ranks that share it.
+        self.stripe = Layout([numel // stripes for numel in numels], ranks // stripes)
+        self.shard_numel, self.numel = self.stripe.shard_numel, self.stripe.numel * stripes
+
+    def piece(self, index: int, rank: int) -> Piece:
+        piece, start = self.stripe.piece(index, rank // self.stripes), rank % self.stripes * self.stripe.numels[index]
+        shifted = slice(piece.in_tensor.start + start, piece.in_tensor.stop + start)
+        return Piece(shifted, piece.in_shard) if piece.numel else piece
+
+    def runs(self, index: int) -> list[tuple[int, slice]]:
+        pieces = ((rank * self.shard_numel, self.piece(index, rank)) for rank in range(self._ranks))
+        return [(start + piece.in_shard.start, piece.in_tensor) for start, piece in pieces if piece.numel]

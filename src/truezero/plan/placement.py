@@ -44,6 +44,8 @@ class Placement:
     # One copy of the master is cut along `shard_axes`. Ranks along `replica_axes` hold the same shard.
     shard_axes: Axes = (SHARD,)
     replica_axes: Axes = (REPLICATE,)
+    # For experts: the first dimension is cut into this many stripes, and a rank computes with only one of them.
+    stripes: int = 1
     master_tier: TierSpec = ON_DEVICE
     # For the gradient shard and the optimizer's state, and for the fp32 master that a frozen weight gets if it thaws.
     optimizer_tier: TierSpec = ON_DEVICE
@@ -60,6 +62,11 @@ class Placement:
     in_zero_init: bool = False
 
     @property
+    def is_gathered_in_passes(self) -> bool:
+        """Whether its unit unshards it for forward and for backward."""
+        return not self.persistent and self.stripes == 1
+
+    @property
     def grad_dtype(self) -> torch.dtype:
         """Gradients are summed in this, and updates are computed in it."""
         return torch.promote_types(self.dtype, torch.float32)
@@ -71,8 +78,10 @@ class Placement:
 
 def mesh_shape(settings: Settings, ranks: int) -> MeshShape:
     zero = settings.zero
-    shards = 1 if zero.stage == 0 else ranks
+    check_divides("autoep_size", settings.expert_ranks, ranks, "ranks")
+    shards = settings.expert_ranks if zero.stage == 0 else ranks  # At stage 0, only experts use this axis.
     if zero.stage == 3 and zero.mics_shard_size:
         shards = zero.mics_shard_size
         check_divides("mics_shard_size", shards, ranks, "ranks")
+        check_divides("autoep_size", settings.expert_ranks, shards, "ranks of mics_shard_size")
     return {REPLICATE: ranks // shards, SHARD: shards}

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,8 +12,9 @@ from torch import nn
 from truezero import torch_private
 from truezero.config import Settings
 from truezero.config.settings import check_divides
-from truezero.distributed.mesh import SHARD, MeshShape, size_along
-from truezero.plan.layout import Layout
+from truezero.distributed.mesh import DATA_PARALLEL, REPLICATE, SHARD, MeshShape, size_along
+from truezero.plan.experts import weights_to_spread
+from truezero.plan.layout import Layout, StripedLayout
 from truezero.plan.placement import ON_DEVICE, Placement, TierSpec, mesh_shape
 from truezero.plan.units import UnitPlan, plan_units
 
@@ -39,7 +40,9 @@ class FlatPlan:
         return sum(shape.numel() for shape in self.shapes.values())
 
     def layout(self, mesh: MeshShape) -> Layout:
-        return Layout([shape.numel() for shape in self.shapes.values()], size_along(mesh, self.placement.shard_axes))
+        numels, ranks = [shape.numel() for shape in self.shapes.values()], size_along(mesh, self.placement.shard_axes)
+        stripes = self.placement.stripes
+        return StripedLayout(numels, ranks, stripes) if stripes > 1 else Layout(numels, ranks)
 
 
 @dataclass(frozen=True)
@@ -66,8 +69,9 @@ def make_plan(
     hpz_size = zero.hpz_partition_size if zero.hpz_partition_size <= shape[SHARD] else 1
     if zero.stage == 3:
         check_divides("zero_hpz_partition_size", hpz_size, shape[SHARD], "ranks that share the weights")
-    units = plan_units(model, settings, leaves)
-    groups = list(_group_parameters(model, units, settings, leave_out))
+    spread = weights_to_spread(model, settings.expert_ranks)
+    units = plan_units(model, settings, leaves, spread)
+    groups = list(_group_parameters(model, units, settings, leave_out, spread))
     # `ratio` offloads whole flats, from the first on.
     to_offload = zero.offload_optimizer.ratio * sum(_numel(shapes) for _, kind, shapes in groups if kind.trainable)
     flats = []
@@ -103,10 +107,16 @@ class _Kind(NamedTuple):
     dtype: torch.dtype
     trainable: bool
     persistent: bool
+    # The path of their module, if they are experts that are spread over the ranks.
+    experts: str | None
 
 
 def _group_parameters(
-    model: nn.Module, units: list[UnitPlan], settings: Settings, leave_out: Container[str]
+    model: nn.Module,
+    units: list[UnitPlan],
+    settings: Settings,
+    leave_out: Container[str],
+    spread: Mapping[nn.Parameter, str],
 ) -> Iterator[tuple[UnitPlan, _Kind, dict[str, torch.Size]]]:
     """Yields each flat when it is begun. Its shapes are complete once the iterator has ended."""
     params, zero = dict(model.named_parameters()), settings.zero
@@ -127,9 +137,8 @@ def _group_parameters(
             small = max(param.numel(), 1) <= zero.param_persistence_threshold
             small |= has_adapters and param.requires_grad and param.numel() <= _PERSISTENT_FLAT
             fits = persistent_numel + param.numel() <= zero.model_persistence_threshold
-            kind = _Kind(
-                settings.dtype if cast else param.dtype, param.requires_grad, zero.stage < 3 or (small and fits)
-            )
+            persistent = param not in spread and (zero.stage < 3 or (small and fits))
+            kind = _Kind(settings.dtype if cast else param.dtype, param.requires_grad, persistent, spread.get(param))
             persistent_numel += param.numel() * kind.persistent
             if kind not in filling:
                 yield unit, kind, filling.setdefault(kind, {})
@@ -148,7 +157,10 @@ def _numel(shapes: dict[str, torch.Size]) -> int:
 
 def _place(kind: _Kind, settings: Settings, hpz_size: int, trains: bool, offloaded: bool) -> Placement:
     zero, updated = settings.zero, kind.trainable and trains and can_train(kind.dtype)
-    param_tier = ON_DEVICE if kind.persistent else TierSpec.from_config(zero.offload_param)
+    is_spread = kind.experts is not None
+    # ZeRO++ saves on the all-gathers of whole units, which spread experts do not need.
+    is_gathered, is_sharded = not (kind.persistent or is_spread), zero.stage > 0 or is_spread
+    param_tier = ON_DEVICE if kind.persistent or zero.stage < 3 else TierSpec.from_config(zero.offload_param)
     optimizer_tier = TierSpec.from_config(zero.offload_optimizer)
     master_tier = param_tier if not updated else optimizer_tier if offloaded else ON_DEVICE
     wants_int8 = zero.quantized_weights or (zero.quantized_nontrainable_weights and not kind.trainable)
@@ -159,11 +171,14 @@ def _place(kind: _Kind, settings: Settings, hpz_size: int, trains: bool, offload
         trainable=kind.trainable,
         persistent=kind.persistent,
         is_stage3=zero.stage == 3,
+        shard_axes=(SHARD,) if is_sharded else (),
+        replica_axes=(REPLICATE,) if is_sharded else DATA_PARALLEL,
+        stripes=settings.expert_ranks if is_spread else 1,
         master_tier=master_tier,
         optimizer_tier=master_tier if kind.trainable else optimizer_tier,
         cache_tier=param_tier,
-        quantized=wants_int8 and not kind.persistent and kind.dtype.is_floating_point and kind.dtype.itemsize > 1,
-        hpz_size=1 if kind.persistent else hpz_size,
+        quantized=wants_int8 and is_gathered and kind.dtype.is_floating_point and kind.dtype.itemsize > 1,
+        hpz_size=hpz_size if is_gathered else 1,
         narrow_master=settings.has_16_bit_masters,
         narrow_moments=settings.has_16_bit_moments,
     )

@@ -1,7 +1,7 @@
 """Divides a model into units: the modules whose weights are gathered together, like those given to `fully_shard`."""
 
 from collections import Counter
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -33,9 +33,15 @@ class UnitPlan:
         return [*(self.parent.lineage() if self.parent else []), self]
 
 
-def plan_units(model: nn.Module, settings: Settings, leaves: Container[nn.Module] = ()) -> list[UnitPlan]:
-    """The root first, then the rest in the order of the model's modules. `leaves` are never split."""
-    chosen = _Chooser(model, settings, leaves).choose()
+def plan_units(
+    model: nn.Module, settings: Settings, leaves: Container[nn.Module] = (), spread: Collection[nn.Parameter] = ()
+) -> list[UnitPlan]:
+    """The root first, then the rest in the order of the model's modules.
+
+    `leaves` are never split. The `spread` parameters have an owner, but no unit gathers them.
+    """
+    ignored = set(spread)
+    chosen = _Chooser(model, settings, leaves, ignored).choose()
     names = {param: name for name, param in model.named_parameters()}
     units = {model: UnitPlan("", None)}
 
@@ -50,6 +56,9 @@ def plan_units(model: nn.Module, settings: Settings, leaves: Container[nn.Module
 
     walk(model, "", units[model])
     _assign_owners(list(units.values()))
+    not_gathered = {names[param] for param in ignored}
+    for unit in units.values():
+        unit.uses = [name for name in unit.uses if name not in not_gathered]
     return list(units.values())
 
 
@@ -75,9 +84,12 @@ def is_of_class(module: nn.Module, classes: Sequence[type | str]) -> bool:
 class _Chooser:
     """Picks the modules below the root that become units."""
 
-    def __init__(self, model: nn.Module, settings: Settings, leaves: Container[nn.Module]) -> None:
+    def __init__(
+        self, model: nn.Module, settings: Settings, leaves: Container[nn.Module], ignored: Container[nn.Parameter]
+    ) -> None:
         self._model = model
-        self._uses = Counter(param for _, param in model.named_parameters(remove_duplicate=False))
+        params = (param for _, param in model.named_parameters(remove_duplicate=False))
+        self._uses = Counter(param for param in params if param not in ignored)
         self._total = sum(param.numel() for param in self._uses)
         self._chosen: set[nn.Module] = set()
         rule = settings.zero.leaf_module

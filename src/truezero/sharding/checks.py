@@ -94,6 +94,7 @@ def _describe(model: nn.Module, settings: Settings, world: World) -> list[str]:
         "audit": (settings.audit.enabled, settings.audit.first_steps, settings.audit.every),
         "sequence_parallel": (settings.truezero.sequence_parallel, settings.sequence_parallel_size),
         **{key: getattr(settings.truezero, key) for key in ("chunked_loss", "tiled_mlp", "offload_activations")},
+        "autoep_size": settings.expert_ranks,
         "batch": settings.batch(world.size),
         "gradient_clipping": settings.gradient_clipping,
         "communication_data_type": settings.communication_dtype,

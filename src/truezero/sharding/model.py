@@ -70,6 +70,8 @@ class ShardedModel:
         self.accumulation.is_first_step = trains
         # Why the weights are in no defined state: an update has raised halfway.
         self.failure: str | None = None
+        # Each gives further figures for the monitor. All ranks call them in step.
+        self.reporters: list[Callable[[], dict[str, float]]] = []
         self._hook_units()
         self._cleanup = contextlib.ExitStack()
         self._cleanup.callback(self.grads.close)

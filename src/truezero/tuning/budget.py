@@ -190,7 +190,7 @@ class MemoryBudget:
     def _measurements(self, worst: Reading, wanted: Spending) -> Measurements:
         flats, speeds = self._model.flats, self._wire.speeds
         trained = [flat for flat in flats if any(info.was_trained for info in flat.infos)]
-        gathered = {flat: flat.layout.numel for flat in flats if not flat.placement.persistent}
+        gathered = {flat: flat.layout.numel for flat in flats if flat.placement.is_gathered_in_passes}
         numel = sum(flat.layout.numel for flat in trained)
         return Measurements(
             peak=worst.peak,

@@ -90,13 +90,14 @@ class Spender:
         return {
             flat: flat.layout.numel * flat.dtype.itemsize
             for flat in self._flats
-            if not flat.placement.persistent and (flat.shard_group.size > 1 or not flat.master.is_on_device)
+            if flat.placement.is_gathered_in_passes and (flat.shard_group.size > 1 or not flat.master.is_on_device)
         }
 
     def _sums(self) -> _Costs:
         if not sums_exactly(self._settings) or self._accumulation.length == 1:
             return {}
-        return {flat: flat.layout.numel * flat.grad.dtype.itemsize for flat in self._trained()}
+        flats = (flat for flat in self._trained() if flat.placement.stripes == 1)
+        return {flat: flat.layout.numel * flat.grad.dtype.itemsize for flat in flats}
 
     def _trained(self) -> list[FlatParam]:
         return [flat for flat in self._grads.flats if any(info.was_trained for info in flat.infos)]

@@ -17,6 +17,7 @@ from truezero.errors import RankError
 from truezero.intercept.patching import patched
 from truezero.parallel import survey
 from truezero.parallel.anatomy import Anatomy, argument_names, by_name, replace_arguments
+from truezero.parallel.repeated import weights_of
 from truezero.parallel.sequence.slices import KEYWORD, Slicing, slice_arguments, token_dim
 from truezero.parallel.survey import Call, first_of, with_first
 
@@ -89,7 +90,7 @@ class _Trial:
     def plan(self) -> BlockPlan:
         if KEYWORD not in self._call.kwargs or self._dim is None or not _is_one_tensor(self._call.output):
             return BlockPlan(False)
-        with survey.weights_of(self._block):
+        with weights_of(self._block):
             with survey.recording(self._layer_names) as self._layer_calls:
                 _, self._attention_calls = self._run(*self._call.with_hidden(self._call.hidden.clone()))
             attention = [call.module for call in self._attention_calls]

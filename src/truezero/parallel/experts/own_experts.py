@@ -1,0 +1,47 @@
+"""The experts of one flat that this rank computes with, gathered from the ranks that own the same stripe."""
+
+import torch
+from torch import Tensor
+
+from truezero.distributed.transfer import Transfer
+from truezero.execution.runtime import runtime
+from truezero.params.all_gather import PlainAllGather
+from truezero.params.flat_param import FlatParam, ParamInfo
+from truezero.plan.layout import StripedLayout
+
+
+class OwnExperts:
+    """A cache of the master, like the flat's own buffer. All ranks call its methods in step."""
+
+    def __init__(self, flat: FlatParam) -> None:
+        assert isinstance(flat.layout, StripedLayout)
+        self._flat, self._layout, self._stripes = flat, flat.layout.stripe, flat.placement.stripes
+        sharers = flat.mesh.outer_group(flat.placement.shard_axes, self._stripes)
+        self._all_gather = PlainAllGather(sharers, flat.context.storage)
+        self._data: Tensor | None = None
+        self._transfer: Transfer | None = None
+        self._version = -1
+        flat.add_cache(self.drop)
+
+    def prefetch(self) -> None:
+        flat = self._flat
+        if self._data is not None and self._version == flat.master.version:
+            return
+        self.drop()
+        self._version = flat.master.version
+        if self._all_gather.group.handle is None and flat.master.is_on_device and flat.master.dtype == flat.dtype:
+            self._data = flat.master.for_all_gather(flat.dtype)
+            return
+        self._data = torch.empty(self._layout.numel, dtype=flat.dtype, device=flat.device)
+        self._transfer = self._all_gather.start(flat.master, self._data)
+        runtime.executor.finish_later(self._transfer)
+
+    def values(self, info: ParamInfo) -> Tensor:
+        self.prefetch()
+        if self._transfer:
+            self._transfer.finish()
+        assert self._data is not None
+        return self._data[self._layout.span(info.index)].view(info.shape[0] // self._stripes, *info.shape[1:])
+
+    def drop(self) -> None:
+        self._data = self._transfer = None

@@ -1,0 +1,76 @@
+"""Checks that a model's experts can be spread, and wraps them."""
+
+import contextlib
+
+from torch import nn
+
+from truezero import log
+from truezero.config import Settings
+from truezero.errors import ConfigError
+from truezero.execution.runtime import info_of
+from truezero.parallel.experts.call import SpreadForward
+from truezero.parallel.experts.dispatch import Dispatcher
+from truezero.parallel.experts.layer import Layer
+from truezero.parallel.experts.load import ExpertLoad
+from truezero.plan.experts import Experts, find_experts, weights_to_spread
+from truezero.plan.placement import mesh_shape
+from truezero.plan.shard_plan import is_quantized
+from truezero.sharding.model import ShardedModel
+
+_INSTEAD = "Remove the expert_parallel block, and train the model with ZeRO stage 3."
+
+
+def check_experts(module: nn.Module, settings: Settings, ranks: int, *, trains: bool) -> None:
+    """Frameworks give a reward model the config of the model that trains, so only that one must have experts."""
+    if settings.expert_ranks == 1:
+        return
+    mesh_shape(settings, ranks)
+    if not weights_to_spread(module, settings.expert_ranks) and trains:
+        raise ConfigError(
+            f"expert_parallel finds no module with transformers' experts interface in {type(module).__name__}. "
+            f"Experts of your own get it from the decorator use_experts_implementation. Or: {_INSTEAD}"
+        )
+    for experts in find_experts(module):
+        if obstacle := _obstacle(experts):
+            raise ConfigError(f"expert_parallel cannot spread {experts.path}: {obstacle}. {_INSTEAD}")
+
+
+def _obstacle(experts: Experts) -> str | None:
+    module, stacked = experts.module, set(experts.stacked.values())
+    if not stacked or any(map(is_quantized, module.parameters())):
+        return "its weights are quantised, or do not have one row for each expert"
+    if any(map(nn.utils.parametrize.is_parametrized, module.modules())):
+        return "a parametrization computes its weights"
+    if names := [name for name, buffer in module.named_buffers() if buffer.shape[:1] == (module.num_experts,)]:
+        return f"its buffer {names[0]} has a row for each expert, and only parameters are spread"
+    for wrapper in experts.wrappers:
+        if not hasattr(wrapper, "get_delta_factors"):
+            return f"it is wrapped in {type(wrapper).__name__}, and only LoRA's target_parameters from peft 0.22 works"
+        if wrapper.get_param() not in stacked or wrapper.get_param().ndim != 3 or wrapper.get_param().itemsize < 2:
+            return f"LoRA targets {wrapper.parameter_name}, which is no stack of matrices with 16 bits or more"
+    return None
+
+
+def spread_experts(model: ShardedModel) -> None:
+    """All ranks call this. The wrappers stay when the engine closes, since the experts stay spread."""
+    settings, own = model.settings, set(model.infos.values())
+    found = {each.module: each for each in find_experts(model.module)} if settings.expert_ranks > 1 else {}
+    # Frozen experts that an earlier engine shares with this one stay as that engine has placed them.
+    chosen = [each for each in found.values() if own.issuperset(map(info_of, each.stacked.values()))]
+    if not chosen:
+        return
+    layers = [Layer(number, experts) for number, experts in enumerate(chosen)]
+    dispatcher, load = Dispatcher(model, layers), ExpertLoad(layers, settings.expert_ranks)
+    model.reporters.append(load.report)
+    tile = 0 if isinstance(settings.truezero.tiled_mlp, bool) else settings.truezero.tiled_mlp or 0
+    for layer in layers:
+        # The module itself too, since `merge_and_unload` takes peft's wrappers away.
+        for module in dict.fromkeys((layer.module, layer.outermost)):
+            entry = SpreadForward(dispatcher, layer, module, load, tile)
+            entry.install(contextlib.ExitStack(), module)
+    zero = settings.zero
+    quantizes = zero.quantized_weights or zero.quantized_nontrainable_weights or zero.quantized_gradients
+    log.inform(
+        f"The experts of {len(layers)} layers are spread over {settings.expert_ranks} ranks"
+        + (". ZeRO++ applies to the other weights only" if quantizes or zero.hpz_partition_size > 1 else "")
+    )

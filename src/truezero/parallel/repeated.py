@@ -1,0 +1,104 @@
+"""One autograd node for a computation that saves only its inputs, and runs again in backward: tiles, or experts."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from truezero import torch_private
+from truezero.errors import UsageError
+from truezero.execution.runtime import info_of
+from truezero.intercept.gather_on_use import unsharded
+
+
+class Repeated(Protocol):
+    module: nn.Module
+    # Those of the module's parameters that train.
+    params: list[nn.Parameter]
+
+    def compute(self, inputs: Sequence[Tensor]) -> Tensor:
+        """The result, with no graph."""
+
+    def gradients(self, inputs: Sequence[Tensor], wanted: Sequence[bool], gradient: Tensor) -> list[Tensor | None]:
+        """For each input and then each of `params`."""
+
+
+def weights_of(module: nn.Module, *, spread_too: bool = False) -> contextlib.AbstractContextManager[None]:
+    """Unshard them once for several calls. Experts that are spread over the ranks stay there, unless `spread_too`."""
+    infos = (info for param in module.parameters() if (info := info_of(param)))
+    return unsharded([info for info in infos if spread_too or info.flat.placement.stripes == 1])
+
+
+def has_foreign_hooks(module: nn.Module) -> bool:
+    """Whether the script has hooked a module inside this one."""
+    tables = (table for inner in module.modules() if inner is not module for table in torch_private.hooks_of(inner))
+    return any(not is_ours(hook) for table in tables for hook in table.values())
+
+
+def is_ours(hook: Callable[..., Any]) -> bool:
+    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("truezero.")
+
+
+@contextlib.contextmanager
+def swapped(module: nn.Module, stand_ins: Mapping[Any, Tensor]) -> Iterator[None]:
+    """A partial gradient must not reach the parameter's hooks, which expect to see the whole gradient once."""
+    tables = [torch_private.parameter_table(each) for each in module.modules()]
+    before = [dict(table) for table in tables]
+    for table in tables:
+        table.update({name: stand_ins[param] for name, param in table.items() if param in stand_ins})
+    try:
+        yield
+    finally:
+        for table, entries in zip(tables, before, strict=True):
+            table.update(entries)
+
+
+@contextlib.contextmanager
+def plain_graph() -> Iterator[None]:
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+        yield
+
+
+@torch_private.never_compiled
+def apply(work: Repeated, inputs: Sequence[Tensor]) -> Tensor:
+    if not torch.is_grad_enabled() or not (work.params or any(each.requires_grad for each in inputs)):
+        return work.compute(inputs)
+    anchor = torch.empty(0, device=inputs[0].device, requires_grad=True)
+    return _Repeat.apply(work, _Save.apply(anchor, *(each.detach() for each in inputs)), *inputs, *work.params)
+
+
+class _Save(torch.autograd.Function):
+    """Saves the inputs before the work runs. An outer checkpoint's recomputation stops at the last saved tensor, so
+    it need not run a block's MLP, which is then computed twice and not three times."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*inputs)
+        return anchor.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[None, ...]:
+        return (None,) * len(ctx.needs_input_grad)
+
+
+class _Repeat(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, work: Repeated, saver: Tensor, *tensors: Tensor) -> Tensor:
+        ctx.work, ctx.saver, ctx.versions = work, saver.grad_fn, _versions(work)
+        return work.compute(tensors[: len(tensors) - len(work.params)])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = ctx.saver.saved_tensors
+        if ctx.versions != _versions(ctx.work):
+            raise UsageError(
+                f"The weights of a {type(ctx.work.module).__name__} have been modified by an inplace operation since "
+                "the forward pass. Run backward before the step or edit that changes them."
+            )
+        return None, None, *ctx.work.gradients(inputs, ctx.needs_input_grad[2 : 2 + len(inputs)], gradient)
+
+
+def _versions(work: Repeated) -> list[int]:
+    return [torch_private.version_of(param) for param in work.module.parameters()]
