@@ -10,16 +10,14 @@ from there if it was interrupted.
 """
 
 import argparse
-import contextlib
 import json
 import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
-HOSTS = ("10.0.0.1", "10.0.0.2")
-LINK = "veth0"
+from namespaces import bytes_at_interface, launch
+
 PRETRAINED = "google/bert_uncased_L-2_H-128_A-2"
 HPZ, QWZ, QGZ = {"zero_hpz_partition_size": 2}, {"zero_quantized_weights": True}, {"zero_quantized_gradients": True}
 SETTINGS = {"off": {}, "hpZ": HPZ, "qwZ": QWZ, "qgZ": QGZ, "all": HPZ | QWZ | QGZ}
@@ -30,39 +28,6 @@ WORKLOADS = {
     "LoRA": ({"lora": True}, ["off", "all"]),
     "weights kept for backward": ({"reuse_distance": 10**9}, ["off", "all"]),
 }
-
-
-@contextlib.contextmanager
-def two_hosts():
-    def ip(*arguments):
-        subprocess.run(["ip", *arguments], check=True)
-
-    names = [f"truezero-{os.getpid()}-{node}" for node in range(2)]
-    with contextlib.ExitStack() as cleanup:
-        for name in names:
-            ip("netns", "add", name)
-            cleanup.callback(ip, "netns", "delete", name)
-        ip("link", "add", LINK, "netns", names[0], "type", "veth", "peer", "name", LINK, "netns", names[1])
-        for name, address in zip(names, HOSTS, strict=True):
-            ip("-n", name, "address", "add", f"{address}/24", "dev", LINK)
-            for device in ("lo", LINK):
-                ip("-n", name, "link", "set", device, "up")
-        yield names
-
-
-def launch(arguments):
-    """Run this script on four ranks. The ranks of one host reach each other through its loopback device."""
-    env = os.environ | {"GLOO_SOCKET_IFNAME": LINK, "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
-    env |= {"HF_HUB_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "false"}
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2"]
-    with two_hosts() as names, contextlib.ExitStack() as cleanup:
-        nodes = []
-        for node, name in enumerate(names):
-            command = [*torchrun, f"--node-rank={node}", f"--master-addr={HOSTS[0]}", __file__, *arguments]
-            nodes.append(cleanup.enter_context(subprocess.Popen(["ip", "netns", "exec", name, *command], env=env)))
-            cleanup.callback(nodes[-1].terminate)
-        if any(node.wait() for node in nodes):
-            sys.exit("A rank failed.")
 
 
 def start(model, setting, learning_rate, accumulation=1, reuse_distance=0, bf16=False):
@@ -81,16 +46,6 @@ def start(model, setting, learning_rate, accumulation=1, reuse_distance=0, bf16=
     }
     optimizer = torch.optim.AdamW([param for param in model.parameters() if param.requires_grad], learning_rate)
     return truezero.initialize(model=model, optimizer=optimizer, config=config)[0]
-
-
-def bytes_at_interface():
-    """In both directions, with all headers."""
-    import torch.distributed as dist
-
-    dist.barrier()
-    total = sum(int(Path(f"/sys/class/net/{LINK}/statistics/{way}_bytes").read_text()) for way in ("rx", "tx"))
-    dist.barrier()
-    return total
 
 
 def bytes_per_step(setting, lora=False, accumulation=1, reuse_distance=0, steps=2):
@@ -214,7 +169,7 @@ def main():
             # The two hosts reach nothing but each other.
             snapshot_download(PRETRAINED, allow_patterns=["*.json", "*.txt", "*.safetensors"])
             options.folder.mkdir(parents=True, exist_ok=True)
-        launch(sys.argv[1:])
+        launch([__file__, *sys.argv[1:]])
     elif options.command == "bytes":
         count_bytes()
     else:

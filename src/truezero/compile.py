@@ -1,10 +1,9 @@
 """Regional compilation. Each block's `forward` is compiled, so equal blocks share a graph, and gathering and reducing
 happen between compiled regions, never inside one."""
 
-import copy
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,17 +13,17 @@ from truezero import log, torch_private
 from truezero.errors import UsageError
 from truezero.sharding import hooks
 from truezero.sharding.model import ShardedModel
-from truezero.sharding.wrapping import below_wrappers
+from truezero.sharding.wrapping import StandIn, below_wrappers, breaks_graphs
 
 _MODES_WITHOUT_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 
 
-class Region:
+class Region(StandIn):
     """A callable that is compiled where the compiler can, and runs as it is where it cannot."""
 
     def __init__(self, name: str, eager: Callable[..., Any], unit: nn.Module | None, options: dict[str, Any]) -> None:
         functools.update_wrapper(self, eager, updated=())
-        self.name, self.eager, self._unit = name, eager, unit
+        self.name, self.inner, self._unit = name, eager, unit
         self.compiled: Callable[..., Any] | None = torch.compile(eager, **options)
         # During an audited step this is called instead, and calls `compiled`.
         self.observer: Callable[..., Any] | None = None
@@ -45,21 +44,11 @@ class Region:
                     raise
                 reason = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
             # If the fault is the script's own, it surfaces here as it would without the compiler.
-            result = self.eager(*args, **kwargs)
+            result = self.inner(*args, **kwargs)
             self.compiled = None
             log.warn_once(f"{self.name} cannot be compiled, and runs eagerly: {reason}", any_rank=True)
             return result
-        return self.eager(*args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _same, (self.eager,)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return copy.deepcopy(self.eager, memo)
-
-
-def _same(eager: Callable[..., Any]) -> Callable[..., Any]:
-    return eager
+        return self.inner(*args, **kwargs)
 
 
 def compile_regions(model: ShardedModel, options: dict[str, Any]) -> list[Region]:
@@ -68,9 +57,9 @@ def compile_regions(model: ShardedModel, options: dict[str, Any]) -> list[Region
         _refuse_cuda_graphs(options)
     regions = []
     for module, unit in model.units.items():
-        if not unit.has_children:
-            owner, name = below_wrappers(module, "forward")
-            regions.append(Region(unit.name, _eager(getattr(owner, name)), module, options))
+        for path, part in () if unit.has_children else _unbroken_parts(unit.name, module):
+            owner, name = below_wrappers(part, "forward")
+            regions.append(Region(path, _eager(getattr(owner, name)), module, options))
             setattr(owner, name, regions[-1])
     for module in model.module.modules():
         has_loss = isinstance(getattr(type(module), "loss_function", None), property)
@@ -79,6 +68,16 @@ def compile_regions(model: ShardedModel, options: dict[str, Any]) -> list[Region
             regions.append(Region("the loss", _eager(getattr(owner, name)), None, options))
             setattr(owner, name, regions[-1])
     return regions
+
+
+def _unbroken_parts(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """The largest parts without spread experts. With a graph break inside it, a whole checkpoint would run eagerly."""
+    if not any(map(breaks_graphs, module.modules())):
+        yield path, module
+    elif not breaks_graphs(module):
+        for name, child in module.named_children():
+            if next(child.parameters(), None) is not None:
+                yield from _unbroken_parts(f"{path}.{name}", child)
 
 
 def _refuse_cuda_graphs(options: dict[str, Any]) -> None:
@@ -96,4 +95,4 @@ def _refuse_cuda_graphs(options: dict[str, Any]) -> None:
 
 
 def _eager(function: Callable[..., Any]) -> Callable[..., Any]:
-    return function.eager if isinstance(function, Region) else function
+    return function.inner if isinstance(function, Region) else function

@@ -55,6 +55,28 @@ def test_a_plain_script_with_padding_uneven_slices_and_a_slice_without_labels(na
     on_ranks(script)
 
 
+@slow
+@pytest.mark.parametrize("counted", ["by the group", "by each rank"])
+def test_the_auxiliary_loss_counts_once_with_spread_experts(counted):
+    def batch(source):
+        return text(source, 0, "left padded", length=60) | {"labels": text(source, 0, length=60)["input_ids"]}
+
+    def script():
+        mpu, model, plain = register(), seeded(MODELS["experts"]), seeded(MODELS["experts"])
+        settings = config(3) | {"expert_parallel": {"enabled": True, "autoep_size": 2}}
+        engine = truezero.initialize(model=model, optimizer=sgd(model), config=settings, mpu=mpu)[0]
+        for own in adapter([batch(dist.get_rank())], mpu):
+            labelled = (own["shift_labels"] != -100).sum()
+            dist.all_reduce(total := labelled.clone(), group=mpu.get_sequence_parallel_group())
+            count = total if counted == "by the group" else labelled
+            engine.backward(engine(**own, labels=own["shift_labels"], num_items_in_batch=count).loss * count / total)
+            engine.step()
+        train_plain(plain, sgd(plain), range(2), lambda model, rank, step: model(**batch(step)).loss)
+        same_weights(model, plain)
+
+    on_ranks(script)
+
+
 def test_the_adapter_passes_what_is_not_by_token_and_refuses_what_it_cannot_slice():
     def script():
         assert register(1) is None

@@ -81,7 +81,7 @@ class CheckpointMethods:
         path = folder.checked_root(folder.checked_root(save_dir) / save_filename)
         if not model.is_stage3:
             if model.world.rank == 0:
-                _write_state_dict(_on_host(self.module_state_dict(None, "", False, exclude_frozen_parameters)), path)
+                _write_state_dict(on_host(self.module_state_dict(None, "", True, exclude_frozen_parameters)), path)
             return True
         if not model.settings.zero.gather_16bit_weights_on_model_save:
             warn(
@@ -143,17 +143,19 @@ class CheckpointMethods:
             self._sharded.module.load_state_dict(checkpoint["module"], strict=strict)
 
 
-def _on_host(state: dict[str, Any]) -> dict[str, Any]:
-    """Copies that belong to no flat buffer. Tied weights still share one."""
+def on_host(state: dict[str, Any]) -> dict[str, Any]:
+    """Copies that belong to no flat buffer. Tied weights still share one. Sharded ones are gathered in turn."""
     copies: dict[object, Tensor] = {}
     for name, value in state.items():
         if is_wrapper(value):
-            state[name] = dense(value).cpu()
+            state[name] = dense(value.detach()).cpu()
         elif isinstance(value, Tensor) and value.layout == torch.strided:
-            place = value.data_ptr(), value.shape, value.stride(), value.dtype
+            place = info_of(value) or (value.data_ptr(), value.shape, value.stride(), value.dtype)
             if place not in copies:
-                copies[place] = value.to("cpu", copy=True)
+                copies[place] = value.detach().to("cpu", copy=True)
             state[name] = copies[place]
+        elif isinstance(value, Tensor):
+            state[name] = value.detach()
     return state
 
 

@@ -2,14 +2,14 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import pydantic
 import typer
 from rich.console import Console
 from rich.table import Column, Table
 
-from truezero.config import load_settings, read_config
+from truezero.config import Settings, load_settings, read_config
 from truezero.config.limits import path_fault
 from truezero.config.memory import USABLE_SHARE, parse_amount
 from truezero.errors import UsageError
@@ -33,7 +33,8 @@ def plan(
 ) -> None:
     """Estimate memory and traffic per rank, and recommend a config. Exits with 1 if none fits."""
     from truezero.estimator import long_sequences
-    from truezero.estimator.choices import choices, fastest_that_fits
+    from truezero.estimator.choices import Spreading, choices, fastest_that_fits, traffic_by_expert_ranks
+    from truezero.estimator.experts import without_experts
     from truezero.estimator.pretrained import load_on_meta, traces_of
 
     if fault := path_fault(model):
@@ -45,6 +46,10 @@ def plan(
     accumulation = settings.batch(ranks).accumulation
     module = load_on_meta(model)
     traces = traces_of(module, settings, tokens)
+    spread, traffic = None, traffic_by_expert_ranks(module, raw, ranks, tokens)
+    if traffic:
+        size = min(list(traffic)[1:], key=traffic.__getitem__)
+        spread = Spreading(size, traces_of(without_experts(module), settings, tokens))
     own = settings if raw.get("zero_optimization") else load_settings(raw | {"zero_optimization": {"stage": 3}})
     saving, longest = [], []
     if sizes := long_sequences.sizes_of(module, settings):
@@ -52,8 +57,9 @@ def plan(
         savers, allowed = sizes.savers(own.truezero), sizes.savers(own.truezero, default=bool(budget))
         savers = sizes.needed_savers(tokens, room, savers, allowed, checkpointing=True)
         traces, saving = long_sequences.with_savers(traces, sizes, tokens, savers), savers.names
+        spread = spread and spread._replace(traces=long_sequences.with_savers(spread.traces, sizes, tokens, savers))
         longest = long_sequences.longest_sequences(sizes, own, ranks, room) if room > 0 else []
-    found = list(choices(module, raw, ranks, traces))
+    found = list(choices(module, raw, ranks, traces, tokens, spread))
 
     typer.echo(
         f"{type(module).__name__}, {sum(param.numel() for param in module.parameters()):,} parameters, "
@@ -66,6 +72,9 @@ def plan(
         typer.echo("Activations are not counted: leave room for them.")
     if saving:
         typer.echo(f"Activations are counted with {', '.join(saving)}.")
+    if traffic:
+        sent = (f"{_gigabytes(nbytes)} with {size if size > 1 else 'none'}" for size, nbytes in traffic.items())
+        typer.echo(f"Sent at stage 3, by the ranks that the experts are spread over: {', '.join(sent)}.")
     if longest:
         subject = "your config" if own is settings else "stage 3"
         typer.echo("\n".join([f"Longest sequence that fits, with {subject} and gradient checkpointing:", *longest]))
@@ -77,8 +86,18 @@ def plan(
         raise typer.Exit(1)
     recomputing = ", with gradient checkpointing" if best.checkpointing else ""
     typer.echo(f"Fastest that fits: {best.name}{recomputing} (peak {_gigabytes(best.estimate.peak)} GB).\n")
-    ours = dict.fromkeys(saving, True) | (raw.get("truezero") or {})
-    typer.echo(json.dumps({"zero_optimization": best.block} | ({"truezero": ours} if ours else {})))
+    typer.echo(json.dumps(_recommended(best, settings, dict.fromkeys(saving, True) | (raw.get("truezero") or {}))))
+
+
+def _recommended(best: "Choice", given: Settings, ours: dict[str, Any]) -> dict[str, Any]:
+    """The blocks to put in place of those that are `given`."""
+    zero, size = dict(best.block), best.settings.expert_ranks
+    if given.zero.gather_16bit_weights_on_model_save and best.settings.zero.stage == 3:
+        zero["stage3_gather_16bit_weights_on_model_save"] = True
+    blocks: dict[str, Any] = {"zero_optimization": zero}
+    if size > 1 or given.expert_ranks > 1:
+        blocks["expert_parallel"] = {"enabled": True, "autoep_size": size} if size > 1 else {"enabled": False}
+    return blocks | ({"truezero": ours} if ours else {})
 
 
 def _spending(module: "nn.Module", found: "list[Choice]", budget: int, ranks: int, tokens: int, link: int) -> str:
@@ -114,7 +133,9 @@ def _parse_bytes(text: str, option: str) -> int:
 
 
 def _gigabytes(nbytes: int) -> str:
-    return "-" if not nbytes else f"{nbytes / 1e9:,.{3 if nbytes < 1e8 else 2 if nbytes < 1e10 else 1}f}"
+    if nbytes < 5e5:
+        return "<0.001" if nbytes else "-"
+    return f"{nbytes / 1e9:,.{3 if nbytes < 1e8 else 2 if nbytes < 1e10 else 1}f}"
 
 
 def _table(found: "list[Choice]", capacity: int) -> Table:

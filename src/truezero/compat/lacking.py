@@ -23,9 +23,10 @@ OF_ENGINE = _by_name(
         ),
         "autotuning_start_profile_step autotuning_end_profile_step autotuning_metric_path autotuning_model_info_path "
         "autotuning_metric autotuning_profile_model_info": "`truezero plan` recommends a config",
-        "tensor_parallel_config load_moe_state_dict train_batch eval_batch": (
-            "truezero has no tensor, pipeline or expert parallelism. Use ZeRO stage 3"
+        "tensor_parallel_config train_batch eval_batch": (
+            "truezero has no tensor or pipeline parallelism. Use ZeRO stage 3"
         ),
+        "load_moe_state_dict": "load_checkpoint() loads the experts too, with any autoep_size",
         "swap_tensor_config aio_config": "NVMe offload needs only nvme_path",
         "allreduce_bucket allreduce_and_copy allreduce_no_retain buffered_allreduce_fallback sparse_allreduce "
         "sparse_allreduce_no_retain sparse_allreduce_bucket sparse_all_gather": _OWN_REDUCTION,

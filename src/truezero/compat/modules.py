@@ -176,7 +176,7 @@ LACKING = {
     "inference": "inference engine",
     "linear": "OptimizedLinear layer; peft's LoRA and QLoRA work",
     "module_inject": "kernel injection or tensor parallelism",
-    "moe": "expert parallelism; a mixture of experts built from plain modules trains as it is",
+    "moe": "MoE layer, whose dropped tokens depend on the ranks; use transformers' experts and set `expert_parallel`",
     "ops.op_builder": "C++ or CUDA ops, and so nothing to build or load",
     "ops.transformer": "fused transformer kernels; call `engine.compile()`",
     "pipe": "pipeline parallelism",
@@ -188,7 +188,7 @@ LACKING = {
         ("sequence.fpdt_layer", "sequence.auto_sp", "sequence.cross_entropy"),
         "FPDT, AutoSP or sequence-parallel cross entropy; set `truezero.sequence_parallel` and `truezero.chunked_loss`",
     ),
-    "utils.groups": "process groups for tensor or expert parallelism",
+    "utils.groups": "process groups for tensor parallelism, and hands out none for experts",
 }
 
 

@@ -1,4 +1,4 @@
-"""Adapts accelerate's loaders as soon as accelerate is imported.
+"""Adapts accelerate's loaders and saving as soon as accelerate is imported.
 
 Trainer prepares its loader and counts its steps before it calls `initialize`, and on CPU before it imports DeepSpeed.
 """
@@ -23,6 +23,7 @@ def watch_for_accelerate() -> None:
 
 def _adapt(module: ModuleType) -> None:
     importlib.import_module("truezero.compat.accelerate_loaders").share_batches_within_groups(module)
+    importlib.import_module("truezero.compat.accelerate_saving").copy_experts_one_by_one(module)
 
 
 class _Watcher:

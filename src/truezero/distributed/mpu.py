@@ -27,8 +27,8 @@ def check_mpu(mpu: Any, ranks: int) -> int:
         # Ulysses reports its groups as model-parallel too, though it splits no weight.
         if hasattr(mpu, getter) and (size := getattr(mpu, getter)()) not in (1, sequence if kind == "model" else 1):
             raise ConfigError(
-                f"mpu.{getter}() is {size}, but truezero has no {kind} parallelism. Set that size to 1, and split the "
-                "model with ZeRO stage 3."
+                f"mpu.{getter}() is {size}, but truezero has no {kind} parallelism through mpu. Set that size to 1, "
+                + ("and use the config's expert_parallel block." if kind == "expert" else "and use ZeRO stage 3.")
             )
     if sequence > 1:
         _check_consecutive(mpu, sequence)

@@ -17,8 +17,11 @@ def estimated_measurements(
 ) -> Measurements:
     """`recomputed` is the bytes of activations that checkpointing saves."""
     settings, plan = choice.settings, make_plan(model, choice.settings, ranks)
-    numels = {flat: flat.layout(plan.mesh_shape).numel for flat in plan.flats}
-    is_sharded, micro_batches = plan.mesh_shape[SHARD] > 1, settings.batch(ranks).accumulation
+    numels = {flat: flat.layout(plan.mesh_shape).numel // flat.placement.stripes for flat in plan.flats}
+    is_sharded, micro_batches = (
+        settings.zero.stage > 0 and plan.mesh_shape[SHARD] > 1,
+        settings.batch(ranks).accumulation,
+    )
     trained = [flat for flat in plan.flats if flat.placement.trainable]
     gathered = [flat for flat in plan.flats if flat.placement.is_gathered_in_passes]
     gathered = [flat for flat in gathered if is_sharded or flat.placement.master_tier != ON_DEVICE]

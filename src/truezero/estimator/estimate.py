@@ -7,13 +7,15 @@ import torch
 from torch import nn
 
 from truezero.config import Settings
-from truezero.distributed.mesh import SHARD
+from truezero.distributed.mesh import size_along
 from truezero.distributed.quantize import payload_bytes
 from truezero.estimator.activations import Trace
+from truezero.estimator.experts import mixtures
 from truezero.execution.grad_collector import LARGEST_BUCKET
 from truezero.optim.build import build_optimizer
 from truezero.optim.kinds import ELEMENT_WISE, state_copies, steps_like
 from truezero.optim.whole import deal_out
+from truezero.plan.experts import tokens_in_a_wave
 from truezero.plan.footprint import memory_footprint
 from truezero.plan.placement import Medium
 from truezero.plan.shard_plan import FlatPlan, make_plan
@@ -39,21 +41,30 @@ class Estimate:
     sent: int
 
 
-def estimate(model: nn.Module, settings: Settings, ranks: int, trace: Trace) -> Estimate:
-    """Estimate one rank's memory and traffic. `model` may be on the meta device. The default optimizer is Adam."""
+def estimate(model: nn.Module, settings: Settings, ranks: int, trace: Trace, tokens: int = 0) -> Estimate:
+    """Estimate one rank's memory and traffic. `model` may be on the meta device. The default optimizer is Adam.
+
+    The `tokens` of a micro-batch matter only where they travel to experts.
+    """
     rank = _Rank(model, settings, ranks)
     state, weights, optimizer = rank.state, rank.state["weights", "device"], rank.state["optimizer", "device"]
     peak, buffers = rank.backward_peak(trace)
+    for_experts, tokens_sent = rank.expert_buffers(), 0.0
+    if layers := list(mixtures(model)) if settings.expert_ranks > 1 else []:
+        sizes = settings.expert_ranks, settings.dtype.itemsize
+        waves = (min(tokens, tokens_in_a_wave(settings, layer.width, layer.top_k)) for layer in layers)
+        for_experts += max(layer.workspace(wave, *sizes) for layer, wave in zip(layers, waves, strict=True))
+        tokens_sent = sum(layer.sent(tokens, *sizes) for layer in layers) * settings.batch(ranks).accumulation
     return Estimate(
         weights=weights,
         gradients=max(state["gradients", "device"], rank.unreduced_bytes()),
         optimizer=optimizer,
-        buffers=buffers,
+        buffers=buffers + for_experts,
         activations=max(trace.values(), default=0),
-        peak=weights + optimizer + max(peak, rank.update_peak()),
+        peak=weights + optimizer + max(peak + for_experts, rank.update_peak()),
         host=sum(nbytes for (_, medium), nbytes in state.items() if medium == "cpu"),
         disk=sum(nbytes for (_, medium), nbytes in state.items() if medium == "nvme"),
-        sent=rank.gather_traffic() + rank.gradient_traffic() + rank.update_traffic(),
+        sent=rank.gather_traffic() + rank.gradient_traffic() + rank.update_traffic() + round(tokens_sent),
     )
 
 
@@ -62,10 +73,14 @@ class _Rank:
         self._settings, self._zero, self._ranks = settings, settings.zero, ranks
         model_plan = make_plan(model, settings, ranks)
         mesh, self._units, plans = model_plan.mesh_shape, model_plan.units, model_plan.flats
-        self._shards, self._accumulation = mesh[SHARD], settings.batch(ranks).accumulation
+        self._accumulation = settings.batch(ranks).accumulation
+        self._shards = {plan: size_along(mesh, plan.placement.shard_axes) for plan in plans}
         self._layouts = {plan: plan.layout(mesh) for plan in plans}
         self._trained = [plan for plan in plans if plan.placement.trainable]
-        self._gathered = [plan for plan in plans if not plan.placement.persistent]
+        self._gathered = [plan for plan in plans if plan.placement.is_gathered_in_passes]
+        self._experts = [plan for plan in plans if plan.placement.stripes > 1]
+        # The flats whose gradients come whole from autograd.
+        self._dense = [plan for plan in self._trained if plan.placement.stripes == 1]
         copies, self._whole_tensors = _optimizer_state(model, settings)
 
         self.state: Counter[tuple[str, Medium]] = Counter()
@@ -84,12 +99,16 @@ class _Rank:
 
     def _held_whole(self, copies: dict[str, int]) -> set[str]:
         """The parameters assigned to the most loaded rank, for an optimizer that needs whole tensors."""
-        sizes = {name: numel for plan in self._trained for name, numel in _numels(plan)}
-        holders, loads = deal_out(sizes, [0] * self._shards), Counter[int]()
-        for name, holder in holders.items():
-            loads[holder] += sizes[name] * (2 + copies.get(name, 0))
-        fullest = max(loads, key=loads.__getitem__)
-        return {name for name, holder in holders.items() if holder == fullest}
+        held: set[str] = set()
+        for shards in {self._shards[plan] for plan in self._trained}:
+            plans = (plan for plan in self._trained if self._shards[plan] == shards)
+            sizes = {name: numel for plan in plans for name, numel in _numels(plan)}
+            holders, loads = deal_out(sizes, [0] * shards), Counter[int]()
+            for name, holder in holders.items():
+                loads[holder] += sizes[name] * (2 + copies.get(name, 0))
+            fullest = max(loads, key=loads.__getitem__)
+            held |= {name for name, holder in holders.items() if holder == fullest}
+        return held
 
     def _held_bytes(self, plan: FlatPlan) -> int:
         return sum(numel for name, numel in _numels(plan) if name in self._held) * _grad_size(plan)
@@ -98,7 +117,15 @@ class _Rank:
         return plan.placement.master_tier.medium
 
     def _bytes(self, plan: FlatPlan) -> int:
-        return self._layouts[plan].numel * _itemsize(plan)
+        return self._numel(plan) * _itemsize(plan)
+
+    def _numel(self, plan: FlatPlan) -> int:
+        """What a rank computes with: all of a flat, or its stripe of the experts."""
+        return self._layouts[plan].numel // plan.placement.stripes
+
+    def _sharers(self, plan: FlatPlan) -> int:
+        """The ranks over which that is sharded."""
+        return self._shards[plan] // plan.placement.stripes
 
     def _shard_bytes(self, plan: FlatPlan) -> int:
         return self._layouts[plan].shard_numel * _grad_size(plan)
@@ -106,13 +133,13 @@ class _Rank:
     def unreduced_bytes(self) -> int:
         """Stages 0 and 1 add up whole gradients until the last micro-batch."""
         waits = self._zero.stage < 2 and self._accumulation > 1
-        return sum(self._shard_bytes(plan) * self._shards for plan in self._trained) * waits
+        return sum(self._shard_bytes(plan) * self._shards[plan] for plan in self._dense) * waits
 
     # Peak memory.
 
     def backward_peak(self, trace: Trace) -> tuple[int, int]:
         """Simulate a step's last backward. Returns peak bytes beyond weights and optimizer, and peak buffer bytes."""
-        plan_of = {name: plan for plan in self._trained for name in plan.shapes}
+        plan_of = {name: plan for plan in self._dense for name in plan.shapes}
         arrivals = {name: trace[name] for name in trace if name in plan_of}
         arrivals |= {name: 0 for name in reversed(plan_of) if name not in trace}
         missing = {plan: len(plan.shapes) for plan in self._trained}
@@ -120,7 +147,9 @@ class _Rank:
         in_use, ahead, kept = self._gathered_bytes()
         done, unreduced = 0, self.unreduced_bytes()
         has_shards = self._accumulation > 1 and not unreduced
-        shards_held = self.state["gradients", "device"] * has_shards
+        # The experts' gradient shards are counted from the start.
+        of_experts = (plan for plan in self._experts if plan.placement.trainable and self._medium(plan) == "device")
+        shards_held = self.state["gradients", "device"] if has_shards else sum(map(self._shard_bytes, of_experts))
         everything = sum(map(self._bytes, self._gathered))
         buckets: list[list[FlatPlan]] = [[]]
         under_way: list[FlatPlan] = []
@@ -144,7 +173,7 @@ class _Rank:
                 travelling += self._travelling_bytes(plan)
                 note(activations)
                 if unreduced:
-                    unreduced -= self._shard_bytes(plan) * self._shards
+                    unreduced -= self._shard_bytes(plan) * self._shards[plan]
                 else:
                     waiting -= sum(sizes[name] for name in plan.shapes)
 
@@ -166,8 +195,19 @@ class _Rank:
             reduce(bucket, 0)
         return peak, most_buffers
 
+    def expert_buffers(self) -> int:
+        """At stage 3, a rank's own experts of two layers. At every stage, one layer's gradients."""
+
+        def needs(plan: FlatPlan) -> int:
+            placement = plan.placement
+            is_copy = self._sharers(plan) > 1 or placement.master_dtype != placement.dtype
+            gathered = 2 * self._bytes(plan) * (placement.is_stage3 and (is_copy or self._medium(plan) != "device"))
+            return gathered + (self._bytes(plan) + self._travelling_bytes(plan)) * placement.trainable
+
+        return max(map(needs, self._experts), default=0)
+
     def _travelling_bytes(self, plan: FlatPlan) -> int:
-        whole = self._layouts[plan].numel * self._wire_bytes(plan) if self._shards > 1 else 0
+        whole = self._numel(plan) * self._wire_bytes(plan) if self._sharers(plan) > 1 else 0
         return whole + self._shard_bytes(plan) * (self._medium(plan) != "device")
 
     def _wire_bytes(self, plan: FlatPlan) -> int:
@@ -201,13 +241,17 @@ class _Rank:
     # Traffic.
 
     def gather_traffic(self) -> int:
-        zero, shards, passes = self._zero, self._shards, 2 * self._accumulation
-        sent = sum(self._bytes(plan) for plan in self._trained if plan.placement.persistent) * _to_others(shards)
+        zero, passes = self._zero, 2 * self._accumulation
+        persistent = (plan for plan in self._trained if plan.placement.persistent)
+        sent = sum(self._bytes(plan) * _to_others(self._shards[plan]) for plan in persistent)
+        for plan in self._experts:
+            gathers = passes if plan.placement.is_stage3 else int(plan.placement.trainable)
+            sent += gathers * self._bytes(plan) * _to_others(self._sharers(plan))
         room, distance = zero.max_live_parameters, 0
         # The root's weights stay gathered, so they come first. Then come the flats that forward used last.
         of_root = [plan for plan in self._gathered if plan.unit_name == self._units[0].name]
         for plan in dict.fromkeys([*of_root, *reversed(self._gathered)]):
-            numel = self._layouts[plan].numel
+            numel, shards = self._layouts[plan].numel, self._shards[plan]
             is_kept = bool(zero.max_reuse_distance) and distance <= zero.max_reuse_distance and numel <= room
             room, distance = room - numel * is_kept, distance + 2 * numel
             gathers = int(plan.placement.trainable) if is_kept else passes
@@ -218,18 +262,22 @@ class _Rank:
         return round(sent)
 
     def gradient_traffic(self) -> int:
-        sent, replicas = 0.0, self._ranks // self._shards
+        sent = 0.0
         for plan in self._trained:
-            numel, quantized = self._layouts[plan].numel, self._zero.quantized_gradients
+            numel, sharers, is_dense = self._numel(plan), self._sharers(plan), plan.placement.stripes == 1
+            quantized = self._zero.quantized_gradients and is_dense
             whole = payload_bytes(numel, 4) if quantized else numel * self._wire_bytes(plan)
-            sent += whole * _to_others(self._shards) + 2 * whole / self._shards * _to_others(replicas)
-        return round(sent) * (self._accumulation if self._zero.stage >= 2 else 1)
+            once = whole * _to_others(sharers) + 2 * whole / sharers * _to_others(self._ranks // self._shards[plan])
+            sent += once * (1 if self._zero.stage < 2 and is_dense else self._accumulation)
+        return round(sent)
 
     def update_traffic(self) -> int:
         """Bytes sent for a whole-tensor optimizer: pieces go to each tensor's holder, and new weights come back."""
-        held, shards = sum(map(self._held_bytes, self._trained)), self._shards
-        others = sum(map(self._shard_bytes, self._trained)) - held / shards
-        return round(2 * others + held * _to_others(shards)) * (self._whole_tensors and shards > 1)
+        sent = 0.0
+        for plan in (plan for plan in self._trained if self._whole_tensors and self._shards[plan] > 1):
+            held, shards = self._held_bytes(plan), self._shards[plan]
+            sent += 2 * (self._shard_bytes(plan) - held / shards) + held * _to_others(shards)
+        return round(sent)
 
 
 def _grad_size(plan: FlatPlan) -> int:

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from truezero import torch_private
 from truezero.parallel import survey
 from truezero.parallel.anatomy import Anatomy
-from truezero.parallel.experts.call import SpreadForward
 from truezero.parallel.tiles import in_tiles
-from truezero.sharding.wrapping import Wrapper
+from truezero.sharding.wrapping import Wrapper, breaks_graphs
 
 _ATTRIBUTES = re.compile("mlp|feed_forward|ffn|experts")
 _CLASSES = re.compile(".*(MLP|Mlp|FeedForward|Norm)")
@@ -46,14 +45,10 @@ def find_tileable(anatomy: Anatomy) -> list[nn.Module]:
         return [module for module, call in calls.items() if survey.is_tokenwise(module, call, length)]
 
 
-def _is_spread(module: nn.Module) -> bool:
-    return isinstance(getattr(module.forward, "__self__", None), SpreadForward)
-
-
 def _candidates(module: nn.Module) -> Iterator[nn.Module]:
     for name, child in module.named_children():
         # A router's output is collected for the auxiliary loss, and must be that of all tokens at once.
-        if _is_spread(child):  # Its waves are tiles already.
+        if breaks_graphs(child):  # Spread experts, whose waves are tiles already.
             continue
         has_router = any(
             inner.rpartition(".")[2] in ("experts", "router") for inner, _ in child.named_modules() if inner

@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from truezero.config.settings import check_divides
+from truezero.config.settings import Settings, check_divides
 from truezero.errors import ConfigError
 
 # What transformers' `use_experts_implementation` gives a module.
 _MARKS = ("num_experts", "is_transposed", "_apply_gate")
+# Of the hidden states in all slots of a wave.
+_WAVE_ELEMENTS = 1 << 27
 
 
 class Experts(NamedTuple):
@@ -47,3 +49,9 @@ def weights_to_spread(model: nn.Module, ranks: int) -> dict[nn.Parameter, str]:
                 )
             weights.setdefault(param, experts.path)
     return weights
+
+
+def tokens_in_a_wave(settings: Settings, width: int, top_k: int) -> int:
+    """The most tokens of one rank that travel at once, if the routing is even. A number in `tiled_mlp` sets it."""
+    tile = settings.truezero.tiled_mlp
+    return tile if tile and tile is not True else max(_WAVE_ELEMENTS // max(width * top_k, 1), 1)

@@ -53,7 +53,7 @@ class ShardedModel:
         self.storage = context.storage
         zero = settings.zero
         limits = GatherLimits(zero.max_live_parameters, zero.max_reuse_distance, zero.prefetch_bucket_size)
-        self.scheduler = GatherScheduler(runtime.executor, limits)
+        self.scheduler = GatherScheduler(runtime.executor, limits if self.is_stage3 else GatherLimits())
         with following(dict(module.named_parameters())):
             self.flats = self._build_flats(context)
         self.infos = {info.name: info for flat in self.flats for info in flat.infos}

@@ -28,21 +28,19 @@ from truezero.parallel.randomness import RandomState
 from truezero.params.flat_param import ParamInfo
 from truezero.params.sharded_parameter import raw_data
 from truezero.params.writes import find_writes
+from truezero.plan.experts import tokens_in_a_wave
 from truezero.sharding.wrapping import Wrapper
 
-# Of the hidden states in all slots of a wave, if the routing is even.
-_WAVE_ELEMENTS = 1 << 27
 _DOING = "sending tokens to their experts"
 
 
 class SpreadForward(Wrapper):
     """Replaces `forward` of an experts module, or of peft's outermost wrapper around one."""
 
-    as_method = True
+    as_method = breaks_graphs = True
 
-    def __init__(self, dispatcher: Dispatcher, layer: Layer, module: nn.Module, load: ExpertLoad, tile: int) -> None:
-        """`tile` is the most tokens that the config wants computed at once, or 0."""
-        self.dispatcher, self.layer, self.module, self.load, self.tile = dispatcher, layer, module, load, tile
+    def __init__(self, dispatcher: Dispatcher, layer: Layer, module: nn.Module, load: ExpertLoad) -> None:
+        self.dispatcher, self.layer, self.module, self.load = dispatcher, layer, module, load
 
     @torch_private.never_compiled
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -162,8 +160,8 @@ class _Call:
         return results, gradients
 
     def _route(self, hidden: Tensor, chosen: Tensor, owners: int) -> Routes:
-        most = max(_WAVE_ELEMENTS // max(hidden.shape[1] * chosen.shape[1], 1), 1)
-        return Routes(chosen, self._layer.count, owners, self._entry.tile or most)
+        most = tokens_in_a_wave(self._dispatcher.settings, hidden.shape[1], chosen.shape[1])
+        return Routes(chosen, self._layer.count, owners, most)
 
     def _task(self, inputs: list[Tensor], gradients: Gradients | None) -> Task:
         forms = (inputs[0].shape[1], inputs[0].dtype), (inputs[2].shape[1], inputs[2].dtype)

@@ -36,7 +36,8 @@ class Dispatcher:
 
     def __init__(self, model: ShardedModel, layers: list[Layer]) -> None:
         """All ranks call this."""
-        self.layers, self.collector, self.owners = layers, model.grads, model.settings.expert_ranks
+        self.layers, self.collector, self.settings = layers, model.grads, model.settings
+        self.owners = model.settings.expert_ranks
         self._group = model.mesh.inner_group((SHARD,), self.owners, "experts")
         self._hosts = model.mesh.inner_group((SHARD,), self.owners, "control")
         self._group.connect_pairs(model.world.device)

@@ -62,12 +62,10 @@ def spread_experts(model: ShardedModel) -> None:
     layers = [Layer(number, experts) for number, experts in enumerate(chosen)]
     dispatcher, load = Dispatcher(model, layers), ExpertLoad(layers, settings.expert_ranks)
     model.reporters.append(load.report)
-    tile = 0 if isinstance(settings.truezero.tiled_mlp, bool) else settings.truezero.tiled_mlp or 0
     for layer in layers:
         # The module itself too, since `merge_and_unload` takes peft's wrappers away.
         for module in dict.fromkeys((layer.module, layer.outermost)):
-            entry = SpreadForward(dispatcher, layer, module, load, tile)
-            entry.install(contextlib.ExitStack(), module)
+            SpreadForward(dispatcher, layer, module, load).install(contextlib.ExitStack(), module)
     zero = settings.zero
     quantizes = zero.quantized_weights or zero.quantized_nontrainable_weights or zero.quantized_gradients
     log.inform(

@@ -201,7 +201,24 @@ class SlicedBatches(SequenceSplit):
             return self._run_backbone(forward)
         # The router logits will be those of the whole sequence, and the auxiliary loss masks them.
         names = ("attention_mask",) if hasattr(self.anatomy.config, "output_router_logits") else ()
-        return forward.replacing(batches.gathered_inputs(self._slicing, forward.arguments, names)).run()
+        forward = forward.replacing(batches.gathered_inputs(self._slicing, forward.arguments, names))
+        if not names or any(forward.arguments.get(name) is None for name in ("labels", "num_items_in_batch")):
+            return forward.run()
+        return forward.as_requested(self._sharing_auxiliary_loss(forward))
+
+    def _sharing_auxiliary_loss(self, forward: _Forward) -> Any:
+        """Divided by the whole group's labels, the slices' losses add up. So each may hold only a share of this one."""
+        output, arguments = forward.adding(return_dict=True).run(), forward.arguments
+        sources = (self.anatomy.model, self.anatomy.config)
+        factors = (getattr(each, name, None) for each in sources for name in ("router_aux_loss_coef", "aux_loss_coef"))
+        factor = next((each for each in factors if each is not None), None)
+        if factor and isinstance(getattr(output, "aux_loss", None), Tensor):
+            shifted = arguments.get("shift_labels")
+            labels = arguments["labels"][..., 1:] if shifted is None else shifted
+            of_group = self._slicing.sum((labels != -100).sum(), "the number of labels")
+            is_share = of_group <= torch.as_tensor(arguments["num_items_in_batch"]).to(of_group.device)
+            output.loss = output.loss - is_share * (factor * (1 - 1 / len(self.ranks))) * output.aux_loss
+        return output
 
     def _run_backbone(self, forward: _Forward) -> Any:
         whole = forward.replacing(batches.gathered_inputs(self._slicing, forward.arguments))

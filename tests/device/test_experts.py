@@ -1,0 +1,86 @@
+"""Spread experts keep the device's rules, wait for it once in a layer, and hold a bounded amount of memory."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import simulator
+import truezero
+from device.cases import HOST, case, device, variants
+from support.experts import choosing, mixture, spread, tokens_travelling, with_lora
+from support.language import equals_one_process, text
+from support.training import seeded, start
+from truezero.execution.runtime import runtime
+
+QWEN = mixture(reentrant=False)
+
+
+@variants(
+    "layout",
+    {"3": {}},
+    {"0": {"stage": 0}, "2": {"stage": 2}, "offloaded": {"offload_optimizer": HOST, "offload_param": HOST}},
+)
+@case(ranks=4)
+def test_equals_one_process(layout):
+    with tokens_travelling():
+        equals_one_process(
+            QWEN, spread(min(2, dist.get_world_size()), accumulation=2, clip=0.5, **layout), tolerance=1e-4
+        )
+
+
+@pytest.mark.slow
+@case
+def test_lora_and_a_rank_that_generates_alone():
+    engine = equals_one_process(with_lora(QWEN), spread(dist.get_world_size()), tolerance=1e-4)
+    if dist.get_rank() == 0:
+        prompt = text(0, 0, length=4, device=device())["input_ids"]
+        assert engine.eval().generate(prompt, min_new_tokens=3, max_new_tokens=3, synced_gpus=False).shape == (3, 7)
+    dist.barrier()
+
+
+@pytest.mark.usefixtures("only_simulated")
+@case
+def test_one_host_wait_for_each_layer_and_none_in_backward():
+    waits, inputs = [], text(dist.get_rank(), 0, device=device())
+    for size in (1, 2):
+        engine = start(seeded(mixture(reentrant=False, experts_implementation="batched_mm")), spread(size))
+        for _ in range(2):
+            engine.step()
+            before = simulator.counts()["host waits"]
+            engine.backward(engine(**inputs).loss)
+        waits.append(simulator.counts()["host waits"] - before)
+    assert waits[1] == waits[0] + 2
+
+
+def peak_of(work):
+    before = torch.accelerator.memory_allocated()
+    torch.accelerator.reset_peak_memory_stats()
+    work()
+    return torch.accelerator.max_memory_allocated() - before
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("only_simulated")
+@case(ranks=4, delayed=False)
+def test_all_tokens_choosing_one_rank_take_little_more_memory_than_an_even_routing():
+    build, inputs = mixture(moe_intermediate_size=256), text(dist.get_rank(), 0, length=128, device=device())
+    engines = [start(model, spread(4)) for model in (seeded(build), choosing(seeded(build), 0, 1))]
+    even, skewed = (peak_of(lambda engine=engine: engine.backward(engine(**inputs).loss)) for engine in engines)
+    assert skewed < 1.5 * max(runtime.all_gather_object("comparing peaks", even))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("only_simulated")
+@variants("stage", {"2": 2, "3": 3})
+@case(ranks=4, delayed=False)
+def test_no_rank_holds_all_experts_from_building_to_saving(stage):
+    build, layers = mixture(num_hidden_layers=12, moe_intermediate_size=256), 12
+    settings = spread(4, stage, stage3_gather_16bit_weights_on_model_save=True)
+
+    def run():
+        with truezero.zero.Init(config_dict_or_path=settings, enabled=stage == 3):
+            model = build()
+        start(model, settings, None).save_16bit_model(".")
+        dist.barrier()
+
+    assert peak_of(run) < 0.75 * layers * 8 * 3 * 256 * 32 * 4

@@ -1,0 +1,198 @@
+"""Uneven routing, uneven batches and ranks on different paths."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
+
+from support.experts import (
+    choosing,
+    experts_of,
+    mixture,
+    next_token,
+    reasons_for_gathering,
+    spread,
+    tokens_travelling,
+    with_lora,
+)
+from support.language import text
+from support.pool import pooled
+from support.training import adamw, close, parity, same_weights, seeded, sgd, start, train, train_plain
+from truezero.execution.runtime import info_of, runtime
+from truezero.parallel.experts.layer import Stripe
+from truezero.parallel.experts.routes import wave_bounds
+from truezero.params.flat_param import FlatParam
+
+slow = pytest.mark.slow
+QWEN, EAGER = mixture(), mixture(experts_implementation="eager")
+STAGES = pytest.mark.parametrize("stage", [3, pytest.param(1, marks=slow)])
+
+
+@pooled(ranks=4)
+def test_idle_experts_decay_and_ranks_without_tokens_join_backward():
+    with tokens_travelling():
+        engine = parity(lambda: choosing(QWEN(), 0, 1), spread(4), next_token, adamw, steps=2)
+    assert not torch.equal(experts_of(engine.module).down_proj[7], experts_of(seeded(QWEN)).down_proj[7])
+
+
+@pooled(ranks=4)
+def test_an_owner_that_all_tokens_choose_works_through_them_in_bounded_pieces():
+    engine, sizes, compute = start(choosing(seeded(QWEN), 0, 1), spread(4)), [], Stripe.compute
+
+    def counting(stripe, hidden, *rest):
+        sizes.append(len(hidden))
+        return compute(stripe, hidden, *rest)
+
+    with mock.patch.object(Stripe, "compute", counting):
+        engine.backward(engine(**text(dist.get_rank(), 0, length=64)).loss)
+    own = 3 * 64 * 2
+    assert max(sizes, default=0) <= 1.5 * own and sum(sizes) == (dist.get_rank() == 0) * 4 * own * 2 * 2
+
+
+@given(st.integers(1, 6), st.integers(1, 3), st.integers(0, 2**32))
+def test_waves_cover_every_chunk_and_stay_within_the_bound(owners, tiles, seed):
+    random = np.random.default_rng(seed)
+    slots = random.multinomial(200, random.dirichlet([0.3] * owners), (owners, owners * tiles))
+    bounds = wave_bounds(slots)
+    assert bounds[0] == 0 and bounds[-1] == owners * tiles and bounds == sorted(set(bounds))
+    assert np.add.reduceat(slots.sum(0), bounds[:-1]).max() <= 1.5 * 200 * owners
+
+
+@slow
+@pooled(ranks=4)
+def test_a_slot_that_is_switched_off_adds_nothing_and_leaks_no_gradient():
+    def build(kernels):
+        return choosing(mixture(experts_implementation=kernels)(), 3, 8)
+
+    engine, plain = start(seeded(lambda: build("grouped_mm")), spread(2)), seeded(lambda: build("eager"))
+    close(train(engine, range(2), next_token), train_plain(plain, sgd(plain), range(2), next_token))
+    same_weights(engine.module, plain)
+
+
+@slow
+@pooled(ranks=4)
+def test_a_rank_with_no_token_at_all():
+    def loss_of(model, rank, step):
+        hidden = torch.randn(1, 5 * rank, 32, generator=torch.Generator().manual_seed(rank))
+        block = model.get_decoder().layers[0].mlp
+        _, routing, chosen = block.gate(hidden)
+        return block.experts(hidden[0], chosen, routing).square().sum() + 0 * routing.sum()
+
+    with tokens_travelling():
+        parity(EAGER, spread(2, 2), loss_of, steps=2)
+
+
+def skipping(layers_of):
+    def loss_of(model, rank, step):
+        decoder = model.get_decoder()
+        layers, decoder.layers = decoder.layers, torch.nn.ModuleList(decoder.layers[at] for at in layers_of(rank, step))
+        try:
+            return next_token(model, rank, step)
+        finally:
+            decoder.layers = layers
+
+    return loss_of
+
+
+@STAGES
+@pooled(ranks=4)
+def test_ranks_that_skip_or_swap_layers_fall_into_step_again(stage):
+    build = mixture(num_hidden_layers=3, reentrant=False)
+    with reasons_for_gathering() as reasons:
+        parity(build, spread(2, stage), skipping(lambda rank, step: [0, 2] if rank == 1 else [0, 1, 2]), steps=1)
+    assert len(reasons) == (dist.get_rank() != 1)  # Only for the backward pass of layer 1.
+    paths = [[2, 1, 0], [0], [1, 1, 2], []]
+    parity(build, spread(4, stage, 2), skipping(lambda rank, step: paths[(rank + step) % 4]), steps=2)
+
+
+@slow
+@pytest.mark.parametrize("stage", [1, 2, 3])
+@pooled(ranks=4)
+def test_ranks_with_more_passes_than_others(stage):
+    def run(model, backward, rank):
+        for number in range(rank):
+            backward(next_token(model, rank, number))
+
+    engine, plain = start(seeded(QWEN), spread(2, stage)), seeded(QWEN)
+    run(engine, engine.backward, dist.get_rank())
+    engine.step()
+    for rank in range(4):
+        run(plain, lambda loss: (loss / 4).backward(), rank)
+    sgd(plain).step()
+    same_weights(engine.module, plain)
+
+
+@STAGES
+@pytest.mark.parametrize("adapted", [False, pytest.param(True, marks=slow)])
+@pooled(ranks=4)
+def test_generation_of_different_lengths_gathers_no_expert(stage, adapted):
+    build, rank = with_lora(QWEN) if adapted else QWEN, dist.get_rank()
+    engine, plain = start(seeded(build), spread(2, stage)).eval(), seeded(build).eval()
+    options = {"min_new_tokens": 1 + 2 * rank, "max_new_tokens": 1 + 2 * rank, "use_cache": True, "synced_gpus": False}
+    flats = {info_of(param).flat for name, param in engine.named_parameters() if name.endswith("down_proj")}
+    with mock.patch.object(
+        FlatParam, "start_all_gather", autospec=True, side_effect=FlatParam.start_all_gather
+    ) as gather:
+        got = engine.generate(text(rank, 0, length=4)["input_ids"], **options)
+    assert torch.equal(got, plain.generate(text(rank, 0, length=4)["input_ids"], **options))
+    assert flats.isdisjoint(each.args[0] for each in gather.call_args_list)
+
+
+@STAGES
+@pooled(ranks=4)
+def test_one_rank_evaluates_alone_in_another_mode_while_the_others_wait(stage):
+    build = with_lora(QWEN)
+    engine, plain = start(seeded(build), spread(2, stage)), seeded(build)
+    if dist.get_rank() == 1:
+        with torch.inference_mode():
+            close(next_token(engine.eval(), 0, 0), next_token(plain.eval(), 0, 0))
+            with engine.module.disable_adapter(), plain.disable_adapter():
+                close(next_token(engine, 0, 0), next_token(plain, 0, 0))
+    dist.barrier()
+    assert engine.training == (dist.get_rank() != 1) and experts_of(engine.module).get_base_layer().num_experts == 8
+
+
+@slow
+@pooled(ranks=4)
+def test_ranks_in_different_modes_at_the_same_layer():
+    def loss_of(model, rank, step):
+        adapted = getattr(model, "module", model)
+        adapted.base_model.set_adapter("other" if rank % 2 else "default")
+        for name, param in adapted.named_parameters():
+            param.requires_grad_("lora_" in name)
+        return next_token(model, rank, step)
+
+    def build():
+        model = with_lora(QWEN)()
+        model.add_adapter("other", model.peft_config["default"])
+        for name, param in model.named_parameters():
+            param.requires_grad_("lora_" in name)
+        return model
+
+    parity(build, spread(2, 2), loss_of, steps=2)
+
+
+@pooled(ranks=4)
+def test_the_monitor_reports_the_load_on_the_experts():
+    engine = start(choosing(seeded(QWEN), 0, 1), spread(2) | {"steps_per_print": 1})
+    with mock.patch.object(engine.monitor, "report") as report:
+        train(engine, range(1), next_token)
+    record = report.call_args.args[0]
+    assert record.further == {"busiest_expert_load": 4, "busiest_rank_load": 2, "idle_expert_share": 0.75}
+    assert "busiest expert load 4" in record.line(with_phases=False)
+    assert ("Train/Samples/busiest_rank_load", 2, 16) in record.events(with_phases=False)
+
+
+@slow
+@pooled(ranks=4)
+def test_an_even_routing_sends_each_token_once_to_an_owner():
+    engine = start(seeded(mixture(num_experts_per_tok=8)), spread(4, 2))
+    with torch.no_grad():
+        before = runtime.world.watchdog.sent_bytes
+        engine(**text(0, 0, length=64))
+    rows = 2 * 2 * 3 * 3 * 64  # Layers, out and back, other owners, and tokens.
+    assert rows * 32 * 4 < runtime.world.watchdog.sent_bytes - before < 1.5 * rows * 32 * 4
