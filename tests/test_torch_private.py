@@ -1,7 +1,9 @@
 """What truezero assumes of torch's private APIs. The audit's and the planner's are pinned by their own tests."""
 
+import sys
 import threading
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -299,3 +301,48 @@ def test_new_groups_tell_their_timeouts_and_come_from_one_function():
         assert isinstance(torch_private.host_backend(made[0]), dist.ProcessGroupGloo)
 
     run_ranks(main)
+
+
+def test_a_backward_pass_tells_what_becomes_of_a_leafs_gradient_and_which_node_it_is_in():
+    weight, other, seen = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True), []
+
+    def loss():
+        product = weight * other
+        later = torch_private.next_node_number()
+        product.register_hook(lambda _: seen.append(torch_private.fate_of_gradient(weight)))
+        product.register_hook(lambda _: seen.append(torch_private.is_in_node_before(later)))
+        return product.sum()
+
+    loss().backward()
+    loss().backward(inputs=[other])
+    torch.autograd.grad(loss(), weight)
+    torch.autograd.grad(loss(), other)
+    assert seen[::2] == ["accumulated", "unused", "returned", "unused"] and all(seen[1::2])
+
+
+def test_autograd_grad_names_its_targets():
+    weight, (owner, name) = torch.ones(1, requires_grad=True), torch_private.BACKWARD_ENTRIES[0]
+    with mock.patch.object(owner, name, side_effect=getattr(owner, name)) as run:
+        torch.autograd.grad(weight.sum(), weight)
+        weight.sum().backward()
+        seen = [list(map(id, torch_private.targets_of_grad(*call))) for call in run.call_args_list]
+    assert seen == [[id(weight)], []]
+
+
+def test_hooks_and_parameters_can_be_listed_and_replaced():
+    layer, hooks = nn.Linear(1, 1), [print, repr, len]
+    layer.register_forward_hook(hooks[0])
+    layer.weight.register_hook(hooks[1])
+    layer.weight.register_post_accumulate_grad_hook(hooks[2])
+    assert [hook for table in torch_private.hooks_of(layer) for hook in table.values()] == hooks[:1]
+    assert torch_private.gradient_hooks_of(layer.weight) == hooks[1:]
+    torch_private.parameter_table(layer)["weight"] = stand_in = torch.ones(1, 1)
+    assert layer.weight is stand_in
+
+
+def test_a_thread_local_value_has_as_many_references_afterwards():
+    values = [object(), object()]
+    before = list(map(sys.getrefcount, values))
+    with torch_private.thread_local_set("test", values[0]), torch_private.thread_local_set("test", values[1]):
+        assert torch_private.thread_local("test") is values[1]
+    assert list(map(sys.getrefcount, values)) == before and torch_private.thread_local("test") is None

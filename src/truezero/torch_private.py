@@ -1,6 +1,7 @@
 """Every use of a private torch API. Each has a test that fails when torch changes it."""
 
 import contextlib
+import ctypes
 import functools
 import importlib
 import inspect
@@ -217,14 +218,32 @@ def thread_local(key: str) -> Any:
 @contextlib.contextmanager
 def thread_local_set(key: str, value: Any) -> Iterator[None]:
     outer = thread_local(key)
-    torch._C._stash_obj_in_tls(key, value)
+    _stash(key, value)
     try:
         yield
     finally:
         if outer is None and hasattr(torch._C, "_remove_obj_from_tls"):
             torch._C._remove_obj_from_tls(key)
         else:
-            torch._C._stash_obj_in_tls(key, outer)
+            _stash(key, outer)
+
+
+def _stash(key: str, value: Any) -> None:
+    if _stash_takes_no_reference():
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    torch._C._stash_obj_in_tls(key, value)
+
+
+@functools.cache
+def _stash_takes_no_reference() -> bool:
+    """torch 2.11 later releases a reference that it never took, and the process then crashes."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(probe := object()))
+    before = sys.getrefcount(probe)
+    torch._C._stash_obj_in_tls("truezero probe", probe)
+    takes_none = sys.getrefcount(probe) == before
+    if hasattr(torch._C, "_remove_obj_from_tls"):
+        torch._C._remove_obj_from_tls("truezero probe")
+    return takes_none
 
 
 def saved_hooks_allowed() -> bool:

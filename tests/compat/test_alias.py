@@ -93,8 +93,8 @@ def test_what_we_lack_says_so():
     def check(deepspeed):
         for statement, words in [
             ("from deepspeed.pipe import PipelineModule", "no pipeline parallelism"),
-            ("from deepspeed import moe", "no expert parallelism"),
-            ("import deepspeed.moe.layer", "no expert parallelism"),
+            ("from deepspeed import moe", "set `expert_parallel`"),
+            ("import deepspeed.moe.layer", "set `expert_parallel`"),
             ("from deepspeed.sequence.fpdt_layer import X", "no FPDT"),
             ("from deepspeed.ops.op_builder import CPUAdamBuilder", "nothing to build"),
             ("from deepspeed.runtime.zero import linear", "truezero does not provide"),

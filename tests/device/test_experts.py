@@ -9,7 +9,9 @@ import truezero
 from device.cases import HOST, case, device, variants
 from support.experts import choosing, mixture, spread, tokens_travelling, with_lora
 from support.language import equals_one_process, text
-from support.training import seeded, start
+from support.training import seeded, start, train
+from truezero.config import load_settings
+from truezero.estimator.estimate import estimate
 from truezero.execution.runtime import runtime
 
 QWEN = mixture(reentrant=False)
@@ -84,3 +86,21 @@ def test_no_rank_holds_all_experts_from_building_to_saving(stage):
         dist.barrier()
 
     assert peak_of(run) < 0.75 * layers * 8 * 3 * 256 * 32 * 4
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("only_simulated")
+@variants("layout", {"3 over 4": (4, 3), "3 over 2": (2, 3), "2 over 2": (2, 2), "0 over 2": (2, 0)})
+@case(ranks=4, delayed=False)
+def test_the_plan_tells_the_traffic_and_the_peak(layout):
+    sizes = {"hidden_size": 128, "moe_intermediate_size": 128, "num_experts": 16, "num_hidden_layers": 4}
+    build, settings = mixture(initializer_range=0.02, **sizes), spread(*layout, accumulation=2)
+    before, inputs = torch.accelerator.memory_allocated(), text(dist.get_rank(), 0, length=32, device=device())
+    engine = start(seeded(build), settings, lambda model: torch.optim.AdamW(model.parameters(), 1e-6, fused=True))
+    for _ in range(2):
+        sent = runtime.world.watchdog.sent_bytes
+        torch.accelerator.reset_peak_memory_stats()
+        train(engine, range(2), lambda model, rank, step: model(**inputs).loss)
+    planned = estimate(build(), load_settings(settings), 4, {}, tokens=3 * 32)
+    assert planned.sent == pytest.approx(runtime.world.watchdog.sent_bytes - sent, rel=0.1)
+    assert planned.peak == pytest.approx(torch.accelerator.max_memory_allocated() - before, rel=0.15)

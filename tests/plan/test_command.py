@@ -66,6 +66,16 @@ def test_a_model_that_does_not_take_tokens_is_planned_without_activations(tmp_pa
     assert result.exit_code == 0 and "Activations are not counted" in result.stdout
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("tokens", "size"), [(4096, 8), (200_000, 1)])
+def test_a_mixture_is_spread_unless_its_tokens_outweigh_its_experts(tmp_path, tokens, size):
+    sizes = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8}
+    transformers.Qwen3MoeConfig(**sizes, num_hidden_layers=2, vocab_size=1000).save_pretrained(tmp_path)
+    result = plan(tmp_path, "--ranks", 8, "--tokens", tokens, "--memory", "1TB")
+    assert load_settings(json.loads(result.stdout.splitlines()[-1])).expert_ranks == size
+    assert re.search(r"Sent at stage 3.* with none, .* with 2, .* with 4, .* with 8\.", result.stdout)
+
+
 def test_bad_input_is_named(folder, tmp_path):
     for size in ("80", "lots", "0GB", "-1GB"):
         with pytest.raises(UsageError, match="such as 80GB"):

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from truezero.errors import ArgumentError
+from truezero.parallel.sequence.exchange import even_bounds
 from truezero.zero import GatheredParameters
 
 
 def partition_uniform(num_items: int, num_parts: int) -> list[int]:
     """The bounds of parts that are as equal as can be, the larger ones first."""
-    size, larger = divmod(num_items, num_parts)
-    return [part * size + min(part, larger) for part in range(num_parts + 1)]
+    return list(even_bounds(num_items, num_parts))
 
 
 class TiledLinear(nn.Module):

@@ -17,16 +17,19 @@ from truezero.sharding.model import ShardedModel
 
 def check_applicable(module: nn.Module, settings: Settings, *, trains: bool) -> None:
     """Frameworks give a reward model the config of the model that trains, so only that one is held to it."""
-    anatomy, options = find_anatomy(module), settings.truezero
+    options = settings.truezero
     needing = [key for key in ("chunked_loss", "tiled_mlp") if getattr(options, key)]
     needing += ["sequence_parallel"] * _splits(settings)
-    if trains and needing and anatomy is None:
+    if not needing:
+        return
+    anatomy = find_anatomy(module)
+    if trains and anatomy is None:
         raise ConfigError(
             f"{needing[0]} needs a decoder-only transformers model, and {type(module).__name__} is not one and does "
             "not contain one. Remove the setting. A model of your own can use the tiling functions and "
             "DistributedAttention."
         )
-    if needing and _has_activated_lora(module):
+    if _has_activated_lora(module):
         raise ConfigError(
             f"{needing[0]} cannot be used with aLoRA (alora_invocation_tokens), whose layers count positions from the "
             "end of whatever they are given. Remove the setting, or use plain LoRA."
@@ -37,14 +40,14 @@ def check_applicable(module: nn.Module, settings: Settings, *, trains: bool) -> 
 
 def apply_long_sequences(model: ShardedModel, room: int | None) -> SequenceSplit | None:
     """All ranks call this. `room` is the bytes that a memory budget leaves for activations."""
-    anatomy = find_anatomy(model.module)
-    cleanup, options, splits = contextlib.ExitStack(), model.settings.truezero, _splits(model.settings)
+    options, splits = model.settings.truezero, _splits(model.settings)
+    if not (splits or room is not None or options.chunked_loss or options.tiled_mlp or options.offload_activations):
+        return None
+    anatomy, cleanup = find_anatomy(model.module), contextlib.ExitStack()
     model.on_close(cleanup.close)
     if anatomy is None or _has_activated_lora(model.module):
         if options.offload_activations:
             ActivationOffload(model.storage, model.units, cleanup).is_on = True
-        return None
-    if not (splits or room is not None or options.chunked_loss or options.tiled_mlp or options.offload_activations):
         return None
     savers = MemorySavers(model, anatomy, cleanup)
     if room is not None:
