@@ -1,5 +1,7 @@
 """Spread experts keep the device's rules, wait for it once in a layer, and hold a bounded amount of memory."""
 
+import gc
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -95,6 +97,7 @@ def test_no_rank_holds_all_experts_from_building_to_saving(stage):
 def test_the_plan_tells_the_traffic_and_the_peak(layout):
     sizes = {"hidden_size": 128, "moe_intermediate_size": 128, "num_experts": 16, "num_hidden_layers": 4}
     build, settings = mixture(initializer_range=0.02, **sizes), spread(*layout, accumulation=2)
+    gc.collect()
     before, inputs = torch.accelerator.memory_allocated(), text(dist.get_rank(), 0, length=32, device=device())
     engine = start(seeded(build), settings, lambda model: torch.optim.AdamW(model.parameters(), 1e-6, fused=True))
     for _ in range(2):
@@ -103,4 +106,5 @@ def test_the_plan_tells_the_traffic_and_the_peak(layout):
         train(engine, range(2), lambda model, rank, step: model(**inputs).loss)
     planned = estimate(build(), load_settings(settings), 4, {}, tokens=3 * 32)
     assert planned.sent == pytest.approx(runtime.world.watchdog.sent_bytes - sent, rel=0.1)
-    assert planned.peak == pytest.approx(torch.accelerator.max_memory_allocated() - before, rel=0.15)
+    peak = torch.accelerator.max_memory_allocated() - before
+    assert planned.peak == pytest.approx(peak, rel=0.15), (planned, peak)

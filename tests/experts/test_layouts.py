@@ -94,6 +94,13 @@ def test_lora_on_transposed_square_experts_with_one_expert_on_each_rank():
     parity(with_lora(build), spread(4), next_token, steps=2)
 
 
+@slow
+@pytest.mark.parametrize("size", [1, 2])
+@pooled(ranks=4)
+def test_lora_on_the_experts_with_tiles(size):
+    parity(with_lora(QWEN), spread(size, ours={"tiled_mlp": 9}), next_token, steps=2)
+
+
 OPTIMIZERS = {
     "muon": lambda model: Muon([param for param in model.parameters() if param.ndim > 1], lr=1e-3),
     "adafactor": lambda model: torch.optim.Adafactor(model.parameters(), lr=1e-2),

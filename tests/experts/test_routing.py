@@ -23,7 +23,7 @@ from support.language import text
 from support.pool import pooled
 from support.training import adamw, close, parity, same_weights, seeded, sgd, start, train, train_plain
 from truezero.execution.runtime import info_of, runtime
-from truezero.parallel.experts.layer import Stripe
+from truezero.parallel.experts.local_experts import LocalExperts
 from truezero.parallel.experts.routes import wave_bounds
 from truezero.params.flat_param import FlatParam
 
@@ -41,13 +41,13 @@ def test_idle_experts_decay_and_ranks_without_tokens_join_backward():
 
 @pooled(ranks=4)
 def test_an_owner_that_all_tokens_choose_works_through_them_in_bounded_pieces():
-    engine, sizes, compute = start(choosing(seeded(QWEN), 0, 1), spread(4)), [], Stripe.compute
+    engine, sizes, compute = start(choosing(seeded(QWEN), 0, 1), spread(4)), [], LocalExperts.compute
 
-    def counting(stripe, hidden, *rest):
+    def counting(experts, hidden, *rest):
         sizes.append(len(hidden))
-        return compute(stripe, hidden, *rest)
+        return compute(experts, hidden, *rest)
 
-    with mock.patch.object(Stripe, "compute", counting):
+    with mock.patch.object(LocalExperts, "compute", counting):
         engine.backward(engine(**text(dist.get_rank(), 0, length=64)).loss)
     own = 3 * 64 * 2
     assert max(sizes, default=0) <= 1.5 * own and sum(sizes) == (dist.get_rank() == 0) * 4 * own * 2 * 2
@@ -174,6 +174,51 @@ def test_ranks_in_different_modes_at_the_same_layer():
         return model
 
     parity(build, spread(2, 2), loss_of, steps=2)
+
+
+@slow
+@pooled(ranks=4)
+def test_ranks_in_the_same_layer_of_different_models():
+    engines = [start(seeded(QWEN, seed), spread(2, 2), None) for seed in range(2)]
+    with torch.no_grad():
+        for seed in [0, 0, 1] if dist.get_rank() % 2 else [0, 1]:
+            close(next_token(engines[seed], 0, 0), next_token(seeded(QWEN, seed), 0, 0))
+    dist.barrier()
+
+
+def doubling_the_adapters(model):
+    for name, param in model.named_parameters():
+        if "experts.lora_B" in name:
+            param.data.mul_(2)
+    return lambda: [param.data.div_(2) for name, param in model.named_parameters() if "experts.lora_B" in name]
+
+
+def hooking_the_activation(model):
+    return experts_of(model).get_base_layer().act_fn.register_forward_hook(lambda module, args, out: 0 * out).remove
+
+
+@slow
+@pytest.mark.parametrize("change", [doubling_the_adapters, hooking_the_activation])
+@pytest.mark.parametrize("running", [[0], [1], [0, 1, 2, 3]], ids=str)
+@pooled(ranks=4)
+def test_what_one_rank_changes_for_a_while_applies_to_its_own_tokens_only(change, running):
+    engine, plain = start(seeded(with_lora(QWEN)), spread(2, 2)), seeded(with_lora(QWEN))
+    undo = [change(model) for model in (engine.module, plain) if dist.get_rank() == 0]
+    if dist.get_rank() in running:
+        with torch.no_grad():
+            close(next_token(engine, 0, 0), next_token(plain, 0, 0))
+    dist.barrier()
+    for each in undo:
+        each()
+
+
+@slow
+@pooled(ranks=4)
+def test_a_rank_serves_while_stand_ins_replace_its_experts():
+    engine, plain = start(seeded(QWEN), spread(2)), seeded(QWEN)
+    stand_ins = {"model.layers.1.mlp.experts.down_proj": torch.ones(8, 32, 16)} if dist.get_rank() == 0 else {}
+    got, want = (torch.func.functional_call(each, stand_ins, (), text(0, 0)).loss for each in (engine.module, plain))
+    close(got, want)
 
 
 @pooled(ranks=4)

@@ -42,7 +42,7 @@ def experts_of(model, layer=0):
 @contextlib.contextmanager
 def reasons_for_gathering():
     """A list that gets the reason of each call whose tokens could not travel."""
-    with mock.patch.object(call, "_tell", (reasons := []).append):
+    with mock.patch.object(call, "_warn_of_gathering", (reasons := []).append):
         yield reasons
 
 

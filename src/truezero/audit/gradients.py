@@ -281,7 +281,7 @@ class GradientCheck:
         return bound
 
     def _quantized_hops(self, info: ParamInfo) -> int:
-        if not self._settings.zero.quantized_gradients or info.flat.placement.stripes > 1:
+        if not self._settings.zero.quantized_gradients or info.flat.placement.is_spread:
             return 0
         shards, per_sum = info.flat.shard_group.size, 1 if self._world.node_size == self._world.size else 2
         return per_sum * (shards > 1) + (per_sum + 1) * (info.flat.replica_group.size > 1)

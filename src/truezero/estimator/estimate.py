@@ -78,9 +78,9 @@ class _Rank:
         self._layouts = {plan: plan.layout(mesh) for plan in plans}
         self._trained = [plan for plan in plans if plan.placement.trainable]
         self._gathered = [plan for plan in plans if plan.placement.is_gathered_in_passes]
-        self._experts = [plan for plan in plans if plan.placement.stripes > 1]
+        self._experts = [plan for plan in plans if plan.placement.is_spread]
         # The flats whose gradients come whole from autograd.
-        self._dense = [plan for plan in self._trained if plan.placement.stripes == 1]
+        self._dense = [plan for plan in self._trained if not plan.placement.is_spread]
         copies, self._whole_tensors = _optimizer_state(model, settings)
 
         self.state: Counter[tuple[str, Medium]] = Counter()
@@ -264,7 +264,7 @@ class _Rank:
     def gradient_traffic(self) -> int:
         sent = 0.0
         for plan in self._trained:
-            numel, sharers, is_dense = self._numel(plan), self._sharers(plan), plan.placement.stripes == 1
+            numel, sharers, is_dense = self._numel(plan), self._sharers(plan), not plan.placement.is_spread
             quantized = self._zero.quantized_gradients and is_dense
             whole = payload_bytes(numel, 4) if quantized else numel * self._wire_bytes(plan)
             once = whole * _to_others(sharers) + 2 * whole / sharers * _to_others(self._ranks // self._shards[plan])

@@ -36,7 +36,7 @@ class Service(Protocol):
 
 
 class Executor:
-    """The one place where the collectives of forward and backward are launched. All engines share it.
+    """Launches the all-gathers and reductions of forward and backward. All engines share it.
 
     A rank queues requests with `request`, and sends them with `post` or `flush`. Every rank then runs `_execute` on
     the union of the requests, in one order.
@@ -160,7 +160,7 @@ class Executor:
             self._read_too_late = any(accumulation.is_overtaken_by(at, peer_is_here=here) for _, at, here in reports)
 
     def _run(self, rounds: Iterable[Round]) -> Round:
-        """Returns the last."""
+        """Execute the rounds, and return the last one."""
         agreed = Round([], Phase.WORKING, [])
         for agreed in rounds:
             with self.home_stream.entered():

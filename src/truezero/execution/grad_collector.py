@@ -95,7 +95,7 @@ class GradCollector:
 
     def _collect(self, info: ParamInfo, values: Tensor | None) -> None:
         info.flat.observer.gradient_arrived(info, values)
-        factor, is_provisional = self.admit()
+        factor, is_provisional = self.note_gradient()
         if values is not None:
             if values.requires_grad:
                 values = values.detach().clone()  # The graph may still need them as they are.
@@ -105,7 +105,7 @@ class GradCollector:
         if is_due and (finished := self._finished_flat(info)):
             self._add_to_bucket(finished)
 
-    def admit(self) -> tuple[float, bool]:
+    def note_gradient(self) -> tuple[float, bool]:
         """Note that this pass gives gradients. Returns their factor, and whether they are provisional."""
         accumulation, scaling = self._accumulation, runtime.backward.scaling
         if accumulation.owed_step is not None:
@@ -254,7 +254,7 @@ class GradCollector:
 
 def _choose_reduction(flat: FlatParam, settings: Settings) -> Reduction:
     axes, stripes = flat.placement.shard_axes, flat.placement.stripes
-    quantized = settings.zero.quantized_gradients and stripes == 1
+    quantized = settings.zero.quantized_gradients and not flat.placement.is_spread
     dtype = None if flat.dtype.is_complex else settings.communication_dtype
     reducer = choose_reducer(flat.mesh, axes, quantized=quantized, dtype=dtype)
     replica_sum = choose_replica_sum(flat.mesh, flat.placement.replica_axes, quantized=quantized, dtype=dtype)

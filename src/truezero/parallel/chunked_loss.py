@@ -17,6 +17,7 @@ from truezero.parallel import survey
 from truezero.parallel.anatomy import Anatomy, argument_names, by_name
 from truezero.parallel.deferred import Deferred, Operation
 from truezero.parallel.randomness import RandomState
+from truezero.parallel.script_hooks import script_hooks_off
 from truezero.parallel.sequence.slices import Sliced
 from truezero.parallel.tiles import Tiles, in_tiles
 from truezero.sharding.wrapping import Wrapper
@@ -107,7 +108,7 @@ class _Head(Wrapper):
         with (
             patched(self, "is_on", False),
             survey.trial_runs(self._head, autocast),
-            survey.script_hooks_off(self._head),
+            script_hooks_off(self._head),
         ):
             hidden = torch.arange(length * width, device=like.device).sin().to(like.dtype).view(1, length, width)
             return survey.is_tokenwise(self._head, survey.Call((hidden,), {}, self.inner(hidden)), length)

@@ -1,7 +1,7 @@
 """One autograd node for a computation that saves only its inputs, and runs again in backward: tiles, or experts."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -17,6 +17,8 @@ class Repeated(Protocol):
     module: nn.Module
     # Those of the module's parameters that train.
     params: list[nn.Parameter]
+    # Those that must not change between forward and backward.
+    watched: list[nn.Parameter]
 
     def compute(self, inputs: Sequence[Tensor]) -> Tensor:
         """The result, with no graph."""
@@ -26,33 +28,9 @@ class Repeated(Protocol):
 
 
 def weights_of(module: nn.Module, *, spread_too: bool = False) -> contextlib.AbstractContextManager[None]:
-    """Unshard them once for several calls. Experts that are spread over the ranks stay there, unless `spread_too`."""
+    """Keeps the module's weights unsharded in the block. Spread experts stay on their ranks, unless `spread_too`."""
     infos = (info for param in module.parameters() if (info := info_of(param)))
-    return unsharded([info for info in infos if spread_too or info.flat.placement.stripes == 1])
-
-
-def has_foreign_hooks(module: nn.Module) -> bool:
-    """Whether the script has hooked a module inside this one."""
-    tables = (table for inner in module.modules() if inner is not module for table in torch_private.hooks_of(inner))
-    return any(not is_ours(hook) for table in tables for hook in table.values())
-
-
-def is_ours(hook: Callable[..., Any]) -> bool:
-    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("truezero.")
-
-
-@contextlib.contextmanager
-def swapped(module: nn.Module, stand_ins: Mapping[Any, Tensor]) -> Iterator[None]:
-    """A partial gradient must not reach the parameter's hooks, which expect to see the whole gradient once."""
-    tables = [torch_private.parameter_table(each) for each in module.modules()]
-    before = [dict(table) for table in tables]
-    for table in tables:
-        table.update({name: stand_ins[param] for name, param in table.items() if param in stand_ins})
-    try:
-        yield
-    finally:
-        for table, entries in zip(tables, before, strict=True):
-            table.update(entries)
+    return unsharded([info for info in infos if spread_too or not info.flat.placement.is_spread])
 
 
 @contextlib.contextmanager
@@ -101,4 +79,4 @@ class _Repeat(torch.autograd.Function):
 
 
 def _versions(work: Repeated) -> list[int]:
-    return [torch_private.version_of(param) for param in work.module.parameters()]
+    return [torch_private.version_of(param) for param in work.watched]

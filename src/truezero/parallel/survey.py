@@ -19,7 +19,7 @@ from truezero.errors import RankError
 from truezero.execution.runtime import runtime
 from truezero.parallel.anatomy import Anatomy
 from truezero.parallel.randomness import RandomState
-from truezero.parallel.repeated import is_ours, weights_of
+from truezero.parallel.repeated import weights_of
 from truezero.params.storage import is_plain
 
 # Lengths to choose from. One that is no size of the model tells which dimensions run over the tokens.
@@ -86,23 +86,6 @@ def trial_runs(model: nn.Module, autocast: torch.dtype | None) -> Iterator[None]
                 module.training = training
             for buffer, values in counters.items():
                 buffer.data.copy_(values)
-
-
-@contextlib.contextmanager
-def script_hooks_off(model: nn.Module) -> Iterator[None]:
-    """They would log the survey's tokens, or stop at its NaN."""
-    tables = [table for module in model.modules() for table in torch_private.hooks_of(module) if table]
-    before = [dict(table) for table in tables]
-    for table in tables:
-        for key in [key for key, hook in table.items() if not is_ours(hook)]:
-            del table[key]
-    try:
-        yield
-    finally:
-        for table, entries in zip(tables, before, strict=True):
-            in_order = entries | table
-            table.clear()
-            table.update(in_order)
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from truezero import torch_private
 from truezero.parallel import survey
 from truezero.parallel.anatomy import Anatomy
+from truezero.parallel.script_hooks import script_hooks_off
 from truezero.parallel.tiles import in_tiles
 from truezero.sharding.wrapping import Wrapper, breaks_graphs
 
@@ -39,7 +40,7 @@ class TiledForward(Wrapper):
 def find_tileable(anatomy: Anatomy) -> list[nn.Module]:
     """Call this inside `survey.trial_runs`."""
     length = survey.survey_length(anatomy)
-    with survey.script_hooks_off(anatomy.model):
+    with script_hooks_off(anatomy.model):
         with survey.recording(_candidates(anatomy.decoder)) as calls:
             survey.run_decoder(anatomy, 1, length)
         return [module for module, call in calls.items() if survey.is_tokenwise(module, call, length)]
@@ -48,7 +49,7 @@ def find_tileable(anatomy: Anatomy) -> list[nn.Module]:
 def _candidates(module: nn.Module) -> Iterator[nn.Module]:
     for name, child in module.named_children():
         # A router's output is collected for the auxiliary loss, and must be that of all tokens at once.
-        if breaks_graphs(child):  # Spread experts, whose waves are tiles already.
+        if breaks_graphs(child):  # Only spread experts do, and their waves are tiles already.
             continue
         has_router = any(
             inner.rpartition(".")[2] in ("experts", "router") for inner, _ in child.named_modules() if inner

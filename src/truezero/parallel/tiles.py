@@ -5,7 +5,7 @@ and the weights' gradients are summed in fp32, so that a hundred tiles round no 
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,8 @@ from truezero import torch_private
 from truezero.errors import UsageError
 from truezero.parallel import repeated
 from truezero.parallel.randomness import RandomState
-from truezero.parallel.repeated import has_foreign_hooks, plain_graph, swapped, weights_of
+from truezero.parallel.repeated import plain_graph, weights_of
+from truezero.parallel.script_hooks import has_inner_hooks
 
 
 def in_tiles(module: nn.Module, function: Callable[..., Tensor], inputs: Sequence[Tensor], dim: int, size: int) -> Any:
@@ -27,7 +28,7 @@ def in_tiles(module: nn.Module, function: Callable[..., Tensor], inputs: Sequenc
     if inputs[0].shape[dim] <= size:
         return function(*(each.contiguous() for each in inputs))
     if not torch.compiler.is_compiling():
-        if not has_foreign_hooks(module):  # A hook may want gradients of what it sees.
+        if not has_inner_hooks(module):  # A hook may want gradients of what it sees.
             return repeated.apply(Tiles(module, function, inputs[0].device, dim, size), inputs)
         function = _flags_set(_mode_flags(module))(function)
     results = checkpointed_tiles(function, [each.split(size, dim) for each in inputs])
@@ -48,7 +49,7 @@ class Tiles:
     ) -> None:
         self.module, self.function, self._dim, self.size = module, function, dim, size
         with torch_private.subclasses_off():
-            self.params = [param for param in module.parameters() if param.requires_grad]
+            self.params = self.watched = [param for param in module.parameters() if param.requires_grad]
         # To compute with in place of `params`, which may have been updated since.
         self.old_values: list[Tensor] | None = None
         self._random, self._flags = RandomState(device), _mode_flags(module)
@@ -67,7 +68,7 @@ class Tiles:
         """The result, with no graph."""
         joined, summands = None, []
         stand_ins = dict(zip(self.params, self.old_values or (), strict=False))
-        with weights_of(self.module), swapped(self.module, stand_ins), torch.no_grad():
+        with weights_of(self.module), _swapped(self.module, stand_ins), torch.no_grad():
             for start, length in self._spans(inputs[0]):
                 result = self._run([each.narrow(self._dim, start, length) for each in inputs])
                 if not result.ndim:
@@ -96,7 +97,7 @@ class Tiles:
         sums: dict[int, Tensor] = {}
         for start, length in self._spans(inputs[0]):
             tiles = [each.narrow(self._dim, start, length).detach() for each in inputs]
-            with swapped(self.module, dict(zip(self.params, leaves, strict=True))), plain_graph():
+            with _swapped(self.module, dict(zip(self.params, leaves, strict=True))), plain_graph():
                 result = self._run([tile.requires_grad_(wants) for tile, wants in zip(tiles, wanted, strict=True)])
             if result.requires_grad:
                 result.backward(gradient.narrow(self._dim, start, length) if result.ndim else gradient)
@@ -141,3 +142,17 @@ def _move_gradients(leaves: list[Tensor], sums: dict[int, Tensor]) -> None:
         if leaf.grad is not None:
             wide = torch.promote_types(leaf.dtype, torch.float32)
             sums[at], leaf.grad = sums[at].add_(leaf.grad) if at in sums else leaf.grad.to(wide), None
+
+
+@contextlib.contextmanager
+def _swapped(module: nn.Module, stand_ins: Mapping[Any, Tensor]) -> Iterator[None]:
+    """A partial gradient must not reach the parameter's hooks, which expect to see the whole gradient once."""
+    tables = [torch_private.parameter_table(each) for each in module.modules()]
+    before = [dict(table) for table in tables]
+    for table in tables:
+        table.update({name: stand_ins[param] for name, param in table.items() if param in stand_ins})
+    try:
+        yield
+    finally:
+        for table, entries in zip(tables, before, strict=True):
+            table.update(entries)

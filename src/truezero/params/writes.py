@@ -49,6 +49,17 @@ def find_writes(flat: FlatParam) -> set[int]:
     return found
 
 
+def has_write(info: ParamInfo) -> bool:
+    """Whether an unsharded parameter has a write that is yet to be committed. It changes nothing."""
+    buffer, param = info.flat.bound_buffer, info.param
+    if param is None:
+        return False
+    view, before = buffer.views[info.index], buffer.fingerprints.get(info.index)
+    if torch_private.version_of(param) != info.writes.committed_version or not torch_private.views_alike(param, view):
+        return True
+    return before is not None and not Fingerprint(view).matches(before)
+
+
 def _stays_watched(info: ParamInfo) -> bool:
     is_first_step = info.flat.takes_grads and info.flat.grad.accumulation.is_first_step
     return info.flat.is_unsharded and (info.writes.always_watched or is_first_step)

@@ -33,7 +33,8 @@ def find_experts(module: nn.Module, path: str = "", wrappers: tuple[nn.Module, .
         yield Experts(path, module, list(wrappers))
         return
     for name, child in module.named_children():
-        yield from find_experts(child, f"{path}.{name}".lstrip("."), (*wrappers, module) * (name == "base_layer"))
+        around_child = (*wrappers, module) if name == "base_layer" else ()
+        yield from find_experts(child, f"{path}.{name}".lstrip("."), around_child)
 
 
 def weights_to_spread(model: nn.Module, ranks: int) -> dict[nn.Parameter, str]:

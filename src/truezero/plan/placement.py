@@ -62,9 +62,14 @@ class Placement:
     in_zero_init: bool = False
 
     @property
+    def is_spread(self) -> bool:
+        """Whether these are experts under `expert_parallel`."""
+        return self.stripes > 1
+
+    @property
     def is_gathered_in_passes(self) -> bool:
         """Whether its unit unshards it for forward and for backward."""
-        return not self.persistent and self.stripes == 1
+        return not self.persistent and not self.is_spread
 
     @property
     def grad_dtype(self) -> torch.dtype:

@@ -96,7 +96,7 @@ class Spender:
     def _sums(self) -> _Costs:
         if not sums_exactly(self._settings) or self._accumulation.length == 1:
             return {}
-        flats = (flat for flat in self._trained() if flat.placement.stripes == 1)
+        flats = (flat for flat in self._trained() if not flat.placement.is_spread)
         return {flat: flat.layout.numel * flat.grad.dtype.itemsize for flat in flats}
 
     def _trained(self) -> list[FlatParam]:

@@ -5,8 +5,8 @@ experts and computes for itself, as under ZeRO-3, and says so.
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -20,18 +20,20 @@ from truezero.intercept.gather_on_use import unsharded
 from truezero.parallel import repeated
 from truezero.parallel.experts import exchange
 from truezero.parallel.experts.dispatch import Dispatcher
-from truezero.parallel.experts.layer import Layer, Mode, Stripe
+from truezero.parallel.experts.exchange import Gradients, Tokens
+from truezero.parallel.experts.layer import Layer
 from truezero.parallel.experts.load import ExpertLoad
-from truezero.parallel.experts.meeting import Gradients, Task, meet
+from truezero.parallel.experts.local_experts import LocalExperts
+from truezero.parallel.experts.meeting import GradientRequest, Meeting, Task, meet
 from truezero.parallel.experts.routes import Routes
-from truezero.parallel.randomness import RandomState
-from truezero.params.flat_param import ParamInfo
+from truezero.parallel.script_hooks import has_gradient_hooks, has_inner_hooks
+from truezero.params.fingerprint import Fingerprint
 from truezero.params.sharded_parameter import raw_data
-from truezero.params.writes import find_writes
+from truezero.params.writes import find_writes, has_write, track_alias
 from truezero.plan.experts import tokens_in_a_wave
 from truezero.sharding.wrapping import Wrapper
 
-_DOING = "sending tokens to their experts"
+_Result = TypeVar("_Result")
 
 
 class SpreadForward(Wrapper):
@@ -44,19 +46,20 @@ class SpreadForward(Wrapper):
 
     @torch_private.never_compiled
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
-        layer = self.layer
-        if layer.has_its_parameters and not (_is_gathered(layer) and not torch.is_grad_enabled()):
+        if self.layer.is_managed and (torch.is_grad_enabled() or not _is_gathered(self.layer)):
             if (obstacle := self._obstacle(args, kwargs)) is None:
                 return repeated.apply(_Call(self, args[0].device), args)
-            _tell(obstacle)
-        with repeated.weights_of(self.module, spread_too=True):
+            _warn_of_gathering(obstacle)
+        with repeated.weights_of(self.module, spread_too=True), _forgiving_peft(self.layer):
             return self.inner(*args, **kwargs)
 
     def _obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         is_usual = len(args) == 3 and not kwargs and all(type(each) is Tensor and each.ndim == 2 for each in args)
         if not is_usual or args[1].shape != args[2].shape or len(args[0]) != len(args[1]):
             return "the experts are not called with just hidden states, expert indexes and routing weights"
-        if repeated.has_foreign_hooks(self.module):
+        if self.layer.has_stand_ins:
+            return "other tensors stand in for the experts' parameters"
+        if has_inner_hooks(self.module):
             return "a module inside the experts has a hook, which would see other ranks' tokens"
         if not torch_private.saved_hooks_allowed():
             return "the experts run inside a torch.func transform"
@@ -66,40 +69,29 @@ class SpreadForward(Wrapper):
 
 
 class _Call:
-    """The `Repeated` work of one call. Its inputs are the hidden states, the chosen experts and the routing weights."""
+    """The `Repeated` work of one call. Its inputs are those of `Tokens`."""
 
     def __init__(self, entry: SpreadForward, device: torch.device) -> None:
-        self._entry, self._layer, self._dispatcher, self.module = entry, entry.layer, entry.dispatcher, entry.module
-        self._mode: Mode = self._layer.present_mode(device, with_adapters=self.module is not self._layer.module)
+        self._layer, self._dispatcher, self._load, self.module = entry.layer, entry.dispatcher, entry.load, entry.module
+        self._mode = self._layer.present_mode(device, with_adapters=self.module is not self._layer.module)
+        self._dense = self._layer.dense_in(self._mode)
+        self.watched = self._layer.used_in(self._mode)
         with torch_private.subclasses_off():
-            self.params = [param for param in self._layer.used_in(self._mode) if param.requires_grad]
-        if self.params or torch.is_grad_enabled():
+            self.params = [param for param in self.watched if param.requires_grad]
+        if torch.is_grad_enabled():
             runtime.backward.note_gathering_graph(self)
 
     def compute(self, inputs: Sequence[Tensor]) -> Tensor:
-        layer, random = self._layer, RandomState(inputs[0].device)
-        with self._working(inputs, layer.shared.values()) as results:
+        with self._as_engine_work(inputs) as results:
             self._routes = self._route(inputs[0], inputs[1], self._dispatcher.owners)
             if self._mode.training and not torch_private.in_backward():
-                self._entry.load.add(layer, self._routes.load)
-            results.append(self._forward([inputs[0].detach(), self._routes.chosen, inputs[2].detach()]))
-        if self._mode.training and RandomState(inputs[0].device).digest != random.digest:
-            raise UsageError(
-                f"{layer.path} draws random numbers, which expert_parallel cannot repeat in backward. Turn the dropout "
-                "inside the experts off, or remove the expert_parallel block."
-            )
+                self._load.add(self._layer, self._routes.load)
+            tokens = self._tokens(inputs)
+            if _is_gathered(self._layer):
+                results.append(self._compute_locally(exchange.forward, [], tokens))
+            else:
+                results.append(self._dispatcher.forward(self._meet(tokens, None), self._routes, tokens))
         return results[0]
-
-    def _forward(self, inputs: list[Tensor]) -> Tensor:
-        if _is_gathered(self._layer):
-            return self._alone(inputs, [])[0][0]
-        _commit_writes(self._layer.spread.values())
-        meeting, is_complete = meet(self._task(inputs, None), self._routes.chunks)
-        if is_complete:
-            with runtime.world.watchdog.fatal_on_error():
-                return self._dispatcher.run(meeting, self._routes, inputs)[0][0]
-        _commit_writes(info for info in self._layer.shared.values() if not info.flat.placement.persistent)
-        return self._dispatcher.ask(meeting, self._routes, inputs)
 
     def gradients(self, inputs: Sequence[Tensor], wanted: Sequence[bool], gradient: Tensor) -> list[Tensor | None]:
         if torch.is_grad_enabled():
@@ -109,72 +101,98 @@ class _Call:
             )
         fates = {param: torch_private.fate_of_gradient(param) for param in self.params}
         trained = [param for param in self.params if fates[param] != "unused"]
-        with self._working([*inputs, gradient], self._layer.shared.values()) as results:
-            given = [inputs[0].detach(), self._routes.chosen, inputs[2].detach(), gradient.to(inputs[0].dtype)]
-            found, of_params = self._backward(given, trained, is_returned="returned" in fates.values())
-            results += [*found, *of_params.values()]
-        return [
-            found[0] if wanted[0] else None,
-            None,
-            found[1] if wanted[2] else None,
-            *map(of_params.get, self.params),
-        ]
+        with self._as_engine_work([*inputs, gradient]) as results:
+            tokens, gradient = self._tokens(inputs), gradient.to(inputs[0].dtype)
+            found: Gradients
+            if meeting := self._meet_for_backward(tokens, trained, is_returned="returned" in fates.values()):
+                found = self._dispatcher.backward(meeting, self._routes, tokens, gradient)
+            else:
+                found = self._compute_locally(exchange.backward, trained, tokens, gradient)
+            results += [found.hidden, found.routing, *found.weights.values()]
+        of_inputs = found.hidden if wanted[0] else None, None, found.routing if wanted[2] else None
+        return [*of_inputs, *map(found.weights.get, self.params)]
 
-    def _backward(
-        self, inputs: list[Tensor], trained: list[nn.Parameter], *, is_returned: bool
-    ) -> tuple[list[Tensor], dict[Any, Tensor]]:
+    def _meet_for_backward(self, tokens: Tokens, trained: list[nn.Parameter], *, is_returned: bool) -> Meeting | None:
+        """None if this rank must compute for itself."""
         layer = self._layer
-        if _is_gathered(layer) or not layer.has_its_parameters or (trained and not layer.flats[0].takes_grads):
-            return self._alone(inputs, trained)
-        if is_returned or any(
-            not repeated.is_ours(hook) for p in trained for hook in torch_private.gradient_hooks_of(p)
-        ):
-            _tell("torch.autograd.grad or a parameter's hook wants the whole gradient of this rank's batch")
-            return self._alone(inputs, trained)
-        factor, is_provisional = self._dispatcher.collector.admit() if trained else (1.0, False)
+        if _is_gathered(layer) or not layer.is_managed or (trained and not layer.flats[0].takes_grads):
+            return None
+        if is_returned or any(map(has_gradient_hooks, trained)):
+            _warn_of_gathering("torch.autograd.grad or a parameter's hook wants the gradient of this rank's batch")
+            return None
+        factor, is_provisional = self._dispatcher.collector.note_gradient() if trained else (1.0, False)
         if is_provisional:
-            _tell("backward runs inside the loss, before its share of the update is known")
-            return self._alone(inputs, trained)
-        _commit_writes(layer.spread.values())
-        wanted = Gradients(tuple(at for at, param in enumerate(layer.params) if param in set(trained)), factor)
-        meeting, is_complete = meet(self._task(inputs, wanted), self._routes.chunks)
-        if not is_complete:
-            _tell("not all ranks run this layer's backward at the same time")
-            return self._alone(inputs, trained)
-        with runtime.world.watchdog.fatal_on_error():
-            return self._dispatcher.run(meeting, self._routes, inputs)
+            _warn_of_gathering("backward runs inside the loss, before its share of the update is known")
+            return None
+        positions = {param: at for at, param in enumerate(layer.params)}
+        meeting = self._meet(tokens, GradientRequest(tuple(positions[param] for param in trained), factor))
+        if not meeting.is_complete:
+            _warn_of_gathering("not all ranks run this layer's backward at the same time, with the same adapters")
+            return None
+        return meeting
 
-    def _alone(self, inputs: list[Tensor], trained: list[nn.Parameter]) -> tuple[list[Tensor], dict[Any, Tensor]]:
-        """Gather all experts of the layer. Their gradients then take autograd's usual way."""
+    def _meet(self, tokens: Tokens, gradients: GradientRequest | None) -> Meeting:
+        # Owners compute from the masters, which a script's latest writes have yet to reach.
+        if written := [flat for flat in self._layer.flats if find_writes(flat)]:
+            for flat in written:
+                runtime.executor.request(RequestKind.COMMIT_WRITES, flat)
+            runtime.executor.flush()
+        edited = ((info.name, raw_data.__get__(param)) for param, info in self._dense.items() if has_write(info))
+        task = Task(
+            model=self._dispatcher.layers[0].flats[0].number,
+            layer=self._layer.number,
+            mode=self._mode,
+            edits=tuple((name, Fingerprint(values.contiguous()).digest) for name, values in edited),
+            width=tokens.hidden.shape[1],
+            dtype=tokens.hidden.dtype,
+            top_k=tokens.routing.shape[1],
+            routing_dtype=tokens.routing.dtype,
+            in_backward=torch_private.in_backward(),
+            gradients=gradients,
+        )
+        return meet(task, self._routes.chunks)
+
+    def _compute_locally(
+        self, direction: Callable[..., _Result], trained: list[nn.Parameter], tokens: Tokens, *gradient: Tensor
+    ) -> _Result:
+        """The exchange in a group of one, with all experts gathered. Their gradients then take autograd's usual way."""
         layer, world = self._layer, runtime.world
-        alone, routes = Group(None, [world.rank], world.rank, world.watchdog), self._route(inputs[0], inputs[1], 1)
+        alone, routes = Group(None, [world.rank], world.rank, world.watchdog), self._route(*tokens[:2], owners=1)
         with repeated.weights_of(layer.outermost, spread_too=True):
-            values = {param: raw_data.__get__(param) for param in layer.params}
-            stripe = Stripe(layer, range(layer.count), values, self._mode, trained)
-            run = exchange.forward if len(inputs) == 3 else exchange.backward
-            results, gradients = (
-                run(alone, routes.waves(alone, routes.chunks), stripe, inputs),
-                stripe.weight_gradients(),
-            )
-            del stripe, values  # An alias that outlived the block would be watched for writes.
-        return results, gradients
+            values = {param: raw_data.__get__(param) for param in self.watched}
+            experts = LocalExperts(layer, range(layer.count), values, self._mode, trained)
+            result = direction(alone, routes.waves(alone, routes.chunks), experts, tokens, *gradient)
+            del experts, values  # An alias that outlived the block would be watched for writes.
+        return result
+
+    def _tokens(self, inputs: Sequence[Tensor]) -> Tokens:
+        return Tokens(inputs[0].detach(), self._routes.chosen, inputs[2].detach())
 
     def _route(self, hidden: Tensor, chosen: Tensor, owners: int) -> Routes:
         most = tokens_in_a_wave(self._dispatcher.settings, hidden.shape[1], chosen.shape[1])
         return Routes(chosen, self._layer.count, owners, most)
 
-    def _task(self, inputs: list[Tensor], gradients: Gradients | None) -> Task:
-        forms = (inputs[0].shape[1], inputs[0].dtype), (inputs[2].shape[1], inputs[2].dtype)
-        return Task(self._layer.number, self._mode, forms, torch_private.in_backward(), gradients)
-
     @contextlib.contextmanager
-    def _working(self, inputs: Sequence[Tensor], shared: Iterable[ParamInfo]) -> Iterator[list[Tensor]]:
-        """The block adds its results to the list, so that another stream of the model's may use them."""
+    def _as_engine_work(self, inputs: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+        """On the home stream, with the dense weights unsharded. Append the results to the list, for `record_stream`."""
         home, results = runtime.executor.home_stream, list[Tensor]()
-        with runtime.calls.scope(Phase.AFTER_FORWARD, _DOING), unsharded(list(shared)):
+        scope = runtime.calls.scope(Phase.AFTER_FORWARD, "sending tokens to their experts")
+        with scope, unsharded(list(self._dense.values())):
             with home.entered(), torch_private.unobserved():
                 yield results
             home.share([*inputs, *results])
+
+
+@contextlib.contextmanager
+def _forgiving_peft(layer: Layer) -> Iterator[None]:
+    """peft's parametrization raises a weight's version and changes no value. On one rank alone, that is refused."""
+    infos = [info for info in layer.spread.values() if layer.wrappers and info.param is not None]
+    clean = [info for info in infos if info.flat.is_unsharded and not has_write(info)]
+    for info in clean:
+        track_alias(info)  # So that a real write still shows.
+    yield
+    for info in clean:
+        info.writes.committed_version = torch_private.version_of(info.param)  # type: ignore[arg-type]
 
 
 def _is_gathered(layer: Layer) -> bool:
@@ -182,15 +200,7 @@ def _is_gathered(layer: Layer) -> bool:
     return any(flat.open_blocks for flat in layer.flats)
 
 
-def _commit_writes(infos: Iterable[ParamInfo]) -> None:
-    """Owners compute from the masters, which a script's latest writes have yet to reach."""
-    if written := [flat for flat in dict.fromkeys(info.flat for info in infos) if find_writes(flat)]:
-        for flat in written:
-            runtime.executor.request(RequestKind.COMMIT_WRITES, flat)
-        runtime.executor.flush()
-
-
-def _tell(reason: str) -> None:
+def _warn_of_gathering(reason: str) -> None:
     log.warn_once(
         f"expert_parallel gathers whole layers of experts, since {reason}. The numbers are right, but it takes the "
         "time and memory of plain ZeRO-3.",

@@ -1,6 +1,6 @@
 """Runs the exchanges of one model's experts. Every rank takes part in each, with tokens of its own or without."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +12,14 @@ from truezero.distributed.coordinator import RequestKind
 from truezero.distributed.mesh import SHARD
 from truezero.execution.runtime import runtime
 from truezero.parallel.experts import exchange
-from truezero.parallel.experts.layer import Layer, Stripe
-from truezero.parallel.experts.meeting import Meeting
-from truezero.parallel.experts.own_experts import OwnExperts
+from truezero.parallel.experts.exchange import Gradients, Tokens
+from truezero.parallel.experts.layer import Layer
+from truezero.parallel.experts.local_experts import LocalExperts
+from truezero.parallel.experts.meeting import Meeting, Task
 from truezero.parallel.experts.routes import Routes
-from truezero.params.pieces import whole_master
+from truezero.parallel.experts.stripe_cache import StripeCache
 from truezero.params.sharded_parameter import raw_data
+from truezero.params.writes import has_write
 from truezero.sharding.model import ShardedModel
 
 
@@ -27,7 +29,7 @@ class _Request:
 
     meeting: Meeting
     routes: Routes
-    inputs: Sequence[Tensor]
+    tokens: Tokens
     result: Tensor | None = None
 
 
@@ -37,25 +39,23 @@ class Dispatcher:
     def __init__(self, model: ShardedModel, layers: list[Layer]) -> None:
         """All ranks call this."""
         self.layers, self.collector, self.settings = layers, model.grads, model.settings
-        self.owners = model.settings.expert_ranks
+        self.owners, self._mesh = model.settings.expert_ranks, model.mesh
         self._group = model.mesh.inner_group((SHARD,), self.owners, "experts")
-        self._hosts = model.mesh.inner_group((SHARD,), self.owners, "control")
+        self._cpu_group = model.mesh.inner_group((SHARD,), self.owners, "control")
         self._group.connect_pairs(model.world.device)
-        self._own = {flat: OwnExperts(flat) for flat in dict.fromkeys(flat for each in layers for flat in each.flats)}
-        # Below stage 3, a rank's own experts stay gathered.
-        self._keeps = not model.is_stage3
+        flats = dict.fromkeys(flat for layer in layers for flat in layer.flats)
+        self._caches = {flat: StripeCache(flat) for flat in flats}
+        self._keeps_stripes = not model.is_stage3
         self._request: _Request | None = None
-        for flat in self._own:
+        for flat in flats:
             runtime.executor.services[flat.number] = self
 
-    def run(self, meeting: Meeting, routes: Routes, inputs: Sequence[Tensor]) -> tuple[list[Tensor], dict[Any, Tensor]]:
-        """All ranks have met. Returns the exchange's results, and the shared parameters' gradients."""
-        layer = self.layers[meeting.task.layer]
-        return self._exchange(meeting, routes, inputs, {param: raw_data.__get__(param) for param in layer.shared})
-
-    def ask(self, meeting: Meeting, routes: Routes, inputs: Sequence[Tensor]) -> Tensor:
-        """Forward for some ranks only. The others lend their experts from wherever they wait."""
-        self._request = request = _Request(meeting, routes, inputs)
+    def forward(self, meeting: Meeting, routes: Routes, tokens: Tokens) -> Tensor:
+        """If some ranks have not come, they lend their experts from wherever they wait."""
+        if meeting.is_complete:
+            with runtime.world.watchdog.fatal_on_error():
+                return self._forward(meeting, routes, tokens, self._own_dense(meeting.task))
+        self._request = request = _Request(meeting, routes, tokens)
         try:
             runtime.executor.request(RequestKind.SERVE, self.layers[meeting.task.layer].flats[0], meeting)
             runtime.executor.flush()
@@ -64,58 +64,75 @@ class Dispatcher:
         assert request.result is not None
         return request.result
 
+    def backward(self, meeting: Meeting, routes: Routes, tokens: Tokens, gradient: Tensor) -> Gradients:
+        """All ranks have come. The spread weights' gradients go to their reductions, and the others' are returned."""
+        task, layer = meeting.task, self.layers[meeting.task.layer]
+        assert meeting.is_complete and task.gradients
+        with runtime.world.watchdog.fatal_on_error():
+            waves, experts = routes.waves(self._cpu_group, meeting.chunks), self._local(task, self._own_dense(task))
+            found = exchange.backward(self._group, waves, experts, tokens, gradient)
+            del experts
+            for flat in layer.flats:
+                if not self._keeps_stripes:
+                    self._caches[flat].drop()
+                own = [(info.index, info.param) for info in flat.infos if info.param in found.weights]
+                if stripes := {index: found.weights.pop(param) for index, param in own}:
+                    self.collector.reduce_stripes(flat, stripes, task.gradients.factor)
+        return found
+
     @torch_private.never_compiled
     def serve(self, details: list[Meeting]) -> None:
         for meeting in dict.fromkeys(details):
-            layer, request = self.layers[meeting.task.layer], self._request
+            request = self._request
             if request is None or request.meeting != meeting:
                 request = self._without_tokens(meeting)
-            shared = {
-                param: info.flat.bound_buffer.views[info.index]
-                if info.flat.placement.persistent
-                else whole_master(info).to(info.flat.dtype)
-                for param, info in layer.shared.items()
-            }
-            request.result = self._exchange(meeting, request.routes, request.inputs, shared)[0][0]
+            request.result = self._forward(meeting, request.routes, request.tokens, self._callers_dense(meeting))
+
+    def _forward(self, meeting: Meeting, routes: Routes, tokens: Tokens, dense: Mapping[Any, Tensor]) -> Tensor:
+        waves = routes.waves(self._cpu_group, meeting.chunks)
+        return exchange.forward(self._group, waves, self._local(meeting.task, dense), tokens)
 
     def _without_tokens(self, meeting: Meeting) -> _Request:
-        device = runtime.world.device
-        hidden, routing = (torch.empty(0, size, dtype=dtype, device=device) for size, dtype in meeting.task.forms)
-        routes = Routes(routing.long(), self.layers[meeting.task.layer].count, self.owners, 1)
-        return _Request(meeting, routes, [hidden, routes.chosen, routing])
+        task, device = meeting.task, runtime.world.device
+        hidden = torch.empty(0, task.width, dtype=task.dtype, device=device)
+        routing = torch.empty(0, task.top_k, dtype=task.routing_dtype, device=device)
+        routes = Routes(routing.long(), self.layers[task.layer].count, self.owners, 1)
+        return _Request(meeting, routes, Tokens(hidden, routes.chosen, routing))
 
-    def _exchange(
-        self, meeting: Meeting, routes: Routes, inputs: Sequence[Tensor], shared: Mapping[Any, Tensor]
-    ) -> tuple[list[Tensor], dict[Any, Tensor]]:
-        task = meeting.task
-        layer, wanted = self.layers[task.layer], task.gradients
-        # A recomputation is followed by the same layer's backward.
-        self._prefetch(layer, step=-1 if wanted else 0 if task.in_backward else 1)
-        own = {param: self._own[info.flat].values(info) for param, info in layer.spread.items()}
+    def _own_dense(self, task: Task) -> dict[Any, Tensor]:
+        return {param: raw_data.__get__(param) for param in self.layers[task.layer].dense_in(task.mode)}
+
+    def _callers_dense(self, meeting: Meeting) -> dict[Any, Tensor]:
+        """A rank that only serves may not have gathered the adapters, or its script may have put others there."""
+        infos, world = self.layers[meeting.task.layer].dense_in(meeting.task.mode), runtime.world
+        is_clean = all(info.flat.placement.persistent and not has_write(info) for info in infos.values())
+        if not infos or all(world.coordinator.all_gather_in_step(is_clean)):
+            return self._own_dense(meeting.task)
+        values = {}
+        for param, info in infos.items():
+            values[param] = torch.empty(info.shape, dtype=info.flat.dtype, device=world.device)
+            if world.rank == meeting.first_rank:
+                values[param].copy_(raw_data.__get__(param))
+            self._mesh.all_ranks.broadcast(values[param], meeting.first_rank)()
+        return values
+
+    def _local(self, task: Task, dense: Mapping[Any, Tensor]) -> LocalExperts:
+        layer = self.layers[task.layer]
+        self._prefetch(task)
+        stripes = {param: self._caches[info.flat].values(info) for param, info in layer.spread.items()}
         for param, info in layer.spread.items():
-            info.flat.observer.stripe_in_use(info, own[param])
-        size, trained = layer.count // self.owners, [layer.params[at] for at in wanted.trained] if wanted else []
-        experts = range(self._group.index * size, (self._group.index + 1) * size)
-        stripe = Stripe(layer, experts, {**own, **shared}, task.mode, trained)
-        waves = routes.waves(self._hosts, meeting.chunks)
-        if wanted is None:
-            return exchange.forward(self._group, waves, stripe, inputs), {}
-        results, gradients = exchange.backward(self._group, waves, stripe, inputs), stripe.weight_gradients()
-        del stripe, own
-        for flat in layer.flats:
-            if not self._keeps:
-                self._own[flat].drop()
-            infos = {param: info for param, info in layer.spread.items() if info.flat is flat and param in gradients}
-            if infos:
-                stripes = {info.index: gradients.pop(param) for param, info in infos.items()}
-                self.collector.reduce_stripes(flat, stripes, wanted.factor)
-        return results, gradients
+            info.flat.observer.stripe_in_use(info, stripes[param])
+        trained = [layer.params[at] for at in task.gradients.trained] if task.gradients else []
+        size, index = layer.count // self.owners, self._group.index
+        return LocalExperts(layer, range(index * size, (index + 1) * size), {**stripes, **dense}, task.mode, trained)
 
-    def _prefetch(self, layer: Layer, step: int) -> None:
-        """At stage 3, only this layer's experts and the next one's are gathered."""
-        following = [self.layers[at] for at in [layer.number + step] if 0 <= at < len(self.layers)]
-        flats = [flat for each in (layer, *following) if each.is_managed for flat in each.flats]
-        for flat in () if self._keeps else self._own.keys() - flats:
-            self._own[flat].drop()
+    def _prefetch(self, task: Task) -> None:
+        """At stage 3, only this layer's stripes and the next one's stay gathered."""
+        wanted = [self.layers[task.layer]]
+        if 0 <= task.next_layer < len(self.layers) and self.layers[task.next_layer].is_managed:
+            wanted.append(self.layers[task.next_layer])
+        flats = [flat for layer in wanted for flat in layer.flats]
+        for flat in () if self._keeps_stripes else self._caches.keys() - flats:
+            self._caches[flat].drop()
         for flat in flats:
-            self._own[flat].prefetch()
+            self._caches[flat].prefetch()

@@ -2,35 +2,49 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from truezero.distributed.group import Group
-from truezero.parallel.experts.layer import Stripe
+from truezero.parallel.experts.local_experts import LocalExperts
 from truezero.parallel.experts.routes import Wave
 
 
-def forward(group: Group, waves: Iterable[Wave], stripe: Stripe, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """`inputs` are the hidden states, the chosen experts and the routing weights. Returns the layer's result."""
+class Tokens(NamedTuple):
+    """The arguments of an experts module."""
 
+    hidden: Tensor  # [tokens, width]
+    chosen: Tensor  # [tokens, k], the indexes of their experts
+    routing: Tensor  # [tokens, k], the weight of each expert's result
+
+
+class Gradients(NamedTuple):
+    hidden: Tensor
+    routing: Tensor
+    # By parameter: of the local experts, from all ranks' tokens.
+    weights: dict[Any, Tensor]
+
+
+def forward(group: Group, waves: Iterable[Wave], experts: LocalExperts, tokens: Tokens) -> Tensor:
     def work(slots: int, hidden: Tensor, chosen: Tensor, routing: Tensor) -> list[Tensor]:
-        at, rows = _own_slots(stripe, chosen, slots)
-        return [sum_rows(stripe.compute(hidden[rows], chosen.view(-1)[at], routing.view(-1)[at]), rows, len(hidden))]
+        at, rows = _own_slots(experts, chosen, slots)
+        return [sum_rows(experts.compute(hidden[rows], chosen.view(-1)[at], routing.view(-1)[at]), rows, len(hidden))]
 
-    return _in_waves(group, waves, inputs, [inputs[0]], work)
+    experts.check_repeatable(tokens.hidden, tokens.routing)
+    return _in_waves(group, waves, tokens, [tokens.hidden], work)[0]
 
 
-def backward(group: Group, waves: Iterable[Wave], stripe: Stripe, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """`inputs` end with the result's gradient. Returns those of the hidden states and of the routing weights."""
-
+def backward(group: Group, waves: Iterable[Wave], experts: LocalExperts, tokens: Tokens, gradient: Tensor) -> Gradients:
     def work(slots: int, hidden: Tensor, chosen: Tensor, routing: Tensor, gradient: Tensor) -> list[Tensor]:
-        at, rows = _own_slots(stripe, chosen, slots)
-        of_hidden, of_slots = stripe.gradients(hidden[rows], chosen.view(-1)[at], routing.view(-1)[at], gradient[rows])
+        at, rows = _own_slots(experts, chosen, slots)
+        of_hidden, of_slots = experts.gradients(hidden[rows], chosen.view(-1)[at], routing.view(-1)[at], gradient[rows])
         of_routing = routing.new_zeros(routing.numel()).scatter_(0, at, of_slots).view_as(routing)
         return [sum_rows(of_hidden, rows, len(hidden)), of_routing]
 
-    return _in_waves(group, waves, inputs, [inputs[0], inputs[2]], work)
+    of_hidden, of_routing = _in_waves(group, waves, [*tokens, gradient], [tokens.hidden, tokens.routing], work)
+    return Gradients(of_hidden, of_routing, experts.weight_gradients())
 
 
 def _in_waves(
@@ -40,6 +54,7 @@ def _in_waves(
     like: Sequence[Tensor],
     work: Callable[..., list[Tensor]],
 ) -> list[Tensor]:
+    """`work` maps the rows of `inputs` that arrive to rows of the results, which have the shapes of `like`."""
     results = [each.new_empty(each.shape) for each in like]
     for wave in waves:
         rows = _all_to_all(group, [each[wave.tokens] for each in inputs], wave.sent, wave.received)
@@ -50,9 +65,9 @@ def _in_waves(
     return results
 
 
-def _own_slots(stripe: Stripe, chosen: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The `count` places in `chosen` that name an expert of the stripe, and their rows. `nonzero` would wait."""
-    is_foreign = (chosen < stripe.experts.start) | (chosen >= stripe.experts.stop)
+def _own_slots(experts: LocalExperts, chosen: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The `count` places in `chosen` that name a local expert, and their rows. `nonzero` would wait."""
+    is_foreign = (chosen < experts.indexes.start) | (chosen >= experts.indexes.stop)
     at = is_foreign.view(-1).to(torch.uint8).argsort(stable=True)[:count]
     return at, at // chosen.shape[1]
 

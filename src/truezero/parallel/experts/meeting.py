@@ -12,13 +12,11 @@ from truezero.distributed.coordinator import Phase
 from truezero.execution.runtime import runtime
 from truezero.parallel.experts.layer import Mode
 
-# In rounds. A rank that waits for its sequence-parallel group is probably on its way, but may be waiting for this one.
+# How many rounds to wait for a rank that is in a subgroup's collective. Not for ever, since it may wait for this one.
 _PATIENCE = 8
 
 
-class Gradients(NamedTuple):
-    """What a backward pass wants of the weights."""
-
+class GradientRequest(NamedTuple):
     # Positions in `Layer.params`.
     trained: tuple[int, ...]
     # Corrects the scale of this pass's loss.
@@ -28,34 +26,50 @@ class Gradients(NamedTuple):
 class Task(NamedTuple):
     """Ranks with equal tasks can share one exchange."""
 
+    # The number of the model's first flat of experts, which tells it from other engines' models.
+    model: int
     layer: int
     mode: Mode
-    # Of the hidden states and of the routing weights: the second dimension, and the dtype.
-    forms: tuple[tuple[int, torch.dtype], tuple[int, torch.dtype]]
+    # Digests of the adapters and other dense weights that the script has changed since the last update.
+    edits: tuple[tuple[str, int], ...]
+    width: int
+    dtype: torch.dtype
+    top_k: int
+    routing_dtype: torch.dtype
     # True for a recomputation too.
     in_backward: bool
     # None in forward.
-    gradients: Gradients | None
+    gradients: GradientRequest | None
 
     @property
-    def order(self) -> tuple[int, bool]:
-        return -self.layer if self.in_backward else self.layer, self.gradients is not None
+    def order(self) -> tuple[int, int, bool]:
+        """The lowest goes first. Backward takes the layers from the last, each after its recomputation."""
+        return self.model, -self.layer if self.in_backward else self.layer, self.gradients is not None
+
+    @property
+    def next_layer(self) -> int:
+        if self.gradients:
+            return self.layer - 1
+        return self.layer if self.in_backward else self.layer + 1
 
 
 class Meeting(NamedTuple):
     task: Task
     # The most that any rank with this task has.
     chunks: int
+    # The lowest rank with this task.
+    first_rank: int
+    # Whether all ranks have it. They are then in step.
+    is_complete: bool
 
 
-def meet(task: Task, chunks: int) -> tuple[Meeting, bool]:
-    """Also returns whether all ranks have this task. They are then in step."""
+def meet(task: Task, chunks: int) -> Meeting:
     phase, patience = Phase.IN_BACKWARD if task.in_backward else Phase.IN_FORWARD, _PATIENCE
     while True:
-        agreed = runtime.executor.pause(phase, Meeting(task, chunks))
-        here = [value for at, value in zip(agreed.phases, agreed.values, strict=True) if at == phase]
-        same = [each.chunks for each in here if each.task == task]
+        agreed = runtime.executor.pause(phase, (task, chunks))
+        here = {rank: agreed.values[rank] for rank, at in enumerate(agreed.phases) if at == phase}
+        same = {rank: their_chunks for rank, (theirs, their_chunks) in here.items() if theirs == task}
         if Phase.IN_SUBGROUP in agreed.phases and patience:
             patience -= 1
-        elif task.order == min(each.task.order for each in here):
-            return Meeting(task, max(same)), len(same) == len(agreed.values)
+        elif task.order == min(theirs.order for theirs, _ in here.values()):
+            return Meeting(task, max(same.values()), min(same), is_complete=len(same) == len(agreed.phases))

@@ -3,6 +3,14 @@
 A token has k *slots*, one for each expert that it chose. It travels once to each rank that owns any of them, as one
 *row*. Each rank cuts its tokens into at least as many *chunks* as there are owners, and a *wave* carries a run of every
 rank's chunks. If the routing is even, one wave takes them all. If all tokens choose one owner, each chunk is a wave.
+
+With experts 0 and 1 on rank 0, experts 2 and 3 on rank 1, and these four tokens on one of them:
+
+    chunk   chosen   to rank 0          to rank 1
+    0       0, 1     1 row, 2 slots
+    0       1, 2     1 row, 1 slot      1 row, 1 slot
+    1       2, 3                        1 row, 2 slots
+    1       0, 3     1 row, 1 slot      1 row, 1 slot
 """
 
 import itertools
@@ -50,18 +58,18 @@ class Routes:
     def _slots_by_owner(self) -> Tensor:
         return _count(self.chosen // (self._experts // self._owners), self._owners)
 
-    def waves(self, hosts: Group, chunks: int) -> Iterator[Wave]:
-        """All of `hosts` call this, with a number of `chunks` that none of them exceeds."""
-        everyone = torch.zeros(hosts.size, max(chunks, 1), self._owners, 2, dtype=torch.int32, device="cpu")
+    def waves(self, cpu_group: Group, chunks: int) -> Iterator[Wave]:
+        """All ranks of `cpu_group` call this, with a number of `chunks` that none of them exceeds."""
+        everyone = torch.zeros(cpu_group.size, max(chunks, 1), self._owners, 2, dtype=torch.int32, device="cpu")
         counts = everyone.numpy()
-        counts[hosts.index, : self.chunks] = self._counts
-        hosts.all_gather(everyone)()
-        own, total = counts[hosts.index, :, :, _ROWS], len(self.chosen)
+        counts[cpu_group.index, : self.chunks] = self._counts
+        cpu_group.all_gather(everyone)()
+        own, total = counts[cpu_group.index, :, :, _ROWS], len(self.chosen)
         # The rows for the first owner in the order of their tokens, then those for the second, and so on.
         tokens = (self._slots_by_owner().T.reshape(-1) == 0).to(torch.uint8).argsort(stable=True) % max(total, 1)
         starts = np.cumsum(own.sum(0)) - own.sum(0)
         for first, last in itertools.pairwise(wave_bounds(counts[..., _SLOTS])):
-            sent, arriving = own[first:last].sum(0), counts[:, first:last, hosts.index].sum(1)
+            sent, arriving = own[first:last].sum(0), counts[:, first:last, cpu_group.index].sum(1)
             yield Wave(
                 span=slice(min(first * self._chunk, total), min(last * self._chunk, total)),
                 tokens=torch.cat([tokens[start : start + rows] for start, rows in zip(starts, sent, strict=True)]),

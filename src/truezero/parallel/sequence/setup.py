@@ -10,6 +10,7 @@ from truezero.execution.runtime import runtime
 from truezero.parallel import survey
 from truezero.parallel.anatomy import Anatomy
 from truezero.parallel.randomness import RandomState
+from truezero.parallel.script_hooks import script_hooks_off
 from truezero.parallel.sequence.attention import intercepting_attention
 from truezero.parallel.sequence.model import SequenceSplit, SlicedBatches, WholeBatches
 from truezero.parallel.sequence.planning import SplitPlan, plan_split
@@ -37,7 +38,7 @@ def _plan(model: ShardedModel, anatomy: Anatomy) -> SplitPlan:
     """Rank 0's, since rounding could make the ranks' trials differ."""
     found: SplitPlan | str
     try:
-        with survey.trial_runs(anatomy.model, model.settings.autocast_dtype), survey.script_hooks_off(anatomy.model):
+        with survey.trial_runs(anatomy.model, model.settings.autocast_dtype), script_hooks_off(anatomy.model):
             found = plan_split(anatomy)
     except TruezeroError:
         raise

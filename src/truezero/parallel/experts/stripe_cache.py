@@ -10,14 +10,14 @@ from truezero.params.flat_param import FlatParam, ParamInfo
 from truezero.plan.layout import StripedLayout
 
 
-class OwnExperts:
+class StripeCache:
     """A cache of the master, like the flat's own buffer. All ranks call its methods in step."""
 
     def __init__(self, flat: FlatParam) -> None:
         assert isinstance(flat.layout, StripedLayout)
         self._flat, self._layout, self._stripes = flat, flat.layout.stripe, flat.placement.stripes
-        sharers = flat.mesh.outer_group(flat.placement.shard_axes, self._stripes)
-        self._all_gather = PlainAllGather(sharers, flat.context.storage)
+        same_stripe = flat.mesh.outer_group(flat.placement.shard_axes, self._stripes)
+        self._all_gather = PlainAllGather(same_stripe, flat.context.storage)
         self._data: Tensor | None = None
         self._transfer: Transfer | None = None
         self._version = -1
