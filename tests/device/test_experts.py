@@ -97,7 +97,8 @@ def test_no_rank_holds_all_experts_from_building_to_saving(stage):
 def test_the_plan_tells_the_traffic_and_the_peak(layout):
     sizes = {"hidden_size": 128, "moe_intermediate_size": 128, "num_experts": 16, "num_hidden_layers": 4}
     build, settings = mixture(initializer_range=0.02, **sizes), spread(*layout, accumulation=2)
-    gc.collect()
+    while gc.collect():  # Earlier tests' models.
+        pass
     before, inputs = torch.accelerator.memory_allocated(), text(dist.get_rank(), 0, length=32, device=device())
     engine = start(seeded(build), settings, lambda model: torch.optim.AdamW(model.parameters(), 1e-6, fused=True))
     for _ in range(2):

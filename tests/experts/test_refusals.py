@@ -26,7 +26,12 @@ REFUSED = {
     "does not divide the 5 experts of model.layers.0.mlp.experts": (mixture(num_experts=5), spread(2)),
     "1 ranks of mics_shard_size": (QWEN, spread(2, mics_shard_size=1)),
     "finds no module with transformers' experts interface in LlamaForCausalLM": (LLAMA, spread(2)),
-    "its buffer scale has a row": (changed(lambda each: each.register_buffer("scale", torch.ones(8))), spread(2)),
+    "its limits has an entry": (changed(lambda each: setattr(each, "limits", [1.0] * 8)), spread(2)),
+    "its norms has an entry": (
+        changed(lambda each: each.add_module("norms", torch.nn.ModuleList(torch.nn.RMSNorm(32) for _ in range(8)))),
+        spread(2),
+    ),
+    "its scale has an entry": (changed(lambda each: each.register_buffer("scale", torch.ones(8))), spread(2)),
     "a parametrization": (
         changed(lambda each: torch.nn.utils.parametrizations.weight_norm(each, "down_proj")),
         spread(2),

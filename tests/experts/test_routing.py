@@ -80,7 +80,7 @@ def test_a_rank_with_no_token_at_all():
         hidden = torch.randn(1, 5 * rank, 32, generator=torch.Generator().manual_seed(rank))
         block = model.get_decoder().layers[0].mlp
         _, routing, chosen = block.gate(hidden)
-        return block.experts(hidden[0], chosen, routing).square().sum() + 0 * routing.sum()
+        return block.experts(hidden[0], top_k_weights=routing, top_k_index=chosen).square().sum() + 0 * routing.sum()
 
     with tokens_travelling():
         parity(EAGER, spread(2, 2), loss_of, steps=2)
@@ -184,6 +184,18 @@ def test_ranks_in_the_same_layer_of_different_models():
         for seed in [0, 0, 1] if dist.get_rank() % 2 else [0, 1]:
             close(next_token(engines[seed], 0, 0), next_token(seeded(QWEN, seed), 0, 0))
     dist.barrier()
+
+
+@slow
+@pooled(ranks=4)
+def test_owners_compute_with_the_attributes_that_the_caller_had_in_forward():
+    def loss_of(model, rank, step):
+        experts_of(model).limit = 0.1 + rank % 2 * step
+        loss = next_token(model, rank, step)
+        experts_of(model).limit = 7.0
+        return loss
+
+    parity(mixture("gpt_oss", num_local_experts=4, sliding_window=5), spread(2, 2), loss_of, steps=2)
 
 
 def doubling_the_adapters(model):

@@ -1,6 +1,7 @@
 """Spread experts are ordinary parameters to a script: it can read, write, hook, save and load them."""
 
 import copy
+import io
 
 import pytest
 import safetensors.torch
@@ -166,6 +167,16 @@ def test_the_model_stays_usable_after_its_engine_and_under_the_next(stage):
         engine = start(engine.module, settings)
         close(train(engine, range(1), next_token), train_plain(plain, sgd(plain), range(1), next_token))
     same_weights(engine.module, plain)
+
+
+@slow
+@pytest.mark.parametrize("size", [1, 2])
+@pooled(ranks=4)
+def test_a_pickled_model_is_an_ordinary_one(size):
+    engine, plain = both(size=size)
+    torch.save(engine.module, file := io.BytesIO())
+    same_loss(loaded := torch.load(io.BytesIO(file.getvalue()), weights_only=False), plain)
+    assert loaded.generate.__self__ is loaded and not any(map(info_of, loaded.parameters()))
 
 
 @slow

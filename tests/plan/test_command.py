@@ -76,6 +76,14 @@ def test_a_mixture_is_spread_unless_its_tokens_outweigh_its_experts(tmp_path, to
     assert re.search(r"Sent at stage 3.* with none, .* with 2, .* with 4, .* with 8\.", result.stdout)
 
 
+@pytest.mark.slow
+def test_a_mixture_in_fp32_has_its_activations_counted(tmp_path):
+    transformers.MixtralConfig(num_hidden_layers=1).save_pretrained(tmp_path)
+    (tmp_path / "fp32.json").write_text('{"zero_optimization": {"stage": 3}}')
+    result = plan(tmp_path, "--ranks", 4, "--config", tmp_path / "fp32.json")
+    assert float(row(result.stdout, "your config")[4]) > float(row(result.stdout, "stage 3, experts over 4")[4]) > 0
+
+
 def test_bad_input_is_named(folder, tmp_path):
     for size in ("80", "lots", "0GB", "-1GB"):
         with pytest.raises(UsageError, match="such as 80GB"):

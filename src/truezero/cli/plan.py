@@ -49,7 +49,7 @@ def plan(
     spread, traffic = None, traffic_by_expert_ranks(module, raw, ranks, tokens)
     if traffic:
         size = min(list(traffic)[1:], key=traffic.__getitem__)
-        spread = Spreading(size, traces_of(without_experts(module), settings, tokens))
+        spread = Spreading(size, traces_of(without_experts(module), settings, tokens) if traces[False] else traces)
     own = settings if raw.get("zero_optimization") else load_settings(raw | {"zero_optimization": {"stage": 3}})
     saving, longest = [], []
     if sizes := long_sequences.sizes_of(module, settings):

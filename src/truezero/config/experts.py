@@ -10,7 +10,7 @@ _OWN_ROUTER = "The model's own router does the maths. Remove the key, and change
 
 
 class ExpertParallel(Block):
-    enabled: bool = works(False, "Send the tokens to the experts, and do not gather the experts.")
+    enabled: bool = works(False, "With `autoep_size` above 1, tokens travel to the experts.")
     autoep_size: Positive = works(1, "Each layer's experts are spread over this many consecutive ranks.")
 
     other_keys = (

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 
 from truezero import log
 from truezero.config import Settings
+from truezero.config.blocks import Bf16
 from truezero.errors import UsageError
 from truezero.estimator.activations import Trace, trace_activations
+from truezero.plan.experts import find_experts
 
 
 def load_on_meta(name: str) -> nn.Module:
@@ -58,11 +60,15 @@ def traces_of(model: Any, settings: Settings, tokens: int) -> dict[bool, Trace]:
         variants[True] = copy.deepcopy(model)
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # Its successor is too new.
             variants[True].gradient_checkpointing_enable({"use_reentrant": False})
+    scale = 1
+    if next(find_experts(model), None):  # Without values, torch's grouped products run only in bf16.
+        scale, settings = settings.dtype.itemsize // 2, Settings(bf16=Bf16(enabled=True))
     try:
-        return {
+        traces = {
             recomputes: trace_activations(variant, settings, lambda twin: language_loss(twin, tokens))
             for recomputes, variant in variants.items()
         }
+        return {on: {name: scale * nbytes for name, nbytes in trace.items()} for on, trace in traces.items()}
     except Exception as error:  # Whatever the model's own code raises.
         reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         log.warn(f"Activations are left out, since this model does not run on tokens without values ({reason}).")

@@ -1,7 +1,6 @@
 """Ties units to modules. The hooks are plain functions that look the module up, so on a copy of it they do nothing."""
 
 import contextlib
-import functools
 import gc
 import sys
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from torch import nn
 from truezero.distributed.coordinator import Phase
 from truezero.execution.runtime import runtime
 from truezero.execution.unit_calls import Unit
+from truezero.sharding.wrapping import Wrapper
 from truezero.torch_private import calls_under_way, never_compiled
 
 
@@ -98,9 +98,13 @@ def scope_generation(model: nn.Module) -> None:
     """A rank that has finished generating goes on helping with all-gathers until the others have finished too."""
     for module in model.modules():
         if callable(getattr(type(module), "generate", None)) and "generate" not in vars(module):
-            module.generate = functools.update_wrapper(functools.partial(_generate, module), module.generate)  # type: ignore[arg-type, assignment]
+            _ScopedGenerate(module).install(contextlib.ExitStack(), module, "generate")
 
 
-def _generate(module: Any, *args: Any, **kwargs: Any) -> Any:
-    with runtime.calls.scope(Phase.AFTER_FORWARD, "generating"):
-        return type(module).generate(module, *args, **kwargs)
+class _ScopedGenerate(Wrapper):
+    def __init__(self, module: Any) -> None:
+        self._module = module
+
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        with runtime.calls.scope(Phase.AFTER_FORWARD, "generating"):
+            return type(self._module).generate(self._module, *args, **kwargs)

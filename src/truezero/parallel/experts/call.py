@@ -18,6 +18,7 @@ from truezero.errors import UsageError
 from truezero.execution.runtime import runtime
 from truezero.intercept.gather_on_use import unsharded
 from truezero.parallel import repeated
+from truezero.parallel.anatomy import argument_names, by_name
 from truezero.parallel.experts import exchange
 from truezero.parallel.experts.dispatch import Dispatcher
 from truezero.parallel.experts.exchange import Gradients, Tokens
@@ -43,18 +44,23 @@ class SpreadForward(Wrapper):
 
     def __init__(self, dispatcher: Dispatcher, layer: Layer, module: nn.Module, load: ExpertLoad) -> None:
         self.dispatcher, self.layer, self.module, self.load = dispatcher, layer, module, load
+        self._names = argument_names(type(layer.module).forward)[:3]
 
     @torch_private.never_compiled
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.layer.is_managed and (torch.is_grad_enabled() or not _is_gathered(self.layer)):
-            if (obstacle := self._obstacle(args, kwargs)) is None:
-                return repeated.apply(_Call(self, args[0].device), args)
+            named = by_name(self._names, args, kwargs)
+            given: list[Any] = (
+                [named.get(name) for name in self._names] if len(args) + len(kwargs) == len(self._names) else []
+            )
+            if (obstacle := self._obstacle(given)) is None:
+                return repeated.apply(_Call(self, given[0].device), given)
             _warn_of_gathering(obstacle)
         with repeated.weights_of(self.module, spread_too=True), _forgiving_peft(self.layer):
             return self.inner(*args, **kwargs)
 
-    def _obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-        is_usual = len(args) == 3 and not kwargs and all(type(each) is Tensor and each.ndim == 2 for each in args)
+    def _obstacle(self, args: list[Any]) -> str | None:
+        is_usual = len(args) == 3 and all(type(each) is Tensor and each.ndim == 2 for each in args)
         if not is_usual or args[1].shape != args[2].shape or len(args[0]) != len(args[1]):
             return "the experts are not called with just hidden states, expert indexes and routing weights"
         if self.layer.has_stand_ins:
@@ -127,7 +133,7 @@ class _Call:
         positions = {param: at for at, param in enumerate(layer.params)}
         meeting = self._meet(tokens, GradientRequest(tuple(positions[param] for param in trained), factor))
         if not meeting.is_complete:
-            _warn_of_gathering("not all ranks run this layer's backward at the same time, with the same adapters")
+            _warn_of_gathering("not all ranks run this layer's backward together, with the same settings")
             return None
         return meeting
 

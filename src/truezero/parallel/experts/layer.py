@@ -26,9 +26,14 @@ class Adapter(NamedTuple):
 class Mode(NamedTuple):
     """All that the experts' result depends on, beside weights and tokens. An owner computes in its caller's mode."""
 
-    training: bool
+    # `training` and all other numbers and flags of the modules in `Layer.modules`: position, name and value.
+    attributes: tuple[tuple[int, str, Any], ...]
     autocast: torch.dtype | None
     adapters: tuple[Adapter, ...]
+
+    @property
+    def training(self) -> bool:
+        return (0, "training", True) in self.attributes
 
 
 class Layer:
@@ -46,8 +51,9 @@ class Layer:
         self.flats = list(dict.fromkeys(info.flat for info in self.spread.values()))
         self._targets = [wrapper.get_param() for wrapper in self.wrappers]
         self._entries = [(table, dict(table)) for table in map(torch_private.parameter_table, self.outermost.modules())]
-        # Set once a trial has shown that the experts draw no random numbers in training.
-        self.is_repeatable = False
+        self.modules = list(self.module.modules())
+        # The last `Mode.attributes` in training with which a trial has drawn no random numbers.
+        self.repeatable_with: object = None
 
     @property
     def is_managed(self) -> bool:
@@ -68,7 +74,13 @@ class Layer:
             if name in wrapper.lora_A
         )
         autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
-        return Mode(self.module.training, autocast, tuple(adapters))
+        attributes = (
+            (position, name, value)
+            for position, module in enumerate(self.modules)
+            for name, value in vars(module).items()
+            if isinstance(value, int | float | str) and not name.startswith("_")
+        )
+        return Mode(tuple(attributes), autocast, tuple(adapters))
 
     def used_in(self, mode: Mode) -> list[nn.Parameter]:
         """The module's parameters, and those of the adapters that are on."""

@@ -41,11 +41,11 @@ class LocalExperts:
                 )
             return operator(*args, **kwargs)
 
-        if self._mode.training and not self._layer.is_repeatable:
+        if self._mode.training and self._mode.attributes != self._layer.repeatable_with:
             first = torch.full((1,), self.indexes.start, device=self._device)
             with torch_private.as_in_a_script(), torch_private.dispatch_mode(run), self._as_only_experts():
                 self._forward(hidden.new_zeros(1, hidden.shape[1]), first, routing.new_zeros(1))
-            self._layer.is_repeatable = True
+            self._layer.repeatable_with = self._mode.attributes
 
     def compute(self, hidden: Tensor, chosen: Tensor, routing: Tensor) -> Tensor:
         """Each row is one slot, so no kernel sees an expert of another rank or a slot that is switched off."""
@@ -81,17 +81,16 @@ class LocalExperts:
 
     @contextlib.contextmanager
     def _as_only_experts(self) -> Iterator[None]:
-        module, mode = self._layer.module, self._mode
-        training = {inner: inner.training for inner in module.modules()}
+        module, mode, tables = self._layer.module, self._mode, list(map(vars, self._layer.modules))
+        present = [(at, name, tables[at][name]) for at, name, _ in mode.attributes if name in tables[at]]
         try:
+            for at, name, value in mode.attributes:
+                tables[at][name] = value
             module.num_experts = len(self.indexes)
-            for inner in training:
-                inner.training = mode.training
             autocast = torch.autocast(self._device.type, mode.autocast, mode.autocast is not None, cache_enabled=False)
             # A rank with hooks computes its own tokens whole, but still serves the others.
             with self._layer.computing_with(self._weights), script_hooks_off(module), autocast:
                 yield
         finally:
-            module.num_experts = self._layer.count
-            for inner, was_training in training.items():
-                inner.training = was_training
+            for at, name, value in present:
+                tables[at][name] = value

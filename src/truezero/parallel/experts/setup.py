@@ -1,6 +1,8 @@
 """Checks that a model's experts can be spread, and wraps them."""
 
 import contextlib
+from collections.abc import Iterator, Sized
+from typing import Any
 
 from torch import nn
 
@@ -23,6 +25,8 @@ _INSTEAD = "Remove the expert_parallel block, and train the model with ZeRO stag
 def check_experts(module: nn.Module, settings: Settings, ranks: int, *, trains: bool) -> None:
     """Frameworks give a reward model the config of the model that trains, so only that one must have experts."""
     if settings.expert_ranks == 1:
+        if settings.expert_parallel.enabled and ranks > 1:
+            log.warn_once("expert_parallel is enabled, but autoep_size is 1 or missing, so no experts are spread.")
         return
     mesh_shape(settings, ranks)
     if not weights_to_spread(module, settings.expert_ranks) and trains:
@@ -41,14 +45,25 @@ def _obstacle(experts: Experts) -> str | None:
         return "its weights are quantised, or do not have one row for each expert"
     if any(map(nn.utils.parametrize.is_parametrized, module.modules())):
         return "a parametrization computes its weights"
-    if names := [name for name, buffer in module.named_buffers() if buffer.shape[:1] == (module.num_experts,)]:
-        return f"its buffer {names[0]} has a row for each expert, and only parameters are spread"
+    if name := next(_other_state_by_expert(module), None):
+        return f"its {name} has an entry for each expert, and only stacked parameters are spread"
     for wrapper in experts.wrappers:
         if not hasattr(wrapper, "get_delta_factors"):
             return f"it is wrapped in {type(wrapper).__name__}, and only LoRA's target_parameters from peft 0.22 works"
         if wrapper.get_param() not in stacked or wrapper.get_param().ndim != 3 or wrapper.get_param().itemsize < 2:
             return f"LoRA targets {wrapper.parameter_name}, which is no stack of matrices with 16 bits or more"
     return None
+
+
+def _other_state_by_expert(experts: Any) -> Iterator[str]:
+    """An owner numbers its experts from 0, and would read the wrong entries of these."""
+    usual = vars(nn.Module())
+    for prefix, module in experts.named_modules():
+        attributes = {name: value for name, value in vars(module).items() if name not in usual}
+        for name, value in (*attributes.items(), *module.named_children(), *module.named_buffers(recurse=False)):
+            is_sized = isinstance(value, Sized) and not isinstance(value, str) and getattr(value, "ndim", 1)
+            if is_sized and len(value) == experts.num_experts:
+                yield f"{prefix}.{name}".lstrip(".")
 
 
 def spread_experts(model: ShardedModel) -> None:
