@@ -1,6 +1,7 @@
 """Spread experts keep the device's rules, wait for it once in a layer, and hold a bounded amount of memory."""
 
 import gc
+import importlib.util
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch.distributed as dist
 import simulator
 import truezero
 from device.cases import HOST, case, device, variants
-from support.experts import choosing, mixture, spread, tokens_travelling, with_lora
+from support.experts import choosing, mixture, spread, tokens_travelling
 from support.language import equals_one_process, text
 from support.training import seeded, start, train
 from truezero.config import load_settings
@@ -19,6 +20,7 @@ from truezero.execution.runtime import runtime
 QWEN = mixture(reentrant=False)
 
 
+@pytest.mark.slow
 @variants(
     "layout",
     {"3": {}},
@@ -33,8 +35,11 @@ def test_equals_one_process(layout):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("peft"), reason="It needs peft.")
 @case
 def test_lora_and_a_rank_that_generates_alone():
+    from support.expert_lora import with_lora
+
     engine = equals_one_process(with_lora(QWEN), spread(dist.get_world_size()), tolerance=1e-4)
     if dist.get_rank() == 0:
         prompt = text(0, 0, length=4, device=device())["input_ids"]

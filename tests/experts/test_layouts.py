@@ -5,7 +5,8 @@ import torch
 import torch.distributed as dist
 
 import truezero
-from support.experts import experts_of, mixture, next_token, spread, tokens_travelling, with_lora
+from support.expert_lora import with_lora
+from support.experts import experts_of, mixture, next_token, spread, tokens_travelling
 from support.language import equals_one_process
 from support.pool import pooled
 from support.training import adamw, close, masters, parity, seeded, start, train, train_plain
@@ -79,8 +80,9 @@ def test_a_rank_owns_parts_of_its_own_experts_only_and_never_gathers_the_others(
         assert not info.piece.numel or own.start // half == (own.stop - 1) // half == dist.get_rank() % 2
 
 
-@pytest.mark.parametrize("reentrant", [False, pytest.param(True, marks=slow)])
-@pytest.mark.parametrize("stage", [3, pytest.param(1, marks=slow)])
+@slow
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("stage", [3, 1])
 @pooled(ranks=4)
 def test_lora_on_the_experts_with_checkpointing(stage, reentrant):
     with tokens_travelling():

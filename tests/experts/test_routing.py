@@ -9,6 +9,7 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
+from support.expert_lora import with_lora
 from support.experts import (
     choosing,
     experts_of,
@@ -17,7 +18,6 @@ from support.experts import (
     reasons_for_gathering,
     spread,
     tokens_travelling,
-    with_lora,
 )
 from support.language import text
 from support.pool import pooled
@@ -142,6 +142,7 @@ def test_generation_of_different_lengths_gathers_no_expert(stage, adapted):
     assert flats.isdisjoint(each.args[0] for each in gather.call_args_list)
 
 
+@slow
 @STAGES
 @pooled(ranks=4)
 def test_one_rank_evaluates_alone_in_another_mode_while_the_others_wait(stage):

@@ -10,7 +10,8 @@ import torch.distributed as dist
 
 import truezero
 from support.auditing import audited, failure, flip_bit, passes_unnoticed
-from support.experts import experts_of, mixture, next_token, reasons_for_gathering, spread, with_lora
+from support.expert_lora import with_lora
+from support.experts import experts_of, mixture, next_token, reasons_for_gathering, spread
 from support.pool import pooled
 from support.training import adamw, close, config, parity, same_weights, seeded, sgd, start, train, train_plain
 from truezero import utils

@@ -3,7 +3,6 @@
 import contextlib
 from unittest import mock
 
-import peft
 import torch
 from transformers import Qwen3MoeForCausalLM  # noqa: F401  Loaded before ranks are forked.
 
@@ -12,17 +11,10 @@ from support.training import config
 from truezero.parallel.experts import call
 
 SIZES = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
-PARAMETERS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 
 
 def mixture(family="qwen3_moe", **changes):
     return language_model(family, **SIZES | ({"num_experts": 8} if family == "qwen3_moe" else {}) | changes)
-
-
-def with_lora(build, **changes):
-    """On the experts and on attention. B does not start at zero, so that A has a gradient from the first step on."""
-    options = {"r": 2, "target_modules": ["q_proj"], "target_parameters": PARAMETERS, "init_lora_weights": False}
-    return lambda: peft.get_peft_model(build(), peft.LoraConfig(**options | changes)).train()
 
 
 def spread(size, stage=3, accumulation=1, clip=0.0, precision=None, ours=None, **zero):

@@ -81,7 +81,7 @@ class LocalExperts:
 
     @contextlib.contextmanager
     def _as_only_experts(self) -> Iterator[None]:
-        module, mode, tables = self._layer.module, self._mode, list(map(vars, self._layer.modules))
+        module, mode, tables = self._layer.module, self._mode, [each.__dict__ for each in self._layer.modules]
         present = [(at, name, tables[at][name]) for at, name, _ in mode.attributes if name in tables[at]]
         try:
             for at, name, value in mode.attributes:

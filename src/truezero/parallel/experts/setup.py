@@ -61,7 +61,7 @@ def _other_state_by_expert(experts: Any) -> Iterator[str]:
     for prefix, module in experts.named_modules():
         attributes = {name: value for name, value in vars(module).items() if name not in usual}
         for name, value in (*attributes.items(), *module.named_children(), *module.named_buffers(recurse=False)):
-            is_sized = isinstance(value, Sized) and not isinstance(value, str) and getattr(value, "ndim", 1)
+            is_sized = isinstance(value, Sized) and not isinstance(value, str) and getattr(value, "ndim", None) != 0
             if is_sized and len(value) == experts.num_experts:
                 yield f"{prefix}.{name}".lstrip(".")
 
