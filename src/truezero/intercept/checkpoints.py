@@ -1,5 +1,6 @@
 """Lets the memory budget stand between torch's non-reentrant checkpoints and autograd."""
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -16,6 +17,10 @@ def wrapping_checkpoint_hooks(around: Callable[[SavedHooks], SavedHooks]) -> Abs
     @torch_private.never_compiled
     def make_and_wrap(hooks: Any, *args: Any, **kwargs: Any) -> None:
         make_hooks(hooks, *args, **kwargs)
-        hooks.pack_hook, hooks.unpack_hook = around((hooks.pack_hook, hooks.unpack_hook))
+        own = hooks.pack_hook
+        pack, hooks.unpack_hook = around((own, hooks.unpack_hook))
+        if pack is not own:  # From 2.14 on, torch keeps attributes on this hook, which a method cannot have.
+            hooks.pack_hook = functools.partial(pack)
+            vars(hooks.pack_hook).update(vars(own))
 
     return patched(*torch_private.CHECKPOINT_HOOKS, make_and_wrap)
