@@ -179,23 +179,25 @@ class Wide(nn.Module):
 
     def __init__(self, copied):
         super().__init__()
-        first = nn.Linear(1024, 1024)
+        first = nn.Linear(2048, 2048)
         self.layers = nn.ModuleList(
-            [first, *[copy.deepcopy(first) if copied else nn.Linear(1024, 1024) for _ in range(23)]]
+            [first, *[copy.deepcopy(first) if copied else nn.Linear(2048, 2048) for _ in range(23)]]
         )
         for at, layer in enumerate(self.layers):
             nn.init.constant_(layer.weight, at)
 
 
 @linux_only
-@pytest.mark.parametrize("copied", [pytest.param(False, marks=pytest.mark.slow), True], ids=["constructed", "deepcopy"])
+@pytest.mark.slow
+@pytest.mark.parametrize("copied", [False, True], ids=["constructed", "deepcopy"])
 def test_a_model_larger_than_each_ranks_memory(copied):
     def run():
         with zero.Init():
             warm_up = small()
         start(warm_up, config(3))
-        # A quarter of 96 MiB, the layer being built, the one before it, and a shard on its way.
-        _kept = cap_memory(36 * MIB)
+        # A quarter of 384 MiB, the layer being built, the one before it, and a shard on its way. The layers are large
+        # enough that Python's own allocations, of a few MiB, do not matter.
+        _kept = cap_memory(144 * MIB)
         with pytest.raises(RuntimeError, match="allocate"):
             Wide(copied)
         with zero.Init():
