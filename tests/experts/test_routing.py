@@ -1,5 +1,6 @@
 """Uneven routing, uneven batches and ranks on different paths."""
 
+import time
 from unittest import mock
 
 import numpy as np
@@ -197,6 +198,22 @@ def test_owners_compute_with_the_attributes_that_the_caller_had_in_forward():
         return loss
 
     parity(mixture("gpt_oss", num_local_experts=4, sliding_window=5), spread(2, 2), loss_of, steps=2)
+
+
+@slow
+@pooled(ranks=4)
+def test_a_meeting_waits_for_ranks_that_are_busy_in_their_subgroup_but_not_for_one_that_waits_for_it():
+    engine, pairs = start(seeded(QWEN), spread(2, 1)), dist.new_subgroups(2)[0]
+    loss = next_token(engine, dist.get_rank(), 0)
+    for number in range(12 if dist.get_rank() >= 2 else 0):
+        time.sleep(0.04 * (number % 2 == dist.get_rank() % 2))  # Long enough for the other to join a round.
+        dist.barrier(pairs)
+    with tokens_travelling():
+        engine.backward(loss)
+    if dist.get_rank() == 0:
+        assert next_token(engine, 0, 0).isfinite()
+    dist.barrier(pairs)
+    dist.barrier()
 
 
 def doubling_the_adapters(model):

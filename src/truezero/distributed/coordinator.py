@@ -179,10 +179,12 @@ class Coordinator:
             self._post(Phase.WORKING, len(self._joined))
             yield self._receive()
 
-    def offer(self, in_background: Callable[[Callable[[], list[Any]]], Future[list[Any]]]) -> Future[list[Any]]:
+    def offer(
+        self, in_background: Callable[[Callable[[], list[Any]]], Future[list[Any]]], value: Any = None
+    ) -> Future[list[Any]]:
         """Post a round unless one is open, and await it on another thread. `receive` does not block once it is done."""
         if self._posted is None:
-            self._post(Phase.IN_SUBGROUP, None)
+            self._post(Phase.IN_SUBGROUP, value)
         if self.offered is None:
             assert self._posted is not None
             self.offered = in_background(self._posted)

@@ -92,7 +92,7 @@ class ScriptWaits:
             arrived = in_background(self._world.control.exchange(rows, members))
         concurrent.futures.wait([arrived], _GRACE_SECONDS)
         while not arrived.done():
-            offered = executor.coordinator.offer(in_background)
+            offered = executor.coordinator.offer(in_background, (members, self._calls[members]))
             either: list[concurrent.futures.Future[Any]] = [arrived, offered]
             concurrent.futures.wait(either, return_when=concurrent.futures.FIRST_COMPLETED)
             if arrived.done() or not self._round_goes_first(members, proposal=True):

@@ -4,7 +4,7 @@ Each rank waits here until no other is still working, or at an earlier call. Ran
 into step again. If rank 1 skips layer 0, it waits at layer 1 and lends its experts until rank 0 has caught up.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,7 +12,7 @@ from truezero.distributed.coordinator import Phase
 from truezero.execution.runtime import runtime
 from truezero.parallel.experts.layer import Mode
 
-# How many rounds to wait for a rank that is in a subgroup's collective. Not for ever, since it may wait for this one.
+# A rank that stays at one collective of a subgroup for this many rounds is taken to be waiting for a rank that is here.
 _PATIENCE = 8
 
 
@@ -65,11 +65,24 @@ class Meeting(NamedTuple):
 
 def meet(task: Task, chunks: int) -> Meeting:
     phase, patience = Phase.IN_BACKWARD if task.in_backward else Phase.IN_FORWARD, _PATIENCE
+    in_subgroups: dict[int, Any] = {}
     while True:
         agreed = runtime.executor.pause(phase, (task, chunks))
         here = {rank: agreed.values[rank] for rank, at in enumerate(agreed.phases) if at == phase}
         same = {rank: their_chunks for rank, (theirs, their_chunks) in here.items() if theirs == task}
-        if Phase.IN_SUBGROUP in agreed.phases and patience:
+        before = in_subgroups
+        in_subgroups = {rank: agreed.values[rank] for rank, at in enumerate(agreed.phases) if at == Phase.IN_SUBGROUP}
+        if in_subgroups != before or _can_go_on(in_subgroups):
+            patience = _PATIENCE
+        if phase == Phase.IN_FORWARD and Phase.AFTER_BACKWARD in agreed.phases:
+            # This rank left the last backward pass before them. They would serve it for a whole micro-batch.
+            runtime.executor.pause(Phase.AFTER_BACKWARD, None)
+        elif in_subgroups and patience:
             patience -= 1
         elif task.order == min(theirs.order for theirs, _ in here.values()):
             return Meeting(task, max(same.values()), min(same), is_complete=len(same) == len(agreed.phases))
+
+
+def _can_go_on(calls: dict[int, tuple[tuple[int, ...], int]]) -> bool:
+    """Whether all members of some subgroup are at the same collective. Each has posted the members and its number."""
+    return any(all(calls.get(member) == call for member in call[0]) for call in set(calls.values()))
