@@ -1,8 +1,9 @@
 import os
 import signal
 import sys
-import zlib
-from collections import defaultdict
+import tomllib
+from fnmatch import fnmatchcase
+from pathlib import Path
 
 # Set before torch loads: ranks are forked, and a forked thread pool hangs.
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
@@ -33,44 +34,19 @@ def _pooled_ranks_end_with_their_test_file():
         pool.close_pools()
 
 
-# These files run each test over many placements or models, which takes too long for `make test`.
-THINNED = {
-    "audit/test_sound_runs",
-    "audit/test_update",
-    "checkpoint/test_resume",
-    "device/test_audit",
-    "device/test_budget",
-    "device/test_offload",
-    "device/test_training",
-    "engine/test_budget",
-    "engine/test_parity",
-    "long/test_memory_savers",
-    "long/test_sequence_parallel",
-    "models/test_any_optimizer",
-    "models/test_diverging_ranks",
-    "models/test_families",
-    "models/test_gather_on_use",
-    "models/test_loops",
-    "models/test_parameters",
-    "models/test_repeated_paths",
-    "offload/test_placements",
-    "plan/test_estimate",
-    "scripts/test_optimizers",
-    "scripts/test_sweep",
-    "weights/test_fragments",
-    "weights/test_lora",
-    "weights/test_writes",
-}
+QUICK = tomllib.loads(Path(__file__).with_name("quick.toml").read_text())
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """In those files `make test` takes a fixed quarter of each test's variants, and `make test-all` the rest."""
-    variants = defaultdict(list)
-    for item in items:
-        if f"{item.path.parent.name}/{item.path.stem}" in THINNED and not item.get_closest_marker("slow"):
-            variants[item.path, item.originalname].append(item)
-    for found in (found for found in variants.values() if len(found) >= 3):
-        kept = max(1 if len(found) < 5 else 2, len(found) // 4)
-        for item in sorted(found, key=lambda item: zlib.crc32(item.name.encode()))[kept:]:
-            item.add_marker(pytest.mark.slow)
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem(collector, name):
+    """Of a test that quick.toml lists, the variants that it does not name are slow."""
+    variants = yield
+    if patterns := QUICK.get(collector.path.parent.name, {}).get(collector.path.stem, {}).get(name):
+        chosen = {
+            pattern: [each for each in variants if fnmatchcase(each.callspec.id, pattern)] for pattern in patterns
+        }
+        if stale := [pattern for pattern, found in chosen.items() if not found]:
+            raise pytest.UsageError(f"quick.toml names variants that {name} does not have: {stale}")
+        for each in set(variants).difference(*chosen.values()):
+            each.add_marker(pytest.mark.slow)
+    return variants

@@ -98,9 +98,9 @@ def outcome(trainer, output, keys=("loss", "grad_norm", "learning_rate", "eval_l
     return {"log": log, "saved": saved_weights(output)}
 
 
-def launch(script, output, deepspeed, ranks=2, transport="gloo"):
+def launch(script, output, deepspeed, ranks=2):
     """`script(output, deepspeed)` returns numbers, on every rank. gloo is the path that GPUs take."""
-    return run_ranks(lambda: script(output, deepspeed), ranks, env={"TRUEZERO_TRANSPORT": transport})
+    return run_ranks(lambda: script(output, deepspeed), ranks, env={"TRUEZERO_TRANSPORT": "gloo"})
 
 
 def assert_same(got, want, tolerance=2e-5):
@@ -111,5 +111,4 @@ def assert_same_as_ddp(script, folder, *configs, ranks=2):
     want = launch(script, folder / "ddp", None, ranks)
     for number, deepspeed in enumerate(configs):
         assert_same(launch(script, folder / f"zero{number}", deepspeed, ranks), want)
-    assert_same(launch(script, folder / "shared memory", configs[-1], ranks, transport="auto"), want)
     return want

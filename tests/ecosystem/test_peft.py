@@ -1,5 +1,3 @@
-import os
-
 import peft
 import pytest
 import torch
@@ -24,7 +22,7 @@ def training(path, adapter, resume=None, callbacks=None, **changes):
         trainer = transformers.Trainer(model, args, train_dataset=jobs.token_rows(), callbacks=callbacks)
         trainer.train(resume_from_checkpoint=resume and str(resume))
         result = jobs.outcome(trainer, output) | {"counts": counts}
-        if deepspeed and os.environ["TRUEZERO_TRANSPORT"] == "gloo":  # what the save kept whole is let go again
+        if deepspeed:  # what the save kept whole is let go again
             with torch.no_grad():
                 trainer.model_wrapped(input_ids=torch.ones(1, 2, dtype=torch.long))
             statuses = {param.ds_status.name for param in model.parameters() if hasattr(param, "ds_id")}
@@ -34,7 +32,6 @@ def training(path, adapter, resume=None, callbacks=None, **changes):
     return script
 
 
-@pytest.mark.slow
 def test_lora_with_modules_to_save_resumes_and_saves_a_small_complete_adapter(tmp_path):
     path, lora = jobs.pretrained(tmp_path), peft.LoraConfig(**TARGETS, modules_to_save=["lm_head"], lora_dropout=0.1)
     settings = {"gradient_checkpointing": True, "save_strategy": "steps", "save_steps": 2}

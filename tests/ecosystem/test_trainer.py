@@ -26,7 +26,6 @@ def fine_tuning(path, resume=None, rows=64, **changes):
     return script
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("tied", [pytest.param(False, marks=slow), True])
 def test_stages_with_evaluation_and_a_short_last_window(tmp_path, tied):
     path = jobs.pretrained(tmp_path, tie_word_embeddings=tied)

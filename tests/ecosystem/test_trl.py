@@ -6,7 +6,6 @@ import transformers
 import trl
 from ecosystem import jobs
 
-slow = pytest.mark.slow
 LORA = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"])
 
 
@@ -24,7 +23,6 @@ def supervised(path, resume=None, adapter=None, **changes):
     return script
 
 
-@slow
 @pytest.mark.parametrize("adapter", [None, LORA], ids=["full", "lora"])
 @pytest.mark.parametrize("tied", [False, True])
 def test_sft(tmp_path, adapter, tied):
@@ -43,7 +41,6 @@ def test_hpz_changes_no_loss_after_loading_or_resuming(tmp_path):
     jobs.assert_same(jobs.launch(resumed, tmp_path / "resumed", hpz, ranks=4), want, tolerance=0)
 
 
-@slow
 @pytest.mark.parametrize("reference", ["model", "precomputed", "adapter switched off"])
 def test_dpo(tmp_path, reference):
     path, trainer_class = jobs.pretrained(tmp_path), trl.DPOTrainer
@@ -64,7 +61,6 @@ def test_dpo(tmp_path, reference):
     jobs.assert_same_as_ddp(script, tmp_path, jobs.config(2), jobs.config(3))
 
 
-@slow
 @pytest.mark.parametrize("gather", [True, False])
 def test_grpo(tmp_path, gather):
     path, trainer_class = jobs.pretrained(tmp_path), trl.GRPOTrainer

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._dynamo.utils import counters
 
 import truezero
 
@@ -143,6 +144,12 @@ def parity(build, settings, loss_of=squared, optimizer=sgd, steps=3, prepare=Non
     close(got, train_plain(plain, optimizer(plain), micro_steps, loss_of, accumulation, settings["gradient_clipping"]))
     same_weights(model, plain)
     return engine
+
+
+def forget_earlier_graphs():
+    """A pooled rank keeps the graphs and the counts of the tests before."""
+    torch.compiler.reset()
+    counters.clear()
 
 
 def on_ranks(function, ranks=2, **options):

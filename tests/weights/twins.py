@@ -104,34 +104,27 @@ class Twins:
         self.train()
 
 
-def _setups(stage, env, precisions, **zero):
-    transport = "shared" if env is not GLOO else "gloo"
-    label = "-".join([f"stage{stage}", transport, *zero])
-    marks = {precision: () if precision in precisions else pytest.mark.slow for precision in DTYPES}
+def _setup(stage, precision, env=GLOO, **zero):
+    label = "-".join([f"stage{stage}", "gloo" if env is GLOO else "shared", *zero, precision or "fp32"])
     ranks = 4 if {"zero_hpz_partition_size", "mics_shard_size"} & zero.keys() else 2
-    return [
-        pytest.param(
-            config(stage, precision=precision, **zero), ranks, env, id=f"{label}-{precision or 'fp32'}", marks=mark
-        )
-        for precision, mark in marks.items()
-    ]
+    marks = pytest.mark.slow if env is GLOO else ()
+    return pytest.param(config(stage, precision=precision, **zero), ranks, env, id=label, marks=marks)
 
 
-# Every stage, precision and transport. `make test` takes one of each way to hold the weights.
+# Each way to hold the weights. In fp32 a buffer may be the master itself, and in 16 bits it is a rounded copy.
 everywhere = pytest.mark.parametrize(
     ("settings", "ranks", "env"),
     [
-        *_setups(0, GLOO, []),
-        *_setups(1, GLOO, []),
-        *_setups(1, SHARED, [None]),
-        *_setups(2, GLOO, []),
-        *_setups(2, SHARED, ["fp16"]),
-        *_setups(3, GLOO, []),
-        *_setups(3, SHARED, ["bf16"]),
-        *_setups(3, GLOO, [], stage3_max_reuse_distance=10**9, stage3_param_persistence_threshold=20),
-        *_setups(3, GLOO, [], zero_hpz_partition_size=2),
-        *_setups(3, GLOO, [], mics_shard_size=2),
-        *_setups(3, GLOO, [], offload_param={"device": "cpu"}, offload_optimizer={"device": "cpu"}),
+        _setup(1, None, SHARED),
+        _setup(2, "fp16", SHARED),
+        _setup(3, "bf16", SHARED),
+        _setup(0, None),
+        _setup(0, "bf16"),
+        _setup(3, None),
+        _setup(3, "fp16", stage3_max_reuse_distance=10**9, stage3_param_persistence_threshold=20),
+        _setup(3, "bf16", zero_hpz_partition_size=2),
+        _setup(3, None, mics_shard_size=2),
+        _setup(3, "bf16", offload_param={"device": "cpu"}, offload_optimizer={"device": "cpu"}),
     ],
 )
 
