@@ -4,7 +4,10 @@ import datetime
 import enum
 import json
 import math
+import os
+import pickle
 import random
+import threading
 from argparse import Namespace
 from pathlib import Path
 
@@ -111,6 +114,79 @@ def test_a_config_of_transformers_comes_back(name):
     got = round_trip(config)
     assert type(got) is type(config)
     assert got.to_dict() == config.to_dict()
+
+
+@dataclasses.dataclass
+class Login:
+    user: str
+    token: str = ""
+
+    def __getstate__(self):
+        return {"user": self.user}
+
+
+class Masked(Login):
+    def __getstate__(self):
+        return vars(self) | {"token": None}
+
+
+class Reduced(Login):
+    def __reduce__(self):
+        return Reduced, (self.user,)
+
+
+class Renamed(Login):
+    def __getstate__(self):
+        return {"name": self.user.upper()}
+
+    def __setstate__(self, state):
+        self.user = state["name"].lower()
+
+
+class Reconnecting(Login):
+    def __setstate__(self, state):
+        vars(self).update(state, token=os.environ["TEST_TOKEN"], lock=threading.Lock())
+
+
+@pytest.mark.parametrize("kind", [Login, Masked, Reduced, Renamed])
+def test_an_object_keeps_what_its_pickle_keeps(kind):
+    value = kind("ann", "hunter2")
+    assert b"hunter2" not in codec.encode(value, "client_state")
+    assert vars(round_trip(value)) == vars(pickle.loads(pickle.dumps(value)))
+
+
+def test_what_setstate_fetches_again_is_not_stored(monkeypatch):
+    monkeypatch.setenv("TEST_TOKEN", "hunter2")
+    assert vars(round_trip(Reconnecting("ann", "hunter2"))) == {"user": "ann"}
+
+
+@pytest.mark.parametrize(
+    ("text", "later"),
+    [
+        ("${oc.env:TEST_TOKEN}", "8642"),
+        ("${oc.env:TEST_TOKEN,none}", "8642"),
+        ("${login.token}", "8642"),
+        ("${host}/${login.token}", "here/8642"),
+        ("${oc.decode:${oc.env:TEST_TOKEN}}", 8642),
+        ("${oc.decode:${login.token}}", 8642),
+        ("${login}", {"token": "8642"}),
+    ],
+)
+def test_a_hydra_config_keeps_its_variables_unresolved(monkeypatch, text, later):
+    api = pytest.importorskip("omegaconf").OmegaConf
+    monkeypatch.setenv("TEST_TOKEN", "9753197531")
+    root = api.create({"host": "here", "login": {"token": "${oc.env:TEST_TOKEN}"}, "saved": {"key": text}})
+    data = codec.encode(root.saved, "client_state")
+    assert b"9753197531" not in data
+    monkeypatch.setenv("TEST_TOKEN", "8642")
+    assert codec.decode(data, "client_state").key == later
+
+
+@pytest.mark.parametrize("text", ["${oc.select:a,1}", "${oc.env:NONE,${oc.select:a,1}}", "${oc.decode:'1'}"])
+def test_no_resolver_but_that_of_variables_comes_back_live(text):
+    pytest.importorskip("omegaconf")
+    tree = ["omegaconf", [["list", [["oc.env", text]]], None, None]]
+    assert codec.decode(forged(tree), "client_state")[0] == text
 
 
 def test_a_cycle_is_refused():

@@ -8,8 +8,10 @@ import collections
 import datetime
 import enum
 import json
+import pickle
 from argparse import Namespace
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path, PurePath
 from types import SimpleNamespace
 from typing import Any
@@ -18,13 +20,14 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from truezero.checkpoint import omega
-from truezero.checkpoint.objects import Trusted, attributes_of, find_class, is_record, with_attributes
+from truezero.checkpoint import omega, pickled, salvage
+from truezero.checkpoint.objects import Trusted, find_class, is_record, with_attributes
 from truezero.checkpoint.tensor_file import DTYPE_NAMES
 from truezero.errors import CheckpointError
 from truezero.params.storage import is_plain
 
 MAX_DEPTH = 64
+_SALVAGE_DEPTH = 4  # deeper down, a value that contains itself would be tried without end
 
 _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset, torch.Size)}
 _MAPPINGS = {kind.__name__: kind for kind in (dict, collections.OrderedDict, collections.Counter)}
@@ -74,8 +77,10 @@ class _Encoder:
             return value
         if depth > MAX_DEPTH:
             raise CheckpointError(f"{place[:200]} contains itself or is nested more than {MAX_DEPTH} levels deep.")
-        kind, payload = self._kind_and_payload(value, place, depth + 1)
-        return [kind, payload]
+        try:
+            return list(self._kind_and_payload(value, place, depth + 1))
+        except (TypeError, ValueError, AttributeError, pickle.PickleError) as error:  # from a class's pickling hooks
+            raise CheckpointError(f"A checkpoint cannot hold {place}: {error}. Store its data instead.") from error
 
     def _kind_and_payload(self, value: Any, place: str, depth: int) -> tuple[str, Any]:
         kind = type(value).__name__
@@ -90,7 +95,9 @@ class _Encoder:
         if omega.is_config_class(value):  # lightning stores the class of its hyperparameters beside them
             return "omegaconf class", value.__name__
         if isinstance(value, Mapping):  # lightning's hyperparameters are a subclass of dict
-            return kind if _MAPPINGS.get(kind) is type(value) else "dict", self._pairs(value, place, depth)
+            return kind if _MAPPINGS.get(kind) is type(value) else "dict", self._pairs(
+                pickled.items_of(value), place, depth
+            )
         if is_plain(value) and value.dtype in DTYPE_NAMES:
             return "device tensor" if self.trusted and not value.is_cpu else "tensor", self._array(
                 value.detach().to("cpu", copy=True).contiguous()
@@ -102,6 +109,8 @@ class _Encoder:
             return kind, self._array(bytes_tensor(value))
         if isinstance(value, enum.Enum):
             return "enum", [type(value).__module__, type(value).__qualname__, self.node(value.value, place, depth)]
+        if isinstance(value, omega.FromEnvironment):
+            return "oc.env", str(value)
         if isinstance(value, str):  # such as torch.__version__
             return "str", str(value)
         for simple, (cls, to_plain, _) in _SIMPLE.items():
@@ -113,7 +122,7 @@ class _Encoder:
             return "object", self.node(parts, place, depth)
         if not self.trusted and is_record(type(value)):
             attributes = {
-                name: self.node(item, f"{place}.{name}", depth) for name, item in attributes_of(value).items()
+                name: self.node(item, f"{place}.{name}", depth) for name, item in pickled.attributes_of(value).items()
             }
             return "record", [type(value).__module__, type(value).__qualname__, attributes]
         raise CheckpointError(
@@ -124,10 +133,12 @@ class _Encoder:
         )
 
     def _pairs(self, mapping: Mapping[Any, Any], place: str, depth: int) -> list[list[Any]]:
-        return [
-            [self.node(key, f"a key of {place}", depth), self.node(item, f"{place}[{key!r}]", depth)]
-            for key, item in mapping.items()
-        ]
+        def pair(key: Any, item: Any) -> list[Any]:
+            return [self.node(key, f"a key of {place}", depth), self.node(item, f"{place}[{key!r}]", depth)]
+
+        if depth > _SALVAGE_DEPTH:
+            return [pair(*each) for each in mapping.items()]
+        return list(filter(None, (salvage.optional(partial(pair, *each)) for each in mapping.items())))
 
     def _array(self, tensor: torch.Tensor) -> str:
         name = str(len(self.arrays))
@@ -176,6 +187,8 @@ def _decode(node: Any, arrays: dict[str, torch.Tensor], trusted: Trusted | None,
             return with_attributes(found, attributes) if is_record(found) else attributes
         case "omegaconf":
             return omega.config(child(payload[0]), *payload[1:])
+        case "oc.env":
+            return omega.FromEnvironment(payload)
         case "omegaconf class":
             return omega.config_class(payload) or str(payload)
         case "ndarray" | "numpy scalar":

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from truezero.checkpoint.pickled import attributes_of
 from truezero.params.subclasses import is_wrapper
 
 # transformers 4 and 5 spell the first differently. Only from 5 on is it a dataclass.
@@ -37,11 +38,6 @@ def is_record(kind: Any) -> bool:
         return False
     is_config = any(find_class(*base) in kind.__mro__ for base in _CONFIG_BASES)
     return (is_config or dataclasses.is_dataclass(kind)) and _is_pure_python(kind)
-
-
-def attributes_of(value: object) -> dict[str, Any]:
-    state: Any = object.__getstate__(value)  # The attributes, or a pair of those and the slots.
-    return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else state or {}
 
 
 def with_attributes(kind: type, attributes: dict[str, Any]) -> Any:
