@@ -134,16 +134,15 @@ def test_a_junk_manifest_is_refused_in_little_more_memory_than_its_size(tmp_path
 
 
 def test_two_writers_of_one_file_keep_their_own_staged_files(tmp_path):
-    with disk.replacing(tmp_path / "latest") as partial:
-        partial.write_text("slow")
+    with disk.replacing(tmp_path / "latest") as file:
+        file.write(b"slow")
         disk.write_durably(tmp_path / "latest", b"quick")
     assert (os.listdir(tmp_path), (tmp_path / "latest").read_text()) == (["latest"], "slow")
 
 
 def test_the_next_writer_removes_what_a_killed_one_staged(tmp_path):
     def die():
-        with disk.replacing(tmp_path / "model.bin") as partial:
-            partial.touch()
+        with disk.replacing(tmp_path / "model.bin"):
             os.kill(os.getpid(), signal.SIGKILL)
 
     run_ranks(die, 1, may_die=True)
@@ -158,12 +157,13 @@ def test_without_locks_only_old_staged_files_are_removed(tmp_path, monkeypatch, 
         raise OSError(errno.ENOSYS, "no locks")
 
     monkeypatch.setattr(fcntl, "flock", no_locks)
-    with disk.staging(tmp_path) as stage:
-        stage("latest").touch()
+    with disk.staging(tmp_path) as staged:
+        with staged.create("latest"):
+            pass
         for path in tmp_path.iterdir() if old else []:
             os.utime(path, (0, 0))
         disk.sweep_staged(tmp_path)
-        assert stage("latest").exists() != old
+        assert staged.paths["latest"].exists() != old
 
 
 def test_the_longest_file_name_can_be_staged(tmp_path):

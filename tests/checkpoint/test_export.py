@@ -49,9 +49,17 @@ def test_shards_have_an_index_and_a_later_export_leaves_none_behind(tmp_path):
     assert len(set(weight_map.values())) > 2
     got = {name: safetensors.torch.load_file(tmp_path / file)[name] for name, file in weight_map.items()}
     assert_same(got, expected_weights(DEEPSPEED_FIXTURES[0]))
-    export(DEEPSPEED_FIXTURES[0], tmp_path, exclude_frozen=True)
+    export(DEEPSPEED_FIXTURES[0], tmp_path)
     assert os.listdir(tmp_path) == ["model.safetensors"]
-    assert set(got) - set(exported(tmp_path)) == {"frozen.weight"}
+
+
+def test_an_export_without_frozen_weights_replaces_its_like_but_no_whole_model(tmp_path):
+    export(DEEPSPEED_FIXTURES[0], tmp_path / "whole")
+    for _ in range(2):
+        export(DEEPSPEED_FIXTURES[0], tmp_path / "part", exclude_frozen=True)
+    with pytest.raises(CheckpointError, match=r"this export lacks, such as frozen\.weight"):
+        export(DEEPSPEED_FIXTURES[0], tmp_path / "whole", exclude_frozen=True)
+    assert exported(tmp_path / "whole").keys() - exported(tmp_path / "part").keys() == {"frozen.weight"}
 
 
 def test_a_failed_export_keeps_the_model_that_was_there(tmp_path):

@@ -59,6 +59,18 @@ def test_a_peft_run_exports_an_adapter_that_peft_loads(tmp_path, kind):
         assert (tmp_path / "out" / "tokenizer.json").read_text() == "{}"
 
 
+@pytest.mark.parametrize("exclude_frozen", [True, False])
+@pooled(ranks=1)
+def test_an_adapter_is_not_exported_over_its_base_model(tmp_path, exclude_frozen):
+    base_model().save_pretrained(base := tmp_path / "base")
+    before = {path: path.read_bytes() for path in base.iterdir()}
+    engine = start(peft.get_peft_model(base_model(), ADAPTERS["lora"]()), config(2))
+    engine.save_checkpoint(tmp_path / "run", exclude_frozen_parameters=exclude_frozen)
+    with pytest.raises(CheckpointError, match="cannot replace a whole model"):
+        export(tmp_path / "run", base)
+    assert {path: path.read_bytes() for path in base.iterdir()} == before
+
+
 def in_another_order(model):
     params = list(model.parameters())[::-1]
     return torch.optim.AdamW([{"params": params[1::2], "lr": 0.02}, {"params": params[::2]}], lr=0.01, eps=1e-4)

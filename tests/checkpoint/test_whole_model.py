@@ -36,7 +36,7 @@ def test_the_consolidated_state_dict_is_whole_on_rank_0_only(env):
 @pytest.mark.parametrize("stage", [2, 3])
 @on_gloo
 def test_save_16bit_model_writes_a_complete_file(tmp_path, stage):
-    engine = tiny_engine(config(stage, precision="bf16", stage3_gather_16bit_weights_on_model_save=True))
+    engine = tiny_engine(config(stage, precision="bf16"))
     train(engine, range(1), own_batch)
     if stage == 3 or dist.get_rank() == 0:  # below stage 3, scripts call it on one rank
         assert engine.save_16bit_model(tmp_path / str(stage)) is True
@@ -44,13 +44,6 @@ def test_save_16bit_model_writes_a_complete_file(tmp_path, stage):
     dist.barrier()
     assert_same(dict(torch.load(tmp_path / str(stage) / "pytorch_model.bin")), computed_with(engine))
     assert_same(safetensors.torch.load_file(tmp_path / str(stage) / "model.safetensors"), computed_with(engine))
-
-
-@on_gloo
-def test_save_16bit_model_writes_nothing_at_stage_3_unless_it_may_gather(tmp_path):
-    assert tiny_engine(config(3)).save_16bit_model(tmp_path / "off") is False
-    dist.barrier()
-    assert not (tmp_path / "off").exists()
 
 
 def test_the_files_that_lightning_opens_give_the_stage_and_the_client_state(tmp_path):

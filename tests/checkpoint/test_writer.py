@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from support.checkpoints import assert_same, read_tensors, sample_tensors, write_tensors
 from support.ranks import run_ranks
-from truezero.checkpoint import folder, tensor_file, writer
+from truezero.checkpoint import folder, series, tensor_file, writer
 from truezero.errors import CheckpointError
 
 
@@ -201,13 +201,16 @@ def test_a_script_that_ends_during_a_background_save_finishes_it_or_fails(tmp_pa
 
 def test_keep_last_removes_only_older_checkpoints_of_the_same_series(tmp_path):
     def main():
-        for tag in ("best", "pytorch_model_1", "pytorch_model_2", "step8", "step9"):
-            write_tensors(tmp_path, tag, sample_tensors(1), keep_last=1 if "model" in tag else None)
+        history = series.History()
+        for tag in ("pytorch_model_1", "pytorch_model_2"):  # two engines
+            write_tensors(tmp_path, tag, sample_tensors(1), keep_last=1)
+        for tag in ("best", "step8", "step9"):
+            write_tensors(tmp_path, tag, sample_tensors(1), history=history)
         (tmp_path / "step9" / "notes.txt").touch()
         (tmp_path / "step7").mkdir()
         (tmp_path / "step7" / "rank00000-0123456789ab.safetensors").touch()  # left by a save that was killed
         for tag in ("step10", "step11", "step12"):
-            write_tensors(tmp_path, tag, sample_tensors(2), keep_last=2, save_latest=tag == "step10")
+            write_tensors(tmp_path, tag, sample_tensors(2), keep_last=2, history=history, save_latest=tag == "step10")
 
     run_ranks(main, 1)
     assert folder.tags_in(tmp_path) == ["best", "pytorch_model_1", "pytorch_model_2", "step10", "step11", "step12"]

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import secrets
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from truezero import log
+from truezero.checkpoint import disk
+from truezero.errors import CheckpointError
 
 # In the order of causes before effects: wrong weights also make a recomputation differ.
 CHECKS = ("weights", "splitting", "recomputation", "gradients", "compilation", "update", "learning")
@@ -103,13 +104,12 @@ def write(path: Path, step: int, tally: Tally) -> None:
     # JSON has no infinity.
     steps = _written.setdefault(path, [])
     steps.append(json.loads(json.dumps(record), parse_constant=lambda _: None))
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(8)}")
+    report = {"passed": all(each["passed"] for each in steps), "steps": steps}
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        report = {"passed": all(each["passed"] for each in steps), "steps": steps}
-        partial.write_text(json.dumps(report, indent=1) + "\n")
-        partial.replace(path)
-    except OSError as error:
+        with disk.explained("write", path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        disk.write_durably(path, (json.dumps(report, indent=1) + "\n").encode())
+    except CheckpointError as error:
         log.warn_once(
-            f"Cannot write the audit's report to {path} ({error.strerror}). Set audit.output to another file."
+            f"Cannot write the audit's report to {path} ({error.__cause__ or error}). Set audit.output to another file."
         )

@@ -16,10 +16,10 @@ from truezero.log import warn_once
 
 
 def write(path: Path, data: bytes) -> None:
-    with disk.explained("write", path), disk.staging(path.parent) as stage:
-        partial, older = stage(path.name), _copies(path)
-        partial.write_bytes(data)
-        disk.sync(partial)
+    with disk.explained("write", path), disk.staging(path.parent) as staged:
+        with staged.create(path.name) as file:
+            file.write(data)
+        partial, older = staged.paths[path.name], _copies(path)
         if not disk.renamed(partial, path):
             copy = path.with_name(f"{path.name}.{max(older, default=(0,))[0] + 1}-{manifest.checksum(data)}")
             disk.copy_over(partial, copy)

@@ -110,6 +110,8 @@ class RunRecord(Record):
     loss_scale: dict[str, Any] | None = None
     loader: dict[str, Any] | None = None
     narrow_wire: bool | None = None  # whether the engine had chosen to send gradients in 16 bits, if it had chosen
+    overrides: dict[str, float] = {}  # what the script had set in place of the config's values
+    earlier_saves: list[str] = []  # the identities of this run's older checkpoints, for `keep_last`
 
 
 class Checkpoint(ABC):

@@ -3,17 +3,20 @@
 import contextlib
 import errno
 import fcntl
+import json
 import os
 import re
 import secrets
 import shutil
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 
+from truezero.checkpoint import permissions
 from truezero.config.limits import path_fault
 from truezero.errors import CheckpointError
 
@@ -21,6 +24,8 @@ PARTIAL = ".partial"
 
 # A writer's staged files and its lock file all end in that writer's random token.
 _STAGED = re.compile(rf"\..+{re.escape(PARTIAL)}-([0-9a-f]{{16}})", re.DOTALL)
+# With a token: lists that writer's staged files while they may be the only whole copy. No sweep removes those.
+_WHOLE = ".truezero-whole-"
 _ABANDONED_SECONDS = 24 * 3600  # where files cannot be locked, only age says that their writer is dead
 _LOCK_ATTEMPTS = 100  # some bucket mounts never show an open file under its name
 # How bucket mounts refuse a rename.
@@ -43,8 +48,11 @@ def explained(action: str, path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        advice = _ADVICE.get(error.errno or 0, "")
-        raise CheckpointError(f"Cannot {action} {path}: {error.strerror or error}.{advice}") from error
+        raise CheckpointError(f"Cannot {action} {path}: {_reason(error)}") from error
+
+
+def _reason(error: OSError) -> str:
+    return f"{error.strerror or error}.{_ADVICE.get(error.errno or 0, '')}"
 
 
 def sync(path: Path) -> None:
@@ -101,22 +109,73 @@ def _is_at(descriptor: int, path: Path) -> bool:
         return False
 
 
+class Staging:
+    """New files for one folder. They have hidden names that no other writer uses, until they are published."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.token = folder, secrets.token_hex(8)
+        self.paths: dict[str, Path] = {}
+
+    @contextlib.contextmanager
+    def create(self, name: str, like: Path | None = None) -> Iterator[BinaryIO]:
+        """Yield the file that is to become `name`. It has the permissions of its predecessor, or else of `like`."""
+        # The name is cut, so that the longest can be staged too.
+        path = self.paths[name] = self.folder / f".{name[:50]}{PARTIAL}-{self.token}"
+        with permissions.create(path, self.folder / name if (self.folder / name).exists() else like) as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+
+    def publish(self, obsolete: Sequence[Path] = ()) -> None:
+        """Remove `obsolete`, and give the staged files their names in the order in which they were created."""
+        moves = [(path, self.folder / name) for name, path in self.paths.items()]
+        if obsolete or len(moves) > 1 or not renamed(*moves[0]):
+            self._publish_in_steps(moves, obsolete)
+        sync(self.folder)
+        for listing in self.folder.glob(f"{_WHOLE}*"):  # this one, and those of failed attempts that it makes up for
+            with contextlib.suppress(CheckpointError, ValueError, TypeError):
+                if set(json.loads(read_small(listing, 1 << 24) or b"{}")) <= self.paths.keys():
+                    remove(listing)
+
+    def _publish_in_steps(self, moves: list[tuple[Path, Path]], obsolete: Sequence[Path]) -> None:
+        listing = self.folder / f"{_WHOLE}{self.token}"
+        try:
+            with permissions.create(listing, like=moves[0][0]) as file:
+                file.write(json.dumps({target.name: source.name for source, target in moves}, indent=1).encode())
+            sync(listing)
+        except BaseException:
+            remove(listing)
+            raise
+        try:
+            for path in obsolete:
+                path.unlink()
+            for source, target in moves:
+                if not renamed(source, target):
+                    copy_over(source, target)
+        except OSError as error:
+            raise CheckpointError(
+                f"Cannot write {moves[0][1]}: {_reason(error)} The new files are whole, and {listing} gives the "
+                "hidden names under which they are kept. Write them again, or copy them from there."
+            ) from error
+
+
 @contextlib.contextmanager
-def staging(folder: Path) -> Iterator[Callable[[str], Path]]:
-    """Yield a function from a file's name to a hidden path in `folder` that no other writer uses.
-
-    What has not been renamed is removed at the end. Until then, a lock file tells other writers that this one lives.
-    """
+def staging(folder: Path) -> Iterator[Staging]:
+    """What has not been published is removed at the end. Until then, a lock file shows that this writer lives."""
     sweep_staged(folder)
-    token = secrets.token_hex(8)
-    with locked(_writer_lock(folder, token)), contextlib.ExitStack() as cleanup:
+    staged = Staging(folder)
+    with locked(_writer_lock(folder, staged.token)):
+        try:
+            yield staged
+        finally:
+            if not _is_kept(folder, staged.token):
+                for path in staged.paths.values():
+                    remove(path)
+    sweep_staged(folder)  # what an earlier attempt had to keep until now
 
-        def stage(name: str) -> Path:
-            path = folder / f".{name[:50]}{PARTIAL}-{token}"  # cut, so that the longest names can be staged too
-            cleanup.callback(remove, path)
-            return path
 
-        yield stage
+def _is_kept(folder: Path, token: str) -> bool:
+    return os.path.lexists(folder / f"{_WHOLE}{token}")
 
 
 def _writer_lock(folder: Path, token: str) -> Path:
@@ -127,7 +186,7 @@ def sweep_staged(folder: Path) -> None:
     """Remove what killed writers staged in `folder`. The files of living writers stay."""
     by_token: dict[str, list[Path]] = {}
     for path in folder.glob(f".*{PARTIAL}-*"):
-        if staged := _STAGED.fullmatch(path.name):
+        if (staged := _STAGED.fullmatch(path.name)) and not _is_kept(folder, staged[1]):
             by_token.setdefault(staged[1], []).append(path)
     for token, paths in by_token.items():
         lock = _writer_lock(folder, token)
@@ -163,38 +222,34 @@ def renamed(source: Path, target: Path) -> bool:
 def copy_over(source: Path, target: Path) -> None:
     """A bucket mount may allow removing a file, or overwriting it, or neither."""
     remove(target)
-    with source.open("rb") as old, target.open("wb") as new:
-        shutil.copyfileobj(old, new, 1 << 24)
-    sync(target)
-
-
-def move(source: Path, target: Path) -> None:
-    """In one step where the mount can. Elsewhere `source` stays until `target` is complete."""
-    if not renamed(source, target):
-        copy_over(source, target)
-        remove(source)
+    with source.open("rb") as old:
+        new = permissions.create(target, like=source)
+        try:
+            with new:
+                shutil.copyfileobj(old, new, 1 << 24)
+            sync(target)
+        except BaseException:
+            remove(target)  # a part of a file must not pass for the whole
+            raise
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a file to write. It is moved to `path`, on the disk, if the block ends without an error."""
-    with explained("write", path), staging(path.parent) as stage:
-        partial = stage(path.name)
-        yield partial
-        sync(partial)
-        move(partial, path)
-        sync(path.parent)
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Yield a file to write. It becomes `path`, on the disk, if the block ends without an error."""
+    with explained("write", path), staging(path.parent) as staged:
+        with staged.create(path.name) as file:
+            yield file
+        staged.publish()
 
 
 def write_durably(path: Path, data: bytes) -> None:
-    with replacing(path) as partial:
-        partial.write_bytes(data)
+    with replacing(path) as file:
+        file.write(data)
 
 
-def save_pickle(state: object, path: Path) -> None:
+def save_pickle(state: object, file: BinaryIO) -> None:
     try:
-        with path.open("wb") as file:
-            torch.save(state, file)
+        torch.save(state, file)
     except RuntimeError as error:  # torch reports a full disk as a failed assertion, raised over the real error
         raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 

@@ -3,24 +3,22 @@
 import contextlib
 import json
 import os
-import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import pydantic
 import torch
 
-from truezero.checkpoint import disk
+from truezero.checkpoint import disk, export_target, permissions
 from truezero.checkpoint.contents import WEIGHT, Checkpoint, TensorInfo
+from truezero.checkpoint.export_target import CONFIG
 from truezero.checkpoint.tensor_file import TensorFile, byte_view
 from truezero.config.blocks import DTYPES, short_dtype_name
 from truezero.errors import CheckpointError, UsageError
 
-CONFIG = "config.json"
-
 _PUBLISH_LOCK = ".truezero-export.lock"
 _CHUNK_BYTES = 8 << 20
-_MODEL_FILE = re.compile(r"(model|pytorch_model)(-\d{5}-of-\d{5})?\.(safetensors|bin)(\.index\.json)?")
 
 
 def parse_dtype(dtype: str | torch.dtype) -> torch.dtype:
@@ -45,6 +43,12 @@ class ModelView:
         left_out = {WEIGHT + name for name in checkpoint.run.frozen} if exclude_frozen else set()
         self.keys = {name: key for name, key in checkpoint.model_keys().items() if key not in left_out}
         self.infos = {name: self._info(key) for name, key in self.keys.items()}
+        # Whether this cannot stand in for the model that training began with.
+        self.is_partial = bool(left_out or checkpoint.run.excluded) or self.has_peft_names
+
+    @property
+    def has_peft_names(self) -> bool:
+        return any(name.startswith("base_model.") for name in self.keys)
 
     @property
     def nbytes(self) -> int:
@@ -92,7 +96,7 @@ def write_model(
 ) -> list[Path]:
     """Write the weights and `config`, replacing those in `out` once all new files are on the disk. Returns the files.
 
-    Of several exports to one folder, the last to finish wins whole.
+    A model of the other format stays. Of several exports to one folder, the last to finish wins whole.
     """
     stem, suffix = ("model", "safetensors") if safetensors else ("pytorch_model", "bin")
     shards = _shards(model.infos, max_file_bytes)
@@ -106,29 +110,34 @@ def write_model(
         index = {"metadata": {"total_size": model.nbytes}, "weight_map": weight_map}
         texts[index_file] = (json.dumps(index, indent=2) + "\n").encode()
     with disk.explained("write to", out):
+        if model.is_partial:
+            export_target.refuse_to_lose_weights(out, model.keys, safetensors=safetensors)
+        # Beside the checkpoint, Trainer keeps this same model as safetensors.
+        if not safetensors and out.resolve() != model.checkpoint.folder.resolve().parent:
+            export_target.refuse_hidden_pickles(out)
+        if config is not None:
+            export_target.refuse_other_config(out, config)
         disk.make_folder(out)
-        with disk.staging(out) as stage:
-            staged = {name: stage(name) for name in [*files, *texts]}
-            for file, names in files.items():
-                (_write_safetensors if safetensors else _write_pickle)(model, names, staged[file], advance)
-            for file, text in texts.items():
-                staged[file].write_bytes(text)
-                disk.sync(staged[file])
+        like = permissions.most_private(export_target.model_files(out, safetensors=safetensors))
+        with disk.staging(out) as staged:
+            for name, names in files.items():
+                with staged.create(name, like) as file:
+                    (_write_safetensors if safetensors else _write_pickle)(model, names, file, advance)
+            for name, text in texts.items():
+                with staged.create(name, like) as file:
+                    file.write(text)
             with disk.locked(out / _PUBLISH_LOCK):
                 # The old index goes first and the new one comes last, so that old and new shards never load together.
-                for old in sorted(out.iterdir(), key=lambda path: path.suffix != ".json"):
-                    if _MODEL_FILE.fullmatch(old.name) and (old.name not in files or len(files) > 1):
-                        old.unlink()
-                for name, path in staged.items():
-                    disk.move(path, out / name)
-                disk.sync(out)
-    return [out / name for name in staged]
+                old = export_target.model_files(out, safetensors=safetensors)
+                staged.publish(obsolete=[path for path in old if path.name not in files or len(files) > 1])
+    return [out / name for name in staged.paths]
 
 
 def model_config(model: ModelView, out: Path) -> bytes | None:
     """The `config.json` for `out`, from the one that was saved with the checkpoint or lies beside it, if any."""
     checkpoint = model.checkpoint
-    beside = [path for path in (checkpoint.folder.parent / CONFIG, out / CONFIG) if os.path.isfile(path)]
+    beside = [path for path in [checkpoint.folder.parent / CONFIG] if os.path.isfile(path) and path.parent != out]
+    beside += filter(export_target.is_model_config, [out / CONFIG])
     if checkpoint.run.model_config_json is None and not beside:
         return None
     try:
@@ -163,16 +172,15 @@ def _shards(infos: dict[str, TensorInfo], limit: int | None) -> list[list[str]]:
     return shards
 
 
-def _write_safetensors(model: ModelView, names: list[str], path: Path, advance: Callable[[int], None]) -> None:
-    with TensorFile(path, {name: model.infos[name] for name in names}) as file:
-        for name in file.offsets:
-            for chunk in model.chunks(name):
-                file.write(byte_view(chunk))
-                advance(chunk.nbytes)
-        file.finish()
+def _write_safetensors(model: ModelView, names: list[str], target: BinaryIO, advance: Callable[[int], None]) -> None:
+    file = TensorFile(target, {name: model.infos[name] for name in names})
+    for name in file.offsets:
+        for chunk in model.chunks(name):
+            file.write(byte_view(chunk))
+            advance(chunk.nbytes)
+    file.finish()
 
 
-def _write_pickle(model: ModelView, names: list[str], path: Path, advance: Callable[[int], None]) -> None:
-    disk.save_pickle(model.state_dict(names), path)
-    disk.sync(path)
+def _write_pickle(model: ModelView, names: list[str], target: BinaryIO, advance: Callable[[int], None]) -> None:
+    disk.save_pickle(model.state_dict(names), target)
     advance(sum(model.infos[name].nbytes for name in names))

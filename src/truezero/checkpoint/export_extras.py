@@ -48,7 +48,7 @@ def write_adapters(model: ModelView, out: Path) -> list[Path]:
 def refuse_other_adapter(model: ModelView, out: Path) -> None:
     """transformers takes a folder with an adapter's config for that adapter, and would ignore the new weights."""
     if "default" not in model.checkpoint.run.adapters and os.path.lexists(out / "adapter_config.json"):
-        if any(name.startswith("base_model.") for name in model.keys):  # An older checkpoint of a peft run.
+        if model.has_peft_names:  # An older checkpoint of a peft run.
             return
         raise CheckpointError(f"{out} holds an adapter, which would load in place of this model. Give another folder.")
 
@@ -81,8 +81,8 @@ def optimizer_state_dict(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def write_optimizer(state: dict[str, Any], out: Path) -> None:
-    with disk.replacing(out / OPTIMIZER_FILE) as partial:
-        disk.save_pickle(state, partial)
+    with disk.replacing(out / OPTIMIZER_FILE) as file:
+        disk.save_pickle(state, file)
 
 
 def _plain_optimizer(checkpoint: Checkpoint) -> OptimizerRecord:

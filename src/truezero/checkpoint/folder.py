@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from truezero.checkpoint import commit, disk, manifest
+from truezero.checkpoint import commit, disk, manifest, series
 from truezero.config.limits import path_fault
 from truezero.errors import CheckpointError
 
@@ -22,6 +22,7 @@ from truezero.utils.zero_to_fp32 import main
 if __name__ == "__main__":
     main()
 """
+_DEEPSPEED_CONVERTER = re.compile(rb"# DeepSpeed Team.*def parse_model_states", re.DOTALL)
 RECEIPT = ".json"
 
 _OUR_FILE = re.compile(rf"\.?({manifest.DATA_FILE})({re.escape(RECEIPT)})?({re.escape(disk.PARTIAL)})?")
@@ -63,11 +64,18 @@ def write_latest(root: Path, tag: str) -> None:
 
 
 def write_converter(root: Path) -> None:
-    """The script that Trainer tells people to run. A checkpoint is whole without it, so a failure is no error."""
+    """The script that Trainer tells people to run. A checkpoint is whole without it, so a failure is no error.
+
+    DeepSpeed's script, which cannot read the new checkpoint, is replaced. Any other file of that name is the user's.
+    """
+    path = root / CONVERTER
     with contextlib.suppress(CheckpointError, OSError):
-        if not (root / CONVERTER).is_file() or disk.read_small(root / CONVERTER, 1 << 20) != _CONVERTER_TEXT:
-            disk.write_durably(root / CONVERTER, _CONVERTER_TEXT)
-            (root / CONVERTER).chmod(0o755)
+        if not os.path.lexists(path):
+            disk.write_durably(path, _CONVERTER_TEXT)
+            mode = path.stat().st_mode
+            path.chmod(mode | (mode & 0o444) >> 2)  # whoever may read it may run it
+        elif _DEEPSPEED_CONVERTER.search(disk.read_small(path, 1 << 20)):
+            disk.write_durably(path, _CONVERTER_TEXT)
 
 
 def deepspeed_files(folder: Path) -> list[Path]:
@@ -76,6 +84,11 @@ def deepspeed_files(folder: Path) -> list[Path]:
 
 def manifest_in(folder: Path) -> Path | None:
     return commit.current(folder / manifest.NAME)
+
+
+def checkpoint_files(folder: Path) -> list[Path]:
+    """The files that a new save of this tag replaces."""
+    return [*filter(None, [manifest_in(folder)]), *_our_files(folder), *deepspeed_files(folder)]
 
 
 def holds_checkpoint(folder: Path) -> bool:
@@ -87,17 +100,31 @@ def tags_in(root: Path) -> list[str]:
 
 
 def find(root: Path, tag: object = None) -> Path | None:
-    """The folder of `tag`, else of the latest tag, else `root` if that is a tag's folder, else None."""
+    """The folder of `tag`, else of the latest tag, else `root` if that is a tag's folder. None if there is none."""
     with disk.explained("read", root):
         if root.exists() and not root.is_dir():
             raise CheckpointError(f"{root} is a file. Give the folder that was passed to save_checkpoint.")
         name = read_latest(root) if tag is None else checked_tag(tag)
         if name is None:
-            return root if holds_checkpoint(root) or _our_files(root) else None
+            return root if holds_checkpoint(root) or _our_files(root) else _newest_tag(root)
         if not (root / name).is_dir():
             origin = f", which {root / LATEST} names" if tag is None else ""
             raise CheckpointError(f"There is no checkpoint {root / name}{origin}. {describe_tags(root)}")
         return root / name
+
+
+def _newest_tag(root: Path) -> Path | None:
+    """For a folder without `latest`: its only tag, or the last of one series whose numbers and dates agree."""
+    tags = sorted(tags_in(root), key=series.numbers)
+    if len(tags) > 1:
+        is_series = series.counts_progress(tags[0]) and all(series.is_same(tags[0], tag) for tag in tags)
+        paths = filter(None, (manifest_in(root / tag) for tag in tags if is_series))
+        dates = [manifest.read(path).created_ns for path in paths]
+        if not is_series or dates != sorted(dates):
+            raise CheckpointError(
+                f"There is no file {root / LATEST} to say which checkpoint is meant. {describe_tags(root)}"
+            )
+    return root / tags[-1] if tags else None
 
 
 def describe_tags(root: Path) -> str:
@@ -139,19 +166,20 @@ def sweep_uncommitted(folder: Path, spared: set[str]) -> None:
             sweep(folder, spared | {file.name for file in manifest.read(path).files})
 
 
-def prune(folder: Path, keep_last: int) -> None:
-    """Keep the newest checkpoints among those whose tags differ from `folder`'s only in their numbers."""
-    if folder.name.startswith("pytorch_model"):  # accelerate numbers the models of one save in this way
-        return
+def prune(folder: Path, keep_last: int, history: series.History) -> None:
+    """Keep the newest checkpoints among those that this run has saved under tags like `folder`'s."""
     protected = {folder.name, read_latest(folder.parent)}
     dated = []
     for other in folder.parent.iterdir():
-        if _series(other.name) != _series(folder.name) or other.is_symlink() or not other.is_dir() or other == folder:
+        is_alike = series.differ_only_in_numbers(folder.name, other.name)
+        if not is_alike or other.is_symlink() or not other.is_dir() or other == folder:
             continue
         if path := manifest_in(other):
             with contextlib.suppress(CheckpointError):  # what we cannot read is not ours to delete
-                dated.append((manifest.read(path).created_ns, other))
-        elif _our_files(other):
+                found = manifest.read(path)
+                if history.may_replace(folder.name, other.name, found.files[0].name):
+                    dated.append((found.created_ns, other))
+        elif series.is_same(folder.name, other.name) and _our_files(other):  # left by a save that was killed
             _delete(other)
     for _, other in sorted(dated, reverse=True)[keep_last - 1 :]:
         if other.name not in protected:
@@ -166,10 +194,6 @@ def _delete(folder: Path) -> None:
         sweep(folder, set())
     with contextlib.suppress(OSError):
         folder.rmdir()
-
-
-def _series(tag: str) -> str:
-    return re.sub(r"\d+", "0", tag)
 
 
 def _our_files(folder: Path) -> list[Path]:

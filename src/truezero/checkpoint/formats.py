@@ -29,7 +29,7 @@ def open_checkpoint(root: str | os.PathLike[str], tag: object = None) -> Checkpo
     """Open a checkpoint in one process, with its files checked."""
     path = folder.find(Path(root), tag)
     if path is None:
-        raise CheckpointError(f"There is no file {Path(root) / folder.LATEST}. {folder.describe_tags(Path(root))}")
+        raise CheckpointError(f"{root} holds no checkpoint. Give the folder that was passed to save_checkpoint.")
     checkpoint = open_tag(path)
     try:
         checkpoint.check_files()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from truezero.checkpoint.objects import Trusted
+from truezero.checkpoint.series import History
 from truezero.data import DistributedLoader
 from truezero.execution.runtime import info_of, runtime
 from truezero.optim.sharded import ShardedOptimizer
@@ -21,6 +22,7 @@ from truezero.sharding.model import ShardedModel
 class Engine(Protocol):
     _sharded: ShardedModel
     _optimizer: ShardedOptimizer
+    _save_history: History
     global_samples: int
     lr_scheduler: Any
     training_dataloader: DistributedLoader | None

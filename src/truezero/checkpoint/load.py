@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from truezero import torch_private
-from truezero.checkpoint import folder, live, owed_step, writer
+from truezero.checkpoint import folder, live, overrides, owed_step, writer
 from truezero.checkpoint.contents import GRADIENT, INNER, WEIGHT, Checkpoint, TensorInfo, rank_key
 from truezero.checkpoint.export import ModelView
 from truezero.checkpoint.formats import open_tag
@@ -52,8 +52,7 @@ def load(
     writer.finish_background_save()
     path = _find(root, tag)
     if path is None:
-        found = f" {folder.describe_tags(Path(root))}" if folder.tags_in(Path(root)) else ""
-        warn(f"Nothing was loaded, because there is no file {Path(root) / folder.LATEST}.{found}")
+        warn(f"Nothing was loaded, because {root} holds no checkpoint.")
         return None, None
     inventory = live.Inventory(model)
     with together(_DOING, lambda: open_tag(path)) as checkpoint, torch_private.unobserved():
@@ -108,8 +107,11 @@ class _Load:
         names = {info: key.removeprefix(WEIGHT) for info, key in self.sharded.items()}
         self.optimizer: OptimizerLoad | None = None
         self.gradients: dict[ParamInfo, str] = {}
-        self.keeps_accumulation = self.run.accumulation == engine._sharded.accumulation.length
-        if options.optimizer and not options.module_only and engine._optimizer.optimizer is not None:
+        self.is_resume = options.optimizer and not options.module_only
+        self.overrides = self.run.overrides if self.is_resume and engine._optimizer.optimizer is not None else {}
+        batch = overrides.resumed_batch(engine._sharded, self.overrides)
+        self.keeps_accumulation = self.run.accumulation == batch.accumulation
+        if self.is_resume and engine._optimizer.optimizer is not None:
             self.optimizer = OptimizerLoad(engine._optimizer, checkpoint, names)
         self._match_gradients(names)
         self.loads_schedule = options.scheduler and not options.module_only and self._schedule_fits()
@@ -336,6 +338,9 @@ class _Load:
         engine, run, accumulation = self.engine, self.run, self.engine._sharded.accumulation
         if self.optimizer:
             self.optimizer.apply()
+        if self.is_resume:
+            overrides.restore(engine, self.overrides)
+            engine._save_history.note_resume([*run.earlier_saves, self.checkpoint.identity])
         accumulation.steps, engine.global_samples = run.global_steps, run.global_samples
         engine._optimizer.skipped_steps, engine._optimizer.overflow = run.skipped_steps, False
         accumulation.micro_steps = (

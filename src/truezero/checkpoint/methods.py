@@ -1,5 +1,6 @@
 """The engine's methods that save and load, under DeepSpeed's names."""
 
+import functools
 import os
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -11,10 +12,10 @@ from torch import Tensor, nn
 
 from truezero import torch_private
 from truezero.checkpoint import disk, folder, live, load, save, writer
+from truezero.checkpoint.series import History
 from truezero.checkpoint.tensor_file import write_tensors
 from truezero.checkpoint.together import on_first_rank
 from truezero.execution.runtime import info_of, runtime
-from truezero.log import warn
 from truezero.params.pieces import assemble
 from truezero.params.subclasses import dense, is_wrapper
 from truezero.sharding.model import ShardedModel
@@ -24,6 +25,10 @@ _Path = str | os.PathLike[str]
 
 class CheckpointMethods:
     _sharded: ShardedModel
+
+    @functools.cached_property
+    def _save_history(self) -> History:
+        return History()
 
     def save_checkpoint(
         self,
@@ -58,7 +63,7 @@ class CheckpointMethods:
     ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
         """Load a truezero or DeepSpeed checkpoint, saved with any ranks and settings. All ranks call this.
 
-        Returns the checkpoint's folder and the client state, or `(None, None)` if `load_dir` has no `latest` file.
+        Returns the checkpoint's folder and the client state, or `(None, None)` if `load_dir` holds no checkpoint.
         `custom_load_fn(src=state_dict, dst=module)` loads the model's part. Each rank then reads all the weights.
         """
         flags = load_module_strict, load_optimizer_states, load_lr_scheduler_states, load_module_only
@@ -68,10 +73,7 @@ class CheckpointMethods:
     def save_16bit_model(
         self, save_dir: _Path, save_filename: str = "pytorch_model.bin", exclude_frozen_parameters: bool = False
     ) -> bool:
-        """Have rank 0 write the model's `state_dict()` to one file. At stage 3, all ranks call this.
-
-        There it returns False, and writes nothing, unless `stage3_gather_16bit_weights_on_model_save` is on.
-        """
+        """Have rank 0 write the model's `state_dict()` to one file. At stage 3, all ranks call this."""
         with runtime.transaction("saving the model"):
             return self._save_16bit_model(save_dir, save_filename, exclude_frozen_parameters)
 
@@ -83,12 +85,6 @@ class CheckpointMethods:
             if model.world.rank == 0:
                 _write_state_dict(on_host(self.module_state_dict(None, "", True, exclude_frozen_parameters)), path)
             return True
-        if not model.settings.zero.gather_16bit_weights_on_model_save:
-            warn(
-                f"{path} was not written. Set zero_optimization.stage3_gather_16bit_weights_on_model_save, "
-                "or call save_checkpoint and then run `truezero export`."
-            )
-            return False
         state = self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
         on_first_rank("saving the model", lambda: _write_state_dict(state or {}, path))
         return True
@@ -162,8 +158,8 @@ def on_host(state: dict[str, Any]) -> dict[str, Any]:
 def _write_state_dict(state: dict[str, Any], path: Path) -> None:
     with disk.explained("save to", path.parent):
         disk.make_folder(path.parent)
-    with disk.replacing(path) as partial:
+    with disk.replacing(path) as file:
         if path.suffix == ".safetensors":
-            write_tensors(partial, state)
+            write_tensors(file, state)
         else:
-            disk.save_pickle(state, partial)
+            disk.save_pickle(state, file)

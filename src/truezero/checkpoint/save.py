@@ -13,7 +13,7 @@ import xxhash
 from torch import Tensor
 
 from truezero import torch_private
-from truezero.checkpoint import adapters, codec, folder, live, writer
+from truezero.checkpoint import adapters, codec, folder, live, salvage, writer
 from truezero.checkpoint.contents import (
     BUFFER,
     GRADIENT,
@@ -73,7 +73,11 @@ def save(
         destination = together(
             _DOING,
             lambda: writer.Destination(
-                folder.checked_root(root), _agreed(tags, settings.tag_validation), save_latest, settings.keep_last
+                folder.checked_root(root),
+                _agreed(tags, settings.tag_validation),
+                save_latest,
+                settings.keep_last,
+                engine._save_history,
             ),
         )
         snapshot = _Snapshot(engine, inventory, exclude_frozen)
@@ -194,16 +198,13 @@ class _Snapshot:
                     self._pieces.append(_piece_of(OBJECTS + name, objects, f"the optimizer's state of {name}", trusted))
         if self.world.rank == 0:
             with torch_private.as_in_a_script():
-                self._pieces.append(
-                    _piece_of(OWN_STATE, own_state.collect(updater), "the optimizer's state_dict()", trusted)
-                )
+                own = salvage.optional(partial(own_state.collect, updater)) or {}
+                self._pieces.append(_piece_of(OWN_STATE, own, "the optimizer's state_dict()", trusted))
         return records
 
     def _run_record(self, states: dict[str, StateRecord]) -> RunRecord:
         engine, model, optimizer = self.engine, self.engine._sharded, self.engine._optimizer
         scheduler, loader = engine.lr_scheduler, engine.training_dataloader
-        if scheduler is not None and not hasattr(scheduler, "state_dict"):
-            raise CheckpointError(f"{type(scheduler).__name__} needs state_dict and load_state_dict to be saved.")
         return RunRecord(
             stage=model.settings.zero.stage,
             global_steps=int(model.accumulation.steps),
@@ -222,9 +223,11 @@ class _Snapshot:
             adapters=self.adapters,
             optimizer=self._optimizer_record(states),
             scheduler_kind=None if scheduler is None else type(scheduler).__name__,
-            scheduler=None if scheduler is None else live.without_functions(scheduler.state_dict()),
+            scheduler=None if scheduler is None else salvage.optional(partial(_schedule_state, scheduler)),
             loss_scale=optimizer.loss_scaler.state_dict(),
-            loader=_position(loader),
+            loader=salvage.optional(partial(_position, loader)),
+            overrides=model.overrides,
+            earlier_saves=engine._save_history.identities(),
             narrow_wire=optimizer.tuner.wire.is_narrow if optimizer.tuner else None,
         )
 
@@ -285,6 +288,12 @@ def _is_number(value: Any) -> bool:
 
 def _piece_of(key: str, value: Any, name: str, trusted: Trusted) -> Piece:
     return Piece.whole(key, codec.bytes_tensor(codec.encode(value, name, trusted)))
+
+
+def _schedule_state(scheduler: Any) -> Any:
+    if not hasattr(scheduler, "state_dict"):
+        raise CheckpointError(f"{type(scheduler).__name__} needs state_dict and load_state_dict to be saved.")
+    return live.without_functions(scheduler.state_dict())
 
 
 def _position(loader: Any) -> Any:

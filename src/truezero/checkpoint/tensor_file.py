@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator, Mapping
-from pathlib import Path
+from typing import BinaryIO
 
 import torch
 
@@ -50,24 +50,13 @@ def host_chunks(tensor: torch.Tensor, chunk_bytes: int) -> Iterator[memoryview]:
 
 
 class TensorFile:
-    """Give `write` the bytes of each tensor in the order of `offsets`, then call `finish`."""
+    """Fills an empty file. Give `write` the bytes of each tensor in the order of `offsets`, then call `finish`."""
 
-    def __init__(self, path: Path, tensors: Mapping[str, TensorInfo]) -> None:
+    def __init__(self, file: BinaryIO, tensors: Mapping[str, TensorInfo]) -> None:
         self.header, self.offsets, self.size = _lay_out(tensors)
-        self._path = path
+        self._path, self._descriptor = file.name, file.fileno()
         self._written = self._handed_over = 0
-
-    def __enter__(self) -> "TensorFile":
-        self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o666)
-        try:
-            self.write(memoryview(self.header))
-        except BaseException:
-            os.close(self._descriptor)
-            raise
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        os.close(self._descriptor)
+        self.write(memoryview(self.header))
 
     def write(self, data: memoryview) -> None:
         while data:
@@ -86,15 +75,15 @@ class TensorFile:
         os.fsync(self._descriptor)
 
 
-def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
+def write_tensors(target: BinaryIO, tensors: Mapping[str, torch.Tensor]) -> None:
     """Unlike the safetensors library, this takes tensors that share memory, and writes each in full."""
     if others := [name for name, value in tensors.items() if not isinstance(value, torch.Tensor)]:
         raise CheckpointError(f"{others[0]} is not a tensor, so safetensors cannot hold it. Save to a .bin file.")
-    with TensorFile(path, {name: TensorInfo(tuple(t.shape), t.dtype) for name, t in tensors.items()}) as file:
-        for name in file.offsets:
-            for chunk in host_chunks(tensors[name], _WRITEBACK_BYTES):
-                file.write(chunk)
-        file.finish()
+    file = TensorFile(target, {name: TensorInfo(tuple(t.shape), t.dtype) for name, t in tensors.items()})
+    for name in file.offsets:
+        for chunk in host_chunks(tensors[name], _WRITEBACK_BYTES):
+            file.write(chunk)
+    file.finish()
 
 
 def _lay_out(tensors: Mapping[str, TensorInfo]) -> tuple[bytes, dict[str, int], int]:

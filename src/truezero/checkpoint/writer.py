@@ -23,9 +23,10 @@ from pathlib import Path
 
 import torch
 
-from truezero.checkpoint import commit, disk, folder, manifest
+from truezero.checkpoint import commit, disk, folder, manifest, permissions
 from truezero.checkpoint.contents import Piece, TensorInfo
 from truezero.checkpoint.manifest import BLOCK_BYTES, FileEntry, Manifest, PieceEntry, TensorEntry
+from truezero.checkpoint.series import History
 from truezero.checkpoint.tensor_file import DTYPE_NAMES, TensorFile, host_chunks
 from truezero.checkpoint.together import gathered, on_first_rank, together
 from truezero.errors import CheckpointError
@@ -44,6 +45,7 @@ class Destination:
     tag: str
     save_latest: bool = True
     keep_last: int | None = None
+    history: History = dataclasses.field(default_factory=History)
 
 
 def write(destination: Destination, pieces: Sequence[Piece], ties: dict[str, str], *, background: bool = False) -> None:
@@ -74,6 +76,12 @@ def finish_background_save() -> None:
         running.finish()
 
 
+def wait_for_commit() -> None:
+    """Like `finish_background_save`, for a rank that is alone. Only on rank 0 does it prove the checkpoint whole."""
+    if running := runtime.background_save:
+        running.committed.result()
+
+
 def _copied(piece: Piece) -> Piece:
     if piece.start == piece.stop:
         return piece
@@ -88,26 +96,31 @@ class _Save:
         self.rank, self.ranks = runtime.world.rank, runtime.world.size
         self.files: list[Path] = []
         self._older_files: set[str] = set()
+        self._replaced: Path | None = None  # the file whose permissions the new ones get
         self._held = contextlib.ExitStack()
 
     def prepare(self) -> None:
-        save_id = on_first_rank("starting a checkpoint", self._claim_folder)
+        save_id, replaced = on_first_rank("starting a checkpoint", self._claim_folder)
+        self._replaced = self.folder / replaced if replaced else None
         self.files = [self.folder / f"rank{rank:05}-{save_id}.safetensors" for rank in range(self.ranks)]
+        self.destination.history.note_save(self.files[0].name)
         gathered("creating checkpoint files", self._create_marker)
         on_first_rank("finding checkpoint files", self._require_shared_folder)
 
-    def _claim_folder(self) -> str:
+    def _claim_folder(self) -> tuple[str, str | None]:
         with disk.explained("save to", self.folder):
             disk.make_folder(self.folder)
             self._held.callback(folder.lock(self.folder))
             folder.sweep_uncommitted(self.folder, spared=set())
             self._older_files = set(os.listdir(self.folder))
-        return secrets.token_hex(6)
+            replaced = permissions.most_private(folder.checkpoint_files(self.folder))
+        return secrets.token_hex(6), replaced.name if replaced else None
 
     def _create_marker(self) -> None:
         with disk.explained("save to", self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
-            _marker(self.files[self.rank]).write_bytes(b"\n")  # Mountpoint uploads an empty file only later
+            with permissions.create(_marker(self.files[self.rank]), self._replaced) as marker:
+                marker.write(b"\n")  # Mountpoint uploads an empty file only later
 
     def _require_shared_folder(self) -> None:
         if unseen := self._ranks_without_file(set(os.listdir(self.folder))):
@@ -122,13 +135,14 @@ class _Save:
     def write_part(self, pieces: Sequence[Piece]) -> None:
         path = self.files[self.rank]
         filled = {piece.key: piece for piece in pieces if piece.stop > piece.start}
-        file = TensorFile(path, {key: TensorInfo((p.stop - p.start,), p.info.dtype) for key, p in filled.items()})
+        infos = {key: TensorInfo((piece.stop - piece.start,), piece.info.dtype) for key, piece in filled.items()}
         entries = {
             piece.key: TensorEntry(dtype=DTYPE_NAMES[piece.info.dtype], shape=list(piece.info.shape), pieces=[])
             for piece in pieces
         }
         with disk.explained("write", path):
-            with file:
+            with permissions.create(path, self._replaced) as target:
+                file = TensorFile(target, infos)
                 for key, offset in file.offsets.items():
                     piece = filled[key]
                     checksums = _write_piece(file, piece)
@@ -139,7 +153,8 @@ class _Save:
                 name=path.name, size=file.size, header_size=len(file.header), header_checksum=header_checksum
             )
             receipt = Manifest(created_ns=time.time_ns(), files=[entry], tensors=entries)
-            _receipt(path).write_bytes(receipt.model_dump_json().encode())
+            with permissions.create(_receipt(path), self._replaced) as target:
+                target.write(receipt.model_dump_json().encode())
 
     def await_receipts(self, cancelled: threading.Event) -> None:
         written, progress_time, late = -1, time.monotonic(), list(range(self.ranks))
@@ -180,7 +195,7 @@ class _Save:
                 disk.remove(replaced)
         if self.destination.keep_last:
             try:
-                folder.prune(self.folder, self.destination.keep_last)
+                folder.prune(self.folder, self.destination.keep_last, self.destination.history)
             except (OSError, CheckpointError) as error:
                 logger.warning(f"{self.folder} is saved, but an older checkpoint could not be removed: {error}")
 

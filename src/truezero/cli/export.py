@@ -11,7 +11,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 
 def export(
     checkpoint: Annotated[Path, typer.Argument(help="The folder given to save_checkpoint, or one tag's folder in it.")],
-    out: Annotated[Path, typer.Argument(help="The folder to write. Model files already in it are replaced.")],
+    out: Annotated[Path, typer.Argument(help="The folder to write. Its safetensors model is replaced.")],
     dtype: Annotated[
         str | None, typer.Option(help="float32, bfloat16 or float16. By default weights stay as they were saved.")
     ] = None,
@@ -29,7 +29,8 @@ def export(
     # Imported here so that `--help` need not load torch.
     from truezero.checkpoint import disk
     from truezero.checkpoint import export_extras as extras
-    from truezero.checkpoint.export import CONFIG, ModelView, model_config, parse_dtype, parse_size, write_model
+    from truezero.checkpoint.export import ModelView, model_config, parse_dtype, parse_size, write_model
+    from truezero.checkpoint.export_target import CONFIG
     from truezero.checkpoint.formats import open_checkpoint
     from truezero.errors import UsageError
     from truezero.log import warn

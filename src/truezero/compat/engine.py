@@ -120,13 +120,15 @@ class DeepSpeedEngine(SettingsGetters, Engine):
         if length != batch.accumulation:
             if has_grads:
                 raise UsageError("The gradients so far are averaged for the old batch. Set it right after an update.")
-            accumulation.length, accumulation.first_micro_step = length, accumulation.micro_steps
-            self._sharded.batch = Batch(length * per_micro_step, batch.micro_batch_size, length)
+            accumulation.first_micro_step = accumulation.micro_steps
+            self._sharded.set_batch(Batch(length * per_micro_step, batch.micro_batch_size, length))
+        self._sharded.overrides["train_batch_size"] = length * per_micro_step
 
     def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
         """Tell the engine that the script's micro-batches have this size. A loader that exists keeps its own."""
         size, length = _positive(micro_batch_size, "micro_batch_size"), self._batch.accumulation
-        self._sharded.batch = Batch(size * length * self._sharded.mesh.data_parallel_size, size, length)
+        self._sharded.set_batch(Batch(size * length * self._sharded.mesh.data_parallel_size, size, length))
+        self._sharded.overrides["micro_batch_size"] = size
 
     def offload_states(self, *args: Any, **kwargs: Any) -> None:
         """See `compat.offload_states.offload_states`."""

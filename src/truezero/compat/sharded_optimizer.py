@@ -66,7 +66,7 @@ class ZeROOptimizer(ShardedOptimizer):
     @clip_grad.setter
     def clip_grad(self, limit: float) -> None:
         agree_on(limit, "setting clip_grad", self.model)
-        self.model.settings.gradient_clipping = float(limit)
+        self.model.settings.gradient_clipping = self.model.overrides["clip_grad"] = float(limit)
 
     def get_lr(self, *args: Any) -> Any:
         """The first group's. An optimizer that has such a method of its own keeps it."""
@@ -98,13 +98,15 @@ class ZeROOptimizer(ShardedOptimizer):
             if has_grads:
                 raise UsageError("The gradients so far have the old loss scale. Set it directly after an update.")
             self.model.accumulation.loss_scale = float(scale)
+        if not self.loss_scaler.dynamic:
+            self.model.overrides["loss_scale"] = float(scale)
 
     loss_scale = cur_scale = property(_get_loss_scale, _set_loss_scale)
 
     def override_loss_scale(self, loss_scale: float) -> None:
         """Set the scale, and from now on leave it to the script."""
         self._set_loss_scale(loss_scale)
-        self.loss_scaler.dynamic = False
+        self.loss_scaler.dynamic, self.model.overrides["loss_scale"] = False, self._get_loss_scale()
 
 
 class DeepSpeedZeroOptimizer(ZeROOptimizer):

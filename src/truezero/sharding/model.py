@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from truezero import torch_private
-from truezero.config import Settings
+from truezero.config import Batch, Settings
 from truezero.distributed.mesh import Mesh, SequenceRanks
 from truezero.errors import UsageError
 from truezero.execution.build import open_context, reserve_disk
@@ -44,6 +44,8 @@ class ShardedModel:
         self.mesh = runtime.new_mesh(mesh_shape(settings, self.world.size), sequence)
         self.batch = settings.batch(self.world.size)
         self.accumulation = GradAccumulation(self.batch.accumulation)
+        # What the script has set since, in place of the config's values. Checkpoints keep it.
+        self.overrides: dict[str, float] = {}
         self.is_stage3 = settings.zero.stage == 3
         borrowed = self._take_over()
         self.plan = make_plan(
@@ -82,6 +84,11 @@ class ShardedModel:
     @property
     def closed(self) -> bool:
         return not self._close.alive
+
+    def set_batch(self, batch: Batch) -> None:
+        self.batch, self.accumulation.length = batch, batch.accumulation
+        sizes = {"train_batch_size": batch.train_batch_size, "micro_batch_size": batch.micro_batch_size}
+        self.overrides |= {name: size for name, size in sizes.items() if name in self.overrides}
 
     def check_open(self) -> None:
         if self.closed:

@@ -1,0 +1,48 @@
+"""What a script has set while it ran holds after a resume."""
+
+import pytest
+
+from support.pool import pooled
+from support.training import Stack, config, same_weights, seeded, sgd, start, train, train_plain
+from truezero.errors import CheckpointError
+
+
+def resumed(engine, folder, settings, **options):
+    engine.save_checkpoint(folder)
+    (other := start(seeded(Stack, 1), settings)).load_checkpoint(folder, **options)
+    return other
+
+
+@pooled
+def test_a_ramped_batch_resumes_in_mid_accumulation(tmp_path):
+    engine, plain = start(seeded(Stack), config(2)), seeded(Stack)
+    train(engine, [0]), train_plain(plain, optimizer := sgd(plain), [0])
+    engine.set_train_batch_size(24)
+    train(engine, [3])
+    engine = resumed(resumed(engine, tmp_path, config(2)), tmp_path, config(2))
+    train(engine, range(4, 9)), train_plain(plain, optimizer, range(3, 9), accumulation=3)
+    same_weights(engine.module, plain)
+
+
+@pooled
+def test_the_micro_batch_clipping_and_loss_scale_resume(tmp_path):
+    settings = config(2, precision="fp16") | {"fp16": {"enabled": True}}
+    engine = start(seeded(Stack), settings)
+    engine.set_train_batch_size(16), engine.set_train_micro_batch_size(5), engine.optimizer.override_loss_scale(64)
+    engine.optimizer.clip_grad = 0.25
+    engine = resumed(engine, tmp_path, settings)
+    assert (engine.get_batch_info(), engine.optimizer.clip_grad) == ((20, 5, 2), 0.25)
+    assert (engine.optimizer.cur_scale, engine.optimizer.dynamic_loss_scale) == (64, False)
+
+
+@pooled
+def test_a_fine_tune_keeps_its_own_batch(tmp_path):
+    (engine := start(seeded(Stack), config(2))).set_train_batch_size(24)
+    assert resumed(engine, tmp_path, config(2), load_optimizer_states=False).train_batch_size() == 8
+
+
+@pooled
+def test_a_batch_that_the_new_micro_batch_cannot_make_is_refused(tmp_path):
+    (engine := start(seeded(Stack), config(2))).set_train_batch_size(24)
+    with pytest.raises(CheckpointError, match=r"set_train_batch_size\(24\), which is no multiple of the 10"):
+        resumed(engine, tmp_path, config(2) | {"train_micro_batch_size_per_gpu": 5})
