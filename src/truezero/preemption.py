@@ -6,14 +6,15 @@ The handler only sets a flag. The ranks compare their flags after each update, s
 import os
 import signal
 import threading
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
 from truezero import log
-from truezero.checkpoint import folder, mount
+from truezero.checkpoint import folder, mount, salvage, writer
 from truezero.config import Settings
 from truezero.distributed.preemption_protocol import LISTENERS_VARIABLE, SAVED, SIGNALS, STATUS
-from truezero.errors import ConfigError, UsageError
+from truezero.errors import CheckpointError, ConfigError, UsageError
 from truezero.execution.runtime import runtime
 
 
@@ -105,11 +106,35 @@ def checked_folder(settings: Settings) -> Path:
     return root
 
 
+def save_what_can_be_saved(root: Path, save: Callable[[], object]) -> None:
+    """Run `save`, which has no second try, past whatever would stop it. All ranks call this.
+
+    If a part had to be left out, the process ends with status 1, so that it is not requeued to go on without that part.
+    """
+    try:
+        writer.finish_background_save()
+    except CheckpointError as error:
+        log.warn(f"{error} The save before preemption goes ahead.")
+    with salvage.leaving_out() as left_out:
+        save()
+    writer.finish_background_save()
+    by_rank = runtime.all_gather_object("saving before preemption", left_out[:5])
+    if reasons := " ".join(dict.fromkeys(reason for own in by_rank for reason in own)):
+        raise SystemExit(f"Preempted. The weights are saved in {root}, but a part of the run is not. {reasons}")
+
+
 def leave(saved_to: Path) -> NoReturn:
     for number in SIGNALS:  # A repeated signal would change the status.
         signal.signal(number, signal.SIG_IGN)
     log.inform(f"Preempted. The run is saved in {saved_to}, and exits with status {STATUS}.")
     raise Preempted(STATUS)
+
+
+def _client_state(engine: Any) -> Mapping[str, Any] | None:
+    state = engine.preemption_state() if callable(engine.preemption_state) else None
+    if not isinstance(state, Mapping | None):
+        raise UsageError(f"engine.preemption_state returned a {type(state).__name__}. Return a dict.")
+    return state
 
 
 class Preemption:
@@ -121,12 +146,17 @@ class Preemption:
         self._listener.newest_user = self
 
     def after_update(self, engine: Any) -> None:
-        self._check(engine)
         if self._listener.any_rank_has_heard():
-            engine.save_checkpoint(self._root, client_state=engine.preemption_state and engine.preemption_state())
-            engine.wait_for_checkpoint()
+            save_what_can_be_saved(self._root, lambda: self._save(engine))
             self._listener.note_saved()
             leave(self._root)
+        self._check(engine)
+
+    def _save(self, engine: Any) -> None:
+        salvage.optional(lambda: self._check(engine))
+        state = salvage.optional(lambda: _client_state(engine))
+        salvage.optional(writer.finish_background_save)  # `preemption_state` may have saved other engines.
+        engine.save_checkpoint(self._root, client_state=state)
 
     def _check(self, engine: Any) -> None:
         """Raise now for what would spoil the save, since at the notice there is no second try."""
@@ -134,6 +164,11 @@ class Preemption:
             raise UsageError(
                 "Two engines that train have a checkpoint.preemption_dir, and would be saved at different points of "
                 "the loop. Give the key to the one that steps last, and save the others in its preemption_state."
+            )
+        if engine.lr_scheduler is not None and not hasattr(engine.lr_scheduler, "state_dict"):
+            raise UsageError(
+                f"{type(engine.lr_scheduler).__name__} needs state_dict and load_state_dict, so that a save on "
+                "preemption can keep the schedule."
             )
         if engine.preemption_state is None:
             if engine.lr_scheduler is None and any("initial_lr" in group for group in engine.optimizer.param_groups):

@@ -5,6 +5,8 @@ import random
 import signal
 import threading
 import time
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ import torch.distributed as dist
 from support.checkpoints import assert_same, batch, own_batch, tiny_engine, whole_state
 from support.ranks import run_ranks
 from support.training import config, train
+from truezero.checkpoint import writer
 from truezero.errors import CheckpointError, ConfigError, UsageError
 
 STEPS = 12
@@ -124,6 +127,57 @@ def test_what_would_spoil_the_save_is_refused_early(tmp_path):
             train(engine, [1], own_batch)
 
     run_ranks(main)
+
+
+def test_a_schedule_without_state_is_refused_by_the_first_update(tmp_path):
+    def main():
+        schedule = SimpleNamespace(step=lambda: None)
+        engine = tiny_engine(config(2) | {"checkpoint": {"preemption_dir": str(tmp_path)}}, lr_scheduler=schedule)
+        with pytest.raises(UsageError, match="needs state_dict"):
+            train(engine, [0], own_batch)
+
+    run_ranks(main, 1)
+
+
+def preempt_and_resume(engine, folder, message):
+    """Returns the client state, having checked the exit and that weights and moments came back."""
+    signal.raise_signal(signal.SIGUSR1)
+    with pytest.raises(SystemExit, match=message):
+        train(engine, range(2), own_batch)
+    resumed = tiny_engine(config(1), seed=1)
+    state = resumed.load_checkpoint(folder)[1]
+    assert_same(whole_state(resumed), whole_state(engine))
+    return state
+
+
+def test_a_notice_saves_all_but_an_object_that_cannot_be_stored(tmp_path):
+    def main():
+        engine = tiny_engine(settings(tmp_path))
+        engine.preemption_state = lambda: {"epoch": 3, "meter": threading.Lock() if dist.get_rank() else 0}
+        return preempt_and_resume(engine, tmp_path, r"a part of the run is not.*client_state\['meter'\]")
+
+    assert run_ranks(main) == [{"epoch": 3, "meter": 0}, {"epoch": 3}]
+
+
+def test_a_notice_saves_the_weights_if_the_scripts_state_raises(tmp_path):
+    def main():
+        engine = tiny_engine(settings(tmp_path))
+        engine.preemption_state = lambda: {"mean": 1 / 0}
+        return preempt_and_resume(engine, tmp_path, "ZeroDivisionError")
+
+    assert run_ranks(main, 1) == [{}]
+
+
+def test_a_notice_saves_after_a_background_save_has_failed(tmp_path):
+    def main():
+        engine = tiny_engine(settings(tmp_path / "run", async_save=True))
+        with mock.patch.object(writer._Save, "write_part", side_effect=OSError(28, "No space left on device")):
+            engine.save_checkpoint(tmp_path / "elsewhere")
+            with pytest.raises(OSError, match="No space"):
+                writer.wait_for_commit()
+        return preempt_and_resume(engine, tmp_path / "run", "^75$")
+
+    assert run_ranks(main) == [{}, {}]
 
 
 def test_a_folder_that_cannot_be_written_is_refused_at_the_start(tmp_path):

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from truezero import log, preemption
-from truezero.checkpoint import disk, mount, writer
+from truezero.checkpoint import disk, mount
 from truezero.checkpoint.together import on_first_rank
+from truezero.compat import trainer_saving
 from truezero.execution.runtime import runtime
 from truezero.intercept.patching import patched
 from truezero.sharding.model import ShardedModel
@@ -62,7 +63,8 @@ def attach(trainer: Any, model: ShardedModel) -> None:
             if any(own.jit_manager.is_checkpoint_requested for own in replaced):
                 listener.has_heard = True
             if listener.any_rank_has_heard():
-                _save(trainer, root or Path(args.output_dir))
+                folder = root or Path(args.output_dir)
+                preemption.save_what_can_be_saved(folder, lambda: _save(trainer, folder))
                 listener.note_saved()
                 for own in replaced:
                     own.jit_manager.is_checkpoint_requested = False
@@ -78,11 +80,12 @@ def attach(trainer: Any, model: ShardedModel) -> None:
 
 
 def _save(trainer: Any, root: Path) -> None:
+    trainer_saving.forget_rotation(trainer)  # The save that it waited for may have failed.
     sentinel = root / f"checkpoint-{trainer.state.global_step}" / _SENTINEL
     on_first_rank(_DOING, lambda: _mark_as_incomplete(sentinel))
     with patched(trainer.args, "output_dir", str(root)), patched(trainer.args, "save_only_model", False):
         trainer._save_checkpoint(trainer.model, trial=None)
-    writer.finish_background_save()
+    trainer_saving.finish_save(trainer)
     runtime.all_gather_object(_DOING)  # All ranks have written their files.
     on_first_rank(_DOING, lambda: disk.remove(sentinel))
 
