@@ -15,6 +15,7 @@ from truezero.compat.engine import DeepSpeedEngine
 from truezero.compat.sequence_groups import open_group, settle_sequence_size
 from truezero.compat.sharded_optimizer import BY_STAGE
 from truezero.config import ConfigSource, Settings, load_settings, read_config
+from truezero.config.auto import check_filled_in
 from truezero.data import DistributedLoader
 from truezero.errors import ConfigError, UsageError
 from truezero.estimator.room import room_for_activations
@@ -62,7 +63,10 @@ def initialize(
         model = _checked_model(model)
         raw = read_config(_config_source(args, config, config_params))
         settings = load_settings(raw)
+        own_optimizer = optimizer is not None
         optimizer = _optimizer(optimizer, model, model_parameters, settings)
+        if optimizer is not None:
+            check_filled_in(raw, settings, own_optimizer=own_optimizer, own_schedule=lr_scheduler is not None)
         settle_sequence_size(settings, ranks, mpu, mesh_param, trains=optimizer is not None)
         settings.batch(ranks)
         check_applicable(model, settings, trains=optimizer is not None)

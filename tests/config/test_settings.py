@@ -7,6 +7,7 @@ import torch
 
 from truezero import log
 from truezero.config import Settings, load_settings
+from truezero.config.auto import check_filled_in
 from truezero.config.keys import Verdict
 from truezero.config.review import all_keys, review
 from truezero.errors import ConfigError
@@ -71,13 +72,66 @@ def test_values_as_people_write_them(tmp_path):
     assert sharding.offload_param.nvme_path == str(tmp_path)
 
 
-def test_auto_is_the_default_everywhere():
-    for prefix, key in all_keys():
-        if not prefix.startswith(("optimizer", "scheduler")):
-            default = load_settings({"audit": {}}) if prefix == "audit." else Settings()
-            assert load_settings(nested(prefix + key.names[0], "auto")) == default, key
-    schedule = {"type": "WarmupDecayLR", "params": {"total_num_steps": "auto", "warmup_min_lr": 0}}
-    assert load_settings({"scheduler": schedule}).scheduler.params == {"warmup_min_lr": 0}
+def train_with(config, own=False):
+    settings = load_settings(config)
+    check_filled_in(config, settings, own_optimizer=own, own_schedule=own)
+    return settings
+
+
+def test_auto_stops_training_under_all_but_a_few_keys():
+    def passes(path):
+        try:
+            config = nested(path, "auto")
+            if path.startswith("zero_optimization."):
+                config["zero_optimization"].setdefault("stage", 3)
+            return bool(train_with(config))
+        except ConfigError:
+            return False
+
+    paths = [prefix + key.names[0] for prefix, key in all_keys() if key.field]
+    assert {path.rpartition(".")[2].removeprefix("stage3_") for path in filter(passes, paths)} == {
+        *("reduce_bucket_size", "prefetch_bucket_size", "max_live_parameters", "max_reuse_distance"),
+        *("param_persistence_threshold", "model_persistence_threshold", "pin_memory", "nvme_path"),
+        *("communication_data_type", "seq_parallel_communication_data_type", "data_parallel_size"),
+        *("gradient_clipping", "gather_16bit_weights_on_model_save"),
+    }
+
+
+TOTAL, MICRO, ACCUMULATION = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+RECIPES = {
+    "optimizer": {"type": "NAdam", "params": {"lr": 0.1, "weight_decay": "auto"}},
+    "scheduler": {"type": "WarmupLR", "params": {"warmup_min_lr": "auto", "warmup_max_lr": "auto"}},
+}
+
+
+@pytest.mark.parametrize(
+    ("config", "names"),
+    [
+        (RECIPES, "optimizer.params.weight_decay, scheduler.params.warmup_max_lr"),
+        ({MICRO: 2, ACCUMULATION: "auto"}, ACCUMULATION),
+        ({TOTAL: 8, MICRO: "auto", ACCUMULATION: "auto"}, f"{MICRO}, {ACCUMULATION}"),
+        ({"bf16": {"enabled": "auto"}, "data_types": {"param_dtype": "bf16"}}, "bf16.enabled"),
+    ],
+)
+def test_auto_can_be_read_but_not_trained_with(config, names):
+    settings = load_settings(config)
+    with pytest.raises(ConfigError, match=rf'"auto" for {names}\. '):
+        check_filled_in(config, settings, own_optimizer=False, own_schedule=False)
+
+
+def test_auto_that_follows_from_other_keys_is_derived():
+    assert train_with({TOTAL: 8, MICRO: 2, ACCUMULATION: "auto"}).batch(2) == (8, 2, 2)
+    assert train_with({TOTAL: "auto", MICRO: 2}).batch(2) == (4, 2, 1)
+    assert train_with({"fp16": {"enabled": "auto"}, "bf16": {"enabled": True}}).dtype == torch.bfloat16
+
+
+def test_auto_in_a_block_that_the_script_replaces_is_harmless():
+    assert train_with(RECIPES, own=True).optimizer.params == {"lr": 0.1}
+
+
+def test_a_leaf_module_may_be_one_string():
+    leaves = load_settings(zero(leaf_module={"classes": "Block", "names": ["a", "b"]})).zero.leaf_module
+    assert (leaves.classes, leaves.names) == (["Block"], ["a", "b"])
 
 
 def test_stage_3_features_are_off_at_lower_stages():
@@ -107,6 +161,15 @@ def test_stage_3_features_are_off_at_lower_stages():
         ({"tensor_parallel": {"autotp_size": 2}}, "Tensor parallelism"),
         ({"compile": {"deepcompile": True}}, "DeepCompile"),
         ({"amp": {"enabled": "true"}}, "Apex"),
+        ({"hifloat8": {"enabled": True}}, "hifloat8.*8-bit"),
+        ({"truezero": {"memory_budget": "7.2.1GB"}}, "memory_budget.*a size with its unit"),
+        ({"truezero": {"memory_budget": "7.GB"}}, "memory_budget.*a size with its unit"),
+        ({"checkpoint": {"preemption_dir": "auto"}}, "preemption_dir.*Nothing fills in"),
+        ({"expert_parallel": {"enabled": "auto", "autoep_size": 2}}, "expert_parallel.enabled.*Nothing fills in"),
+        ({"data_types": {"param_dtype": "bf16"}}, "param_dtype.*make the weights torch.float32"),
+        ({"data_types": {"param_dtype": "fp16"}, "bf16": {"enabled": True}}, "param_dtype.*torch.bfloat16"),
+        ({"bfloat16": {"enabled": True}, "bf16": {"enabled": False}}, "bfloat16.*Contradicts bf16"),
+        (zero(a_feature_of_tomorrow=True), "a_feature_of_tomorrow.*would have no effect"),
         ({"gradient_allreduce_op": "sum"}, "gradient_allreduce_op"),
         ({"optimizer": {"type": "OnebitAdam"}}, "1-bit"),
         ({"optimizer": {"type": "AdmaW"}}, "Did you mean AdamW"),
@@ -150,9 +213,9 @@ def test_unknown_key_warns_once(capsys):
     assert capsys.readouterr().err.count("my_experiment") == 1
 
 
-def test_two_spellings_that_disagree_warn(capsys):
-    assert load_settings({"bfloat16": {"enabled": True}, "bf16": {"enabled": False}}).dtype == torch.float32
-    assert "Overridden by bf16" in capsys.readouterr().err
+def test_blocks_under_two_spellings_are_merged():
+    old = {"enabled": "true", "bf16_master_weights_and_grads": True}
+    assert load_settings({"bfloat16": old, "bf16": {"enabled": True}}).has_16_bit_masters
 
 
 def test_no_key_is_declared_twice():

@@ -39,8 +39,32 @@ def test_ranks_with_other_shapes_are_refused_with_the_difference():
 
 @pooled
 def test_ranks_with_other_settings_are_refused_with_the_difference():
-    with pytest.raises(UsageError, match=r"stage = 1 where rank 1 has stage = 2"):
+    with pytest.raises(UsageError, match=r"stage = 1 where rank 1 has zero_optimization\.stage = 2"):
         start(Stack(), config(1 + dist.get_rank()))
+
+
+@pooled
+def test_a_budget_from_the_environment_of_one_rank_is_refused():
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(UsageError, match=r'rank 1 has .*memory_budget = "50%"'):
+        patch.setenv("TRUEZERO_MEMORY_BUDGET", "50%" if dist.get_rank() else "")
+        start(Stack(), config(3))
+
+
+@pooled
+def test_ranks_may_differ_in_their_folders_and_in_how_they_spell_a_batch():
+    settings = config(2) | {"tensorboard": {"job_name": str(dist.get_rank())}}
+    total = start(Stack(), settings).train_batch_size()
+    assert (
+        start(Stack(), settings | ({"train_batch_size": total} if dist.get_rank() else {})).train_batch_size() == total
+    )
+
+
+@pooled
+def test_auto_stops_an_engine_that_trains_and_no_other():
+    settings = {"gradient_accumulation_steps": "auto", "bf16": {"enabled": "auto"}}
+    assert truezero.initialize(model=Stack(), config=settings)[1] is None
+    with pytest.raises(ConfigError, match=r'"auto" for gradient_accumulation_steps, bf16.enabled, optimizer.*lr'):
+        truezero.initialize(model=Stack(), config=settings | {"optimizer": {"type": "SGD", "params": {"lr": "auto"}}})
 
 
 @pooled

@@ -63,15 +63,10 @@ def test_one_cycle_with_stairs():
 
 
 def test_any_torch_scheduler():
-    _, schedule = build({"scheduler": {"type": "StepLR", "params": {"step_size": 3, "gamma": "auto"}}})
+    _, schedule = build({"scheduler": {"type": "StepLR", "params": {"step_size": 3}}})
     assert (type(schedule), schedule.step_size, schedule.gamma) == (torch.optim.lr_scheduler.StepLR, 3, 0.1)
     with pytest.raises(ConfigError, match=r"StepLR do not fit.*gama.*It takes step_size, gamma"):
         build({"scheduler": {"type": "StepLR", "params": {"step_size": 3, "gama": 0.5}}})
-
-
-def test_auto_that_nobody_filled_in():
-    with pytest.raises(ConfigError, match=r'total_num_steps.*"auto" counts as missing'):
-        build({"scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": "auto"}}})
 
 
 NEEDED = {"total_num_steps": 10, "cycle_min_lr": 0.1, "cycle_max_lr": 0.2}

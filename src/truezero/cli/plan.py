@@ -4,14 +4,13 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import pydantic
 import typer
 from rich.console import Console
 from rich.table import Column, Table
 
 from truezero.config import Settings, load_settings, read_config
 from truezero.config.limits import path_fault
-from truezero.config.memory import USABLE_SHARE, parse_amount
+from truezero.config.memory import USABLE_SHARE, parse_amount, parse_size
 from truezero.errors import UsageError
 
 if TYPE_CHECKING:
@@ -123,11 +122,7 @@ def _parse_budget(text: str | None, capacity: int) -> int:
 
 
 def _parse_bytes(text: str, option: str) -> int:
-    try:
-        nbytes = int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(text))
-    except pydantic.ValidationError:
-        nbytes = 0
-    if not nbytes or not text.strip()[-1].isalpha():
+    if not (nbytes := parse_size(text)):
         raise UsageError(f"{option} is {text!r}. Give a size with its unit, such as 80GB or 24GiB.")
     return nbytes
 

@@ -82,13 +82,13 @@ class TorchAutocast(Block):
 
 
 class DataTypes(Block):
+    param_dtype: DtypeName | None = works(None, "Must be the dtype that the `fp16` and `bf16` blocks choose.")
     buffer_dtype: DtypeName | None = works(
         None, "Cast floating-point buffers to `fp32`, `bf16` or `fp16`. Running statistics of norms keep theirs."
     )
 
     other_keys = (
         no_effect("grad_accum_dtype", "Gradients are always summed in fp32."),
-        no_effect("param_dtype", "The `fp16` and `bf16` blocks choose the dtype of the weights."),
         refused("keep_in_fp32_modules", "Choosing fp32 weights by name is not supported. Use `torch_autocast`."),
     )
 
@@ -117,7 +117,7 @@ class Checkpoint(Block):
     )
 
     other_keys = (
-        no_effect("load_universal", "Checkpoints load on any number of ranks."),
+        no_effect("load_universal universal_skip_expert_fp32", "Checkpoints load on any number of ranks."),
         no_effect("parallel_write writer checkpoint_serialization", "There is one writer; see `async_save`."),
     )
 

@@ -1,5 +1,6 @@
 """An amount of device memory, as users write it."""
 
+import contextlib
 import re
 from typing import Any, NamedTuple
 
@@ -20,17 +21,23 @@ class MemoryAmount(NamedTuple):
         return self.nbytes or int(self.share * total)
 
 
+def parse_size(text: str) -> int | None:
+    """The bytes in a size with its unit, such as "72GB", or None if `text` is anything else."""
+    # pydantic reads as far as it can, and would take "1,5GB" for one byte and "7.2.1GB" for seven.
+    if re.fullmatch(r"(\d+|\d*\.\d+) *[a-zA-Z]+", text.strip()):
+        with contextlib.suppress(ValueError, OverflowError):
+            return int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(text))
+    return None
+
+
 def parse_amount(given: Any) -> MemoryAmount:
     """From "72GB", "24 GiB", "90%" or a number of bytes."""
     text = str(given).strip()
     try:
         if text.endswith("%") and 0 < float(text[:-1]) <= 100:
             return MemoryAmount(share=float(text[:-1]) / 100)
-        # pydantic reads as far as it can, and would take "1,5GB" for one byte.
-        if re.fullmatch(r"[\d.]+ *[a-zA-Z]+", text) and (
-            nbytes := pydantic.TypeAdapter(pydantic.ByteSize).validate_python(text)
-        ):
-            return MemoryAmount(int(nbytes))
+        if nbytes := parse_size(text):
+            return MemoryAmount(nbytes)
         if float(text) >= _FEWEST_BARE_BYTES:
             return MemoryAmount(int(float(text)))
     except (ValueError, OverflowError):

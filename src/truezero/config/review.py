@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from truezero.config.auto import HARMLESS, is_auto, judge_auto, precision_is_auto
+from truezero.config.blocks import DTYPES
 from truezero.config.keys import Block, Key, Verdict, switched_on
 from truezero.config.reading import ConfigSource, read_config
 from truezero.config.settings import Settings
@@ -63,14 +65,30 @@ def review(config: Mapping[str, Any]) -> tuple[Settings | None, list[Finding]]:
         config["zero_optimization"] = {"stage": int(config["zero_optimization"])}
     if config.get("gradient_clipping", _ABSENT) is None:  # What Trainer writes for max_grad_norm=None.
         config["gradient_clipping"] = 0
-    if isinstance(audit := config.get("audit"), Mapping) and _is_default(audit.get("enabled")):
+    if isinstance(audit := config.get("audit"), Mapping) and audit.get("enabled") is None:
         config["audit"] = {**audit, "enabled": True}
-    if not switched_on(config.get("expert_parallel", True)):  # Whatever else it says has no effect then.
+    experts = config.get("expert_parallel", True)
+    switch = experts.get("enabled", experts.get("autoep_size")) if isinstance(experts, Mapping) else experts
+    if not switched_on(experts) and not is_auto(switch):  # Whatever else it says has no effect then.
         config["expert_parallel"] = {"enabled": False}
+    _merge_bf16_blocks(config)
     findings: dict[str, Finding] = {}
     settings = _review_block(Settings, config, "", findings)
+    asked = settings.data_types.param_dtype if settings else None
+    if settings and asked and DTYPES[asked] != settings.dtype and not precision_is_auto(config, settings):
+        note = f"The fp16 and bf16 blocks make the weights {settings.dtype}. Change those, or remove this key."
+        findings["data_types.param_dtype"] = Finding("data_types.param_dtype", asked, Verdict.REFUSED, note)
     refused = any(finding.verdict is Verdict.REFUSED for finding in findings.values())
     return None if refused else settings, list(findings.values())
+
+
+def _merge_bf16_blocks(config: dict[str, Any]) -> None:
+    """accelerate adds a `bf16` block, also to a config that has one under the old name."""
+    new, old = config.get("bf16"), config.get("bfloat16")
+    if not (isinstance(new, Mapping) and isinstance(old, Mapping)):
+        return
+    if all(_agree(new[name], old[name]) for name in new if name in old):
+        config["bf16"] = config["bfloat16"] = {**old, **new}
 
 
 def all_keys(block: type[Block] = Settings, prefix: str = "") -> Iterator[tuple[str, Key]]:
@@ -100,14 +118,16 @@ def _review_block(
     for name, value in given.items():
         key = keys.get(name)
         if key is None:
-            record(name, *_judge_unknown(str(name), keys, prefix))
+            record(name, *_judge_unknown(str(name), value, keys, prefix))
         elif key.field is None:
             record(name, *_judge_unused(key, value))
-        elif _is_default(value):
-            record(name, Verdict.WORKS, _default_note(key, value))
+        elif value is None:
+            record(name, Verdict.WORKS, f"{key.note} The default.".strip())
+        elif is_auto(value):
+            verdict, note = judge_auto(prefix + key.names[0])
+            record(name, verdict, f"{key.note} {note}".strip() if verdict is Verdict.WORKS else note)
         elif (winner := next(n for n in key.names if not _is_default(given.get(n)))) != name:
-            verdict = Verdict.NO_EFFECT if given[winner] == value else Verdict.IGNORED
-            record(name, verdict, f"Overridden by {prefix}{winner}, another spelling of the same key.")
+            record(name, *_judge_second_spelling(key, prefix, winner, given[winner], value))
         elif key.block is None:
             record(name, Verdict.WORKS, key.note)
             values[key.field], spellings[key.field] = value, name
@@ -132,11 +152,20 @@ def _review_block(
 
 
 def _is_default(value: Any) -> bool:
-    return value is None or (isinstance(value, str) and value == "auto")
+    return value is None or is_auto(value)
 
 
-def _default_note(key: Key, value: Any) -> str:
-    return f"{key.note} {'Filled in by Trainer or accelerate, else the default' if value else 'The default'}.".strip()
+def _agree(first: Any, second: Any) -> bool:
+    return first == second or (isinstance(first, str | bool) and str(first).lower() == str(second).lower())
+
+
+def _judge_second_spelling(key: Key, prefix: str, winner: str, kept: Any, value: Any) -> tuple[Verdict, str]:
+    other = f"{prefix}{winner}, another spelling of the same key"
+    if _agree(kept, value):
+        return Verdict.NO_EFFECT, f"Repeats {other}."
+    if prefix + key.names[0] in HARMLESS or (key.block and not switched_on(value)):
+        return Verdict.IGNORED, f"Overridden by {other}."
+    return Verdict.REFUSED, f"Contradicts {other}. Keep only {winner}."
 
 
 def _judge_unused(key: Key, value: Any) -> tuple[Verdict, str]:
@@ -156,7 +185,7 @@ def _working_keys() -> list[tuple[str, str]]:
     return [(f"{at}{spelling}", spelling) for at, key in all_keys() if key.field for spelling in key.names]
 
 
-def _judge_unknown(name: str, siblings: Mapping[str, Key], prefix: str) -> tuple[Verdict, str]:
+def _judge_unknown(name: str, value: Any, siblings: Mapping[str, Key], prefix: str) -> tuple[Verdict, str]:
     if _is_comment(name):
         return Verdict.NO_EFFECT, "A comment."
     plain = name.strip().lower().replace("-", "_")
@@ -172,4 +201,6 @@ def _judge_unknown(name: str, siblings: Mapping[str, Key], prefix: str) -> tuple
     if prefix.endswith("params."):  # Dropping an argument would train with other numbers than were asked for.
         names = ", ".join(name for name, key in siblings.items() if key.field)
         return Verdict.REFUSED, f"Unknown argument. This type takes {names}."
+    if prefix and switched_on(value):  # Only at the top level do scripts keep settings of their own.
+        return Verdict.REFUSED, "Unknown key, which would have no effect. Remove it, or start its name with _."
     return Verdict.IGNORED, "Unknown key, ignored."

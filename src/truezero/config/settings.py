@@ -1,6 +1,7 @@
 """The top level of the config, and what follows from it."""
 
 import math
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -30,6 +31,22 @@ def _splits_tensors(block: Any) -> bool:
     if not isinstance(block, dict):
         return switched_on(block)
     return _above_one(block.get("autotp_size")) or _above_one(block.get("tp_size")) or _splits_tensors(block.get("tp"))
+
+
+def _flattened(block: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in sorted(block.items(), key=lambda item: str(item[0])):
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+# Ranks may differ in these: each host has its own disks and memory, and only rank 0 writes logs and reports.
+_MAY_DIFFER_BY_RANK = (
+    *(".nvme_path", ".pin_memory"),
+    *(".output_path", ".job_name", "wandb.project", "wandb.group", "wandb.team", "audit.output"),
+    *(".cpu_offload", ".cpu_offload_param"),  # Old spellings, which are compared under their new ones.
+)
 
 
 class Settings(Block):
@@ -73,7 +90,7 @@ class Settings(Block):
             "Tunes DeepSpeed's internals.",
         ),
         no_effect("dump_state memory_breakdown", "Use `truezero check` and `steps_per_print`."),
-        no_effect("log_level", "Set the level of Python's `truezero` logger."),
+        no_effect("log_level", "Set `TRUEZERO_LOG_LEVEL`."),
         no_effect("pipeline", "Matters only with pipeline parallelism."),
         no_effect("use_data_before_expert_parallelism", "Experts are always spread over consecutive ranks."),
         no_effect(
@@ -95,7 +112,7 @@ class Settings(Block):
         ),
         refused("deterministic_mode", "Not supported as a setting. Call `torch.use_deterministic_algorithms(True)`."),
         refused("amp", "Apex AMP is not supported. Use `bf16`, `fp16` or `torch_autocast`."),
-        refused("quantization", "FP8 and INT8 matrix products are not supported. Remove the block."),
+        refused("quantization hifloat8 low_precision", "8-bit matrix products are not supported. Remove the block."),
         refused("sparse_attention", "Sparse attention kernels are not supported. Remove the block."),
         refused(
             "compression_training quantize_training eigenvalue weight_quantization",
@@ -212,6 +229,17 @@ class Settings(Block):
         if micro is None:
             return Batch(total, missing_factor, accumulation or 1)
         return Batch(total, micro, accumulation or missing_factor)
+
+    def shared_by_ranks(self, world_size: int) -> dict[str, Any]:
+        """Every effective setting that all ranks must have alike, by its path."""
+        total, micro, accumulation = self.batch(world_size)
+        effective = self.model_dump() | {
+            "train_batch_size": total,
+            "train_micro_batch_size_per_gpu": micro,
+            "gradient_accumulation_steps": accumulation,
+        }
+        effective["zero_optimization"] = effective.pop("zero")
+        return {path: value for path, value in _flattened(effective) if not path.endswith(_MAY_DIFFER_BY_RANK)}
 
     def _sequence_groups(self, ranks: int) -> int:
         sliced, own = self.sequence_parallel_size, self.truezero.sequence_parallel

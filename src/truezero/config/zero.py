@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from truezero.config.keys import (
     AS_NUMBER,
@@ -50,12 +50,15 @@ class OffloadOptimizer(_Offload):
     )
 
 
+_Names = Annotated[list[str], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]
+
+
 class LeafModule(Block):
     """Modules that are gathered as one unit."""
 
-    classes: list[str] = works(list, "Classes whose modules are gathered as one unit.")
-    names: list[str] = works(list, "The same, by the module's full name.")
-    name_suffixes: list[str] = works(list, "The same, by the end of its name.")
+    classes: _Names = works(list, "A class, or a list of classes, whose modules are gathered as one unit.")
+    names: _Names = works(list, "The same, by the module's full name.")
+    name_suffixes: _Names = works(list, "The same, by the end of its name.")
 
 
 def _stage3(name: str) -> tuple[str, str]:

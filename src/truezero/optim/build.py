@@ -61,8 +61,7 @@ def _construct(kind: Callable[..., Any], target: Any, arguments: Mapping[str, An
         signature.bind(target, **arguments)
     except TypeError as error:
         takes = ", ".join(list(signature.parameters)[1:])
-        hint = ' A value of "auto" counts as missing.' if "missing" in str(error) else ""
-        raise ConfigError(f"The params of {what} do not fit: {error}. It takes {takes}.{hint}") from None
+        raise ConfigError(f"The params of {what} do not fit: {error}. It takes {takes}.") from None
     try:
         return kind(target, **arguments)
     except ConfigError:

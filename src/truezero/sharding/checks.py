@@ -1,6 +1,8 @@
 """Checks that a model can be trained, and that all ranks have the same one."""
 
 import itertools
+import json
+import re
 
 import torch
 import xxhash
@@ -28,7 +30,7 @@ def check_model(model: nn.Module, settings: Settings, world: World) -> None:
         first, second = next((first, second) for first, second in pairs if first != second)
         raise UsageError(
             f"The ranks' models or settings differ: rank 0 has {first} where rank {other} has {second}. "
-            "Build the same model, and pass the same config, on every rank."
+            "Give every rank the same model, config and TRUEZERO_ environment variables."
         )
 
 
@@ -78,31 +80,14 @@ def _inner_layout(param: Tensor) -> list[str]:
     return [f"{path} {inner.dtype} {list(inner.shape)}" for path, inner in inner_tensors(param).items() if path]
 
 
+def _name_of(value: object) -> str:
+    """Describe an object among the settings, such as a schedule's function, without its address."""
+    return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+
+
 def _describe(model: nn.Module, settings: Settings, world: World) -> list[str]:
-    zero = settings.zero
-    agreed = {
-        "dtype": settings.dtype,
-        "16-bit masters and moments": (settings.has_16_bit_masters, settings.has_16_bit_moments),
-        "managed_gradient_accumulation": settings.managed_gradient_accumulation,
-        "buffer_dtype": settings.buffer_dtype,
-        "torch_autocast": settings.autocast_dtype,
-        "max_skipped_steps": settings.max_skipped_steps,
-        "scheduler": settings.scheduler and (settings.scheduler.type, sorted(settings.scheduler.params.items())),
-        "dataloader_drop_last": settings.dataloader_drop_last,
-        **{f"fp16.{key}": value for key, value in vars(settings.fp16).items()},
-        **{f"checkpoint.{key}": value for key, value in vars(settings.checkpoint).items()},
-        "audit": (settings.audit.enabled, settings.audit.first_steps, settings.audit.every),
-        "sequence_parallel": (settings.truezero.sequence_parallel, settings.sequence_parallel_size),
-        **{key: getattr(settings.truezero, key) for key in ("chunked_loss", "tiled_mlp", "offload_activations")},
-        "autoep_size": settings.expert_ranks,
-        "batch": settings.batch(world.size),
-        "gradient_clipping": settings.gradient_clipping,
-        "communication_data_type": settings.communication_dtype,
-        "offload_optimizer": (zero.offload_optimizer.device, zero.offload_optimizer.ratio),
-        "offload_param": zero.offload_param.device,
-        **{key: value for key, value in vars(zero).items() if isinstance(value, int | float | None)},
-    }
-    lines = [f"{key} = {value}" for key, value in agreed.items()]
+    shared = settings.shared_by_ranks(world.size)
+    lines = [f"{path} = {json.dumps(value, default=_name_of, skipkeys=True)}" for path, value in shared.items()]
     first_names: dict[nn.Parameter, str] = {}
     for name, param in model.named_parameters(remove_duplicate=False):
         notes = [f"tied to {first_names[param]}"] if first_names.setdefault(param, name) != name else []
