@@ -8,8 +8,8 @@ SIMULATED for 8 H100s: `timeline.py`'s Llama 8B, plain and with a memory budget 
 """
 
 import argparse
-import logging
 import multiprocessing
+import os
 import resource
 import time
 import warnings
@@ -40,7 +40,7 @@ SIMULATED = {
 def on_cpu(tokens, settings, steps):
     """Peak GB, and the seconds of the fastest step."""
     torch.set_num_threads(2)
-    logging.getLogger("truezero").disabled = True
+    os.environ["TRUEZERO_LOG_LEVEL"] = "error"
     transformers.logging.disable_progress_bar()
     model = transformers.AutoModelForCausalLM.from_pretrained(
         "HuggingFaceTB/SmolLM2-135M", dtype=torch.float32, use_cache=False

@@ -8,7 +8,6 @@ step, which do not depend on the width, and a check of the plan at that number o
 import argparse
 import functools
 import itertools
-import logging
 import os
 import statistics
 import time
@@ -214,7 +213,7 @@ def main():
     torch.set_num_threads(1)
     time.perf_counter = time.thread_time  # CPU time, also in the engine's own count of time inside collectives.
     warnings.simplefilter("ignore", FutureWarning)
-    logging.getLogger("truezero").disabled = True
+    os.environ["TRUEZERO_LOG_LEVEL"] = "error"
     print(f"SIMULATED. Stage 3, bf16, AdamW, gradient checkpointing, {TOKENS:,} tokens per rank.\n")
     for position, (size, ranks) in enumerate(jobs):
         row = simulate(size, int(ranks))

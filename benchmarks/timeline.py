@@ -11,8 +11,8 @@ exceeds the step, the host would set the pace. `rounds` counts collectives betwe
 """
 
 import argparse
-import logging
 import multiprocessing
+import os
 from concurrent.futures import ProcessPoolExecutor
 
 import cost_model
@@ -44,7 +44,7 @@ def play(job, name):
         raise SystemExit(reason)
     import simulator
 
-    logging.getLogger("truezero").disabled = True
+    os.environ["TRUEZERO_LOG_LEVEL"] = "error"
     engine, *options = name.split("+")
     step = timeline_engines.ENGINES[engine](timeline_engines.build(job), job, options)
     ids = torch.empty(1, job.tokens, dtype=torch.int64, device="sim")

@@ -1,4 +1,8 @@
-"""The package's logger. Messages that every rank would print alike come from rank 0 only."""
+"""truezero's messages. Those that every rank would print alike come from rank 0 only.
+
+They go to stderr whatever the script does to `logging`: frameworks filter, disable or turn down every logger but their
+own, and would hide a warning or the audit's verdict. `TRUEZERO_LOG_LEVEL=warning` leaves out all that only informs.
+"""
 
 import logging
 import os
@@ -15,10 +19,30 @@ class _StderrHandler(logging.Handler):
         print(f"[truezero] {label}{record.getMessage()}", file=sys.stderr, flush=True)
 
 
-logger = logging.getLogger("truezero")
-logger.setLevel(logging.INFO)
-logger.addHandler(_StderrHandler())
-logger.propagate = False
+_stderr = _StderrHandler()
+
+# The logger that scripts find by name. It is the parent of `deepspeed.utils.logger`, and takes the script's handlers.
+_named = logging.getLogger("truezero")
+_named.setLevel(logging.INFO)
+_named.addHandler(_stderr)
+_named.propagate = False
+
+
+class _UnregisteredLogger(logging.Logger):
+    """A logger that `logging` does not know of, so that no configuration reaches it."""
+
+    def isEnabledFor(self, level: int) -> bool:
+        wanted = os.environ.get("TRUEZERO_LOG_LEVEL", "").upper()
+        return level >= logging.getLevelNamesMapping().get(wanted, logging.INFO)
+
+    def handle(self, record: logging.LogRecord) -> None:
+        _stderr.emit(record)
+        for handler in _named.handlers:
+            if handler is not _stderr and record.levelno >= handler.level:
+                handler.handle(record)
+
+
+logger = _UnregisteredLogger("truezero")
 
 _warned: set[str] = set()
 
