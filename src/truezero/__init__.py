@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from truezero import compat
+from truezero.compat import alias as _alias
 from truezero.version import __version__
 
 if TYPE_CHECKING:
@@ -44,5 +45,6 @@ def __getattr__(name: str) -> Any:
     return value
 
 
+_alias.add_to_process()
 compat.modules.add_finder()  # For `from truezero.ops.adam import FusedAdam` and the like.
 compat.on_import.watch_for_accelerate()

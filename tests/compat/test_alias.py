@@ -5,6 +5,7 @@ import importlib
 import importlib.metadata
 import importlib.util
 import operator
+import os
 import subprocess
 import sys
 import types
@@ -87,6 +88,32 @@ def test_a_real_deepspeed_in_the_same_process_is_left_alone():
         assert importlib.util.find_spec("deepspeed.comm") is None
 
     run_ranks(check, 1)
+
+
+def beside_another_deepspeed(folder, script, **env):
+    (folder / "deepspeed").mkdir()
+    (folder / "deepspeed/__init__.py").write_text("__version__ = 'real'\ndef initialize(): print('real')")
+    env = os.environ | env | {"PYTHONPATH": os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])}
+    return subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
+
+
+def test_importing_truezero_shadows_an_installed_deepspeed(tmp_path):
+    script = """
+import importlib.metadata, importlib.util, truezero
+print(importlib.util.find_spec("deepspeed").origin, importlib.metadata.version("deepspeed"))
+"""
+    found = beside_another_deepspeed(tmp_path, script).stdout
+    assert found == f"{alias.SITE / 'deepspeed/__init__.py'} {alias.__version__}\n"
+
+
+def test_a_deepspeed_that_was_imported_first_does_not_train(tmp_path):
+    done = beside_another_deepspeed(tmp_path, "import deepspeed, truezero; deepspeed.initialize()")
+    assert done.stdout == "" and "UsageError: DeepSpeed itself was imported before truezero" in done.stderr
+
+
+def test_a_process_can_ask_for_both_libraries(tmp_path):
+    done = beside_another_deepspeed(tmp_path, "import truezero, deepspeed; deepspeed.initialize()", TRUEZERO_ALIAS="0")
+    assert done.stdout == "real\n"
 
 
 def test_what_we_lack_says_so():

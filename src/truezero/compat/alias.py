@@ -1,4 +1,4 @@
-"""Puts the folder that holds the `deepspeed` alias on the path: for one job, or for a whole environment.
+"""Puts the folder that holds the `deepspeed` alias on the path: for one process, one job, or a whole environment.
 
 The alias is real files, a package and its metadata, so `find_spec`, `importlib.metadata` and child processes all see
 it with no hooks, and an installed DeepSpeed is only shadowed.
@@ -10,6 +10,7 @@ import sys
 import sysconfig
 from collections.abc import MutableMapping
 from pathlib import Path
+from typing import Any, NoReturn
 
 from truezero.errors import UsageError
 
@@ -29,6 +30,29 @@ def add_to_environment(environment: MutableMapping[str, str]) -> None:
     """Python processes started with this environment get truezero from `import deepspeed`."""
     others = [entry for entry in environment.get("PYTHONPATH", "").split(os.pathsep) if entry not in ("", str(SITE))]
     environment["PYTHONPATH"] = os.pathsep.join([str(SITE), *others])
+
+
+def add_to_process() -> None:
+    """Make `import deepspeed` give truezero from now on, so that `import truezero` is enough for Trainer.
+
+    `TRUEZERO_ALIAS=0` is for a process that uses both libraries.
+    """
+    if os.environ.get("TRUEZERO_ALIAS") == "0":
+        return
+    loaded = sys.modules.get("deepspeed")
+    if loaded is not None and not hasattr(loaded, "__truezero__"):
+        vars(loaded)["initialize"] = _refuse_to_train  # Libraries hold the module already, so it cannot be swapped.
+    elif str(SITE) not in sys.path:
+        # Scripts take the first entry for their own folder, so it stays first unless it holds a DeepSpeed.
+        is_shadowed = not sys.path or os.path.isfile(os.path.join(sys.path[0], "deepspeed", "__init__.py"))
+        sys.path.insert(0 if is_shadowed else 1, str(SITE))
+
+
+def _refuse_to_train(*args: Any, **kwargs: Any) -> NoReturn:
+    raise UsageError(
+        "DeepSpeed itself was imported before truezero, and would train this model. Make `import truezero` the "
+        "script's first import, or start it with `truezero run`. To train with DeepSpeed, set TRUEZERO_ALIAS=0."
+    )
 
 
 def _switch_file() -> Path:

@@ -1,7 +1,8 @@
-"""Not DeepSpeed: truezero under DeepSpeed's name, put on the path by `truezero run` or `truezero enable`."""
+"""Not DeepSpeed: truezero under DeepSpeed's name, put on the path by `truezero.compat.alias`."""
 
+import importlib
 import sys
 
-import truezero.compat.modules
+__truezero__ = True  # Set first, since importing truezero checks whether the loaded `deepspeed` is this one.
 
-truezero.compat.modules.populate(sys.modules[__name__], "")
+importlib.import_module("truezero.compat.modules").populate(sys.modules[__name__], "")
