@@ -18,7 +18,7 @@ def test_ranks_get_the_alias_and_their_arguments_as_typed(tmp_path):
     (tmp_path / "code").mkdir()
     script = write(tmp_path / "code/my $script.py", REPORTER)
     done = run(tmp_path, "--num_gpus", 2, "--audit", "--memory-budget", "90%", script, *AWKWARD_ARGUMENTS)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 1 and done.stderr.startswith("[truezero] --audit checked nothing")
     assert len(reports(tmp_path)) == 2
     for rank, seen in enumerate(reports(tmp_path)):
         assert seen["argv"] == [f"--local_rank={rank}", *AWKWARD_ARGUMENTS]
@@ -26,6 +26,36 @@ def test_ranks_get_the_alias_and_their_arguments_as_typed(tmp_path):
         assert (seen["name"], seen["path"], seen["torch_loaded"]) == ("__main__", str(script.parent), False)
         wanted = {"RANK": str(rank), "WORLD_SIZE": "2", "LOCAL_SIZE": "2", "CROSS_RANK": "0", "TRUEZERO_AUDIT": "1"}
         assert wanted.items() <= seen["env"].items() and seen["env"]["TRUEZERO_MEMORY_BUDGET"] == "90%"
+
+
+@pytest.mark.slow
+def test_a_budget_that_no_engine_takes_up_fails_the_job(tmp_path):
+    done = run(tmp_path, "--memory-budget", "90%", write(tmp_path / "plain.py", ""))
+    assert done.returncode == 1 and "--memory-budget had no effect" in done.stderr
+
+
+TRAINS_AND_LISTS_SOCKETS = """
+    import psutil, torch, truezero
+    engine = truezero.initialize(model=torch.nn.Linear(2, 2), config={"optimizer": {"type": "SGD"}})[0]
+    engine.backward(engine(torch.ones(1, 2)).sum())
+    engine.step()
+    torch.distributed.new_group()
+    for process in psutil.Process(), psutil.Process().parent():
+        print(*(each.laddr.ip for each in process.net_connections() if each.status == "LISTEN"), "")
+"""
+
+
+def test_an_audited_job_with_a_budget_succeeds_and_listens_only_on_the_loopback(tmp_path):
+    done = run(tmp_path, "--audit", "--memory-budget", "1GB", write(tmp_path / "job.py", TRAINS_AND_LISTS_SOCKETS))
+    assert done.returncode == 0, done.stderr
+    assert set(done.stdout.split()) == {"127.0.0.1"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [["--standalone"], ["--rdzv-backend", "c10d", "--rdzv-endpoint", "localhost:0"]])
+def test_torchruns_ways_to_meet_on_one_node_stay_on_the_loopback(tmp_path, options):
+    done = run(tmp_path, *options, write(tmp_path / "job.py", TRAINS_AND_LISTS_SOCKETS))
+    assert set(done.stdout.split()) == {"127.0.0.1"}, done.stderr
 
 
 def test_the_first_real_error_is_shown_once_and_last(tmp_path):

@@ -45,7 +45,7 @@ def test_arguments_and_variables_travel_as_text(cluster):
     script = write(folder / "reporter.py", REPORTER + "    print('from', os.environ['MOCK_HOST'])\n")
     options = [*options, "--ssh_port", 2222, "--audit", "--memory-budget", "90%"]
     done = run(folder, *options, script.name, *AWKWARD_ARGUMENTS, env=env)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 1 and "--audit checked nothing" in done.stderr
     assert (done.stdout.count("one"), done.stdout.count("two")) == (1, 2)
     for rank, (host, local_rank) in enumerate([("one", 0), ("two", 0), ("two", 1)]):
         seen = json.loads((folder / f"rank{rank}.json").read_text())

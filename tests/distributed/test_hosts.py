@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 
 from support.hosts import on_two_hosts
-from support.ranks import run_ranks
+from support.ranks import free_port, run_ranks
 from support.training import Stack, config, parity
 from truezero.cli import cluster
-from truezero.distributed import interfaces
+from truezero.distributed import interfaces, loopback
 from truezero.errors import CheckpointError
 from truezero.execution.runtime import runtime
 
@@ -38,6 +38,30 @@ def test_hosts_whose_names_resolve_to_the_loopback_train(tmp_path, env, wanted):
         )
 
     assert [name for _, name in on_two_hosts(main, tmp_path, env)] == [wanted] * 2
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_ranks_that_no_launcher_has_started_listen_only_on_the_loopback(ranks):
+    def listening():
+        return {each.laddr for each in psutil.Process().net_connections() if each.status == "LISTEN"}
+
+    def main():
+        import truezero
+
+        del os.environ["LOCAL_WORLD_SIZE"]
+        inherited = listening()
+        truezero.initialize(model=Stack(), config=config(3))
+        return {address.ip for address in listening() - inherited}, runtime.connect().interface
+
+    env = {"MASTER_ADDR": "localhost", "MASTER_PORT": str(free_port())}
+    assert run_ranks(main, ranks, env=env, connect=False) == [({"127.0.0.1"}, loopback.interface())] * ranks
+
+
+@pytest.mark.parametrize(("given", "kept"), [("", loopback.interface()), ("ib0", "ib0")])
+def test_nccl_is_kept_on_the_loopback_unless_told_otherwise(monkeypatch, given, kept):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", given)
+    loopback.confine_nccl()
+    assert os.environ["NCCL_SOCKET_IFNAME"] == kept
 
 
 def test_the_control_channel_finds_its_way_when_the_script_has_started_another_back_end(tmp_path):

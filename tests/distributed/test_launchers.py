@@ -54,6 +54,11 @@ def test_the_master_is_slurms_first_node(nodes, first):
     assert adopted(SRUN | {"SLURM_STEP_NODELIST": nodes})["MASTER_ADDR"] == first
 
 
+def test_a_slurm_step_on_one_node_meets_on_the_loopback():
+    variables = adopted(SRUN | {"SLURM_STEP_NUM_NODES": "1"})
+    assert (variables["MASTER_ADDR"], variables["LOCAL_WORLD_SIZE"]) == ("127.0.0.1", "8")
+
+
 def test_jobs_and_steps_that_share_a_node_meet_on_different_ports():
     jobs = [{"SLURM_JOB_ID": str(job), "SLURM_STEP_ID": str(step)} for job in (7000, 7001) for step in (0, 1)]
     assert len({adopted(SRUN | job)["MASTER_PORT"] for job in jobs}) == 4

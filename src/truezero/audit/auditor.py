@@ -14,6 +14,7 @@ from truezero.audit.recomputation import watch
 from truezero.audit.splitting import compare_with_whole
 from truezero.audit.step import AuditedStep
 from truezero.audit.update import UpdateCheck
+from truezero.distributed import receipts
 from truezero.errors import AuditError
 from truezero.execution.runtime import runtime
 from truezero.optim.sharded import ShardedOptimizer
@@ -136,6 +137,7 @@ class Auditor(Observer[ParamInfo]):
         if self._world.rank == 0:
             findings.write(self._output, number, tally)
         log.inform(findings.table(number, tally))
+        receipts.confirm("audit")
         keyed = {(each.cause, each.parameter, each.rank): each for each in tally.of("warning")}
         if new := [each for key, each in keyed.items() if key not in self._warned]:
             log.warn(findings.summarize(number, new))

@@ -1,7 +1,7 @@
 """Chooses the network interface for gloo.
 
 Left alone, gloo listens on whatever the host's name resolves to. On Ubuntu that is 127.0.1.1, which no other host can
-reach. It also ignores NCCL_SOCKET_IFNAME, the variable that clusters set.
+reach. It also ignores NCCL_SOCKET_IFNAME, the variable that clusters set. A job on one host takes the loopback.
 """
 
 import contextlib
@@ -14,22 +14,30 @@ import psutil
 from torch.distributed import Store, TCPStore
 
 from truezero import torch_private
+from truezero.distributed import loopback
 from truezero.errors import ConfigError
 
 _GLOO, _NCCL = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
 _ONE_HOST = "one host"
 
 
+def is_one_host(size: int) -> bool:
+    """Whether the launcher's variables say that all `size` ranks are on this host."""
+    return size == 1 or os.environ.get("LOCAL_WORLD_SIZE") == str(size)
+
+
 def choose_interface(store: Store, rank: int, size: int) -> str | None:
-    """All ranks call this. None leaves the choice to gloo, which is right for a job on one host."""
+    """All ranks call this. None leaves the choice to gloo."""
     known = psutil.net_if_addrs()
     if unknown := [name for name in os.environ.get(_GLOO, "").split(",") if name and name not in known and size > 1]:
         raise ConfigError(
             f"{_GLOO} names {unknown[0]}, but this host has only {', '.join(known)}. Correct or unset it."
         )
-    if size == 1 or os.environ.get("LOCAL_WORLD_SIZE") == str(size):
-        return os.environ.get(_GLOO)
+    if is_one_host(size):
+        return os.environ.get(_GLOO) or loopback.interface()
     address = _reachable_address(store, rank, size)
+    if address == _ONE_HOST:
+        return os.environ.get(_GLOO) or loopback.interface()
     addresses = _addresses_by_interface()
     routed = next((name for name, own in addresses.items() if address in own), None)
     allowed = [name for name in addresses if _nccl_allows(name)]
@@ -55,7 +63,7 @@ def gloo_options(interface: str | None, *, lazy: bool = False) -> Iterator[None]
 
 
 def _reachable_address(store: Store, rank: int, size: int) -> str | None:
-    """This host's address on its route to the master.
+    """This host's address on its route to the master, or `_ONE_HOST` if all ranks reach the master by the loopback.
 
     On the master's own host that route may be the loopback. Those ranks take the route to a rank of another host.
     """
@@ -69,7 +77,9 @@ def _reachable_address(store: Store, rank: int, size: int) -> str | None:
     if store.add(f"{key}/unrouted", 1) == size:
         store.set(key, _ONE_HOST)
     peer = store.get(key).decode()
-    return None if peer == _ONE_HOST else _address_towards(peer)
+    if peer == _ONE_HOST:  # A store in a file does not show where the other ranks are.
+        return _ONE_HOST if isinstance(inner, TCPStore) else None
+    return _address_towards(peer)
 
 
 def _address_towards(host: str) -> str | None:

@@ -52,18 +52,24 @@ def adopt_launcher() -> None:
             f"{names.size} says that there are {size} ranks, but nothing says which GPU is this one's. "
             "Set LOCAL_RANK to the rank's position on its node."
         )
+    if is_one_host := _is_one_host(names, rank, size):
+        os.environ["LOCAL_WORLD_SIZE"] = str(size)
     if not os.environ.get("MASTER_ADDR"):
-        os.environ["MASTER_ADDR"] = _master(names, rank, size)
+        os.environ["MASTER_ADDR"] = "127.0.0.1" if is_one_host else _master(names, rank, size)
         if _is_slurm_task(rank, size) and not os.environ.get("MASTER_PORT"):
             os.environ["MASTER_PORT"] = str(slurm_port())
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK=str(local_rank))
 
 
+def _is_one_host(names: _Variables, rank: int, size: int) -> bool:
+    if _is_slurm_task(rank, size) and _first_set(("SLURM_STEP_NUM_NODES",)) == 1:
+        return True
+    return _first_set(names.local_sizes) == size
+
+
 def _master(names: _Variables, rank: int, size: int) -> str:
     if _is_slurm_task(rank, size) and (host := slurm_master()):
         return host
-    if _first_set(names.local_sizes) == size:
-        return "127.0.0.1"
     if names is not _SLURM and importlib.util.find_spec("mpi4py"):
         return importlib.import_module("mpi4py.MPI").COMM_WORLD.bcast(socket.gethostname(), root=0)
     raise ConfigError(

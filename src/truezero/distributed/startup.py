@@ -1,12 +1,15 @@
 """Finds this process's device, and starts torch's default process group."""
 
+import contextlib
 import os
+import urllib.parse
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
-from truezero.distributed.interfaces import choose_interface, gloo_options
+from truezero.distributed import loopback
+from truezero.distributed.interfaces import choose_interface, gloo_options, is_one_host
 from truezero.distributed.launchers import adopt_launcher
 
 # Set by the launcher when it starts more ranks than there are devices.
@@ -40,10 +43,18 @@ def start_default_group(
     backend = backend or dist.get_default_backend_for_device(device)
     if os.environ.get(SHARED_DEVICES_VARIABLE):
         backend = "gloo"  # NCCL refuses two ranks on one card.
+    size = world_size if world_size > 0 else int(os.environ.get("WORLD_SIZE", "1"))
+    # With an `init_method`, the size may be in its URL.
+    if "nccl" in backend and is_one_host(size) and (init_method is None or world_size > 0):
+        loopback.confine_nccl()
     if init_method is None and world_size <= 1 and int(os.environ.get("WORLD_SIZE", "1")) == 1:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+        with gloo_options(loopback.interface()):
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
         return
     os.environ.setdefault("MASTER_PORT", str(port))
+    _server = _loopback_server(
+        init_method or "env://", rank, world_size
+    )  # Lives until torch's store has taken it over.
     if "gloo" not in backend:
         dist.init_process_group(backend, init_method=init_method, rank=rank, world_size=world_size, timeout=timeout)
         return
@@ -54,3 +65,18 @@ def start_default_group(
     store = dist.PrefixStore("default_pg", store)
     with gloo_options(choose_interface(store, rank, world_size)):
         dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
+
+
+def _loopback_server(url: str, rank: int, size: int) -> dist.TCPStore | None:
+    """Start the store that rank 0 is about to host, if the job meets on the loopback and fits on this host."""
+    parts = urllib.parse.urlparse(url)
+    if parts.scheme not in ("env", "tcp") or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        return None
+    with contextlib.suppress(KeyError, OSError, OverflowError, ValueError):  # torch's rendezvous names what is wrong.
+        rank, size = rank if rank >= 0 else int(os.environ["RANK"]), size if size > 0 else int(os.environ["WORLD_SIZE"])
+        host = loopback.address(parts.hostname or os.environ["MASTER_ADDR"])
+        # Node 0 of a larger job may call itself localhost too.
+        room = int(os.environ.get("LOCAL_WORLD_SIZE") or torch.accelerator.device_count() or size)
+        if rank == 0 and host and size <= room:
+            return loopback.host_store(host, parts.port or int(os.environ["MASTER_PORT"]))
+    return None

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from truezero import torch_private
+from truezero.distributed import loopback
 from truezero.distributed.channel import Channel
 from truezero.distributed.coordinator import Coordinator
 from truezero.distributed.group import DIRECT_RANKS, GlooGroup, Group, SharedMemoryGroup
@@ -58,6 +59,8 @@ class World:
                 f"GLOO_SOCKET_IFNAME to an interface on which the hosts reach each other. {error.__cause__}"
             ) from error
         hosts = [host for host, _ in nodes]
+        if self.device.type == "cuda" and self.interface and self.interface == loopback.interface():
+            loopback.confine_nccl()
         per_node = {int(count or hosts.count(host)) for host, count in set(nodes)}
         # Nodes of unequal size are treated as one, which is slower but right.
         self.node_size = per_node.pop() if len(per_node) == 1 else self.size

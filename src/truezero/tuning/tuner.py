@@ -4,6 +4,7 @@ import torch
 
 from truezero import log
 from truezero.config.memory import parse_amount
+from truezero.distributed import receipts
 from truezero.execution.runtime import runtime
 from truezero.optim.state import ShardedState
 from truezero.plan.placement import ON_DEVICE
@@ -27,6 +28,7 @@ class Tuner:
             log.warn("An earlier engine spends this process's memory budget, so this one runs as its config says.")
         elif amount:
             self._budget = MemoryBudget(model, state, parse_amount(amount), self.wire)
+            receipts.confirm("memory-budget")
             for other in runtime.models:
                 self._budget.watch_other(other.module)
 

@@ -70,6 +70,12 @@ def preempted() -> Failure:
     return Failure(Blame.WAS_STOPPED, 0.0, preemption_protocol.STATUS, message)
 
 
+def unused(what: str) -> Failure:
+    """A job that ended well, but without doing what an option asked for."""
+    fix = "Give Trainer or accelerate a DeepSpeed config, or train through deepspeed.initialize()."
+    return Failure(Blame.WAS_STOPPED, float("inf"), 1, f"{what}. {fix}")
+
+
 def interrupted(number: int, time: float) -> Failure:
     message = f"Stopped by {signal.Signals(number).name}; all ranks have ended."
     return Failure(Blame.WAS_STOPPED, time, 128 + number, message)

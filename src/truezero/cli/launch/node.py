@@ -19,12 +19,14 @@ from torch.distributed.elastic.rendezvous import RendezvousError
 from torch.distributed.elastic.utils import macros
 
 from truezero import log
-from truezero.cli.launch import failures, hosts, machine, restarts, signal_relay, worker
+from truezero.cli.launch import failures, hosts, machine, one_node, restarts, signal_relay, worker
 from truezero.compat import alias
 from truezero.cores import usable_cores
-from truezero.distributed import launchers
+from truezero.distributed import launchers, receipts
 from truezero.distributed.startup import SHARED_DEVICES_VARIABLE
 from truezero.errors import RankError, UsageError
+
+_RECEIPTS = "receipts"
 
 
 def _count_ranks(args: argparse.Namespace, devices: list[str] | None) -> int:
@@ -70,6 +72,8 @@ def _fill_in_rendezvous(args: argparse.Namespace) -> None:
 
 def _set_environment(args: argparse.Namespace, ranks: int, errors: Path) -> None:
     alias.add_to_environment(os.environ)
+    (errors / _RECEIPTS).mkdir()
+    os.environ[receipts.FOLDER_VARIABLE] = str(errors / _RECEIPTS)
     if args.audit:
         os.environ["TRUEZERO_AUDIT"] = "1"
     if args.memory_budget:
@@ -116,6 +120,15 @@ def _silence_torchrun() -> None:
     logging.getLogger("torch.distributed.elastic.agent.server.api").setLevel(logging.ERROR)
 
 
+def _unused_option(args: argparse.Namespace, folder: Path) -> failures.Failure | None:
+    """Fail a job in which no engine took up `--audit` or `--memory-budget`. Its silence would look like success."""
+    if args.audit and not receipts.is_confirmed("audit", folder / _RECEIPTS):
+        return failures.unused("--audit checked nothing: no truezero engine ran an audited step")
+    if args.memory_budget and not receipts.is_confirmed("memory-budget", folder / _RECEIPTS):
+        return failures.unused("--memory-budget had no effect: the script started no truezero engine that trains")
+    return None
+
+
 def launch(args: argparse.Namespace, devices: list[str] | None) -> failures.Failure | None:
     """Run this node's ranks, on `devices` if they were picked by id."""
     ranks = _count_ranks(args, devices)
@@ -131,6 +144,8 @@ def launch(args: argparse.Namespace, devices: list[str] | None) -> failures.Fail
         _make_log_folder(args.log_dir)
         _set_environment(args, ranks, folder)
         _set_command(args)
+        if torchrun.parse_min_max_nnodes(args.nnodes)[1] == 1:
+            one_node.confine(args)
         restarts.allow(args)
         try:
             with signal_relay.relaying(args, folder):
@@ -152,4 +167,4 @@ def launch(args: argparse.Namespace, devices: list[str] | None) -> failures.Fail
                 f"The nodes could not meet at {meeting}: {str(error).splitlines()[0]} "
                 "Check that every node runs and reaches that address, and that the port is free (--master_port)."
             ) from error
-        return failures.preempted() if signal_relay.ranks_have_saved(folder) else None
+        return failures.preempted() if signal_relay.ranks_have_saved(folder) else _unused_option(args, folder)
