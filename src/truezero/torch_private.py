@@ -6,6 +6,7 @@ import functools
 import importlib
 import inspect
 import math
+import re
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
@@ -520,6 +521,28 @@ def eager_draws() -> Any:
 def running_node() -> Any:
     """The node of the autograd graph that backward is at, or None."""
     return torch._C._current_autograd_node()
+
+
+def is_custom_node(node: Any) -> bool:
+    """Whether an autograd node belongs to a `Function` written in Python or in a C++ extension."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction) or type(node).__name__ == "CppFunction"
+
+
+def ranks_given_one_value(node: Any) -> list[int]:
+    """If torch's differentiable all-gather, all-reduce or broadcast made this autograd node: its group's ranks."""
+    if not isinstance(node, torch.autograd.function.BackwardCFunction):
+        return []
+    function = node._forward_cls  # type: ignore[attr-defined]
+    if function.__module__ == "torch.distributed.nn.functional":
+        if function.__name__ not in ("_AllGather", "_AllGatherBase", "_AllReduce", "_Broadcast"):
+            return []
+        group = node.group or torch.distributed.group.WORLD  # type: ignore[attr-defined]
+    elif re.search("_c10d_functional(_autograd)?_all_(gather|reduce)", function.__name__):
+        group = node.group_name  # type: ignore[attr-defined]
+        group = torch.distributed.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
+    else:
+        return []
+    return ranks_in_this_job(group) or []
 
 
 def dispatch_mode(run: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> Any:

@@ -95,6 +95,7 @@ def test_our_key_with_trainer_and_metrics_over_an_uneven_last_batch(tmp_path):
 
     def script(output, deepspeed):
         changes = {"max_steps": -1, "num_train_epochs": 1, "eval_strategy": "epoch", "per_device_eval_batch_size": 2}
+        changes["include_num_input_tokens_seen"] = True
         model = transformers.AutoModelForCausalLM.from_pretrained(path)
         trainer = transformers.Trainer(
             model,
@@ -104,7 +105,8 @@ def test_our_key_with_trainer_and_metrics_over_an_uneven_last_batch(tmp_path):
             compute_metrics=lambda found: {"checksum": found.label_ids.sum() + found.predictions.mean()},
         )
         trainer.train()
-        return jobs.outcome(trainer, output, ("loss", "grad_norm", "eval_loss", "eval_checksum"))
+        counts = ("num_input_tokens_seen", "total_flos")
+        return jobs.outcome(trainer, output, ("loss", "grad_norm", "eval_loss", "eval_checksum", *counts))
 
     assert_groups_act_as_ranks(script, tmp_path)
 
@@ -123,21 +125,43 @@ def test_our_key_with_dpo(tmp_path):
     assert_groups_act_as_ranks(script, tmp_path)
 
 
+ONLINE = {
+    "GRPO": {"num_generations": 2, "scale_rewards": "batch"},
+    "GRPO with a prompt in two groups": {"num_generations": 8, "generation_batch_size": 8},
+    "RLOO": {"num_generations": 2, "normalize_advantages": True},
+}
+
+
 @slow
-def test_our_key_with_grpo(tmp_path):
-    path, trainer_class = jobs.pretrained(tmp_path), trl.GRPOTrainer
+@pytest.mark.parametrize("name", ONLINE)
+def test_our_key_with_rewards_that_are_normalised_over_all_groups(tmp_path, name):
+    path, trainer_class = jobs.pretrained(tmp_path), getattr(trl, f"{name[:4]}Trainer")
 
     def script(output, deepspeed):
-        args = jobs.arguments(output, deepspeed, trl.GRPOConfig, num_generations=2, max_completion_length=5)
+        kind = getattr(trl, f"{name[:4]}Config")
+        args = jobs.arguments(output, deepspeed, kind, max_completion_length=5, **ONLINE[name])
         data = datasets.Dataset.from_dict({"prompt": jobs.sentences(0)})
 
         def reward(completion_ids, **_):
             return [sum(ids) / 100 for ids in completion_ids]
 
         trainer = trainer_class(path, reward, args, train_dataset=data)
-        transformers.set_seed(args.process_index // (2 if deepspeed else 1))
-        trainer.args.seed = 0
         trainer.train()
-        return jobs.outcome(trainer, output, ("loss", "grad_norm", "reward"))
+        return jobs.outcome(trainer, output, ("loss", "grad_norm", "reward", "reward_std", "num_tokens"))
 
     assert_groups_act_as_ranks(script, tmp_path)
+
+
+def test_accelerate_takes_each_group_for_one_process(tmp_path):
+    def script(output, deepspeed):
+        accelerator = accelerate.Accelerator(deepspeed_plugin=accelerate.DeepSpeedPlugin(hf_ds_config=deepspeed))
+        index = accelerator.process_index
+        assert (index, accelerator.num_processes) == (torch.distributed.get_rank() // 2, 2)
+        assert accelerator.is_main_process == (torch.distributed.get_rank() == 0)
+        padded = accelerator.pad_across_processes(torch.ones(index + 1), pad_index=7)
+        assert accelerator.gather(padded).tolist() == [1, 7, 1, 1]
+        assert accelerator.reduce(torch.tensor(index + 3)) == 7
+        with accelerator.split_between_processes(list("abcde")) as share:
+            assert accelerate.utils.gather_object(share) == list("abcde")
+
+    jobs.launch(script, tmp_path, jobs.config(2) | {"truezero": {"sequence_parallel": 2}}, ranks=4)

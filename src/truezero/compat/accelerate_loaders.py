@@ -1,11 +1,14 @@
-"""Makes accelerate's loaders give all ranks of a `truezero.sequence_parallel` group the same batch.
+"""Makes accelerate, Trainer and trl take each `truezero.sequence_parallel` group for one process.
 
-It does nothing unless the active DeepSpeed config has the key.
+A group's ranks then load the same batch, and gathers, sums and counts see it once, as under DDP with one rank for each
+group. accelerate's `PartialState` still counts ranks, so there is one main process, and each rank has its own files.
+Nothing changes unless the active DeepSpeed config has the key.
 """
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -17,69 +20,145 @@ from truezero.errors import ConfigError
 from truezero.intercept.patching import patched
 
 
-def share_batches_within_groups(module: Any) -> None:
+def adapt_accelerate(module: Any) -> None:
     """`module` is `accelerate.accelerator`."""
+    accelerator, operations = module.Accelerator, sys.modules["accelerate.utils.operations"]
+    accelerator.num_processes = property(lambda self: self.state.num_processes // _group_size())
+    accelerator.process_index = property(lambda self: self.state.process_index // _group_size())
+    accelerator.is_last_process = property(lambda self: self.state.is_last_process)
     module.prepare_data_loader = _by_group(module.prepare_data_loader)
-    module.Accelerator.gather_for_metrics = _once_for_each_group(module.Accelerator.gather_for_metrics)
+    module.PartialState.split_between_processes = _between_groups(module.PartialState.split_between_processes)
+    module.reduce = sys.modules["accelerate.utils"].reduce = _summing_groups(module.reduce)
+    # trl imports `gather` and `gather_object` by name, maybe before us. Both look these up at each call.
+    operations._gpu_gather = _tensors_of_groups(operations._gpu_gather)
+    operations._gpu_gather_object = _objects_of_groups(operations._gpu_gather_object)
+
+
+def adapt_trainer(module: Any) -> None:
+    """`module` is `transformers.trainer`, which counts samples and operations without accelerate."""
+    for name in ("get_total_train_batch_size", "floating_point_ops"):
+        if hasattr(module.Trainer, name):
+            setattr(module.Trainer, name, _per_group(getattr(module.Trainer, name)))
+
+
+def adapt_generation_config(module: Any) -> None:
+    """`module` holds trl's `GRPOConfig` or `RLOOConfig`, which deal a round's prompts out to `world_size` processes."""
+    kind = getattr(module, "GRPOConfig", None) or module.RLOOConfig
+    finish, ranks = kind.__post_init__, kind.world_size.fget
+
+    def count_groups(args: Any) -> int:
+        return ranks(args) // _size_in(getattr(args, "deepspeed_plugin", None), ranks(args))
+
+    @functools.wraps(finish)
+    def finish_for_groups(args: Any) -> None:
+        with patched(kind, "world_size", property(count_groups)):
+            finish(args)
+
+    kind.__post_init__ = finish_for_groups
 
 
 def _group_size() -> int:
-    state = sys.modules["accelerate.state"].AcceleratorState()
-    config = getattr(state.deepspeed_plugin, "deepspeed_config", {})
-    if "truezero" not in config:
+    state = sys.modules["accelerate.state"].AcceleratorState
+    if not state._shared_state.get("deepspeed_plugins"):
         return 1
-    size = load_settings({"truezero": config["truezero"]}).truezero.sequence_parallel
-    check_divides("sequence_parallel", size, state.num_processes, "ranks")
+    return _size_in(state().deepspeed_plugin, state().num_processes)
+
+
+def _size_in(plugin: Any, ranks: int) -> int:
+    options = getattr(plugin, "deepspeed_config", {}).get("truezero")
+    if not isinstance(options, dict) or "sequence_parallel" not in options:
+        return 1
+    size = load_settings({"truezero": {"sequence_parallel": options["sequence_parallel"]}}).truezero.sequence_parallel
+    check_divides("sequence_parallel", size, ranks, "ranks")
     return size
 
 
 def _by_group(prepare: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(prepare)
     def prepare_data_loader(loader: Any, *args: Any, **kwargs: Any) -> Any:
-        if (size := _group_size()) > 1:
-            _fit_prompt_sampler(loader, size)
-            kwargs["num_processes"] //= size
-            kwargs["process_index"] //= size
+        if _group_size() > 1:
+            _fit_prompt_sampler(loader, kwargs["num_processes"])
             kwargs["dispatch_batches"] = False  # The dispatcher counts all ranks by itself.
         return prepare(loader, *args, **kwargs)
 
     return prepare_data_loader
 
 
-def _fit_prompt_sampler(loader: Any, size: int) -> None:
-    """trl's GRPO and RLOO deal each round's prompts out to all ranks, and group completions across ranks."""
+def _fit_prompt_sampler(loader: Any, groups: int) -> None:
+    """trl's sampler deals prompts out to all ranks if its config was made before truezero was imported."""
     sampler: Any = getattr(loader, "sampler", None)
     if not hasattr(sampler, "mini_repeat_count"):
         return
-    if loader.batch_size % sampler.mini_repeat_count:
+    prompts, rest = divmod(loader.batch_size * groups, sampler.mini_repeat_count)
+    if rest:
         raise ConfigError(
-            f"With sequence_parallel, all {sampler.mini_repeat_count} completions of a prompt must be on one rank, but "
-            f"a rank generates {loader.batch_size} at a time. Make per_device_train_batch_size x steps_per_generation, "
-            "and per_device_eval_batch_size, multiples of num_generations."
+            f"With sequence_parallel, {groups} groups generate {loader.batch_size} completions each at a time, which "
+            f"is no multiple of num_generations, {sampler.mini_repeat_count}. Change per_device_train_batch_size, "
+            "steps_per_generation or per_device_eval_batch_size."
         )
-    sampler.batch_size = max(sampler.batch_size // size, 1)
+    sampler.batch_size = min(sampler.batch_size, prompts)
 
 
-def _once_for_each_group(gather: Callable[..., Any]) -> Callable[..., Any]:
-    """Otherwise a metric would see each sample once for each rank of its group, and lose some of the last batch."""
+def _between_groups(split: Callable[..., Any]) -> Callable[..., Any]:
+    """Work that is split between ranks would be lost when it is gathered from groups."""
 
-    @functools.wraps(gather)
-    def gather_for_metrics(accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    @functools.wraps(split)
+    @contextlib.contextmanager
+    def split_between_processes(state: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        size = _group_size()
+        with contextlib.ExitStack() as stack:
+            with (
+                patched(state, "num_processes", state.num_processes // size),
+                patched(state, "process_index", state.process_index // size),
+            ):
+                share = stack.enter_context(split(state, *args, **kwargs))
+            yield share
+
+    return split_between_processes
+
+
+def _summing_groups(reduce_over_ranks: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(reduce_over_ranks)
+    def reduce(tensor: Any, reduction: str = "mean", scale: float = 1.0) -> Any:
+        reduced, size = reduce_over_ranks(tensor, reduction, scale), _group_size()
+        if reduction != "sum" or size == 1:
+            return reduced
+
+        def once(total: Tensor) -> Tensor:
+            """Integers are rounded up, so that a flag that one rank has set stays set."""
+            return total / size if total.is_floating_point() else (total + size - 1) // size
+
+        return torch_private.map_instances(Tensor, once, reduced)
+
+    return reduce
+
+
+def _tensors_of_groups(gather: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def gather_from_first_ranks(given: Any) -> Any:
         if (size := _group_size()) == 1:
-            return gather(accelerator, *args, **kwargs)
-        module = sys.modules["accelerate.accelerator"]
-        gather_tensors, gather_objects = accelerator.gather, module.gather_object
+            return gather(given)
+        ranks = sys.modules["accelerate.state"].PartialState().num_processes
 
         def of_first_ranks(gathered: Tensor) -> Tensor:
-            return gathered.unflatten(0, (accelerator.num_processes, -1))[::size].flatten(0, 1)
+            return gathered.unflatten(0, (ranks, len(gathered) // ranks))[::size].flatten(0, 1)
 
-        def tensors(given: Any) -> Any:
-            return torch_private.map_instances(Tensor, of_first_ranks, gather_tensors(given))
+        return sys.modules["accelerate.utils"].recursively_apply(of_first_ranks, gather(given))
 
-        def objects(given: Any) -> Any:
-            return gather_objects([] if accelerator.process_index % size else given)
+    return gather_from_first_ranks
 
-        with patched(accelerator, "gather", tensors), patched(module, "gather_object", objects):
-            return gather(accelerator, *args, **kwargs)
 
-    return gather_for_metrics
+def _objects_of_groups(gather: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def gather_from_first_ranks(given: Any) -> Any:
+        is_first = sys.modules["accelerate.state"].PartialState().process_index % _group_size() == 0
+        return gather(given if is_first else [])
+
+    return gather_from_first_ranks
+
+
+def _per_group(count: Callable[..., int]) -> Callable[..., int]:
+    @functools.wraps(count)
+    def count_once(*args: Any, **kwargs: Any) -> int:
+        counted = count(*args, **kwargs)
+        return counted if (size := _group_size()) == 1 else counted // size
+
+    return count_once

@@ -112,7 +112,7 @@ MODULES: dict[str, Exports] = {
     "runtime.sequence_parallel.parallel_state_sp": {"truezero.compat.sequence_groups": ALL},
     "runtime.sequence_parallel.ulysses_sp": {"truezero.compat.ulysses": ALL, "truezero.compat.tiled_compute": ALL},
     "runtime.utils": {
-        _UTILITIES: ("empty_cache", "see_memory_usage", "set_random_seed"),
+        _UTILITIES: ("empty_cache", "move_to_device", "see_memory_usage", "set_random_seed"),
         "truezero.compat.tiling": ("partition_uniform",),
     },
     "runtime.zero": _ZERO,

@@ -1,4 +1,4 @@
-"""Adapts accelerate's loaders and saving as soon as accelerate is imported.
+"""Adapts accelerate, transformers and trl as soon as the modules in question are imported.
 
 Trainer prepares its loader and counts its steps before it calls `initialize`, and on CPU before it imports DeepSpeed.
 """
@@ -11,32 +11,41 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_WATCHED = "accelerate.accelerator"
+# For each watched module: the functions in `truezero.compat` that are called with it.
+_ADAPTERS = {
+    "accelerate.accelerator": ("accelerate_loaders.adapt_accelerate", "accelerate_saving.copy_experts_one_by_one"),
+    "transformers.trainer": ("accelerate_loaders.adapt_trainer",),
+    "trl.trainer.grpo_config": ("accelerate_loaders.adapt_generation_config",),
+    "trl.trainer.rloo_config": ("accelerate_loaders.adapt_generation_config",),
+}
 
 
 def watch_for_accelerate() -> None:
-    if _WATCHED in sys.modules:
-        _adapt(sys.modules[_WATCHED])
-    else:
-        sys.meta_path.insert(0, _Watcher())
+    sys.meta_path.insert(0, _Watcher())
+    for name in _ADAPTERS:
+        if (module := sys.modules.get(name)) is not None:
+            _adapt(module)
 
 
 def _adapt(module: ModuleType) -> None:
-    importlib.import_module("truezero.compat.accelerate_loaders").share_batches_within_groups(module)
-    importlib.import_module("truezero.compat.accelerate_saving").copy_experts_one_by_one(module)
+    for adapter in _ADAPTERS[module.__name__]:
+        file, function = adapter.split(".")
+        getattr(importlib.import_module(f"truezero.compat.{file}"), function)(module)
 
 
 class _Watcher:
     _is_searching = False
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != _WATCHED or self._is_searching:
+        if name not in _ADAPTERS or self._is_searching:
             return None
         self._is_searching = True
         try:
             spec: Any = importlib.util.find_spec(name)
         finally:
             self._is_searching = False
+        if spec is None:
+            return None
         execute = spec.loader.exec_module
 
         def execute_and_adapt(module: ModuleType) -> None:

@@ -1,4 +1,4 @@
-"""The groups of a script that slices its own sequences: Ulysses' `mpu`, and `deepspeed.utils.groups`."""
+"""The script's process groups under sequence parallelism: Ulysses' `mpu`, and `deepspeed.utils.groups`."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from truezero.compat.accelerate_ranks import is_under_accelerate
 from truezero.compat.comm import get_rank, get_world_group, get_world_size
 from truezero.config import Settings
 from truezero.config.settings import check_divides
-from truezero.distributed.mpu import check_mesh_param, check_mpu
+from truezero.distributed.mpu import check_mesh_param, check_mpu, data_parallel_groups
 from truezero.errors import ConfigError, UsageError
 from truezero.execution.runtime import runtime
 
@@ -20,11 +20,22 @@ __all__ = [
 ]
 
 
+def data_parallel_group(sequence_size: int) -> Any:
+    """The ranks that have this one's place in their sequence groups, and so other batches. All ranks call it first."""
+    if sequence_size == 1:
+        return get_world_group()
+    if (group := data_parallel_groups.get(sequence_size)) is None:
+        ranks = [list(range(place, get_world_size(), sequence_size)) for place in range(sequence_size)]
+        group = data_parallel_groups[sequence_size] = dist.new_subgroups_by_enumeration(ranks)[0]
+    return group
+
+
 def initialize_sequence_parallel(sequence_parallel_size: int) -> None:
     """Make groups of consecutive ranks. All ranks call this."""
     check_divides("sequence_parallel_size", sequence_parallel_size, runtime.connect().size, "ranks")
     if get_sequence_parallel_world_size() != sequence_parallel_size or runtime.script_sequence_group is None:
         runtime.script_sequence_group, _ = dist.new_subgroups(sequence_parallel_size)
+    data_parallel_group(sequence_parallel_size)
 
 
 def get_sequence_parallel_group() -> Any:
@@ -74,6 +85,7 @@ def settle_sequence_size(settings: Settings, ranks: int, mpu: Any, mesh_param: A
 
 def open_group(settings: Settings, mpu: Any) -> None:
     """For the script's own collectives. All ranks call this."""
+    data_parallel_group(settings.sequence_ranks)
     if settings.sequence_parallel_size > 1:
         if hasattr(mpu, "get_sequence_parallel_group"):
             runtime.script_sequence_group = mpu.get_sequence_parallel_group()

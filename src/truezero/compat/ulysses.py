@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn.functional  # Ulysses scripts use it without importing it.
 from torch import Tensor
 
 from truezero import torch_private
@@ -13,6 +14,7 @@ from truezero.compat.sequence_groups import initialize_sequence_parallel
 from truezero.errors import UsageError
 from truezero.execution.runtime import runtime
 from truezero.parallel.sequence.exchange import even_bounds
+from truezero.parallel.sequence.other_models import other_models
 
 __all__ = ["UlyssesSPAttentionHF", "UlyssesSPDataLoaderAdapter"]
 
@@ -42,6 +44,7 @@ class UlyssesSPAttentionHF:
             return None
         initialize_sequence_parallel(sequence_parallel_size)
         runtime.ulysses_attention = "in training" if disable_in_eval else "always"
+        other_models.watch(importlib.import_module("transformers").PreTrainedModel)
         return importlib.import_module("truezero.runtime.sequence_parallel.parallel_state_sp")
 
 
@@ -79,7 +82,9 @@ class UlyssesSPDataLoaderAdapter:
             for turn, each in enumerate(slices, 1):
                 if is_last:
                     self.dl.end_of_dataloader = turn == len(slices)
-                yield torch_private.map_instances(Tensor, lambda tensor: tensor.to(self.device), each)
+                batch = torch_private.map_instances(Tensor, lambda tensor: tensor.to(self.device), each)
+                other_models.note_slice(batch["input_ids"])
+                yield batch
 
     def __next__(self) -> dict[str, Any]:
         self._running = self._running or iter(self)

@@ -84,6 +84,21 @@ class TorchCheckpointEngine:
         return torch.load(path, map_location=map_location, weights_only=True)
 
 
+def move_to_device(item: Any, device: Any, criterion_func: Callable[[Any], bool] | None = None) -> Any:
+    """`item` with the tensors in its lists, tuples and dicts on `device`.
+
+    A tensor that `criterion_func` accepts moves in place. The others are copied.
+    """
+    if criterion_func is not None and criterion_func(item):
+        item.data = item.to(device).data
+        return item
+    if isinstance(item, list | tuple):
+        return (list if isinstance(item, list) else tuple)(move_to_device(x, device, criterion_func) for x in item)
+    if isinstance(item, dict):
+        return {key: move_to_device(value, device, criterion_func) for key, value in item.items()}
+    return item.to(device) if hasattr(item, "to") else item
+
+
 def see_memory_usage(message: str, force: bool = False) -> None:
     if force and get_rank() == 0:
         device = get_accelerator()

@@ -1,5 +1,6 @@
 """Checks the layout of ranks that a script passes as `mpu` or `mesh_param`: data and sequence parallelism only."""
 
+import weakref
 from typing import Any
 
 import torch.distributed as dist
@@ -16,6 +17,10 @@ _OTHER_AXES = {
     "get_context_parallel_world_size": "context",
     "get_expert_model_parallel_world_size": "expert",
 }
+
+# What the script has been given as its data-parallel group, by the size of the sequence groups. torch keeps each until
+# the default group is destroyed. Weights are sharded over all ranks, also if the script passes one of these back.
+data_parallel_groups: weakref.WeakValueDictionary[int, dist.ProcessGroup] = weakref.WeakValueDictionary()
 
 
 def check_mpu(mpu: Any, ranks: int) -> int:
@@ -53,7 +58,7 @@ def _check_consecutive(mpu: Any, size: int) -> None:
 
 
 def check_data_parallel_group(group: Any, ranks: int, name: str) -> None:
-    if group is not None:
+    if group is not None and group not in data_parallel_groups.values():
         _check_size(max(dist.get_world_size(group), 0), ranks, name)
 
 

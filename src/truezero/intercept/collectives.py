@@ -32,6 +32,8 @@ _COLLECTIVE_METHOD = re.compile(
 )
 # In torch's thread-local storage while a method of a Python process group runs.
 _INSIDE = "truezero inside a process group"
+# In the metadata of an autograd node whose backward has called an all-reduce or a reduce-scatter: that group's ranks.
+SUMMED_OVER = "truezero summed over"
 
 
 def watch_collectives() -> None:
@@ -56,6 +58,8 @@ def _on_collective(name: str, arguments: dict[str, Any], launch: Callable[[dict[
     if runtime.script_waits.patches is None or runtime.world.owns(group):
         return launch({})
     runtime.script_collectives += 1
+    if "reduce" in name and (node := torch_private.running_node()) is not None:
+        node.metadata[SUMMED_OVER] = torch_private.ranks_in_this_job(group) or ()
     tensors: list[Tensor] = []
     torch_private.map_instances(Tensor, tensors.append, arguments)
     infos = [info for tensor in tensors if (info := runtime.registry.owner_of(tensor))]

@@ -10,6 +10,7 @@ from truezero.execution.runtime import runtime
 from truezero.parallel.anatomy import find_anatomy
 from truezero.parallel.offload import ActivationOffload
 from truezero.parallel.savers import MemorySavers
+from truezero.parallel.sequence.losses import SlicedLosses
 from truezero.parallel.sequence.model import SequenceSplit
 from truezero.parallel.sequence.setup import split_sequences
 from truezero.sharding.model import ShardedModel
@@ -41,6 +42,9 @@ def check_applicable(module: nn.Module, settings: Settings, *, trains: bool) -> 
 def apply_long_sequences(model: ShardedModel, room: int | None) -> SequenceSplit | None:
     """All ranks call this. `room` is the bytes that a memory budget leaves for activations."""
     options, splits = model.settings.truezero, _splits(model.settings)
+    if model.settings.sequence_parallel_size > 1:
+        model.on_close((patches := contextlib.ExitStack()).close)
+        SlicedLosses(model, patches)
     if not (splits or room is not None or options.chunked_loss or options.tiled_mlp or options.offload_activations):
         return None
     anatomy, cleanup = find_anatomy(model.module), contextlib.ExitStack()

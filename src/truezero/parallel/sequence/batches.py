@@ -91,6 +91,11 @@ def gathered_inputs(slicing: Slicing, arguments: dict[str, Any], names: tuple[st
     return gathered
 
 
+def own_hidden_states(output: Any, slicing: Slicing) -> Any:
+    """A backbone's output for the whole sequence, narrowed to this rank's slice."""
+    return map_output(output, lambda each: slicing.own(each, 1), ("last_hidden_state", "hidden_states"))
+
+
 def map_output(output: Any, change: Callable[[Tensor], Tensor], keys: tuple[str, ...] | None = None) -> Any:
     """Change the tensors in a model's output, or only those under `keys`."""
     if not isinstance(output, dict):

@@ -12,8 +12,8 @@ does the work of both.
 import contextlib
 import enum
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,8 +21,11 @@ from torch import Tensor, nn
 from truezero import log, torch_private
 from truezero.errors import UsageError
 from truezero.execution.runtime import runtime
-from truezero.parallel.anatomy import Anatomy, argument_names, by_name, replace_arguments
+from truezero.parallel.anatomy import Anatomy, argument_names
 from truezero.parallel.sequence import batches, blocks
+from truezero.parallel.sequence.forward_call import ForwardCall
+from truezero.parallel.sequence.losses import SHARE_OF_LABELS
+from truezero.parallel.sequence.other_models import other_models
 from truezero.parallel.sequence.planning import SplitPlan
 from truezero.parallel.sequence.slices import KEYWORD, Sliced, Slicing
 from truezero.sharding.wrapping import Wrapper
@@ -37,35 +40,6 @@ class _Pass(enum.Enum):
     # Split, and what the inputs are at this point.
     INPUTS_SLICED = enum.auto()
     INPUTS_WHOLE = enum.auto()
-
-
-class _Forward(NamedTuple):
-    """A call of a module's own `forward` that is yet to be made."""
-
-    module: Any
-    function: Callable[..., Any]
-    names: list[str]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-    @property
-    def arguments(self) -> dict[str, Any]:
-        return by_name(self.names, self.args, self.kwargs)
-
-    def replacing(self, new: dict[str, Any]) -> "_Forward":
-        args, kwargs = replace_arguments(self.names, self.args, self.kwargs, new)
-        return self._replace(args=args, kwargs=kwargs)
-
-    def adding(self, **keywords: Any) -> "_Forward":
-        return self._replace(kwargs=self.kwargs | keywords)
-
-    def run(self) -> Any:
-        return self.function(*self.args, **self.kwargs)
-
-    def as_requested(self, output: Any) -> Any:
-        """A tuple, if this call has `return_dict` off."""
-        wish = self.arguments.get("return_dict")
-        return output if (self.module.config.return_dict if wish is None else wish) else output.to_tuple()
 
 
 class SequenceSplit:
@@ -90,6 +64,8 @@ class SequenceSplit:
                 blocks.GatheredMixer().install(cleanup, block.get_submodule(name))
         for module in dict.fromkeys((anatomy.decoder, anatomy.backbone, anatomy.model)):
             _Entry(self, module).install(cleanup, module)
+            other_models.split_modules.add(module)
+            cleanup.callback(other_models.split_modules.discard, module)
         if hasattr(anatomy.model, "generate"):
             _Generate(self).install(cleanup, anatomy.model, "generate")
 
@@ -105,7 +81,7 @@ class SequenceSplit:
         finally:
             self._pass = outer
 
-    def run(self, forward: _Forward) -> Any:
+    def run(self, forward: ForwardCall) -> Any:
         if self._pass is not _Pass.NONE:
             return self._continue(forward)
         tokens = batches.tokens_of(forward.arguments)
@@ -117,15 +93,15 @@ class SequenceSplit:
     def _applies(self, arguments: dict[str, Any]) -> bool:
         raise NotImplementedError
 
-    def _begin(self, forward: _Forward, tokens: Tensor) -> Any:
+    def _begin(self, forward: ForwardCall, tokens: Tensor) -> Any:
         raise NotImplementedError
 
-    def _continue(self, forward: _Forward) -> Any:
+    def _continue(self, forward: ForwardCall) -> Any:
         if self._pass is _Pass.INPUTS_WHOLE and forward.module is self.anatomy.decoder:
             return self._run_decoder(forward)
         return forward.run()
 
-    def _run_decoder(self, forward: _Forward) -> Any:
+    def _run_decoder(self, forward: ForwardCall) -> Any:
         arguments, slicing = forward.arguments, self._slicing
         if (tokens := batches.tokens_of(arguments)) is None or not self._can_split(arguments, tokens):
             return forward.run()
@@ -171,7 +147,7 @@ class WholeBatches(SequenceSplit):
             log.warn_once("A forward pass with a cache is not split: each rank computes the whole sequence.")
         return not has_cache
 
-    def _begin(self, forward: _Forward, tokens: Tensor) -> Any:
+    def _begin(self, forward: ForwardCall, tokens: Tensor) -> Any:
         batches.check_same_batch(self.ranks, forward.arguments)
         self._slicing = batches.even_slicing(self.ranks, tokens.shape[1])
         with self._in(_Pass.INPUTS_WHOLE):
@@ -183,18 +159,39 @@ class SlicedBatches(SequenceSplit):
     """Ulysses: each rank passes its slice, and gets that slice's logits and loss."""
 
     def _applies(self, arguments: dict[str, Any]) -> bool:
-        if runtime.ulysses_attention == "in training" and not self.anatomy.model.training:
+        expects_whole = runtime.ulysses_attention == "in training" and not self.anatomy.model.training
+        if expects_whole and not other_models.is_slice(batches.tokens_of(arguments)):
             return False
         if (has_cache := self._continues_a_cache(arguments)) and torch.is_grad_enabled():
             raise UsageError("Ulysses cannot train with a cache, as prefix tuning does. Use LoRA, or sp_size 1.")
         return not has_cache
 
-    def _begin(self, forward: _Forward, tokens: Tensor) -> Any:
+    def _begin(self, forward: ForwardCall, tokens: Tensor) -> Any:
+        arguments = forward.arguments
+        has_labels = self.anatomy.head is not None and arguments.get("labels") is not None
+        if has_labels and arguments.get("shift_labels") is None:
+            raise UsageError(
+                "Under Ulysses the model got labels without shift_labels, so this batch is either no slice, or each "
+                "slice would lose its last target. Take batches from UlyssesSPDataLoaderAdapter, or shift the labels "
+                "before you slice them and pass them as both. To evaluate whole sequences, set disable_in_eval."
+            )
+        other_models.note_input_of_split_model(tokens)
         self._slicing = batches.slicing_of_script(self.ranks, tokens)
         with self._in(_Pass.INPUTS_SLICED):
-            return self._continue(forward)
+            output = self._continue(forward)
+        if has_labels and arguments.get("num_items_in_batch") is None:
+            self._note_share_of_labels(output[0], arguments)
+        return output
 
-    def _continue(self, forward: _Forward) -> Any:
+    def _note_share_of_labels(self, loss: Tensor, arguments: dict[str, Any]) -> None:
+        """For a script that backpropagates this loss as it is. Only transformers' own is known to be a mean."""
+        source = getattr(self.anatomy.model.loss_function, "__module__", None) or ""
+        if loss.grad_fn is not None and source.startswith("transformers."):
+            labelled = (arguments["shift_labels"] != arguments.get("ignore_index", -100)).sum()
+            of_group = self._slicing.sum(labelled, "the number of labels")
+            loss.grad_fn.metadata[SHARE_OF_LABELS] = labelled / of_group.clamp(min=1)
+
+    def _continue(self, forward: ForwardCall) -> Any:
         if self._pass is not _Pass.INPUTS_SLICED:
             return super()._continue(forward)
         if forward.module in (self.anatomy.backbone, self.anatomy.decoder):
@@ -206,7 +203,7 @@ class SlicedBatches(SequenceSplit):
             return forward.run()
         return forward.as_requested(self._sharing_auxiliary_loss(forward))
 
-    def _sharing_auxiliary_loss(self, forward: _Forward) -> Any:
+    def _sharing_auxiliary_loss(self, forward: ForwardCall) -> Any:
         """Divided by the whole group's labels, the slices' losses add up. So each may hold only a share of this one."""
         output, arguments = forward.adding(return_dict=True).run(), forward.arguments
         sources = (self.anatomy.model, self.anatomy.config)
@@ -220,12 +217,11 @@ class SlicedBatches(SequenceSplit):
             output.loss = output.loss - is_share * (factor * (1 - 1 / len(self.ranks))) * output.aux_loss
         return output
 
-    def _run_backbone(self, forward: _Forward) -> Any:
+    def _run_backbone(self, forward: ForwardCall) -> Any:
         whole = forward.replacing(batches.gathered_inputs(self._slicing, forward.arguments))
         with self._in(_Pass.INPUTS_WHOLE):
             output = self._continue(whole.adding(return_dict=True))
-        batches.map_output(output, lambda each: self._slicing.own(each, 1), ("last_hidden_state", "hidden_states"))
-        return forward.as_requested(output)
+        return forward.as_requested(batches.own_hidden_states(output, self._slicing))
 
 
 def _whole_router_logits(logits: Tensor, slicing: Slicing, rows: int) -> Tensor:
@@ -242,7 +238,7 @@ class _Entry(Wrapper):
 
     @torch_private.never_compiled
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._split.run(_Forward(self._module, self.inner, self._names, args, kwargs))
+        return self._split.run(ForwardCall(self._module, self.inner, self._names, args, kwargs))
 
 
 class _Generate(Wrapper):
