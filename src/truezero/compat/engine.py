@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.utils.data import IterableDataset
 
 from truezero import torch_private
-from truezero.compat import config, offload_states
+from truezero.compat import config, offload_states, sequence_groups
 from truezero.compat.getters import SettingsGetters
 from truezero.compat.lacking import OF_ENGINE, missing_attribute
 from truezero.compat.sharded_optimizer import agree_on
@@ -27,7 +27,7 @@ _ATTRIBUTES: dict[str, Callable[[Any], Any]] = {
     "dp_world_size": lambda engine: engine._sharded.mesh.data_parallel_size,
     "seq_dp_world_size": lambda engine: engine.world_size,
     "mp_world_size": lambda engine: 1,
-    "data_parallel_group": lambda engine: dist.group.WORLD,
+    "data_parallel_group": lambda engine: sequence_groups.data_parallel_group(engine._sharded.mesh.sequence.size),
     "seq_data_parallel_group": lambda engine: dist.group.WORLD,
     "sequence_parallel_size": lambda engine: engine.settings.sequence_parallel_size,
     "seq_parallel_group": lambda engine: runtime.script_sequence_group,
