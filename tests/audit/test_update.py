@@ -19,10 +19,12 @@ from truezero.optim.lamb import Lamb
 from truezero.optim.lion import Lion
 from truezero.optim.muon import Muon
 from truezero.params.storage import fetch
+from truezero.utils import declare_tensor_wise
 
 MATCH = "sampled pieces match a plain step"
 
 
+@declare_tensor_wise
 class Lookahead(torch.optim.Optimizer):
     def __init__(self, inner):
         super().__init__(inner.param_groups, {})

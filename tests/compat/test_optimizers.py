@@ -71,3 +71,17 @@ def test_another_optimizer_is_not_turned_into_adam(original):
 def test_refused_arguments(optimizer, setting):
     with pytest.raises(UsageError, match=next(iter(setting))):
         optimizer([torch.nn.Parameter(torch.ones(1))], **setting)
+
+
+@pytest.mark.parametrize("name", ["DeepSpeedCPUAdam", "DeepSpeedCPUAdagrad", "DeepSpeedCPULion"])
+def test_cpu_optimizers_keep_fp32_state_for_16_bit_weights_outside_an_engine(name):
+    kind = getattr(ops, name)
+    weights = [torch.nn.Parameter(torch.ones(3, dtype=dtype)) for dtype in (torch.bfloat16, torch.float32)]
+    narrow, wide = (kind([weight], lr=0.125) for weight in weights)
+    for step in range(4):
+        for weight, optimizer in zip(weights, (narrow, wide), strict=True):
+            weight.grad = torch.full_like(weight, 1 + step / 128)
+            optimizer.step()
+        narrow.load_state_dict(narrow.state_dict())
+    torch.testing.assert_close(narrow.state[weights[0]], wide.state[weights[1]], rtol=0, atol=0)
+    torch.testing.assert_close(weights[0], weights[1].bfloat16())

@@ -15,9 +15,10 @@ from truezero.errors import UsageError
 from truezero.optim.lamb import Lamb
 from truezero.optim.lion import Lion
 from truezero.optim.muon import Muon
-from truezero.utils import safe_get_full_optimizer_state
+from truezero.utils import declare_tensor_wise, safe_get_full_optimizer_state
 
 
+@declare_tensor_wise
 class RowWise(Optimizer):
     """A user's class of the usual kind, which needs whole tensors and counts its calls."""
 
@@ -67,6 +68,7 @@ class GlobalNorm(RowWise):
         return super().size() / max(1.0, self.param_groups[0]["norm"])
 
 
+@declare_tensor_wise
 class BareLookahead(Lookahead):
     """Leaves the inner optimizer out of its `state_dict`."""
 
@@ -76,6 +78,7 @@ class BareLookahead(Lookahead):
         super().__init__(params, lambda params: torch.optim.SGD(params, lr=0.05, momentum=0.9))
 
 
+@declare_tensor_wise
 class NormalisedAdam(torch.optim.Adam):
     def step(self):
         for param in self.param_groups[0]["params"]:
@@ -84,9 +87,20 @@ class NormalisedAdam(torch.optim.Adam):
         super().step()
 
 
+class ClippingAdam(torch.optim.Adam):
+    """Couples its tensors in a method that `step` calls."""
+
+    def __init__(self, params):
+        super().__init__(params, lr=0.01, eps=1e-2)
+
+    def _init_group(self, group, *lists):
+        torch.nn.utils.clip_grad_norm_(group["params"], 0.1)
+        return super()._init_group(group, *lists)
+
+
 def kept_elements(engine):
     """For each rank, how many elements of state it keeps."""
-    states = engine.optimizer.state_dict()["state"].values()
+    states = [info.state.values for info in engine.optimizer.members()]
     mine = sum(value.numel() for state in states for value in state.values() if torch.is_tensor(value) and value.ndim)
     kept = [None] * dist.get_world_size()
     dist.all_gather_object(kept, mine)
@@ -104,7 +118,7 @@ def test_whole_tensor_optimizers_are_divided(stage, kind):
     assert max(kept) < 0.5 * sum(kept) if stage else len(set(kept)) == 1
 
 
-@pytest.mark.parametrize("kind", [OwnDictionary, OwnList, GlobalNorm])
+@pytest.mark.parametrize("kind", [OwnDictionary, OwnList, GlobalNorm, ClippingAdam])
 @everywhere
 def test_optimizers_that_keep_their_own_state_or_look_at_all_parameters(stage, kind):
     engine = parity(Stack, config(stage), sometimes_unused, lambda model: kind(model.parameters()))
@@ -113,12 +127,8 @@ def test_optimizers_that_keep_their_own_state_or_look_at_all_parameters(stage, k
 
 @pytest.mark.parametrize(("kind", "divided"), [(RowWise, True), (GlobalNorm, False)])
 @on_gloo
-def test_a_warm_up_from_zero_does_not_hide_what_an_optimizer_needs(kind, divided):
-    model = Stack()
-    optimizer = kind(model.parameters())
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step)
-    engine = start(model, config(3), lambda _: optimizer)
-    assert (optimizer.calls, schedule.get_last_lr()) == (0, [0])
+def test_a_declaration_does_not_cover_subclasses(kind, divided):
+    engine = start(model := Stack(), config(3), lambda model: kind(model.parameters()))
     train(engine, range(1))
     assert (sum(kept_elements(engine)) == sum(param.numel() for param in model.parameters())) == divided
 
@@ -174,6 +184,7 @@ def test_a_parameter_that_no_rank_used_keeps_its_value_moments_and_count(stage):
 
 @on_gloo
 def test_an_optimizer_that_fails_on_one_rank_stops_all():
+    @declare_tensor_wise
     class Fragile(RowWise):
         def size(self):
             return 1 / (dist.get_rank() * self.param_groups[0]["lr"]) if self.param_groups[0].get("armed") else 0.1

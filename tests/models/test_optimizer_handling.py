@@ -2,16 +2,19 @@
 
 import copy
 import functools
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from support.pool import everywhere, everywhere_on_three, on_gloo
 from support.training import (
     Stack,
     adamw,
+    batch,
     config,
     on_ranks,
     parity,
@@ -24,6 +27,7 @@ from support.training import (
     train_plain,
 )
 from truezero.errors import UsageError
+from truezero.execution.runtime import info_of
 
 
 def equal_layers():
@@ -54,31 +58,59 @@ def test_a_group_added_on_one_rank_is_refused():
         train(engine, [0])
 
 
+@pytest.mark.parametrize("returned", [True, False])
+@everywhere_on_three
+def test_the_state_that_rank_zero_saves_is_that_of_one_process(stage, returned, tmp_path):
+    model, plain = seeded(Stack), seeded(Stack)
+    own, optimizer = adamw(model), adamw(plain)
+    engine = start(model, config(stage), lambda _: own)
+    train(engine, range(2)), train_plain(plain, optimizer, range(2))
+    if dist.get_rank() == 0:
+        torch.save((engine.optimizer if returned else own).state_dict(), tmp_path / "optimizer.pt")
+    train(engine, [2])
+    saved = torch.load(tmp_path / "optimizer.pt")
+    torch.testing.assert_close(saved, optimizer.state_dict())
+    state = copy.deepcopy(optimizer.state_dict())
+    train_plain(plain, optimizer, [2])
+    (engine.optimizer if returned else own).load_state_dict(saved), optimizer.load_state_dict(state)
+    train(engine, [3]), train_plain(plain, optimizer, [3])
+    same_weights(model, plain)
+
+
 @on_gloo
-def test_one_ranks_state_is_not_taken_for_the_whole():
-    model = seeded(Stack)
-    optimizer = adamw(model)
-    engine = start(model, config(2), lambda _: optimizer)
-    train(engine, [0])
-    with pytest.raises(UsageError, match="now works on shards"):
-        optimizer.load_state_dict(optimizer.state_dict())
+def test_loading_keeps_the_fp32_moments_of_16_bit_weights():
+    engine = start(seeded(Stack), config(3, precision="bf16"), adamw)
+    train(engine, [0], lambda model, rank, step: model(batch(rank, step).bfloat16()).square().mean())
+    before = copy.deepcopy(engine.optimizer.state_dict())
     engine.optimizer.load_state_dict(engine.optimizer.state_dict())
-    assert optimizer.param_groups[0].keys() == adamw(model).param_groups[0].keys()
+    torch.testing.assert_close(copy.deepcopy(engine.optimizer.state_dict()), before, rtol=0, atol=0)
 
 
 @on_gloo
-def test_one_ranks_state_cannot_start_a_new_engine():
-    model = seeded(Stack)
-    optimizer = adamw(model)
+def test_a_share_that_the_first_release_saved_is_loaded_on_its_rank():
+    engine = start(model := seeded(Stack), config(2), adamw)
+    train(engine, [0])
+    infos, want = list(map(info_of, model.parameters())), copy.deepcopy(engine.optimizer.state_dict())
+    shares = map(engine.optimizer.updater.share_of, engine.optimizer.members())
+    saved = {
+        "state": {at: copy.deepcopy(info.state.values) for at, info in enumerate(infos) if info.state.values},
+        "param_groups": [want["param_groups"][0] | {"truezero_shard": True}],
+        "shard": [[share.start, share.stop] if share else [] for share in shares],
+    }
+    engine = start(seeded(Stack), config(2), adamw)
+    with pytest.raises(UsageError, match="not saved by this rank"):
+        engine.optimizer.load_state_dict(saved | {"shard": []})
+    engine.optimizer.load_state_dict(saved)
+    torch.testing.assert_close(copy.deepcopy(engine.optimizer.state_dict()), want)
+
+
+@on_gloo
+def test_the_share_that_outlives_its_engine_is_not_saved_as_the_whole():
+    optimizer = adamw(model := seeded(Stack))
     train(start(model, config(2), lambda _: optimizer), [0])
-
-    def resumed(model):
-        fresh = adamw(model)
-        fresh.load_state_dict(optimizer.state_dict())
-        return fresh
-
-    with pytest.raises(UsageError, match="only one rank's shard"):
-        start(seeded(Stack), config(2), resumed)
+    start(model, config(2), None)
+    with pytest.raises(UsageError, match="only this rank's share"):
+        optimizer.state_dict()
 
 
 @everywhere_on_three
@@ -107,22 +139,85 @@ def test_moments_of_another_size_are_refused(stage):
         train(engine, [2])
 
 
+def normalize(optimizer, *_):
+    for param in optimizer.param_groups[0]["params"]:
+        param.grad.div_(param.grad.norm())
+
+
+def normalizing(optimizer):
+    step = optimizer.step
+    optimizer.step = functools.wraps(type(optimizer).step)(lambda: (normalize(optimizer), step()))
+    return optimizer
+
+
 @everywhere
 def test_a_step_that_was_replaced_on_the_instance(stage):
-    def normalizing(model):
-        optimizer = sgd(model)
-        step = optimizer.step
+    parity(Stack, config(stage), optimizer=lambda model: normalizing(sgd(model)))
 
-        @functools.wraps(step)
-        def normalized():
-            for param in optimizer.param_groups[0]["params"]:
-                param.grad.div_(param.grad.norm())
-            step()
 
-        optimizer.step = normalized
-        return optimizer
+def adafactor(model):
+    return torch.optim.Adafactor(model.parameters())
 
-    parity(Stack, config(stage), optimizer=normalizing)
+
+@pytest.mark.parametrize("build", [adamw, adafactor])
+@everywhere_on_three
+def test_a_step_that_is_replaced_in_mid_run(stage, build):
+    model, plain = seeded(Stack), seeded(Stack)
+    engine, optimizer = start(model, config(stage), build), build(plain)
+    train(engine, [0]), train_plain(plain, optimizer, [0])
+    normalizing(engine.optimizer.optimizer), normalizing(optimizer)
+    train(engine, [1, 2]), train_plain(plain, optimizer, [1, 2])
+    same_weights(model, plain)
+
+
+@on_gloo
+def test_a_step_that_one_rank_wraps_sees_whole_tensors_once():
+    model, plain, seen = seeded(Stack), seeded(Stack), []
+    optimizer = sgd(model)
+    engine, step = start(model, config(3), lambda _: optimizer), optimizer.step
+    if dist.get_rank() == 1:
+        optimizer.step = lambda: (seen.append([param.shape for param in optimizer.param_groups[0]["params"]]), step())
+    train(engine, range(2)), train_plain(plain, sgd(plain), range(2))
+    same_weights(model, plain)
+    assert seen == [[param.shape for param in plain.parameters()]] * 2 * dist.get_rank()
+
+
+@on_gloo
+def test_a_step_that_is_patched_on_the_class():
+    model = seeded(Stack)
+    engine, step = start(model, config(2)), torch.optim.SGD.step
+    with mock.patch.object(torch.optim.SGD, "step", functools.wraps(step)(lambda self: (normalize(self), step(self)))):
+        train(engine, range(2)), train_plain(plain := seeded(Stack), sgd(plain), range(2))
+    same_weights(model, plain)
+
+
+@on_gloo
+def test_a_global_step_hook_sees_whole_gradients():
+    def clip(optimizer, *_):
+        nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 0.1)
+
+    with register_optimizer_step_pre_hook(clip):
+        parity(Stack, config(3))
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+@on_gloo
+def test_a_second_optimizer_steps_before_the_engine_or_is_refused(is_first):
+    model, plain = seeded(Stack), seeded(Stack)
+    engine, head = start(model, config(3), lambda model: sgd(model.blocks)), sgd(model.head)
+    for step in range(2):
+        engine.backward(squared(engine, dist.get_rank(), step))
+        if is_first:
+            head.step()
+        engine.step()
+    if is_first:
+        train_plain(
+            plain, torch.optim.SGD([*plain.blocks.parameters(), *plain.head.parameters()], **head.defaults), range(2)
+        )
+        same_weights(model, plain)
+    else:
+        with pytest.raises(UsageError, match=r"SGD\.step\(\) would not train head\.weight"):
+            head.step()
 
 
 @on_gloo

@@ -134,8 +134,9 @@ def test_a_model_built_under_init_lies_on_disk_and_trains(tmp_path):
     same_weights(model, plain)
 
 
+@truezero.utils.declare_tensor_wise
 class Normalized(torch.optim.Optimizer):
-    """Unknown to truezero, counts its calls, and rebinds its state where others write in place."""
+    """Counts its calls, and rebinds its state where others write in place."""
 
     def __init__(self, params):
         super().__init__(params, {"lr": 0.05})

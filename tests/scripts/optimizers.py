@@ -3,7 +3,10 @@
 import torch
 from torch.optim import Optimizer
 
+from truezero.utils import declare_tensor_wise
 
+
+@declare_tensor_wise
 class RowWise(Optimizer):
     """Needs whole tensors, and counts its calls in an attribute that its own `state_dict` saves."""
 
@@ -36,11 +39,7 @@ class GlobalNorm(RowWise):
         return super().size(params) / (1 + sum(param.grad.square().sum().item() for param in params))
 
 
-class LateGlobalNorm(GlobalNorm):
-    def size(self, params):
-        return super().size(params if self.calls > 20 else [])
-
-
+@declare_tensor_wise
 class Lookahead(Optimizer):
     """Wraps another optimizer, whose groups it shares."""
 

@@ -1,5 +1,6 @@
 """Optimizers that the engine does not know, from real packages where there are any, train and resume."""
 
+import copy
 import sys
 from collections import defaultdict
 
@@ -13,7 +14,7 @@ import torch.distributed as dist
 import torchao.optim
 from torch import nn
 
-from scripts.optimizers import GlobalNorm, LateGlobalNorm, Lookahead, RowWise
+from scripts.optimizers import GlobalNorm, Lookahead, RowWise
 from support.pool import pooled
 from support.training import Stack, close, config, parity, same_weights, seeded, sgd, squared, start, train, train_plain
 from truezero.errors import CheckpointError, UsageError
@@ -75,9 +76,36 @@ def test_a_schedule_free_optimizer_switches_the_weights_for_evaluation(stage):
     same_weights(model, plain)
 
 
+@pytest.mark.parametrize("name", OPTIMIZERS)
 @pooled
-def test_a_dependence_on_all_parameters_that_begins_late_is_found():
-    parity(Stack, config(2), optimizer=lambda model: LateGlobalNorm(model.parameters()), steps=23)
+def test_the_state_dict_of_rank_zero_resumes_it_at_another_stage(tmp_path, name):
+    with torch.compiler.set_stance("force_eager"):
+        engine, plain = start(seeded(wide), config(3), OPTIMIZERS[name]), seeded(wide)
+        assert engine.optimizer.updater.replicated == (name in ("prodigy", "global norm"))
+        train(engine, range(2)), train_plain(plain, optimizer := OPTIMIZERS[name](plain), range(2))
+        if dist.get_rank() == 0:
+            torch.save(engine.optimizer.state_dict(), tmp_path / "optimizer.pt")
+        dist.barrier()
+        engine = start(copy.deepcopy(plain), config(2), OPTIMIZERS[name])
+        engine.optimizer.load_state_dict(torch.load(tmp_path / "optimizer.pt", weights_only=False))
+        close(train(engine, range(2, 4)), train_plain(plain, optimizer, range(2, 4)))
+        same_weights(engine.module, plain)
+
+
+@pooled
+def test_bitsandbytes_finds_the_settings_that_it_keeps_by_position():
+    manager = bitsandbytes.optim.GlobalOptimManager.get_instance()
+
+    def build(model):
+        manager.initialize()
+        manager.override_config(model[0].weight, "lr", 0.0)
+        manager.register_parameters(model.parameters())
+        return OPTIMIZERS["bitsandbytes"](model)
+
+    try:
+        parity(wide, config(2), optimizer=build, steps=1)
+    finally:
+        manager.initialize()
 
 
 @pooled
@@ -159,7 +187,7 @@ def test_modes_that_take_arguments():
 
 
 @pooled
-def test_a_shard_that_does_not_fit_on_one_rank_is_refused_on_all_and_changes_nothing():
+def test_a_state_that_does_not_fit_on_one_rank_is_refused_on_all_and_changes_nothing():
     engine = start(seeded(Stack), config(2))
     train(engine, [0])
     saved, before = (
@@ -168,7 +196,7 @@ def test_a_shard_that_does_not_fit_on_one_rank_is_refused_on_all_and_changes_not
     )
     if dist.get_rank() == 1:
         saved["param_groups"] *= 2
-    with pytest.raises(UsageError, match="not saved by this rank with these settings and groups"):
+    with pytest.raises(UsageError, match="different number of parameter groups"):
         engine.optimizer.load_state_dict(saved)
     close(engine.optimizer.state[engine.module.head.bias]["momentum_buffer"] + 0, before, 0)
 

@@ -16,16 +16,16 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from truezero import torch_private
 from truezero.audit.findings import Finding, Tally, module_of
+from truezero.audit.optimizer_copy import copy_of
 from truezero.audit.sketch import digest, has_values, real, rounding_bound, tame
 from truezero.audit.snapshot import Snapshot
 from truezero.execution.reads import Read, read_whole
 from truezero.execution.runtime import info_of, runtime
 from truezero.optim.kinds import ELEMENT_WISE, KNOWN_WHOLE, is_patched, steps_like
 from truezero.optim.sharded import ShardedOptimizer
-from truezero.optim.trial import copy_of, seeing_only
 from truezero.optim.updates import Members, Updater
 from truezero.optim.whole import given_to_sparse_adam, sparse_tables
-from truezero.optim.wrapped import family
+from truezero.optim.wrapped import family, seeing_only
 from truezero.params.flat_param import ParamInfo
 from truezero.params.pieces import assemble, whole_master
 from truezero.params.storage import fetch, is_bulky
@@ -203,8 +203,8 @@ class _Reference:
         self._params = {info: nn.Parameter(weights[info], _requires_grad(info)) for info in weights}
         with updater.state.in_tables(states):
             self._optimizer = copy_of(original, {info.param: param for info, param in self._params.items()})  # type: ignore[misc]
-        for mode in ("train", "eval"):  # The engine's, which would move the real masters.
-            vars(self._optimizer).pop(mode, None)
+        for name in ("train", "eval", "load_state_dict"):  # The engine's, which would change the real optimizer.
+            vars(self._optimizer).pop(name, None)
         self.before = _values(self._optimizer, self._params)
         # A copy shares closures, globals and class attributes with the original, and must not change them again.
         self._shared = None if self._is_known else _snapshot(self._optimizer, self._params)

@@ -1,7 +1,7 @@
 """The optimizers of `deepspeed.ops`, with DeepSpeed's signatures and defaults.
 
 Only the constructors are ours. The engine recognises an optimizer by its `step`, and itself decides on fusing and on
-where the state lives. State is always fp32, whatever `fp32_optimizer_states` says.
+where the state lives and in which dtype. `fp32_optimizer_states` counts only outside an engine.
 """
 
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
+from truezero.compat.wide_state import WideState, stepping_in_fp32
 from truezero.errors import UsageError
 from truezero.optim.lamb import Lamb
 from truezero.optim.lion import Lion
@@ -38,7 +39,9 @@ class FusedAdam(torch.optim.Adam):
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=adam_w_mode)
 
 
-class DeepSpeedCPUAdam(FusedAdam):
+class DeepSpeedCPUAdam(WideState, FusedAdam):
+    step = stepping_in_fp32(torch.optim.Adam.step)
+
     def __init__(
         self,
         model_params: ParamsT,
@@ -52,6 +55,7 @@ class DeepSpeedCPUAdam(FusedAdam):
         fp32_optimizer_states: bool = True,
     ) -> None:
         super().__init__(model_params, lr, bias_correction, betas, eps, adamw_mode, weight_decay, amsgrad)
+        self.fp32_optimizer_states = fp32_optimizer_states
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         # Under `offload_optimizer` accelerate hands this class the groups of whatever optimizer the script made.
@@ -64,7 +68,9 @@ class DeepSpeedCPUAdam(FusedAdam):
         super().add_param_group(param_group)
 
 
-class DeepSpeedCPUAdagrad(torch.optim.Adagrad):
+class DeepSpeedCPUAdagrad(WideState, torch.optim.Adagrad):
+    step = stepping_in_fp32(torch.optim.Adagrad.step)
+
     def __init__(
         self,
         model_params: ParamsT,
@@ -80,6 +86,7 @@ class DeepSpeedCPUAdagrad(torch.optim.Adagrad):
         # torch reads this from the constructor only, and accelerate passes it in the groups only.
         start = groups[0].get("initial_accumulator_value", 0.0) if groups and isinstance(groups[0], dict) else 0.0
         super().__init__(groups, lr, weight_decay=weight_decay, initial_accumulator_value=start, eps=eps)
+        self.fp32_optimizer_states = fp32_optimizer_states
 
 
 class FusedLion(Lion):
@@ -94,7 +101,9 @@ class FusedLion(Lion):
         super().__init__(params, lr, betas, weight_decay)
 
 
-class DeepSpeedCPULion(Lion):
+class DeepSpeedCPULion(WideState, Lion):
+    step = stepping_in_fp32(Lion.step)
+
     def __init__(
         self,
         model_params: ParamsT,
@@ -104,6 +113,7 @@ class DeepSpeedCPULion(Lion):
         fp32_optimizer_states: bool = True,
     ) -> None:
         super().__init__(model_params, lr, betas, weight_decay)
+        self.fp32_optimizer_states = fp32_optimizer_states
 
 
 class FusedLamb(Lamb):

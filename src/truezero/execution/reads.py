@@ -1,5 +1,6 @@
 """Puts together a tensor that is spread over the ranks, for a script that reads it."""
 
+import io
 from typing import Literal, NamedTuple
 
 import torch
@@ -15,7 +16,8 @@ class Read(NamedTuple):
 
     # Of the parameter in its flat.
     position: int
-    what: Literal["grad", "master", "state"]
+    # An "object" is optimizer state that is no plain tensor. It comes as the bytes of `torch.save`.
+    what: Literal["grad", "master", "state", "object"]
     # Of the optimizer's state.
     key: str = ""
 
@@ -27,6 +29,8 @@ def read_whole(info: ParamInfo, read: Read) -> Tensor | None:
     if read.what == "grad":
         whole = assemble(info, info.flat.grad.piece(info.index))
         return None if whole is None else whole.div_(info.flat.grad.divisor)
+    if read.what == "object":
+        return _pickled_state(info, read.key)
     spec, group = info.state.specs.get(read.key), info.flat.shard_group
     if len(set(info.flat.mesh.world.coordinator.all_gather_in_step(repr(spec)))) > 1 or spec is None:
         return None
@@ -38,3 +42,24 @@ def read_whole(info: ParamInfo, read: Read) -> Tensor | None:
         whole.copy_(fetch(own))  # type: ignore[arg-type]
     group.broadcast(whole, group.ranks[spec.holder])()
     return whole
+
+
+def _pickled_state(info: ParamInfo, key: str) -> Tensor | None:
+    """Empty if the object cannot be pickled, and None if no rank has it."""
+    mesh, stream = info.flat.mesh, io.BytesIO()
+    has_it = key in info.state.values and info.flat.replica_group.index == 0
+    if has_it:
+        try:
+            torch.save(info.state.values[key], stream)
+        except Exception:  # An error here would end the job, so the rank that reads raises one.
+            stream = io.BytesIO()
+    sizes = mesh.world.coordinator.all_gather_in_step(stream.tell() if has_it else None)
+    holder = next((rank for rank, size in enumerate(sizes) if size is not None), None)
+    if holder is None:
+        return None
+    pickled = torch.empty(sizes[holder], dtype=torch.uint8, device=info.flat.device)
+    if len(pickled):
+        if holder == mesh.world.rank:
+            pickled.copy_(torch.frombuffer(stream.getbuffer(), dtype=torch.uint8))
+        mesh.all_ranks.broadcast(pickled, holder)()
+    return pickled

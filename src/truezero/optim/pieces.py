@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truezero import log
-from truezero.optim.kinds import is_patched, steps_like
+from truezero.optim.kinds import steps_like
 from truezero.optim.norm import DeviceScaling
 from truezero.optim.updates import Members, Updater, for_update, written_back
 from truezero.params.flat_param import ParamInfo
@@ -32,15 +31,10 @@ class PieceUpdater(Updater):
         on_device = all(flat.master.is_on_device and flat.grad.tier.device == flat.device for flat in flats)
         has_state = all(info.was_trained and (info.state.values or not info.piece.numel) for info in with_grads)
         kinds = {(flat.device, flat.master.dtype) for flat in flats}
-        is_fused = all(self._can_fuse(*kind, groups) for kind in kinds) and not is_patched(self.optimizer)
+        is_fused = all(self._can_fuse(*kind, groups) for kind in kinds)
         return bool(flats) and on_device and has_state and is_fused
 
     def update(self, members: Members, with_grads: Members, divisor: float | DeviceScaling) -> BaseException | None:
-        if is_patched(self.optimizer):
-            log.warn_once(
-                "The optimizer's step was replaced after initialize(), and sees only this rank's pieces of a few "
-                "parameters in each call. If it needs whole tensors, replace it before initialize()."
-            )
         upcoming, failure = list(by_flat(with_grads).values())[:0:-1], None
         for infos, master in rewrite(with_grads):
             try:

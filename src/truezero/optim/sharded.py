@@ -16,14 +16,18 @@ from truezero.errors import UsageError
 from truezero.execution.build import check_disk, reserve_disk
 from truezero.execution.grad_collector import UNSCALED_LOSS
 from truezero.execution.runtime import info_of, runtime
-from truezero.optim import checks, shard_dict
-from truezero.optim.kinds import ELEMENT_WISE, steps_like
+from truezero.optim import checks
+from truezero.optim.choice import Needs, make_updater, needs_of
 from truezero.optim.norm import DeviceScaling, measure_on_device, measure_on_host
+from truezero.optim.other_optimizers import ClearedGradients
 from truezero.optim.outcomes import StepOutcomes
 from truezero.optim.pieces import PieceUpdater
 from truezero.optim.scaler import LossScaler
+from truezero.optim.state_dict import LOADING, is_share, load_into_tables, load_share, with_all_objects
+from truezero.optim.state_proxy import fetched
 from truezero.optim.updates import Members, Updater
-from truezero.optim.whole import WholeUpdater, needs_all_parameters, trainable
+from truezero.optim.whole import WholeUpdater, trainable
+from truezero.optim.wrapped import family
 from truezero.params.flat_param import ParamInfo
 from truezero.params.rewrite import by_flat
 from truezero.sharding.model import ShardedModel
@@ -61,6 +65,11 @@ class ShardedOptimizer(Optimizer):
         # The `Tuner`, which `initialize` sets. It is in a higher layer.
         self.tuner: Any = None
         self._updater: Updater | None = None
+        # Closes the present updater when the model closes.
+        self._closing = contextlib.ExitStack()
+        # What the optimizer's `step` must see, as the ranks last agreed.
+        self._needs = Needs.PIECES
+        self._cleared = ClearedGradients(model.accumulation)
         self._step_guard = _StepGuard()
         self._last_mode: str | None = None
         if optimizer is not None:
@@ -68,19 +77,24 @@ class ShardedOptimizer(Optimizer):
 
     def _adopt(self, optimizer: Optimizer) -> None:
         model, members, doing = self.model, self.members(), "sharding the optimizer"
-        torch_private.add_missing_hook_tables(optimizer)
-        checks.same_members(members, runtime.all_gather_object(doing, checks.digest(members)))
-        if steps_like(optimizer, ELEMENT_WISE):
-            self._updater = PieceUpdater(optimizer)
-        else:
-            self._updater = WholeUpdater(optimizer, model.module, replicated=needs_all_parameters(optimizer, members))
-            for flat in () if self._updater.replicated else model.flats:
-                flat.shard_group.connect_pairs(flat.device)
-            for name in (name for name in _MODES if callable(getattr(type(optimizer), name, None))):
-                setattr(optimizer, name, functools.partial(_switch_mode, weakref.ref(self), name))
-                model.on_close(functools.partial(delattr, optimizer, name))
+        for each in family(optimizer).values():
+            torch_private.add_missing_hook_tables(each)
+            model.on_close(each.register_state_dict_post_hook(with_all_objects, prepend=True).remove)
+        digests, needs = zip(
+            *runtime.all_gather_object(doing, (checks.digest(members), needs_of(optimizer))), strict=True
+        )
+        checks.same_members(members, digests)
+        self._updater = make_updater(optimizer, model, members, max(needs))
+        modes = [name for name in _MODES if callable(getattr(type(optimizer), name, None))]
+        for name in modes if self._updater.whole_tensors else ():
+            setattr(optimizer, name, functools.partial(_switch_mode, weakref.ref(self), name))
+            model.on_close(functools.partial(delattr, optimizer, name))
+        vars(optimizer)["load_state_dict"] = functools.partial(_load_state_dict, weakref.ref(self))
+        model.on_close(functools.partial(vars(optimizer).pop, "load_state_dict", None))
         self._updater.adopt_state(members)
-        model.on_close(self._updater.close)
+        self._closing.callback(self._updater.close)
+        model.on_close(self._closing.close)
+        model.on_close(self._cleared.close)
         self.synchronize(doing)
         reserve_disk(model.storage, self._updater.room_for_state(members))
         model.on_close(optimizer.register_step_pre_hook(self._step_guard).remove)
@@ -171,6 +185,7 @@ class ShardedOptimizer(Optimizer):
         """Clip, update and clear the gradients. All ranks call this."""
         with torch.enable_grad():
             loss, optimizer = closure() if closure else None, self.updater.optimizer
+        self._cleared.close()
         with (
             runtime.transaction(_DOING, within=ENGINE_STEP, is_step=True),
             self.unguarded(),
@@ -178,13 +193,26 @@ class ShardedOptimizer(Optimizer):
         ):
             self.model.accumulation.apply_postponed_clears()
             members = self.synchronize(_DOING, for_step=True)
+            self._follow_replaced_step(members)
             check_disk(self.model.storage)
+            others = self.model.grads.present_outside(members)
             with self.around_update(self) if self.around_update else contextlib.nullcontext():
                 self._update(members)
             runtime.world.coordinator.forecast.end_step()
             if self.tuner:
                 self.tuner.after_update()
+        self._cleared.watch(others)
         return loss
+
+    def _follow_replaced_step(self, members: Members) -> None:
+        """A `step` that any rank has wrapped since `initialize` may look at all parameters, so it gets them all."""
+        earlier = self.updater
+        if self._needs is Needs.ALL_PARAMETERS and not earlier.replicated:
+            earlier.state.unshard()
+            self._updater = make_updater(earlier.optimizer, self.model, members, self._needs, earlier)
+            self._closing.pop_all()
+            self._closing.callback(self._updater.close)
+            self.synchronize(_DOING)
 
     @contextlib.contextmanager
     def unguarded(self) -> Iterator[None]:
@@ -203,8 +231,9 @@ class ShardedOptimizer(Optimizer):
         self.updater.note_members(members)
         grads = (model.grads.edit_summaries(), model.grads.awaits_scaled_pass) if for_step else ({}, False)
         mine = checks.digest(members), misfit, state.edit_summaries(), checks.settings_digest(settings), *grads
-        reports = model.synchronize(doing, mine, gradients=for_step)
-        digests, misfits, state_edits, setting_digests, grad_edits, unscaled = zip(*reports, strict=True)
+        reports = model.synchronize(doing, (*mine, needs_of(self.updater.optimizer)), gradients=for_step)
+        digests, misfits, state_edits, setting_digests, grad_edits, unscaled, needs = zip(*reports, strict=True)
+        self._needs = max(needs)
         checks.same_members(members, digests)
         try:
             checks.same_edits(grad_edits)
@@ -304,34 +333,26 @@ class ShardedOptimizer(Optimizer):
     def after_load(self) -> None:
         """Show the script the state that has replaced the shares. All ranks call this."""
         self._last_mode = None
-        self.updater.publish(self.members(), "loading the optimizer's state")
+        self.updater.publish(self.members(), LOADING)
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's shard. To resume on other ranks or settings, use the engine's `save_checkpoint`."""
-        packed = shard_dict.pack(self.updater, self.members()) if self._updater else {"state": {}, "param_groups": []}
-        return {**packed, "loss_scaler": self.loss_scaler.state_dict(), "shard": self._shard()}
+        """The whole state, as in one process. Its tensors are fetched as they are used or saved, by any one rank."""
+        packed = self.optimizer.state_dict() if self.optimizer is not None else {"state": {}, "param_groups": []}
+        return {**packed, "loss_scaler": self.loss_scaler.state_dict()} if self.model.settings.scales_loss else packed
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """All ranks call this, each with its own shard."""
-        with runtime.transaction(doing := "loading the optimizer's state"):
-            with runtime.failing_together(doing):
-                sizes = [len(group["params"]) for group in state_dict.get("param_groups", ())]
-                same_groups = sizes == [len(group["params"]) for group in self.param_groups]
-                if state_dict.get("shard") != self._shard() or not same_groups:
-                    raise UsageError(
-                        "This optimizer state was not saved by this rank with these settings and groups. Use the "
-                        "engine's save_checkpoint and load_checkpoint, or load a plain optimizer's state before "
-                        "initialize()."
-                    )
+        """All ranks call this with the same whole state, of this run or of any other."""
+        packed = fetched({key: value for key, value in state_dict.items() if key != "loss_scaler"})
+        with runtime.transaction(LOADING):
             if self._updater:
+                self.model.synchronize(LOADING)
                 with self.unguarded():
-                    shard_dict.unpack(self.updater, self.members(), state_dict)
+                    (load_share if is_share(packed) else load_into_tables)(self.updater, self.members(), packed)
+                self.updater.state.clear_edits()
+                self.synchronize(LOADING)
                 self.after_load()
-            self.loss_scaler.load_state_dict(state_dict["loss_scaler"])
-
-    def _shard(self) -> list[list[int]]:
-        shares = (self.updater.share_of(info) for info in self.members())
-        return [[share.start, share.stop] if share else [] for share in shares]
+            if "loss_scaler" in state_dict:
+                self.loss_scaler.load_state_dict(state_dict["loss_scaler"])
 
     def __repr__(self) -> str:
         return f"ShardedOptimizer({self.optimizer!r})"
@@ -345,6 +366,15 @@ def optimizer_of(info: ParamInfo) -> ShardedOptimizer | None:
 def _switch_mode(sharded: "weakref.ref[ShardedOptimizer]", name: str, *args: Any, **kwargs: Any) -> Any:
     """Set on the user's optimizer, which must not keep the engine alive."""
     return cast(ShardedOptimizer, sharded())._switch_mode(name, *args, **kwargs)
+
+
+def _load_state_dict(reference: "weakref.ref[ShardedOptimizer]", state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+    """Set on the user's optimizer likewise. Inside a load of ours, it is the optimizer's own method."""
+    sharded = cast(ShardedOptimizer, reference())
+    if not sharded._step_guard.is_open:
+        return sharded.load_state_dict(state_dict)
+    optimizer = sharded.updater.optimizer
+    return type(optimizer).load_state_dict(optimizer, state_dict, *args, **kwargs)
 
 
 class _StepGuard:
@@ -362,9 +392,8 @@ class _StepGuard:
     def refuse_load(self, optimizer: Optimizer, state: Any) -> None:
         if not self.is_open:
             raise UsageError(
-                "This optimizer now works on shards. Load a plain optimizer's state before initialize(). To resume, "
-                "use the engine's save_checkpoint and load_checkpoint, or on each rank the optimizer that initialize() "
-                "returned."
+                "This optimizer now works on shards. Call load_state_dict() of the optimizer that initialize() "
+                "returned, on all ranks."
             )
 
 

@@ -16,15 +16,17 @@ from torch.optim import Optimizer
 
 from truezero import torch_private
 from truezero.execution.grad_edits import EditSummary, checksum
+from truezero.execution.runtime import runtime
 from truezero.intercept.proxy import Proxy
 from truezero.optim.kinds import COUNTERS, MOMENTS
 from truezero.optim.paged import is_paged, paged_again
-from truezero.optim.state_proxy import EditLog, HeldElsewhere, StateSource
+from truezero.optim.state_proxy import EditLog, HeldElsewhere, StateSource, fetched
 from truezero.optim.wrapped import family
 from truezero.params.disk import DiskTensor
 from truezero.params.flat_param import ParamInfo
 from truezero.params.optimizer_state import OptimizerState, TensorSpec
 from truezero.params.storage import StorageTier, copy_to, fetch, is_bulky, is_plain, move_to
+from truezero.params.subclasses import is_wrapper
 
 # One parameter's state. The keys of a wrapped optimizer begin with its path, as in "inner./exp_avg".
 State = dict[str, Any]
@@ -48,17 +50,25 @@ class ShardedState:
     """Stores this rank's share of the optimizer's state, and shows the script proxies in its `state` dicts, or tables.
 
     After an update, `changes` and `publish` refresh the proxies. Before one, `absorb` takes in the script's edits.
-    `holder_of` gives the index in the shard group that keeps a parameter's state whole, or None if it is cut.
     """
 
-    def __init__(self, optimizer: Optimizer, holder_of: Callable[[ParamInfo], int | None], *, replicated: bool) -> None:
-        self._optimizer, self._holder_of, self._replicated = optimizer, holder_of, replicated
+    # Set by `divide_by`.
+    _holder_of: Callable[[ParamInfo], int | None]
+    _replicated: bool
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
         self._described: dict[ParamInfo, Description] = {}
         self._shown: dict[ParamInfo, State] = {}
         self._replacement_counts: dict[tuple[ParamInfo, str], int] = {}
         self._edits: EditLog = {}
 
     # This rank's share.
+
+    def divide_by(self, holder_of: Callable[[ParamInfo], int | None], *, replicated: bool) -> None:
+        """`holder_of` gives the index in the shard group that keeps a parameter's state whole, or None if it is cut."""
+        assert not self._described
+        self._holder_of, self._replicated = holder_of, replicated
 
     def keeps(self, info: ParamInfo) -> bool:
         holder = self._holder_of(info)
@@ -131,12 +141,20 @@ class ShardedState:
         self._shown.clear()
         self._edits.clear()
 
+    def unshard(self) -> None:
+        """Empty the shares, and leave the whole state in the tables, on the host. All ranks call this."""
+        wholes = {info.param: fetched(self.visible(info)) for info in sorted(self._described, key=lambda at: at.order)}
+        runtime.all_gather_object("gathering the optimizer's state")  # Slower ranks may still be reading the shares.
+        self._leave_in_tables(wholes)
+
     def hand_back(self) -> None:
         """When the engine has gone, leave this rank's share in the tables, for a later engine to take over."""
-        shares = {info.param: self.extras(info) | info.state.values for info in self._described}
+        self._leave_in_tables({info.param: self.extras(info) | info.state.values for info in self._described})
+
+    def _leave_in_tables(self, states: Mapping[Any, State]) -> None:
         self.forget()
         tables = self._tables()
-        for param, state in shares.items():
+        for param, state in states.items():
             for path, part in _split(state, tables).items():
                 tables[path][param] = part
 
@@ -188,7 +206,7 @@ class ShardedState:
             if isinstance(entry, _Value) or self.keeps(info):
                 shown[key] = entry.value if isinstance(entry, _Value) else info.state.values[key]
             else:
-                shown[key] = HeldElsewhere(f"the {entry.kind} in {key} of {info.name}, which another rank keeps")
+                shown[key] = HeldElsewhere(info, key, entry.kind)
         parts = _split(self.extras(info, tables) | shown, tables)
         self._described[info], self._shown[info] = description, shown
         for path, table in tables.items():
@@ -225,6 +243,13 @@ class ShardedState:
                 self._replace(info, list(state), new, tables)
         return None
 
+    def misfit(self, infos: Iterable[ParamInfo]) -> str | None:
+        """Names a tensor in the tables that `absorb` would refuse. It changes nothing."""
+        entries = (
+            (info, *entry) for info in infos for entry in self.visible(info).items() if not isinstance(entry[1], Proxy)
+        )
+        return next((f"{key} of {info.name}" for info, key, value in entries if not self._fits(info, key, value)), None)
+
     def _fits(self, info: ParamInfo, key: str, value: Any) -> bool:
         """The fused kernels check no sizes."""
         is_moment = self._holder_of(info) is None and key in MOMENTS and value is not None
@@ -246,6 +271,8 @@ class ShardedState:
         self._show(info, description, tables)
 
     def _own_part(self, info: ParamInfo, key: str, value: Any) -> Any:
+        if isinstance(value, Tensor) and is_wrapper(value) and self.keeps(info):
+            return value.to(info.flat.device)  # Such as torchao's 8-bit moments, which no storage tier takes.
         if not is_plain(value) or key in COUNTERS:
             return value
         grad, values = info.flat.grad, value.detach()

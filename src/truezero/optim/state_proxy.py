@@ -1,5 +1,6 @@
 """What a script finds in `optimizer.state` in place of the values that other ranks keep."""
 
+import io
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -10,7 +11,7 @@ from truezero import torch_private
 from truezero.errors import UsageError
 from truezero.execution.grad_edits import checksum
 from truezero.execution.reads import Read
-from truezero.intercept.proxy import Source, fetch_whole
+from truezero.intercept.proxy import Proxy, Source, fetch_whole
 from truezero.params.flat_param import ParamInfo
 from truezero.params.optimizer_state import TensorSpec
 from truezero.params.storage import MemoryTier, fetch, is_bulky, move_to
@@ -74,15 +75,16 @@ class StateSource(Source):
 class HeldElsewhere:
     """Stands for an object or a tensor subclass in the state of a parameter that another rank updates."""
 
-    def __init__(self, description: str) -> None:
-        vars(self)["description"] = description
+    def __init__(self, info: ParamInfo, key: str, kind: str) -> None:
+        vars(self).update(info=info, key=key, name=f"the {kind} in the optimizer's {key} of {info.name}")
 
     def __repr__(self) -> str:
-        return f"<{self.description}>"
+        return f"<{self.name}, which another rank keeps>"
 
     def _refuse(self, *args: Any) -> NoReturn:
         raise UsageError(
-            f"This is {self.description}. To save it, use the engine's save_checkpoint. To use it, run ZeRO stage 0."
+            f"This is {self.name}, which another rank keeps. For a copy, call the optimizer's state_dict(). To change "
+            "it, run ZeRO stage 0."
         )
 
     def __getattr__(self, name: str) -> Any:
@@ -91,3 +93,26 @@ class HeldElsewhere:
         self._refuse()
 
     __setattr__ = __getitem__ = __setitem__ = __len__ = __iter__ = __bool__ = __reduce_ex__ = _refuse
+
+
+def copy_from_holder(held: HeldElsewhere) -> Any:
+    """One rank alone may call this, as it may read a proxy."""
+    pickled = fetch_whole(held.info, Read(held.info.index, "object", held.key), held.name)
+    if not len(pickled):
+        raise UsageError(f"Cannot copy {held.name} from the rank that keeps it, because it cannot be pickled.")
+
+    def onto_own_device(storage: Any, location: str) -> Any:
+        return storage if location == "cpu" else storage.to(device=held.info.flat.device)
+
+    return torch.load(io.BytesIO(pickled.cpu().numpy().tobytes()), onto_own_device, weights_only=False)
+
+
+def fetched(nested: Any) -> Any:
+    """`nested` with a real value in place of each proxy and `HeldElsewhere`. Large tensors go to the host."""
+
+    def real(value: Any) -> Any:
+        if isinstance(value, Proxy):
+            return value.clone().cpu() if value.ndim else value.clone()
+        return copy_from_holder(value) if isinstance(value, HeldElsewhere) else value
+
+    return torch_private.map_instances(object, real, nested)

@@ -20,14 +20,17 @@ from truezero.params.storage import StorageTier, StoredTensor, fetch, is_bulky
 
 # Each parameter's group, as an index into the optimizer's groups.
 Members = Mapping[ParamInfo, int]
-# In the groups of a saved state, since torch carries those into the optimizer that loads it.
+# In the groups of a `state_dict()` of release 0.1, which held one rank's share.
 SHARD_MARK = "truezero_shard"
 
 
-def _mark_as_shard(optimizer: Optimizer, packed: dict[str, Any]) -> None:
-    """After the engine has gone, the optimizer holds this rank's share."""
-    for group in packed["param_groups"] if optimizer in runtime.state_shares else ():
-        group[SHARD_MARK] = True
+def _refuse_a_share(optimizer: Optimizer) -> None:
+    """A `state_dict` hook. After the engine has gone, the optimizer holds this rank's share."""
+    if optimizer in runtime.state_shares and any(optimizer.state.values()):
+        raise UsageError(
+            "This optimizer's engine is gone, and only this rank's share of its state is left. Keep the engine until "
+            "you have saved the state, or use its save_checkpoint."
+        )
 
 
 class Updater:
@@ -35,9 +38,10 @@ class Updater:
 
     whole_tensors: bool
 
-    def __init__(self, optimizer: Optimizer, *, replicated: bool = False) -> None:
+    def __init__(self, optimizer: Optimizer, *, replicated: bool = False, state: ShardedState | None = None) -> None:
         self.optimizer, self.replicated = optimizer, replicated
-        self.state = ShardedState(optimizer, self.holder_of, replicated=replicated)
+        self.state = state or ShardedState(optimizer)
+        self.state.divide_by(self.holder_of, replicated=replicated)
         self._shares: dict[int, slice | None] = {}
 
     def update(self, members: Members, with_grads: Members, divisor: float) -> BaseException | None:
@@ -81,7 +85,7 @@ class Updater:
             if id(info.param) in earlier:
                 self.state.take_share(info)
         self.publish({info: at for info, at in members.items() if id(info.param) in earlier}, doing)
-        self.optimizer.register_state_dict_post_hook(_mark_as_shard)
+        self.optimizer.register_state_dict_pre_hook(_refuse_a_share)
 
     def note_members(self, members: Members) -> None:
         self._shares = {id(info.param): self.share_of(info) for info in members}

@@ -1,7 +1,7 @@
 """The update by any other optimizer, which gets whole fp32 tensors.
 
-If it treats each tensor alone, each parameter is put together on one rank, updated there and sent back. If not, every
-rank runs it on all parameters, exactly as one process would, and keeps its own piece of the result.
+If it is tensor-wise, each parameter is put together on one rank, updated there and sent back. If not, it is replicated:
+every rank runs it on all parameters, exactly as one process would, and keeps its own piece of the result.
 """
 
 import contextlib
@@ -14,14 +14,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from truezero import log, torch_private
+from truezero import torch_private
 from truezero.errors import UsageError
 from truezero.execution.runtime import info_of, runtime
 from truezero.optim.holders import Holders, from_holders, in_batches, to_holders
-from truezero.optim.kinds import ELEMENT_WISE, KNOWN_WHOLE, is_patched, steps_like
-from truezero.optim.trial import seeing_only, treats_tensors_alone
+from truezero.optim.kinds import ELEMENT_WISE, KNOWN_WHOLE, steps_like
+from truezero.optim.state import ShardedState
 from truezero.optim.updates import Members, Updater, for_update, written_back
-from truezero.optim.wrapped import all_groups, family
+from truezero.optim.wrapped import all_groups, family, seeing_only
 from truezero.params.flat_param import ParamInfo
 from truezero.params.pieces import assemble
 from truezero.params.rewrite import by_flat, rewrite
@@ -40,21 +40,6 @@ def deal_out(sizes: Mapping[_Key, int], loads: list[int]) -> dict[_Key, int]:
     return holders
 
 
-def needs_all_parameters(optimizer: Optimizer, members: Members) -> bool:
-    """All ranks call this."""
-    if steps_like(optimizer, KNOWN_WHOLE):
-        return False
-    is_sharded = any(info.flat.shard_group.size > 1 for info in members)
-    verdict = is_sharded and not is_patched(optimizer) and treats_tensors_alone(optimizer, runtime.world.device)
-    needs_all = not all(runtime.all_gather_object("sharding the optimizer", verdict))
-    if is_sharded and needs_all:
-        log.warn(
-            f"{type(optimizer).__name__} may need all parameters at once, so every rank keeps all of its state and "
-            "does all of its work. If it clips by a global norm, use gradient_clipping instead."
-        )
-    return needs_all
-
-
 class WholeUpdater(Updater):
     """Steps the optimizer on the real parameters, bound to whole fp32 tensors.
 
@@ -63,8 +48,10 @@ class WholeUpdater(Updater):
 
     whole_tensors = True
 
-    def __init__(self, optimizer: Optimizer, model: nn.Module, *, replicated: bool) -> None:
-        super().__init__(optimizer, replicated=replicated)
+    def __init__(
+        self, optimizer: Optimizer, model: nn.Module, *, replicated: bool, state: ShardedState | None = None
+    ) -> None:
+        super().__init__(optimizer, replicated=replicated, state=state)
         self._holders: dict[ParamInfo, int] = {}
         # By the size of the shard group.
         self._loads: dict[int, list[int]] = {}
@@ -202,8 +189,8 @@ class WholeUpdater(Updater):
             for first, other in zip(everyone[0], theirs, strict=True):
                 if keys := [key for key in first.keys() & other.keys() if repr(first[key]) != repr(other[key])]:
                     raise UsageError(
-                        f"{type(self.optimizer).__name__} computed a different {min(keys)!r} on each rank. If it takes "
-                        "that from all parameters at once, it cannot be sharded: use ZeRO stage 0."
+                        f"{type(self.optimizer).__name__} computed a different {min(keys)!r} on each rank, so it looks "
+                        "at several parameters at once. Do not pass its class to declare_tensor_wise()."
                     )
 
 

@@ -1,8 +1,11 @@
 """Finds the optimizers that an optimizer wraps, as Lookahead and chains of optimizers do."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 
@@ -26,6 +29,24 @@ def family(optimizer: Optimizer) -> dict[str, Optimizer]:
 def all_groups(optimizer: Optimizer) -> list[dict[str, Any]]:
     """The parameter groups of the whole family, each once. The optimizer's own come first."""
     return list({id(group): group for each in family(optimizer).values() for group in each.param_groups}.values())
+
+
+@contextlib.contextmanager
+def seeing_only(optimizer: Optimizer, params: Container[Tensor]) -> Iterator[None]:
+    """Inside, the groups of the whole family have no other parameters."""
+    groups = [(group, group["params"]) for group in all_groups(optimizer)]
+    # bitsandbytes' manager finds a parameter's settings by its position. It passes over one without a gradient.
+    keeps_positions = any(hasattr(vars(each).get("mng"), "index2config") for each in family(optimizer).values())
+    for group, listed in groups:
+        if keeps_positions:
+            group["params"] = [param if param in params else torch.empty(0) for param in listed]
+        else:
+            group["params"] = [param for param in listed if param in params]
+    try:
+        yield
+    finally:
+        for group, listed in groups:
+            group["params"] = listed
 
 
 def _items(container: Any) -> list[tuple[object, Any]]:

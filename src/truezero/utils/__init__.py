@@ -5,6 +5,7 @@ from typing import Any
 
 from truezero.data import RepeatingLoader
 from truezero.log import logger
+from truezero.optim.kinds import declare_tensor_wise
 from truezero.utils.fragments import (
     safe_get_full_fp32_param,
     safe_get_full_grad,
@@ -36,6 +37,7 @@ from truezero.utils.memory import memory_in_use
 __all__ = [
     "RepeatingLoader",
     "apply_zero_leaf_module_config",
+    "declare_tensor_wise",
     "get_z3_leaf_modules",
     "logger",
     "memory_in_use",
