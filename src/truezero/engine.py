@@ -1,6 +1,7 @@
 """The engine: forward, backward and step."""
 
 import contextlib
+import functools
 import importlib
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -183,7 +184,8 @@ class Engine(CheckpointMethods, nn.Module):
             pin_memory=pin_memory and self.device.type != "cpu",
             num_workers=num_local_io_workers or 0,
             sampler=data_sampler if data_sampler is not None or route == "train" else range(len(dataset)),
-            count_passes=lambda accumulation=self._accumulation: accumulation.passes,  # type: ignore[misc]
+            accumulation=self._accumulation,
+            all_gather=functools.partial(runtime.all_gather_object, "comparing the loaders' data"),
         )
 
     # Accumulation.

@@ -4,8 +4,9 @@ DeepSpeed's loader starts afresh after a load, so scripts written for it skip wh
 lose as many batches again.
 """
 
+import sys
 import weakref
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
 
@@ -31,15 +32,17 @@ def _touch(tensor: Tensor) -> None:
 
 class _Batch:
     def __init__(self, batch: Any) -> None:
-        self.was_used = False
+        self.was_used = self.has_text = False
         self.tensors: list[weakref.ref[Tensor]] = []
         contents = getattr(batch, "data", batch) if hasattr(batch, "keys") else batch
         torch_private.map_instances(Tensor, self._watch, contents)
-        torch_private.map_instances(str, self._count_as_used, contents)
+        torch_private.map_instances(str, self._note_text, contents)
+        # Lists and dicts take no weak reference, so the count of references tells whether the script keeps one.
+        self._held = None if self.tensors else batch
 
-    def _count_as_used(self, text: str) -> None:
+    def _note_text(self, text: str) -> None:
         """A script may use only the text of a batch, which leaves no trace."""
-        self.was_used = True
+        self.has_text = True
 
     def _watch(self, tensor: Tensor) -> None:
         if type(tensor) is Tensor:
@@ -47,17 +50,23 @@ class _Batch:
             tensor.__class__, vars(tensor)["_batch"] = _Untouched, self
 
     @property
-    def is_gone(self) -> bool:
+    def tensors_are_gone(self) -> bool:
         return all(tensor() is None for tensor in self.tensors)
+
+    @property
+    def is_gone(self) -> bool:
+        return self.tensors_are_gone if self.tensors else sys.getrefcount(self._held) <= 2
 
 
 class SkipWatch:
     """Watches the batches between a load and the first step."""
 
-    def __init__(self, done: int, lookahead: int) -> None:
-        """`done` batches of the epoch came before the save. A loop may fetch `lookahead` before it trains."""
-        self._done, self._lookahead = done, lookahead
+    def __init__(self, done: int, lead: int | None, accumulation: int) -> None:
+        """`done` batches of the epoch came before the save. The run that saved drew `lead` before it first trained."""
+        self._done, self._lead = done, lead if done else None
+        self._lookahead = self._lead or accumulation + 1
         self._batches: list[_Batch] = []
+        self._has_ended = False
 
     def note(self, batch: Any) -> None:
         self.check()
@@ -67,19 +76,32 @@ class SkipWatch:
     def restart(self) -> None:
         """The loader will give the same batches again."""
         self.close()
-        self._batches = []
+        self._batches, self._has_ended = [], False
 
     def check(self, *, trains: bool = False) -> None:
-        if not self._batches or not (first := self._batches[0]).is_gone:
+        if not self._batches or not (first := self._batches[0]).tensors_are_gone:
             return
         # A script may look at a batch before it skips it. Then only the count tells.
-        as_many_again = trains and len(self._batches) > max(self._done, self._lookahead)
-        if as_many_again or (first.tensors and not first.was_used):
-            raise UsageError(
-                f"The script skips batches after load_checkpoint(), but the loader has already resumed after batch "
-                f"{self._done} of its epoch, so they would be lost. Remove the skipping. Or, to keep it, rewind the "
-                'loader after the load: loader.load_state_dict(loader.state_dict() | {"position": 0}).'
-            )
+        is_past_the_end = self._has_ended and self._lead and first.is_gone
+        too_many = trains and len(self._batches) > max(0 if is_past_the_end else self._done, self._lookahead)
+        if too_many or (first.tensors and not first.was_used and not first.has_text):
+            self._refuse()
+
+    def check_at_end(self) -> None:
+        """The epoch is over before the script has trained, so it may have had fewer batches left than it skips."""
+        self.check()
+        self._has_ended = bool(self._batches)
+        if self._lead and len(self._batches) >= self._lead and not (first := self._batches[0]).was_used:
+            is_in_loop_variable = len(self._batches) == 1
+            if first.is_gone or is_in_loop_variable:
+                self._refuse()
+
+    def _refuse(self) -> NoReturn:
+        raise UsageError(
+            f"The script skips batches after load_checkpoint(), but the loader has already resumed after batch "
+            f"{self._done} of its epoch, so they would be lost. Remove the skipping. Or, to keep it, rewind the "
+            'loader after the load: loader.load_state_dict(loader.state_dict() | {"position": 0}).'
+        )
 
     def close(self) -> None:
         for reference in (reference for batch in self._batches for reference in batch.tensors):

@@ -1,0 +1,184 @@
+"""Across saves and loads, a loop over the engine's loader trains on every sample of an epoch."""
+
+import random
+from collections import Counter, deque
+from itertools import islice
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import Dataset, IterableDataset
+
+import truezero
+from support.pool import pooled
+from support.training import config, seeded, sgd
+from truezero.data import DistributedLoader, RepeatingLoader
+from truezero.errors import UsageError
+from truezero.params.accumulation import GradAccumulation
+
+
+def begin(data, folder=None):
+    """The batches are lists of samples, which are numbers or their text."""
+    model = seeded(lambda: nn.Linear(1, 3))
+    options = {"optimizer": sgd(model), "config": config(2), "training_data": data, "collate_fn": list}
+    engine, _, loader, _ = truezero.initialize(model=model, **options)
+    if folder:
+        engine.load_checkpoint(folder)
+    return engine, loader
+
+
+def fit(engine, batches):
+    seen = []
+    for samples in batches:
+        engine.backward(engine(torch.tensor([[float(sample) / 100] for sample in samples])).square().mean())
+        engine.step()
+        seen += samples
+    return seen
+
+
+def of_all_ranks(seen):
+    dist.all_gather_object(everyone := [None] * dist.get_world_size(), seen)
+    return sorted(sample for each in everyone for sample in each)
+
+
+class Stream(IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return iter(self.samples)
+
+
+def shard(length):
+    return Stream(range(dist.get_rank(), length, dist.get_world_size()))
+
+
+class Noisy(Dataset):
+    def __len__(self):
+        return 48
+
+    def __getitem__(self, index):
+        return index + random.SystemRandom().random() / 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "other"), [(list, range(100, 124)), (list, range(100, 148)), (Stream, range(100, 148))], ids=repr
+)
+@pooled
+def test_an_epoch_of_other_data_is_whole(tmp_path, kind, other):
+    engine, loader = begin(kind(range(48)))
+    fit(engine, islice(loader, 4)), engine.save_checkpoint(tmp_path)
+    assert of_all_ranks(fit(*begin(kind(other), tmp_path))) == list(other)
+
+
+@pytest.mark.parametrize("data", [Noisy(), Stream(range(48))], ids=["augmented", "stream"])
+@pooled
+def test_the_same_data_goes_on(tmp_path, data):
+    engine, loader = begin(data)
+    seen = fit(engine, islice(loader, 4))
+    engine.save_checkpoint(tmp_path)
+    assert of_all_ranks([int(sample) for sample in seen + fit(*begin(data, tmp_path))]) == list(range(48))
+
+
+@pooled
+def test_ranks_with_data_of_their_own_all_go_on(tmp_path):
+    data = [number + dist.get_rank() for number in range(48)]
+    engine, loader = begin(data)
+    fit(engine, islice(loader, 4)), engine.save_checkpoint(tmp_path)
+    assert len(fit(*begin(data, tmp_path))) == 8
+
+
+@pytest.mark.parametrize("done", [1, 4, 5])
+@pooled
+def test_a_script_that_skips_text_batches_is_stopped(tmp_path, done):
+    texts = [str(number) for number in range(48)]
+    engine, loader = begin(texts)
+    fit(engine, islice(loader, done)), engine.save_checkpoint(tmp_path)
+    engine, loader = begin(texts, tmp_path)
+    with pytest.raises(UsageError, match="skips batches after load_checkpoint"):
+        fit(engine, islice(loader, done, None))
+
+
+@pytest.mark.parametrize("length", [48, 43, 5])
+@pooled(ranks=3)
+def test_a_stream_that_shards_itself_is_seen_whole(length):
+    engine, loader = begin(shard(length))
+    if dist.get_rank() == 0:
+        next(iter(loader))
+    for _ in range(2):
+        seen = of_all_ranks(fit(engine, loader))
+        assert set(seen) == set(range(length)) and len(seen) == length + -length % 3
+
+
+@pytest.mark.parametrize("done", [1, 2, 4])
+@pooled
+def test_a_stream_that_shards_itself_resumes(tmp_path, done):
+    engine, loader = begin(shard(48))
+    seen = fit(engine, islice(loader, done))
+    engine.save_checkpoint(tmp_path)
+    assert of_all_ranks(seen + fit(*begin(shard(48), tmp_path))) == list(range(48))
+
+
+@pooled
+def test_a_short_shard_starts_again_until_the_longest_has_ended():
+    seen = Counter(of_all_ranks(fit(*begin(Stream(range(100, 110) if dist.get_rank() else range(20))))))
+    assert seen == Counter([*range(20), *range(100, 110), *range(100, 110)])
+
+
+# Each loop yields the batches of one backward pass, out of two epochs.
+
+
+def one_by_one(loader):
+    return ([batch] for _ in range(2) for batch in loader)
+
+
+def in_pairs(loader):
+    for _ in range(2):
+        batches = iter(loader)
+        while pair := list(islice(batches, 2)):
+            yield pair
+
+
+def by_windows(loader):
+    for _ in range(2):
+        batches = iter(loader)
+        while window := list(islice(batches, 4)):
+            yield from ([batch] for batch in window)
+
+
+def ahead(batches, count):
+    queue = deque(islice(batches, count))
+    while queue:
+        queue.extend(islice(batches, 1))
+        yield [queue.popleft()]
+
+
+LOOPS = {
+    "one by one": one_by_one,
+    "in pairs": in_pairs,
+    "by windows": by_windows,
+    "listed first": lambda loader: ([batch] for _ in range(2) for batch in list(loader)),
+    "one ahead": lambda loader: (each for _ in range(2) for each in ahead(iter(loader), 1)),
+    "three ahead": lambda loader: (each for _ in range(2) for each in ahead(iter(loader), 3)),
+    "two ahead for ever": lambda loader: islice(ahead(RepeatingLoader(loader), 2), 20),
+}
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_save_at_any_point_is_at_the_first_batch_that_was_not_trained_on(loop, passes):
+    accumulation, trained = GradAccumulation(1), 0
+    loader = DistributedLoader(range(10), batch_size=1, rank=0, world_size=1, accumulation=accumulation)
+
+    def saved():
+        state = loader.state_for_checkpoint()
+        return 10 * state["epoch"] + state["position"]
+
+    for batches in LOOPS[loop](loader):
+        assert saved() == trained or (not trained and loop != "one by one")
+        accumulation.passes += passes
+        accumulation.micro_steps += 1
+        trained += len(batches)
+        # After one step, two batches in a pass look like one that was drawn ahead.
+        assert saved() == trained - ((loop, trained) == ("in pairs", 2))
