@@ -36,6 +36,13 @@ def test_the_micro_batch_clipping_and_loss_scale_resume(tmp_path):
 
 
 @pooled
+def test_an_unfinished_update_is_not_dropped_for_another_accumulation_count(tmp_path):
+    train(engine := start(seeded(Stack), config(2, 3)), [0])
+    with pytest.raises(CheckpointError, match="part-way through 3 accumulation steps"):
+        resumed(engine, tmp_path, config(2, 2))
+
+
+@pooled
 def test_a_fine_tune_keeps_its_own_batch(tmp_path):
     (engine := start(seeded(Stack), config(2))).set_train_batch_size(24)
     assert resumed(engine, tmp_path, config(2), load_optimizer_states=False).train_batch_size() == 8

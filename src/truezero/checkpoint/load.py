@@ -192,13 +192,13 @@ class _Load:
         saved = {info: GRADIENT + name for info, name in names.items() if GRADIENT + name in self.checkpoint.tensors}
         if saved and self.optimizer and self.keeps_accumulation:
             self.gradients = {info: key for info, key in saved.items() if info.flat.takes_grads}
+        elif saved and self.optimizer:
+            raise CheckpointError(
+                f"{self.checkpoint.folder} was saved part-way through {self.run.accumulation} accumulation steps. The "
+                "engine has another count, so the batches of that unfinished update would be lost. Load it with the "
+                "saved count and call set_train_batch_size after the next update, or pass load_optimizer_states=False."
+            )
         elif saved:
-            if self.optimizer:
-                warn(
-                    f"{self.checkpoint.folder} was saved part-way through {self.run.accumulation} accumulation steps. "
-                    "The engine has another count, so that unfinished step starts again without its gradients. To "
-                    "keep them, call set_train_batch_size before the load."
-                )
             self.keeps_accumulation = False
 
     def _schedule_fits(self) -> bool:
