@@ -50,7 +50,7 @@ def test_values_as_people_write_them(tmp_path):
             stage="3",
             reduce_bucket_size=5e8,
             max_live_parameters="1e6",
-            stage3_gather_fp16_weights_on_model_save=True,
+            stage3_gather_fp16_weights_on_model_save=False,
             zero_hpz_partition_size=0,
             mics_shard_size=-1,
             cpu_offload=True,
@@ -66,7 +66,7 @@ def test_values_as_people_write_them(tmp_path):
     assert (settings.optimizer.type, settings.optimizer.params) == ("AdamW", {"lr": 2e-5, "betas": (0.9, 0.95)})
     sharding = settings.zero
     assert (sharding.stage, sharding.reduce_bucket_size, sharding.max_live_parameters) == (3, 500_000_000, 1_000_000)
-    assert sharding.gather_16bit_weights_on_model_save
+    assert not sharding.gather_16bit_weights_on_model_save
     assert (sharding.hpz_partition_size, sharding.mics_shard_size) == (1, None)
     assert (sharding.offload_optimizer.device, sharding.offload_param.device) == ("cpu", "nvme")
     assert sharding.offload_param.nvme_path == str(tmp_path)

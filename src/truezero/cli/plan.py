@@ -91,8 +91,8 @@ def plan(
 def _recommended(best: "Choice", given: Settings, ours: dict[str, Any]) -> dict[str, Any]:
     """The blocks to put in place of those that are `given`."""
     zero, size = dict(best.block), best.settings.expert_ranks
-    if given.zero.gather_16bit_weights_on_model_save and best.settings.zero.stage == 3:
-        zero["stage3_gather_16bit_weights_on_model_save"] = True
+    if not given.zero.gather_16bit_weights_on_model_save and best.settings.zero.stage == 3:
+        zero["stage3_gather_16bit_weights_on_model_save"] = False
     blocks: dict[str, Any] = {"zero_optimization": zero}
     if size > 1 or given.expert_ranks > 1:
         blocks["expert_parallel"] = {"enabled": True, "autoep_size": size} if size > 1 else {"enabled": False}

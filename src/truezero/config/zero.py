@@ -103,8 +103,8 @@ class Zero(Block):
         1_000_000_000, "Weights needed again within this many elements are kept.", *_stage3("max_reuse_distance")
     )
     gather_16bit_weights_on_model_save: bool = works(
-        False,
-        "Lets Trainer and accelerate save whole weights at stage 3.",
+        True,
+        "Lets Trainer and accelerate save whole weights at stage 3. DeepSpeed's default is `false`.",
         *_stage3("gather_16bit_weights_on_model_save"),
         "stage3_gather_fp16_weights_on_model_save",
     )
