@@ -173,8 +173,7 @@ def test_a_notice_saves_after_a_background_save_has_failed(tmp_path):
         engine = tiny_engine(settings(tmp_path / "run", async_save=True))
         with mock.patch.object(writer._Save, "write_part", side_effect=OSError(28, "No space left on device")):
             engine.save_checkpoint(tmp_path / "elsewhere")
-            with pytest.raises(OSError, match="No space"):
-                writer.wait_for_commit()
+            assert not writer.wait_for_commit()
         return preempt_and_resume(engine, tmp_path / "run", "^75$")
 
     assert run_ranks(main) == [{}, {}]

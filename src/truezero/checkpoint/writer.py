@@ -76,10 +76,13 @@ def finish_background_save() -> None:
         running.finish()
 
 
-def wait_for_commit() -> None:
-    """Like `finish_background_save`, for a rank that is alone. Only on rank 0 does it prove the checkpoint whole."""
-    if running := runtime.background_save:
-        running.committed.result()
+def wait_for_commit() -> bool:
+    """Wait for this rank's part of the background save, without communicating. Returns False if it failed.
+
+    Only on rank 0, which commits, does True mean that the checkpoint is whole.
+    """
+    running = runtime.background_save
+    return not running or running.committed.exception() is None
 
 
 def _copied(piece: Piece) -> Piece:

@@ -1,4 +1,4 @@
-"""Below stage 3, accelerate saves a model's `state_dict()`, which would put all spread experts on one device."""
+"""Adapts how accelerate saves: its copy of the weights, and its deletion of older checkpoints."""
 
 import functools
 import sys
@@ -6,7 +6,10 @@ from typing import Any
 
 
 def copy_experts_one_by_one(module: Any) -> None:
-    """`module` is `accelerate.accelerator`. Nothing changes for a model without `expert_parallel`."""
+    """Below stage 3, accelerate saves a model's `state_dict()`, which would put all spread experts on one device.
+
+    `module` is `accelerate.accelerator`. Nothing changes for a model without `expert_parallel`.
+    """
     plain = module.Accelerator.get_state_dict
 
     @functools.wraps(plain)
@@ -20,3 +23,17 @@ def copy_experts_one_by_one(module: Any) -> None:
         return on_host(accelerator.unwrap_model(model).state_dict(keep_vars=True))
 
     module.Accelerator.get_state_dict = get_state_dict
+
+
+def delete_only_after_commit(module: Any) -> None:
+    """Under `total_limit`, `save_state` begins by deleting the oldest checkpoint, so the newest must be whole."""
+    plain = module.Accelerator.save_state
+
+    @functools.wraps(plain)
+    def save_state(accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+        writer = sys.modules.get("truezero.checkpoint.writer")
+        if writer and accelerator.distributed_type == "DEEPSPEED":
+            writer.finish_background_save()
+        return plain(accelerator, *args, **kwargs)
+
+    module.Accelerator.save_state = save_state

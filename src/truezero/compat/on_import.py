@@ -13,8 +13,18 @@ from typing import Any
 
 # For each watched module: the functions in `truezero.compat` that are called with it.
 _ADAPTERS = {
-    "accelerate.accelerator": ("accelerate_loaders.adapt_accelerate", "accelerate_saving.copy_experts_one_by_one"),
-    "transformers.trainer": ("accelerate_loaders.adapt_trainer",),
+    "accelerate.accelerator": (
+        "accelerate_loaders.adapt_accelerate",
+        "accelerate_saving.copy_experts_one_by_one",
+        "accelerate_saving.delete_only_after_commit",
+    ),
+    "lightning.pytorch.strategies.deepspeed": ("lightning_saving.remove_only_after_commit",),
+    "pytorch_lightning.strategies.deepspeed": ("lightning_saving.remove_only_after_commit",),
+    "transformers.trainer_utils": ("trainer_saving.resume_from_whole_checkpoints",),  # Before `trainer`, its user.
+    "transformers.trainer": (
+        "trainer_saving.delete_only_after_commit",
+        "accelerate_loaders.adapt_trainer",
+    ),
     "trl.trainer.grpo_config": ("accelerate_loaders.adapt_generation_config",),
     "trl.trainer.rloo_config": ("accelerate_loaders.adapt_generation_config",),
 }
