@@ -46,8 +46,9 @@ def _round_trip(value: object) -> tuple[Any, tuple[Any, ...], Any]:
     reduced = value.__reduce_ex__(4)
     if isinstance(reduced, str):
         raise TypeError("it is pickled as a global name")
-    build, arguments, state, _, items = (*reduced, None, None, None)[:5]
-    twin = build(*arguments)
+    parts: list[Any] = [*reduced, None, None, None]
+    build, arguments, state, _, items = parts[:5]
+    twin: Any = build(*arguments)
     if type(twin) is not type(value) and not (isinstance(twin, Mapping) and isinstance(value, Mapping)):
         raise TypeError(f"it is pickled as a {type(twin).__name__}")
     if state is not None and hasattr(twin, "__setstate__"):
