@@ -32,7 +32,9 @@ NEEDED = (
     "xxhash",
 )
 CONTENDERS = ("plain", "fsdp2", "truezero", "fsdp2+offload", "truezero+offload")
-PARTS = ("costs", "parity", "7B", *CONTENDERS, "simulated")
+USUAL_PARTS = ("costs", "parity", "7B", *CONTENDERS)
+# The simulator builds on only one version of torch, so its part runs when it is asked for.
+PARTS = (*USUAL_PARTS, "simulated")
 # A contender, its baseline, and the least ratio of their speeds.
 TARGETS = (("truezero", "plain", 0.98), ("truezero+offload", "fsdp2+offload", 1.5))
 DESCRIBE = """
@@ -98,7 +100,10 @@ class Check:
 
     def parity(self, seconds):
         report = self.folder / "parity.xml"
-        options = ["-q", "--tb=short", "-p", "no:cacheprovider", f"--junitxml={report}"]
+        options = ["-q", "--tb=short", "-p", "no:cacheprovider", "-m", "", f"--junitxml={report}"]
+        # Ranks mostly wait for their start or for each other, so several cases share a card well.
+        if importlib.util.find_spec("xdist") and (workers := min(4, os.cpu_count() // 4)) > 1:
+            options += ["-n", str(workers), "--dist", "worksteal"]
         fault = self.python(["-m", "pytest", *options, "tests/device"], seconds)
         cases = {"passed": [], "failed": {}, "skipped": {}}
         for case in ElementTree.parse(report).iter("testcase") if report.exists() else ():
@@ -131,13 +136,20 @@ class Check:
 
     def compare(self):
         """Print the figures. A contender fails if its losses are not its baseline's."""
-        print("\n| Run | Tokens per second | Peak, GB | First loss | Last loss |\n|---|---|---|---|---|")
+        print(
+            "\n| Run | Tokens per second | Step, ms (quartiles) | Peak, GB | First loss | Last loss |\n"
+            + "|---" * 6
+            + "|"
+        )
         for name in ("7B", *CONTENDERS):
             if result := self.figures(name):
                 label = f"7B, LoRA, {result['graphs']} graphs" if name == "7B" else f"1B, {name}"
                 first, *_, last = result["losses"]
                 speed, peak = result["tokens_per_second"], result["peak_gb"]
-                print(f"| {label} | {speed:,.0f} | {peak:.1f} | {first:.3f} | {last:.3f} |")
+                step = "{:.0f} ({:.0f} to {:.0f})".format(
+                    *(1e3 * each for each in (result["step_seconds"], *result["quartiles"]))
+                )
+                print(f"| {label} | {speed:,.0f} | {step} | {peak:.1f} | {first:.3f} | {last:.3f} |")
         print()
         for name, baseline, least in TARGETS:
             if (ours := self.figures(name)) and (theirs := self.figures(baseline)):
@@ -186,9 +198,15 @@ def conclude(options, machine, outcomes):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("parts", nargs="*", default=PARTS, metavar="PART", help=f"default: {' '.join(PARTS)}")
+    add(
+        "parts",
+        nargs="*",
+        default=USUAL_PARTS,
+        metavar="PART",
+        help=f"default: {' '.join(USUAL_PARTS)}; also: simulated",
+    )
     add("--sequences", type=int, default=4, help="of 2,048 tokens, in the 1B batch; lower it on a small card")
-    add("--seconds", type=float, default=540, help="the time for everything")
+    add("--seconds", type=float, default=900, help="the time for everything")
     add("--json", type=Path, default=Path("gpu-check.json"), help="where to write the outcome")
     add("--dry-run", action="store_true", help="toy models on CPU, to check this script")
     add("--part", help=argparse.SUPPRESS)

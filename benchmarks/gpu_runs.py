@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 # Width, inner width, layers, heads, key heads, vocabulary.
 SHAPES = {"7B": (4096, 11008, 32, 32, 32, 32000), "1B": (2048, 5632, 22, 32, 4, 32000), "toy": (32, 64, 3, 4, 2, 128)}
-WARM_UP_STEPS, TIMED_STEPS = 3, 5
+WARM_UP_STEPS, TIMED_STEPS = 5, 20
 
 
 def llama(size, options):
@@ -29,7 +29,6 @@ def llama(size, options):
 
 
 def token_ids(model, rows, device, options):
-
     return torch.randint(model.config.vocab_size, (rows, 16 if options.dry_run else 2048), device=device)
 
 
@@ -141,7 +140,6 @@ def contender(name, device, options):
 
 
 def timed(step, ids, device):
-
     on_gpu = device.type == "cuda"
     losses = [step().item() for _ in range(WARM_UP_STEPS)]
     if on_gpu:
@@ -153,7 +151,12 @@ def timed(step, ids, device):
         seconds.append(time.perf_counter() - start)
     peak = torch.cuda.max_memory_allocated() if on_gpu else 0
     median = statistics.median(seconds)
-    return {"step_seconds": median, "tokens_per_second": ids.numel() / median, "peak_gb": peak / 1e9, "losses": losses}
+    speed = {
+        "step_seconds": median,
+        "quartiles": statistics.quantiles(seconds)[::2],
+        "tokens_per_second": ids.numel() / median,
+    }
+    return speed | {"peak_gb": peak / 1e9, "losses": losses}
 
 
 def run(options):

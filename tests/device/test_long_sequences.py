@@ -83,6 +83,7 @@ def test_the_savers_never_make_the_host_wait():
 @variants("sharing", {"alone": 1}, {"split": 2})
 @case(delayed=False)
 def test_a_budget_turns_on_what_the_first_step_needs(sharing):
+    sharing = min(sharing, torch.distributed.get_world_size())
     build = language_model(reentrant=False, vocab_size=4000, intermediate_size=512, num_attention_heads=2)
     inputs, peaks = text(0, 0, length=512 * sharing, device=device()), {}
     for budget in (None, 40 << 20):

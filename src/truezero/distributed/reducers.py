@@ -275,7 +275,9 @@ def choose_replica_sum(
     group = mesh.group(replica_axes, "reduce")
     if group.handle is None:
         return None
-    return QuantizedAllReduce(group, _in_two_hops(mesh, replica_axes)) if quantized else AllReduce(group, dtype)
+    if quantized and group.size > 1:
+        return QuantizedAllReduce(group, _in_two_hops(mesh, replica_axes))
+    return AllReduce(group, dtype)
 
 
 def _in_two_hops(mesh: Mesh, axes: Axes) -> Quantized:
