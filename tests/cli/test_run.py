@@ -46,7 +46,8 @@ TRAINS_AND_LISTS_SOCKETS = """
 
 
 def test_an_audited_job_with_a_budget_succeeds_and_listens_only_on_the_loopback(tmp_path):
-    done = run(tmp_path, "--audit", "--memory-budget", "1GB", write(tmp_path / "job.py", TRAINS_AND_LISTS_SOCKETS))
+    script = write(tmp_path / "job.py", TRAINS_AND_LISTS_SOCKETS)
+    done = run(tmp_path, "--audit", "--memory-budget", "1GB", script, env={"GLOO_SOCKET_IFNAME": ""})
     assert done.returncode == 0, done.stderr
     assert set(done.stdout.split()) == {"127.0.0.1"}
 

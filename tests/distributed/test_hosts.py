@@ -53,7 +53,7 @@ def test_ranks_that_no_launcher_has_started_listen_only_on_the_loopback(ranks):
         truezero.initialize(model=Stack(), config=config(3))
         return {address.ip for address in listening() - inherited}, runtime.connect().interface
 
-    env = {"MASTER_ADDR": "localhost", "MASTER_PORT": str(free_port())}
+    env = {"MASTER_ADDR": "localhost", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": ""}
     assert run_ranks(main, ranks, env=env, connect=False) == [({"127.0.0.1"}, loopback.interface())] * ranks
 
 

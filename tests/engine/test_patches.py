@@ -29,10 +29,10 @@ def changed_since(before):
 
 
 @pytest.mark.parametrize("audited", [False, True])
-def test_destroying_the_engine_restores_torch(audited):
+def test_destroying_the_engine_restores_torch(audited, tmp_path):
     def run():
         before = torch_as_it_is()
-        engine = start(Stack(), config(2) | {"truezero": {"audit": audited}})
+        engine = start(Stack(), config(2) | {"audit": {"enabled": audited, "output": tmp_path / "audit.json"}})
         train(engine, range(2))
         assert "grad" in changed_since(before)
         engine.destroy()

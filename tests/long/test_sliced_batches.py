@@ -114,13 +114,13 @@ def test_a_loss_that_is_combined_over_the_group_counts_once(form):
 
 
 @slow
-def test_a_head_after_an_all_reduce_counts_once_in_each_of_two_audited_groups():
+def test_a_head_after_an_all_reduce_counts_once_in_each_of_two_audited_groups(tmp_path):
     def loss(model, ids, total):
         return model.lm_head(total(model.model(ids).last_hidden_state.sum(1)) / 24).square().mean()
 
     def script():
         model, plain = seeded(LLAMA), seeded(LLAMA)
-        engine = start(model, config(2) | {"truezero": {"audit": True}})
+        engine = start(model, config(2) | {"audit": {"output": tmp_path / "audit.json"}})
         ids = own(labelled(engine.get_data_parallel_rank())["input_ids"])
         loss(model, ids, functools.partial(all_reduce, group=engine.seq_parallel_group)).backward()
         engine.step()
