@@ -1,6 +1,7 @@
 """Optimizers compute what they would in one process, with their state divided among the ranks where that can be."""
 
 import math
+import random
 
 import pytest
 import torch
@@ -131,6 +132,22 @@ def test_a_declaration_does_not_cover_subclasses(kind, divided):
     engine = start(model := Stack(), config(3), lambda model: kind(model.parameters()))
     train(engine, range(1))
     assert (sum(kept_elements(engine)) == sum(param.numel() for param in model.parameters())) == divided
+
+
+@on_gloo
+def test_an_optimizer_that_draws_makes_the_update_of_rank_zero():
+    class Sampling(RowWise):
+        def params(self):
+            return [param for param in super().params() if random.random() < 0.5]
+
+    engine, plain = start(seeded(Stack), config(2), lambda model: Sampling(model.parameters())), seeded(Stack)
+    random.seed(dist.get_rank())
+    before = random.getstate()
+    train(engine, range(2))
+    assert (random.getstate() == before) == (dist.get_rank() > 0)
+    random.seed(0)
+    train_plain(plain, Sampling(plain.parameters()), range(2))
+    same_weights(engine.module, plain)
 
 
 @pytest.mark.parametrize("kind", [torch.optim.Muon, Muon])

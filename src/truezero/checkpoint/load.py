@@ -246,6 +246,9 @@ class _Load:
                 self.engine._optimizer.tuner.wire.resume(self.run.narrow_wire)
             if self.optimizer:
                 self.engine._optimizer.after_load()
+            loader = self.engine.training_dataloader
+            if isinstance(loader, DistributedLoader) and self.run.loader is not None and not self.options.module_only:
+                loader.resume(self.run.loader, self.engine._sharded.accumulation.length)  # It communicates.
             self._mend()
         except CheckpointError as error:
             self.engine._sharded.failure = "a load failed halfway"
@@ -367,9 +370,7 @@ class _Load:
             summed *= info.flat.grad.divisor / run.gradient_divisor
             runtime.grad_edits[info.flat].replace_piece(info, summed)
         loader = engine.training_dataloader
-        if run.loader is not None and isinstance(loader, DistributedLoader):
-            loader.resume(run.loader, accumulation.length)
-        elif run.loader is not None and hasattr(loader, "load_state_dict"):
+        if run.loader is not None and hasattr(loader, "load_state_dict") and not isinstance(loader, DistributedLoader):
             loader.load_state_dict(run.loader)  # type: ignore[union-attr]
         if self.random_state is not None:
             live.set_random_state(self.random_state, self.world.device)

@@ -19,6 +19,7 @@ from truezero.errors import UsageError
 from truezero.execution.runtime import info_of, runtime
 from truezero.optim.holders import Holders, from_holders, in_batches, to_holders
 from truezero.optim.kinds import ELEMENT_WISE, KNOWN_WHOLE, steps_like
+from truezero.optim.shared_random import drawing_like_rank_zero
 from truezero.optim.state import ShardedState
 from truezero.optim.updates import Members, Updater, for_update, written_back
 from truezero.optim.wrapped import all_groups, family, seeing_only
@@ -29,6 +30,7 @@ from truezero.params.storage import is_bulky
 from truezero.plan.placement import ON_DEVICE
 
 _Key = TypeVar("_Key")
+_DOING = "running the optimizer"
 
 
 def deal_out(sizes: Mapping[_Key, int], loads: list[int]) -> dict[_Key, int]:
@@ -95,7 +97,8 @@ class WholeUpdater(Updater):
         """Call a method of the optimizer on the whole masters of `infos`. All ranks call this in step."""
         batches = list(in_batches({info: self.holder_of(info) for info in infos}))
         held = self._assemble(batches, with_grads, divisor)
-        with runtime.failing_together("running the optimizer"):
+        same_draws = drawing_like_rank_zero(_DOING) if self.replicated else contextlib.nullcontext()
+        with same_draws, runtime.failing_together(_DOING):
             result, weights = self._call(method, held)
         held.clear()
         self._reconcile_groups()
@@ -180,7 +183,7 @@ class WholeUpdater(Updater):
         """An optimizer may write into its groups, such as a step size that it derives from all parameters."""
         groups = all_groups(self.optimizer)
         mine = [{key: value for key, value in group.items() if isinstance(value, float)} for group in groups]
-        everyone = runtime.all_gather_object("running the optimizer", mine)
+        everyone = runtime.all_gather_object(_DOING, mine)
         if self.replicated:  # They can differ only by rounding.
             for group, values in zip(groups, everyone[0], strict=True):
                 group.update(values)
