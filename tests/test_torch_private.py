@@ -64,13 +64,15 @@ def test_subclasses_can_be_switched_off():
         loud.numel()
 
 
-@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="a CPU build of torch cannot forbid a read")
 def test_forbidden_memory_raises_through_any_view():
     tensor = torch.ones(3)
     torch_private.forbid_access(tensor, "keep out")
     assert tensor.expand(2, 3).detach().shape == (2, 3)
     with pytest.raises(RuntimeError, match="keep out"):
         tensor[1:].sum()
+    with torch_private.metadata_only():
+        assert torch.zeros_like(tensor).tolist() == [0, 0, 0]
+    assert torch.tensor([2j]).conj().imag.clone().item() == -2  # Lazily negated, and not forbidden.
 
 
 def test_a_cast_of_a_module_is_recognised_when_it_reads_a_gradient():

@@ -8,6 +8,8 @@ import inspect
 import math
 import re
 import sys
+import warnings
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
@@ -37,6 +39,8 @@ CHECKPOINT_HOOKS = (torch.utils.checkpoint._checkpoint_hook, "__init__")
 POINT_TO_POINT = ("send", "recv_", "recv_any_source_")
 # `new_group` calls this, however the script has imported it.
 NEW_GROUP = (torch.distributed.distributed_c10d, "_new_group_with_tag")
+# The class of all of torch's futures.
+FUTURE = torch._C.Future
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -70,9 +74,42 @@ def other_users_of_storage(tensor: Tensor) -> int:
 
 
 def forbid_access(tensor: Tensor, message: str) -> None:
-    """From now on, whatever asks for the address of this tensor's memory raises. Only GPU builds of torch can do so."""
+    """From now on, whatever reads this tensor's memory raises, also through a view."""
     if forbid := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
         forbid(tensor.untyped_storage()._cdata, message)
+        return
+    # Only GPU builds have that. Elsewhere the tensor is marked as lazily negated. Its views inherit the mark, and torch
+    # resolves it with a copy before any operator reads the values, so the copy can raise.
+    _forbidden_storages()[1][tensor.untyped_storage()] = message
+    torch._C._set_neg(tensor, True)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _forbidden_storages() -> tuple[torch.library.Library, weakref.WeakKeyDictionary[Any, str]]:
+    """The kernels that raise, which only negated tensors reach, and their message for each storage."""
+    library, key = torch.library.Library("aten", "IMPL"), torch._C.DispatchKey.Negative
+    below, messages = torch._C._dispatch_keyset_full_after(key), weakref.WeakKeyDictionary[Any, str]()
+
+    def kernel(operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        with subclasses_off():
+            for tensor in args:
+                if isinstance(tensor, Tensor) and tensor.is_neg() and tensor.untyped_storage() in messages:
+                    raise RuntimeError(messages[tensor.untyped_storage()])
+            return operator.redispatch(keys & below, *args, **kwargs)
+
+    aten = torch.ops.aten
+    with warnings.catch_warnings(action="ignore"):  # They replace kernels that only pass the call on.
+        for operator in (aten.copy_.default, aten.alias.default, aten.set_.source_Tensor):
+            library.impl(operator, functools.partial(kernel, operator), key.name, with_keyset=True)
+    return library, messages
+
+
+@contextlib.contextmanager
+def metadata_only() -> Iterator[None]:
+    """For calls such as `zeros_like` on a tensor subclass whose memory must not be read."""
+    with subclasses_off(), torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Negative, True):
+        yield
 
 
 @contextlib.contextmanager
@@ -327,6 +364,11 @@ def ranks_in_this_job(group: Any) -> list[int] | None:
         return None
     own, default = (world.pg_map[each][1]._underlying_non_prefix_store for each in (group, world.default_pg))
     return list(world.pg_group_ranks[group]) if own is default else None
+
+
+def is_coalescing(group: Any) -> bool:
+    """Whether the group's calls are being collected into one launch, as `batch_isend_irecv` does on NCCL."""
+    return group in torch.distributed.distributed_c10d._world.pg_coalesce_state
 
 
 def around_collectives(

@@ -207,15 +207,17 @@ GUARDED = {
     "as_subclass": lambda p: p.as_subclass(torch.Tensor),
     "from_dlpack": torch.from_dlpack,
     "NumPy": lambda p: torch.from_numpy(np.array(p)),
+    "data of a tensor": lambda p: rebound(torch.zeros(17, 11), p),
+    "to_dlpack": lambda p: torch.from_dlpack(torch.utils.dlpack.to_dlpack(p)),
+    "new_tensor of a parameter": lambda p: p.new_tensor(p),
 }
 BYPASSES = {
     "tensor": torch.tensor,
     "as_tensor": lambda p: torch.as_tensor(p, dtype=torch.float64),
     "asarray": lambda p: torch.asarray(p, copy=True),
     "new_tensor": lambda p: torch.zeros(1).new_tensor(p),
-    "data of a tensor": lambda p: rebound(torch.zeros(17, 11), p),
+    "Tensor": torch.Tensor,
     "set_": lambda p: torch.empty(0).set_(p),
-    "to_dlpack": lambda p: torch.from_dlpack(torch.utils.dlpack.to_dlpack(p)),
     "TorchScript": lambda p: torch.jit.CompilationUnit("def same(x):\n    return x * 1\n").same(p),
 }
 
@@ -254,7 +256,6 @@ def test_a_way_around_torch_function_works_while_gathered(way):
     close(taken, up(seeded(Stack), 1), 0)
 
 
-@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="a CPU build of torch cannot forbid a read")
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("way", BYPASSES)
 @on_gloo

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.utils import parametrize
 from weights.twins import noise
 
 from support.pool import pooled
@@ -142,6 +143,68 @@ def test_a_forward_that_writes_through_the_data_of_a_view(stage):
             return super().forward(x)
 
     parity(lambda: nn.Sequential(nn.Linear(11, 9), Clearing(9, 5)), config(stage))
+
+
+def _through_a_holder(weight):
+    (holder := torch.empty(0)).data = weight[2]
+    return holder
+
+
+UNCOUNTED = {
+    "data of a row": lambda weight: weight[2].data,
+    "data of a transpose": lambda weight: weight.T.data,
+    "data of a detached row": lambda weight: weight.detach()[2].data,
+    "NumPy": lambda weight: torch.from_numpy(weight[2].detach().view(torch.int16).numpy()).view(weight.dtype),
+    "DLPack": lambda weight: torch.from_dlpack(weight[2].detach()),
+    "holder": _through_a_holder,
+}
+
+
+@pytest.mark.parametrize("alias", UNCOUNTED)
+@pytest.mark.parametrize("stage", [2, 3])
+@pooled
+def test_a_write_through_a_view_that_begins_in_a_later_forward_reaches_the_master(stage, alias):
+    model = seeded(lambda: nn.Sequential(nn.Linear(11, 9), nn.Linear(9, 5)))
+    engine = start(model, config(stage) | {"bf16": {"enabled": True}})
+    inputs = torch.ones(4, 11, dtype=torch.bfloat16)
+    engine.backward(engine(inputs).sum()), engine.step()
+    want = masters(model)
+    UNCOUNTED[alias](want["1.weight"]).fill_(3)
+
+    def restart(layer, _):
+        UNCOUNTED[alias](layer.weight).fill_(3)
+
+    model[1].register_forward_pre_hook(restart)
+    engine(inputs)
+    close(masters(model), want, 0)
+
+
+@pooled
+def test_sharing_the_memory_of_a_gradient_is_refused():
+    engine = start(seeded(Stack), config(2))
+    engine.backward(squared(engine, dist.get_rank(), 0))
+    with pytest.raises(UsageError, match=r"gradient of head\.weight, which is partitioned"):
+        torch.zeros(3, 11).data = engine.module.head.weight.grad
+
+
+@pooled
+def test_a_parametrization_that_one_rank_registers_in_forward_is_no_write():
+    """peft does this for `target_parameters`."""
+
+    def loss_of(model, rank, step):
+        if rank == 0:
+            with torch.no_grad():
+                squared(model, rank, step)
+        return squared(model, rank, step)
+
+    class Squashed(nn.Linear):
+        def forward(self, x):
+            parametrize.register_parametrization(self, "weight", nn.Tanh())
+            result = super().forward(x)
+            parametrize.remove_parametrizations(self, "weight", leave_parametrized=False)
+            return result
+
+    parity(lambda: nn.Sequential(nn.Linear(11, 9), Squashed(9, 7), nn.Linear(7, 5)), config(3), loss_of)
 
 
 @pytest.mark.parametrize("stage", [2, 3])

@@ -104,6 +104,29 @@ def bad_values(twins):
         utils.safe_get_full_optimizer_state(param, "momentum")
 
 
+# Each with a stage. At stage 0 every rank's piece is the whole.
+SETTERS = {
+    "weight": (3, utils.safe_set_full_fp32_param),
+    "gradient": (2, utils.safe_set_full_grad),
+    "state": (1, lambda param, value: utils.safe_set_full_optimizer_state(param, value, "exp_avg")),
+    "piece": (0, lambda param, value: utils.safe_set_local_fp32_param(param, value.flatten())),
+}
+
+
+@pytest.mark.parametrize("target", SETTERS)
+@pooled(ranks=3, env=GLOO)
+def test_values_that_differ_between_ranks_are_refused_and_change_nothing(target):
+    stage, setter = SETTERS[target]
+    twins = Twins(config(stage), optimizer=two_groups)
+    twins.backward(), twins.step(), twins.backward()
+    value = torch.ones(3, 11)
+    value[0, 0] += dist.get_rank() == 2
+    with pytest.raises(UsageError, match=r"head\.weight differs between the ranks, on rank 2"):
+        setter(twins.model.head.weight, value)
+    twins.step()
+    close(utils.safe_get_full_fp32_param(twins.model.head.weight), twins.masters["head.weight"].detach())
+
+
 SCENARIOS = [
     *(full_weight, local_weight, getters_return_copies, weight_while_gathered, gradients),
     *(gradients_through_a_function, optimizer_state, bad_values),

@@ -205,3 +205,21 @@ def test_a_model_larger_than_each_ranks_memory(copied):
         assert [layer.weight[-1, -1].item() for layer in model.layers] == list(range(24))
 
     on_ranks(run, 4, env=GLOO)
+
+
+@pooled
+def test_a_state_dict_tells_tied_weights_by_their_addresses():
+    """As `save_pretrained` and safetensors do, which then write from those addresses."""
+
+    def build():
+        model = nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(6)))
+        model[5].weight = model[0].weight
+        return model
+
+    with zero.Init():
+        model = seeded(build)
+    state = model.state_dict()
+    addresses = [values.untyped_storage().data_ptr() for values in state.values()]
+    assert len(set(addresses)) == 5 and addresses[0] == addresses[5]
+    assert addresses == [values.data_ptr() for values in state.values()]
+    close({name: values.clone() for name, values in state.items()}, dict(seeded(build).state_dict()), 0)

@@ -74,7 +74,7 @@ def handle_for(tensor: Tensor, in_use: Needs, registry: Registry) -> WeightHandl
         info = registry.get(tensor)
         return WeightHandle.of(info, None) if info else None
     info = registry.bound_views.get(torch_private.storage_id(tensor)) or _resharded_base(tensor, registry)
-    if info is not None:
+    if info is not None and not info.flat.placement.persistent:
         return WeightHandle.of(info, tensor) if tensor.dtype == info.flat.dtype and not tensor.is_conj() else None
     if (info := registry.get(tensor)) and not info.flat.placement.persistent and tensor.dtype == info.flat.dtype:
         # Its `.data` is rebound just now. As in torch, backward gets whatever the parameter holds then.

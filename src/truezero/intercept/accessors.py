@@ -21,6 +21,7 @@ from truezero.execution.runtime import info_of, runtime
 from truezero.intercept.gather_on_use import DeferredDetach, unsharded
 from truezero.intercept.grad_proxy import GradSource, grad_of
 from truezero.intercept.proxy import Proxy
+from truezero.intercept.views import set_data
 from truezero.params.flat_param import ParamInfo
 from truezero.params.sharded_parameter import ShardedParameter, raw_data, raw_grad
 from truezero.params.writes import track_alias
@@ -59,7 +60,7 @@ def _remember(info: ParamInfo, alias: Tensor) -> None:
 def _tracking(method: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a view method, so that the parameter is fingerprinted before the view escapes.
 
-    Forward and backward skip this for speed, and rely on the first step's check of all weights.
+    Forward and backward skip this for speed. There, `intercept.views` sees the view's `.data` and its exports.
     """
 
     @functools.wraps(method)
@@ -113,12 +114,13 @@ def _numpy(param: nn.Parameter, *, force: bool = False) -> Any:
 def _set_data(param: nn.Parameter, values: Tensor) -> None:
     if values is param:
         return
-    if isinstance(values, ShardedParameter):
-        values = Tensor.detach(values)
     info = info_of(param)
     if info is None:
-        raw_data.__set__(param, values)
-    elif (values.shape, values.dtype, values.device) == (info.shape, info.flat.dtype, info.flat.device):
+        set_data(param, values)
+        return
+    if isinstance(values, ShardedParameter):
+        values = Tensor.detach(values)
+    if (values.shape, values.dtype, values.device) == (info.shape, info.flat.dtype, info.flat.device):
         _assign(info, values)
     elif _widens_in_forward(info, values) or _parks_on_host(info, values):
         track_alias(info)
@@ -226,6 +228,14 @@ def _set_grad(param: nn.Parameter, values: Tensor | None) -> None:
         edits.assign(info, values)
 
 
+@torch_private.starts_no_graph
+def _set(param: nn.Parameter, *args: Any, **kwargs: Any) -> Tensor:
+    """Registering a parametrization calls `p.set_(p)`, and peft does that in every forward pass. It is no write."""
+    if len(args) == 1 and args[0] is param and not kwargs and info_of(param):
+        return param
+    return Tensor.set_(param, *args, **kwargs)
+
+
 _plain_new = nn.Parameter.__new__
 
 
@@ -240,6 +250,7 @@ ACCESSORS: dict[str, Any] = {
     "detach": _detach,
     "numpy": _numpy,
     "data_ptr": _data_ptr,
+    "set_": _set,
     **{name: _tracking(getattr(Tensor, name)) for name in _VIEW_METHODS},
     "__new__": staticmethod(_new),
 }

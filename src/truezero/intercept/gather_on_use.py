@@ -19,14 +19,17 @@ from truezero.torch_private import map_instances
 _METADATA = frozenset(
     {
         *("__dir__", "__hash__", "__len__", "dim", "element_size", "get_device", "ndimension", "nelement", "numel"),
-        *("size", "is_complex", "is_conj", "is_floating_point", "is_inference", "is_neg", "is_same_size", "is_signed"),
+        *("size", "is_complex", "is_conj", "is_floating_point", "is_inference", "is_same_size", "is_signed"),
         *("register_hook", "register_post_accumulate_grad_hook", "requires_grad_", "retain_grad", "result_type"),
         *("new_empty", "new_full", "new_ones", "new_tensor", "new_zeros", "_has_compatible_shallow_copy_type"),
         *("empty_like", "full_like", "ones_like", "rand_like", "randn_like", "zeros_like", "_is_view"),
     }
 )
-_LAYOUT = frozenset({"dim_order", "is_contiguous", "storage_offset", "stride"})
+# These read the values of their later arguments.
+_FILLS = frozenset({"full_like", "new_full", "new_tensor"})
+_LAYOUT = frozenset({"dim_order", "is_contiguous", "is_neg", "storage_offset", "stride"})
 _CONVERSIONS = frozenset({"bfloat16", "cpu", "cuda", "double", "float", "half", "to", "type"})
+_ADDRESSES = frozenset({"data_ptr", "storage", "untyped_storage"})
 _PROPERTIES_WITH_VALUES = frozenset({"H", "T", "__cuda_array_interface__", "data", "imag", "mH", "mT", "real"})
 
 
@@ -49,7 +52,7 @@ class GatherOnUse(ShardedParameter):
         return _on_use(lambda whole: whole.as_subclass(cls), (self,), {})
 
     def set_(self, *args: Any, **kwargs: Any) -> Any:
-        return _on_use(Tensor.set_, (self, *args), kwargs)
+        return _on_use(lambda whole, *rest, **named: whole.set_(*rest, **named), (self, *args), kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _on_use(lambda whole: whole.__reduce_ex__(protocol), (self,), {})
@@ -62,6 +65,8 @@ class DeferredDetach(GatherOnUse, Tensor):
     """
 
     source: nn.Parameter
+    # Keeps the values gathered once their address has been taken, as savers do to find tied weights.
+    alias: Tensor
 
     @staticmethod
     def of(info: ParamInfo) -> Tensor:
@@ -92,7 +97,10 @@ def unsharded(infos: Sequence[ParamInfo]) -> Iterator[None]:
 def _on_use(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = getattr(func, "__name__", "")
     is_property = name in ("__get__", "__set__", "__delete__")
-    if name in _METADATA or (is_property and func.__self__.__name__ not in _PROPERTIES_WITH_VALUES):  # type: ignore[attr-defined]
+    if name in _METADATA and not (name in _FILLS and _sharded_in((args[1:], kwargs))):
+        with torch_private.metadata_only():
+            return func(*args, **kwargs)
+    if is_property and func.__self__.__name__ not in _PROPERTIES_WITH_VALUES:  # type: ignore[attr-defined]
         with torch_private.subclasses_off():
             return func(*args, **kwargs)
     if name in _LAYOUT:
@@ -109,15 +117,22 @@ def _on_use(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
     if func is torch.autograd.grad:
         return _gradients_of(*args, **kwargs)
 
-    sharded: list[Any] = []
-    map_instances(ShardedParameter, sharded.append, (args, kwargs))
+    sharded = _sharded_in((args, kwargs))
     params = [value.source if isinstance(value, DeferredDetach) else value for value in sharded]
     with unsharded([info for param in params if (info := info_of(param))]):
+        if name in _ADDRESSES and isinstance(args[0], DeferredDetach):
+            args[0].alias = args[0].source.detach()
         if any(isinstance(value, DeferredDetach) for value in sharded):
             args, kwargs = map_instances(DeferredDetach, lambda value: value.source.detach(), (args, kwargs))
         if name == "__dlpack__":  # The capsule would refer to the parameter, which is about to drop these values.
             args = (Tensor.detach(args[0]), *args[1:])
         return func(*args, **kwargs)
+
+
+def _sharded_in(arguments: Any) -> list[Any]:
+    sharded: list[Any] = []
+    map_instances(ShardedParameter, sharded.append, arguments)
+    return sharded
 
 
 def _converts_nothing(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any] | None:

@@ -17,6 +17,7 @@ from truezero.execution.runtime import runtime
 from truezero.intercept.accessors import ACCESSORS
 from truezero.intercept.collectives import noting_status, watch_collectives
 from truezero.intercept.patching import patched
+from truezero.intercept.views import VIEW_PATCHES
 from truezero.params.flat_param import FlatContext, FlatParam
 from truezero.plan.shard_plan import FlatPlan
 
@@ -55,7 +56,7 @@ def _apply(patches: Patches) -> contextlib.ExitStack:
 def _for_managed_parameters() -> Patches:
     accessors = {(nn.Parameter, name): accessor for name, accessor in ACCESSORS.items()}
     entries = {place: _watching_backward(getattr(*place)) for place in torch_private.BACKWARD_ENTRIES}
-    return accessors | entries | {(sys, "exit"): noting_status(sys.exit)}
+    return accessors | VIEW_PATCHES | entries | {(sys, "exit"): noting_status(sys.exit)}
 
 
 def _watching_backward(run: Callable[..., Any]) -> Callable[..., Any]:

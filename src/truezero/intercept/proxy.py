@@ -114,7 +114,7 @@ class Proxy(Tensor):
 
     def _refuse(self, what: str) -> NoReturn:
         raise UsageError(
-            f"{what} {self.source.name}, which is spread over the ranks. Work on a clone, and copy_ it back."
+            f"{what} {self.source.name}, which is partitioned over the ranks. Work on a clone, and copy_ it back."
         )
 
     @property  # type: ignore[override]

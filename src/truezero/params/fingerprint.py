@@ -6,6 +6,8 @@ from torch import Tensor
 
 _ROW_WORDS = 1024
 _ROWS_AT_ONCE = 4096
+# torch's own method. The one that `intercept.views` puts in its place takes a fingerprint.
+_numpy = Tensor.numpy
 
 
 def fold(values: Tensor) -> Tensor:
@@ -17,7 +19,7 @@ def fold(values: Tensor) -> Tensor:
 
 
 def _hash(values: Tensor) -> int:
-    return xxhash.xxh3_64_intdigest(values.view(-1).view(torch.uint8).numpy().data) if values.numel() else 0
+    return xxhash.xxh3_64_intdigest(_numpy(values.view(-1).view(torch.uint8)).data) if values.numel() else 0
 
 
 class Fingerprint:

@@ -220,8 +220,7 @@ class FlatParam:
             for info, view in zip(self.infos, self.current_buffer.make_views(), strict=True):
                 if (param := info.param) is not None:
                     bind(param, view)
-                    if not self.placement.persistent:
-                        self.context.bound_views[torch_private.storage_id(view)] = info
+                    self.context.bound_views[torch_private.storage_id(view)] = info
         self.watch(everything=self._grad is not None and self._grad.accumulation.is_first_step)
         self.observer.weights_in_use(self.infos)
 

@@ -40,7 +40,7 @@ def new_placeholder(name: str, shape: torch.Size, dtype: torch.dtype, device: to
     torch_private.forbid_access(
         placeholder,
         f"{name} is partitioned over the ranks, and was read in a way that cannot gather it, such as torch.tensor(p), "
-        "DLPack, TorchScript or a C++ extension. Pass p.data, or use it inside zero.GatheredParameters.",
+        "TorchScript or a C++ extension. Pass p.data, or use it inside zero.GatheredParameters.",
     )
     return placeholder
 

@@ -20,11 +20,21 @@ from truezero.params.unsharded import Precision
 
 
 def track_alias(info: ParamInfo) -> None:
-    """Call this before a script gets an alias of an unsharded parameter."""
-    buffer, info.writes.is_probed = info.flat.bound_buffer, False
+    """Call this before a script gets an alias of a gathered parameter."""
+    buffer, info.writes.is_probed = info.flat.buffer, False
+    assert buffer is not None
     if info.index not in buffer.fingerprints:
         with torch_private.unobserved():
             buffer.fingerprints[info.index] = Fingerprint(buffer.views[info.index])
+
+
+def track_view(info: ParamInfo, storage: int) -> bool:
+    """`track_alias` for a view, which may have outlived the unsharding. False if it does not lie in the buffer."""
+    buffer = info.flat.buffer
+    if buffer is None or not buffer.views or torch_private.storage_id(buffer.views[info.index]) != storage:
+        return False
+    track_alias(info)
+    return True
 
 
 def find_writes(flat: FlatParam) -> set[int]:

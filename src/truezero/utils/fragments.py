@@ -1,7 +1,7 @@
 """Reading and writing the fp32 weight, the gradient and the optimizer state of one parameter. All ranks call these.
 
 `full` means the whole tensor. `local` means this rank's piece of it, flattened, which may be empty. Getters return
-copies. Where the ranks pass different values to a `full` setter, each keeps its own piece.
+copies. A setter refuses values that differ between ranks which set the same elements.
 """
 
 import contextlib
@@ -12,12 +12,14 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
+from truezero.distributed.watchdog import name_ranks
 from truezero.errors import UsageError
 from truezero.execution.runtime import info_of, runtime
 from truezero.intercept.grad_proxy import has_grad, whole_grad
 from truezero.intercept.proxy import Proxy
 from truezero.optim.kinds import COUNTERS
 from truezero.optim.sharded import ShardedOptimizer, optimizer_of
+from truezero.params.fingerprint import Fingerprint
 from truezero.params.flat_param import ParamInfo
 from truezero.params.pieces import assemble, whole_master
 from truezero.params.rewrite import rewrite
@@ -68,13 +70,25 @@ def _committed(param: nn.Parameter, doing: str) -> ParamInfo:
     return info
 
 
-def _checked(value: Tensor, shape: torch.Size | tuple[int, ...], info: ParamInfo) -> Tensor:
-    with runtime.failing_together(f"writing to {info.name}"):
+def _checked(value: Tensor, shape: tuple[int, ...], info: ParamInfo, *, is_local: bool = False) -> Tensor:
+    """A copy of `value` on the device, once all ranks that set these elements are known to pass the same."""
+    doing = f"writing to {info.name}"
+    with runtime.failing_together(doing):
         if not isinstance(value, Tensor):
             raise UsageError(f"The value for {info.name} is a {type(value).__name__}. It must be a tensor.")
         if tuple(value.shape) != tuple(shape):
             raise UsageError(f"The value for {info.name} has shape {list(value.shape)}. It must be {list(shape)}.")
-    return value.detach().clone()
+    value = dense(value.detach().clone()).to(info.flat.device).contiguous()
+    owner = info.flat.shard_group.index if is_local else 0
+    reports = runtime.all_gather_object(doing, (owner, Fingerprint(value).digest))
+    first: dict[int, int] = {}
+    if others := [rank for rank, (piece, digest) in enumerate(reports) if first.setdefault(piece, digest) != digest]:
+        raise UsageError(
+            f"The value for {info.name} differs between the ranks, on {name_ranks(others)}, so nothing was changed. "
+            f"Pass the same value on every rank{' that holds the same piece' * is_local}, for instance after "
+            "dist.broadcast(value, 0)."
+        )
+    return value
 
 
 def _widened(values: Tensor) -> Tensor:
@@ -102,21 +116,13 @@ def safe_set_full_fp32_param(param: nn.Parameter, value: Tensor) -> None:
 @_exclusive
 def safe_set_local_fp32_param(param: nn.Parameter, value: Tensor) -> None:
     info = _committed(param, "setting the weight")
-    _set_weight(info, _checked(value, (info.piece.numel,), info))
+    _set_weight(info, _checked(value, (info.piece.numel,), info, is_local=True))
 
 
 def _set_weight(info: ParamInfo, piece: Tensor) -> None:
     with unobserved():
-        piece = _as_on_first_replica(info, piece)
         for _, master in rewrite([info]):
             master[info.piece.in_shard].copy_(piece)
-
-
-def _as_on_first_replica(info: ParamInfo, piece: Tensor) -> Tensor:
-    """Ranks that own the same shard must never come to differ."""
-    piece, replicas = piece.to(info.flat.device).contiguous(), info.flat.replica_group
-    replicas.broadcast(piece, replicas.ranks[0])()
-    return piece
 
 
 @_exclusive
@@ -144,7 +150,7 @@ def safe_set_full_grad(param: nn.Parameter, value: Tensor) -> None:
 @_exclusive
 def safe_set_local_grad(param: nn.Parameter, value: Tensor) -> None:
     info = _committed(param, "setting the gradient")
-    _set_gradient(info, _checked(value, (info.piece.numel,), info))
+    _set_gradient(info, _checked(value, (info.piece.numel,), info, is_local=True))
 
 
 @_exclusive
@@ -160,7 +166,7 @@ def safe_update_full_grad_vectorized(
 def _set_gradient(info: ParamInfo, piece: Tensor) -> None:
     if not info.flat.takes_grads:
         raise UsageError(f"No engine takes gradients for {info.name}. Call initialize() first.")
-    runtime.grad_edits[info.flat].set_piece(info, _as_on_first_replica(info, piece))
+    runtime.grad_edits[info.flat].set_piece(info, piece)
 
 
 def _state(info: ParamInfo) -> dict[str, Any]:
@@ -213,11 +219,7 @@ def safe_set_full_optimizer_state(param: nn.Parameter, value: Tensor, optim_stat
     if not _state(info):
         raise UsageError(f"The optimizer has no state for {info.name} yet. Set it after the first step.")
     entry = _entry(info, optim_state_key)
-    value = _checked(value, getattr(entry, "shape", ()), info).to(info.flat.device).contiguous()
-    if _is_per_element(info, optim_state_key, value.shape):
-        value = assemble(info, _as_on_first_replica(info, value.view(-1)[info.piece.in_tensor]))  # type: ignore[assignment]
-    else:
-        info.flat.mesh.all_ranks.broadcast(value, 0)()
+    value = _checked(value, getattr(entry, "shape", ()), info)
     if isinstance(entry, Tensor):
         entry.copy_(value)
     else:
@@ -228,7 +230,7 @@ def safe_set_full_optimizer_state(param: nn.Parameter, value: Tensor, optim_stat
 def safe_set_local_optimizer_state(param: nn.Parameter, value: Tensor, optim_state_key: str) -> None:
     info = _committed(param, "setting the optimizer state")
     if _state(info) and _is_per_element(info, optim_state_key, getattr(_entry(info, optim_state_key), "shape", None)):
-        whole = assemble(info, _checked(value, (info.piece.numel,), info))
+        whole = assemble(info, _checked(value, (info.piece.numel,), info, is_local=True))
         assert whole is not None
         value = whole
     safe_set_full_optimizer_state(param, value, optim_state_key)

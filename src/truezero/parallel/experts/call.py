@@ -30,7 +30,7 @@ from truezero.parallel.experts.routes import Routes
 from truezero.parallel.script_hooks import has_gradient_hooks, has_inner_hooks
 from truezero.params.fingerprint import Fingerprint
 from truezero.params.sharded_parameter import raw_data
-from truezero.params.writes import find_writes, has_write, track_alias
+from truezero.params.writes import find_writes, has_write
 from truezero.plan.experts import tokens_in_a_wave
 from truezero.sharding.wrapping import Wrapper
 
@@ -56,7 +56,7 @@ class SpreadForward(Wrapper):
             if (obstacle := self._obstacle(given)) is None:
                 return repeated.apply(_Call(self, given[0].device), given)
             _warn_of_gathering(obstacle)
-        with repeated.weights_of(self.module, spread_too=True), _forgiving_peft(self.layer):
+        with repeated.weights_of(self.module, spread_too=True):
             return self.inner(*args, **kwargs)
 
     def _obstacle(self, args: list[Any]) -> str | None:
@@ -187,18 +187,6 @@ class _Call:
             with home.entered(), torch_private.unobserved():
                 yield results
             home.share([*inputs, *results])
-
-
-@contextlib.contextmanager
-def _forgiving_peft(layer: Layer) -> Iterator[None]:
-    """peft's parametrization raises a weight's version and changes no value. On one rank alone, that is refused."""
-    infos = [info for info in layer.spread.values() if layer.wrappers and info.param is not None]
-    clean = [info for info in infos if info.flat.is_unsharded and not has_write(info)]
-    for info in clean:
-        track_alias(info)  # So that a real write still shows.
-    yield
-    for info in clean:
-        info.writes.committed_version = torch_private.version_of(info.param)  # type: ignore[arg-type]
 
 
 def _is_gathered(layer: Layer) -> bool:
