@@ -1,5 +1,7 @@
 """A run that is saved and resumed equals one that was never stopped, from its very first step."""
 
+import copy
+
 import torch
 
 from device.cases import DISK, HOST, case, plain_on_device, variants
@@ -24,6 +26,23 @@ def test_resuming_in_another_placement(settings):
     second = start(seeded(Stack, seed=1), loading, adamw)
     second.load_checkpoint("saved")
     close(train(second, range(2, 4)), expected[2:])
+    same_weights(second.module, plain)
+
+
+@variants("settings", {"3": config(3)}, slow={"host": ON_HOST, "disk": ON_DISK})
+@case
+def test_the_optimizers_state_is_loaded_whole_and_then_follows_a_wrapped_step(settings):
+    plain = plain_on_device()
+    expected = train_plain(plain, adamw(plain), range(4))
+    first = start(seeded(Stack), settings, adamw)
+    train(first, range(2))
+    state = copy.deepcopy(first.optimizer.state_dict())
+    second = start(copy.deepcopy(first.module), settings, adamw)
+    second.optimizer.load_state_dict(state)
+    close(train(second, [2]), expected[2:3])
+    step = second.optimizer.optimizer.step
+    second.optimizer.optimizer.step = lambda: step()
+    close(train(second, [3]), expected[3:])
     same_weights(second.module, plain)
 
 

@@ -120,6 +120,18 @@ def test_a_stream_that_shards_itself_resumes(tmp_path, done):
     assert of_all_ranks(seen + fit(*begin(shard(48), tmp_path))) == list(range(48))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("shards", [1, 4])
+@pooled
+def test_a_stream_of_the_datasets_package_that_is_split_by_node(shards):
+    import datasets.distributed
+
+    stream = datasets.Dataset.from_dict({"number": range(40)}).to_iterable_dataset(shards).shuffle(seed=1)
+    engine, loader = begin(datasets.distributed.split_dataset_by_node(stream, dist.get_rank(), 2))
+    for _ in range(2):
+        assert of_all_ranks(fit(engine, ([row["number"] for row in rows] for rows in loader))) == list(range(40))
+
+
 @pooled
 def test_a_short_shard_starts_again_until_the_longest_has_ended():
     seen = Counter(of_all_ranks(fit(*begin(Stream(range(100, 110) if dist.get_rank() else range(20))))))

@@ -18,6 +18,7 @@ from scripts.optimizers import GlobalNorm, Lookahead, RowWise
 from support.pool import pooled
 from support.training import Stack, close, config, parity, same_weights, seeded, sgd, squared, start, train, train_plain
 from truezero.errors import CheckpointError, UsageError
+from truezero.optim.kinds import is_tensor_wise
 
 
 def galore(model):
@@ -90,6 +91,18 @@ def test_the_state_dict_of_rank_zero_resumes_it_at_another_stage(tmp_path, name)
         engine.optimizer.load_state_dict(torch.load(tmp_path / "optimizer.pt", weights_only=False))
         close(train(engine, range(2, 4)), train_plain(plain, optimizer, range(2, 4)))
         same_weights(engine.module, plain)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *(bitsandbytes.optim.PagedLion8bit, bitsandbytes.optim.AdEMAMix, torchao.optim.AdamW4bit),
+        *(galore_torch.GaLoreAdafactor, galore_torch.GaLoreAdamW, galore_torch.GaLoreAdamW8bit),
+        *(schedulefree.AdamWScheduleFree, schedulefree.RAdamScheduleFree, schedulefree.SGDScheduleFree),
+    ],
+)
+def test_the_listed_classes_of_other_packages_are_recognised(kind):
+    assert is_tensor_wise(object.__new__(kind))
 
 
 @pooled

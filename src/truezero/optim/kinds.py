@@ -94,9 +94,9 @@ def steps_like(optimizer: Optimizer, kinds: Iterable[type[Optimizer]]) -> bool:
     if kind is None or is_patched(optimizer):
         return False
     trusted = {"torch", "truezero", _package(kind.__module__)}
-    foreign = [base for base in type(optimizer).__mro__ if _package(base.__module__) not in trusted]
+    own = [base for base in type(optimizer).__mro__ if issubclass(kind, base) or _package(base.__module__) in trusted]
+    foreign = [base for base in type(optimizer).__mro__ if base not in own]
     names = {name for base in foreign for name in vars(base) if not name.startswith("__")} - _NO_PART_OF_THE_UPDATE
-    own = [base for base in type(optimizer).__mro__ if base not in foreign]
     overrides = any(callable(vars(base).get(name)) for name in names for base in own)
     return not overrides and all(_package(_home(each)) in trusted for each in _wrappers(type(optimizer).step))
 
