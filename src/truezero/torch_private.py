@@ -317,17 +317,33 @@ def add_missing_hook_tables(optimizer: torch.optim.Optimizer) -> None:
 
 @contextlib.contextmanager
 def step_hooks_run_once(optimizer: torch.optim.Optimizer) -> Iterator[None]:
-    """Run the optimizer's step hooks around the block, and not for each `step()` inside it."""
+    """Run the optimizer's step hooks and the global ones around the block, and not for each `step()` inside it."""
     before, after = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
-    for hook in list(before.values()):
+    module = sys.modules["torch.optim.optimizer"]
+    global_before, global_after = module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks
+    for hook in [*global_before.values(), *before.values()]:
         hook(optimizer, (optimizer,), {})
     optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = type(before)(), type(after)()
     try:
-        yield
+        with _only_for_others(global_before, optimizer), _only_for_others(global_after, optimizer):
+            yield
     finally:
         optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = before, after
-    for late_hook in list(after.values()):
+    for late_hook in [*after.values(), *global_after.values()]:
         late_hook(optimizer, (optimizer,), {})
+
+
+@contextlib.contextmanager
+def _only_for_others(hooks: dict[int, Callable[..., Any]], optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    def call(hook: Callable[..., Any], stepped: torch.optim.Optimizer, *args: Any) -> Any:
+        return None if stepped is optimizer else hook(stepped, *args)
+
+    originals = dict(hooks)
+    hooks.update({key: functools.partial(call, hook) for key, hook in originals.items()})
+    try:
+        yield
+    finally:
+        hooks.update({key: hook for key, hook in originals.items() if key in hooks})
 
 
 def set_group_timeout(group: Any, timeout: Any) -> None:

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from support.pool import everywhere, everywhere_on_three, on_gloo
 from support.training import (
@@ -188,6 +189,15 @@ def test_a_step_that_is_patched_on_the_class():
     with mock.patch.object(torch.optim.SGD, "step", functools.wraps(step)(lambda self: (normalize(self), step(self)))):
         train(engine, range(2)), train_plain(plain := seeded(Stack), sgd(plain), range(2))
     same_weights(model, plain)
+
+
+@on_gloo
+def test_a_global_step_hook_sees_whole_gradients():
+    def clip(optimizer, *_):
+        nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 0.1)
+
+    with register_optimizer_step_pre_hook(clip):
+        parity(Stack, config(3))
 
 
 @pytest.mark.parametrize("is_first", [True, False])
