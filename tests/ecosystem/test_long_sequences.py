@@ -21,7 +21,10 @@ def ulysses(deepspeed, ranks=2):
 
 
 def packed_rows(count):
-    return [row | {"position_ids": torch.tensor([0, 1, 2, 0, 1, 2, 3, 4])} for row in jobs.token_rows(count)]
+    """The first token is no target. Older Trainers would count its label under DDP, but not under Ulysses."""
+    positions, first = torch.tensor([0, 1, 2, 0, 1, 2, 3, 4]), torch.arange(8) == 0
+    rows = jobs.token_rows(count)
+    return [row | {"position_ids": positions, "labels": row["labels"].masked_fill(first, -100)} for row in rows]
 
 
 def training(path, resume=None, ranks=2, **changes):

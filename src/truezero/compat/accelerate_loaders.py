@@ -39,6 +39,8 @@ def adapt_trainer(module: Any) -> None:
     for name in ("get_total_train_batch_size", "floating_point_ops"):
         if hasattr(module.Trainer, name):
             setattr(module.Trainer, name, _per_group(getattr(module.Trainer, name)))
+    if hasattr(module, "skip_first_batches"):
+        module.skip_first_batches = _keeping_epochs(module.skip_first_batches)
 
 
 def adapt_generation_config(module: Any) -> None:
@@ -97,6 +99,20 @@ def _fit_prompt_sampler(loader: Any, groups: int) -> None:
             "steps_per_generation or per_device_eval_batch_size."
         )
     sampler.batch_size = min(sampler.batch_size, prompts)
+
+
+def _keeping_epochs(skip: Callable[..., Any]) -> Callable[..., Any]:
+    """On a resume, older Trainers tell only the new loader the epoch. Ulysses' adapter would shuffle as in epoch 0."""
+
+    @functools.wraps(skip)
+    def skip_first_batches(dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        rest = skip(dataloader, *args, **kwargs)
+        ulysses = sys.modules.get("truezero.compat.ulysses")
+        if ulysses and isinstance(dataloader, ulysses.UlyssesSPDataLoaderAdapter):
+            rest.set_epoch = dataloader.set_epoch
+        return rest
+
+    return skip_first_batches
 
 
 def _between_groups(split: Callable[..., Any]) -> Callable[..., Any]:
