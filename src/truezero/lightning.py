@@ -6,12 +6,9 @@ Nothing else in truezero imports it, since it needs Lightning.
 
 import os
 import sys
-from typing import Any
 
 from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
-from torch import Tensor
-from torch.optim import Optimizer
 
 from truezero.compat import alias
 from truezero.errors import UsageError
@@ -23,7 +20,7 @@ if str(alias.SITE) not in sys.path:
 
 
 class TruezeroStrategy(DeepSpeedStrategy):
-    """Lightning's `DeepSpeedStrategy`, with the same arguments. It needs no CUDA, and its gradients are DDP's."""
+    """Lightning's `DeepSpeedStrategy`, with the same arguments. It needs no CUDA and no launcher."""
 
     def setup_environment(self) -> None:
         import deepspeed
@@ -44,9 +41,3 @@ class TruezeroStrategy(DeepSpeedStrategy):
         reset_seed()
         self.set_world_ranks()
         self._init_deepspeed_distributed()
-
-    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
-        if self.lightning_module.automatic_optimization:
-            # The loss is already divided by `accumulate_grad_batches`. The stock strategy lets the engine divide again.
-            kwargs["scale_wrt_gas"] = False
-        return super().backward(closure_loss, optimizer, *args, **kwargs)

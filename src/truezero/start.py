@@ -11,6 +11,7 @@ from truezero import recompute
 from truezero.compat import trainer_preemption
 from truezero.compat.accelerate_ranks import check_rank_count
 from truezero.compat.attributes import add_attributes
+from truezero.compat.clipping import watch_torch_clipping
 from truezero.compat.engine import DeepSpeedEngine
 from truezero.compat.sequence_groups import open_group, settle_sequence_size
 from truezero.compat.sharded_optimizer import BY_STAGE
@@ -56,6 +57,7 @@ def initialize(
     An optimizer or a schedule given here wins over the config's. Either may be a function that builds it.
     """
     add_attributes()
+    watch_torch_clipping()
     init_distributed(distributed_port=distributed_port)
     ranks = runtime.connect().size
     with runtime.failing_together("initializing an engine"):

@@ -35,6 +35,8 @@ BACKWARD_ENTRIES = ((torch.autograd, "_engine_run_backward"), (torch.autograd.gr
 CHECKPOINT_BEGIN = (torch.utils.checkpoint._CheckpointFrame, "__init__")
 # It then calls this, which makes the saved-tensor hooks of its forward pass.
 CHECKPOINT_HOOKS = (torch.utils.checkpoint._checkpoint_hook, "__init__")
+# `clip_grad_norm_` calls this with the parameters and the limit, however the script has imported it.
+CLIP_WITH_NORM = (torch.nn.utils.clip_grad, "_clip_grads_with_norm_")
 # The `c10d` operators between two ranks. gloo hangs if one of them is waited for twice.
 POINT_TO_POINT = ("send", "recv_", "recv_any_source_")
 # `new_group` calls this, however the script has imported it.

@@ -96,3 +96,24 @@ def test_a_checkpoint_counts_a_step_that_was_just_skipped():
     resumed = start(seeded(Stack), config(3), fused)
     resumed.load_checkpoint(".")
     assert resumed.skipped_steps == 1
+
+
+@pytest.mark.usefixtures("only_simulated")
+@case
+def test_the_device_takes_back_the_statistics_of_a_skipped_step():
+    class Centred(Stack):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", torch.zeros(11))
+
+        def forward(self, x):
+            self.mean.lerp_(x.mean(0), 0.5)
+            return super().forward(x - self.mean)
+
+    engine, inputs = start(seeded(Centred), config(3), fused), batch(0, 0).to(device())
+    train(engine, range(2))
+    mean, waits = engine.mean.clone(), simulator.counts()["host waits"]
+    engine.backward(engine(inputs * torch.nan).mean())
+    engine.step()
+    assert simulator.counts()["host waits"] == waits
+    close(engine.mean, mean, 0)

@@ -4,6 +4,7 @@ The alias is real files, a package and its metadata, so `find_spec`, `importlib.
 it with no hooks, and an installed DeepSpeed is only shadowed.
 """
 
+import importlib
 import os
 import shlex
 import sys
@@ -46,6 +47,11 @@ def add_to_process() -> None:
         # Scripts take the first entry for their own folder, so it stays first unless it holds a DeepSpeed.
         is_shadowed = not sys.path or os.path.isfile(os.path.join(sys.path[0], "deepspeed", "__init__.py"))
         sys.path.insert(0 if is_shadowed else 1, str(SITE))
+
+
+def is_in_use() -> bool:
+    """Whether `deepspeed` is truezero. It imports that name, so it is for callers that are about to do so."""
+    return hasattr(importlib.import_module("deepspeed"), "__truezero__")
 
 
 def _refuse_to_train(*args: Any, **kwargs: Any) -> NoReturn:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from truezero import torch_private
@@ -49,6 +50,8 @@ class DeepSpeedEngine(SettingsGetters, Engine):
 
     # What the script gave to `initialize`.
     _mpu: Any = None
+    # Under accelerate: `global_steps` when an update became due, and its norm before the script's clipping.
+    _early_norm: tuple[int, Tensor] | None = None
 
     def __init__(self, sharded: ShardedModel, optimizer: ShardedOptimizer, config: dict[str, Any]) -> None:
         super().__init__(sharded, optimizer, config)
@@ -80,6 +83,11 @@ class DeepSpeedEngine(SettingsGetters, Engine):
             super().step(lr_kwargs)
         finally:
             accumulation.forced_boundary = False
+
+    def get_global_grad_norm(self) -> float | None:
+        if self._early_norm and self.global_steps - self._early_norm[0] in (0, 1):
+            return float(self._early_norm[1])
+        return super().get_global_grad_norm()
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
         if not self.settings.managed_gradient_accumulation:

@@ -113,6 +113,7 @@ MODULES: dict[str, Exports] = {
     "runtime.sequence_parallel.ulysses_sp": {"truezero.compat.ulysses": ALL, "truezero.compat.tiled_compute": ALL},
     "runtime.utils": {
         _UTILITIES: ("empty_cache", "move_to_device", "see_memory_usage", "set_random_seed"),
+        "truezero.compat.clipping": ("clip_grad_norm_",),
         "truezero.compat.tiling": ("partition_uniform",),
     },
     "runtime.zero": _ZERO,

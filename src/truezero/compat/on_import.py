@@ -1,4 +1,4 @@
-"""Adapts accelerate, transformers and trl as soon as the modules in question are imported.
+"""Adapts accelerate, transformers, trl and Lightning as soon as the modules in question are imported.
 
 Trainer prepares its loader and counts its steps before it calls `initialize`, and on CPU before it imports DeepSpeed.
 """
@@ -15,16 +15,26 @@ from typing import Any
 _ADAPTERS = {
     "accelerate.accelerator": (
         "accelerate_loaders.adapt_accelerate",
+        "accelerate_steps.adapt_accelerate",
         "accelerate_saving.copy_experts_one_by_one",
         "accelerate_saving.delete_only_after_commit",
     ),
-    "lightning.pytorch.strategies.deepspeed": ("lightning_saving.remove_only_after_commit",),
-    "pytorch_lightning.strategies.deepspeed": ("lightning_saving.remove_only_after_commit",),
     "transformers.trainer_utils": ("trainer_saving.resume_from_whole_checkpoints",),  # Before `trainer`, its user.
     "transformers.trainer": (
         "trainer_saving.delete_only_after_commit",
         "accelerate_loaders.adapt_trainer",
+        "trainer_optimizer.adapt_trainer",
     ),
+    "lightning.pytorch.strategies.deepspeed": (
+        "lightning_saving.remove_only_after_commit",
+        "lightning_steps.adapt_strategy",
+    ),
+    "lightning.pytorch.plugins.precision.deepspeed": ("lightning_steps.adapt_precision",),
+    "pytorch_lightning.strategies.deepspeed": (
+        "lightning_saving.remove_only_after_commit",
+        "lightning_steps.adapt_strategy",
+    ),
+    "pytorch_lightning.plugins.precision.deepspeed": ("lightning_steps.adapt_precision",),
     "trl.trainer.grpo_config": ("accelerate_loaders.adapt_generation_config",),
     "trl.trainer.rloo_config": ("accelerate_loaders.adapt_generation_config",),
 }

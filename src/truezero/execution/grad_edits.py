@@ -39,6 +39,8 @@ class GradEdits:
         self._flat, self._grad, self._backward = flat, flat.grad, backward
         # How often the script has dropped each parameter's gradient, and under None, all of them.
         self._drops: Counter[int | None] = Counter()
+        # Whether the script has ever clipped or rescaled one of these gradients.
+        self.was_rescaled = False
         self.clear()
 
     def clear(self) -> None:
@@ -123,6 +125,10 @@ class GradEdits:
         self._grad.provisional.pop(info.index, None)
         with torch_private.unobserved():
             self.replace_piece(info, values.to(self._grad.tier.device, self._grad.dtype) * self._grad.divisor)
+
+    def scale_piece(self, info: ParamInfo, factor: Tensor) -> None:
+        """Multiply a gradient that is wholly reduced, by a factor that all ranks have."""
+        self.set_piece(info, self._grad.piece(info.index) * (factor / self._grad.divisor))
 
     def replace_piece(self, info: ParamInfo, summed: Tensor | float) -> None:
         self._grad.replace_piece(info.index, summed)

@@ -1,6 +1,7 @@
 """What `param.grad` is while the gradient is spread over the ranks."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,6 +74,15 @@ class GradSource(Source):
 
     def write(self, values: Tensor) -> None:
         self.edits().set_whole(self.info, values)
+
+    def before_edit(self, operator: str, operands: Sequence[Any], values: Tensor) -> None:
+        """Notice a script that clips, in whatever way: it clamps, or multiplies by one number."""
+        is_clamp = "clamp" in operator or "clip" in operator
+        by_number = not any(isinstance(each, list) or getattr(each, "ndim", 0) for each in operands)
+        if is_clamp or (by_number and operator.removeprefix("_foreach_") in ("mul_", "div_")):
+            self.edits().was_rescaled = True
+        if is_clamp and self.info.flat.grad.accumulation.loss_scale != 1:
+            values.masked_fill_(values.isinf(), torch.nan)  # The step must still see that fp16 has overflowed.
 
     def zero(self) -> None:
         self.info.flat.grad.accumulation.clear_now_or_later(functools.partial(self.edits().zero, self.info))

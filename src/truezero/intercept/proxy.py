@@ -1,7 +1,7 @@
 """A tensor whose values are spread over the ranks. It fetches them when used, and passes in-place changes on."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -39,6 +39,9 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def write(self, values: Tensor) -> None:
         """Take back what `read` gave, after the script has changed it."""
+
+    def before_edit(self, operator: str, operands: Sequence[Any], values: Tensor) -> None:  # noqa: B027
+        """An operator with these further arguments is about to change `values`, which `read` gave."""
 
     def zero(self) -> None:
         self.write(self.read().zero_())
@@ -187,6 +190,8 @@ def _run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     for source, whole in wholes.items():
         dtype, device = source.metadata()[1:]
         wholes[source] = whole.to(device, widened.get(dtype, dtype))
+    for source in written:
+        source.before_edit(func.overloadpacket.__name__, args[1:], wholes[source])
     suspects = [source for source in wholes if source not in written and torch_private.may_write_unmarked(func)]
     before = {source: wholes[source].clone() for source in suspects}
     originals: dict[int, Tensor] = {}

@@ -33,7 +33,9 @@ class StepOutcomes:
         self._lock = threading.RLock()
 
     def note_norm(self, squares: float, divisor: float) -> None:
-        self.grad_norm, self.overflow = math.sqrt(squares) / divisor, not math.isfinite(squares)
+        self.overflow = not math.isfinite(squares)
+        # Not NaN, which would fail a script's `norm > limit`.
+        self.grad_norm = math.inf if self.overflow else math.sqrt(squares) / divisor
 
     def conclude(self, step: int, culprit: str) -> None:
         """Count the step whose norm was last noted. `culprit` names a gradient that is not finite, if there is one."""

@@ -16,7 +16,7 @@ from truezero.errors import UsageError
 from truezero.execution.build import check_disk, reserve_disk
 from truezero.execution.grad_collector import UNSCALED_LOSS
 from truezero.execution.runtime import info_of, runtime
-from truezero.optim import checks
+from truezero.optim import checks, clipping
 from truezero.optim.choice import Needs, make_updater, needs_of
 from truezero.optim.norm import DeviceScaling, measure_on_device, measure_on_host
 from truezero.optim.other_optimizers import ClearedGradients
@@ -195,6 +195,7 @@ class ShardedOptimizer(Optimizer):
             members = self.synchronize(_DOING, for_step=True)
             self._follow_replaced_step(members)
             check_disk(self.model.storage)
+            clipping.follow_edits(self.model)
             others = self.model.grads.present_outside(members)
             with self.around_update(self) if self.around_update else contextlib.nullcontext():
                 self._update(members)
@@ -259,6 +260,7 @@ class ShardedOptimizer(Optimizer):
                 self._update_unless_skipped(members, with_grads, divisor)
             else:
                 culprit = self._measure_and_update(members, with_grads, divisor)
+        model.buffer_backup.after_step()
         model.grads.clear()
         model.accumulation.steps += 1
         model.accumulation.note_step()
@@ -269,7 +271,9 @@ class ShardedOptimizer(Optimizer):
         """The host waits for the norm. Returns the name of a gradient that is not finite, if there is one."""
         squares, culprit = measure_on_host(self.model, with_grads, _DOING)
         self._outcomes.settled().note_norm(squares, divisor)
-        if not self.overflow:
+        if self.overflow:
+            self.model.buffer_backup.restore()
+        else:
             if limit := self.model.settings.gradient_clipping:
                 divisor *= max(1.0, (self.grad_norm + 1e-6) / limit)
             with self._marking_failure():
@@ -292,6 +296,7 @@ class ShardedOptimizer(Optimizer):
         squares = measure_on_device(self.model, flats)
         self._outcomes.conclude_later(self.model.accumulation.steps + 1, [f.name for f in flats], squares, divisor)
         scaling = DeviceScaling.of(squares.sum(), divisor, self.model.settings.gradient_clipping)
+        self.model.buffer_backup.restore(scaling.found_inf)
         with self._marking_failure():
             self._publish_or_raise(members, cast(PieceUpdater, self.updater).update(members, with_grads, scaling))
 
@@ -333,6 +338,7 @@ class ShardedOptimizer(Optimizer):
     def after_load(self) -> None:
         """Show the script the state that has replaced the shares. All ranks call this."""
         self._last_mode = None
+        self.model.buffer_backup.take()
         self.updater.publish(self.members(), LOADING)
 
     def state_dict(self) -> dict[str, Any]:

@@ -29,6 +29,7 @@ from truezero.plan.placement import mesh_shape
 from truezero.plan.shard_plan import CAST_DTYPES, ShardPlan, make_plan
 from truezero.sharding import hooks
 from truezero.sharding.aliases import following
+from truezero.sharding.buffers import BufferBackup
 from truezero.sharding.checks import DOING, check_model
 
 
@@ -65,6 +66,7 @@ class ShardedModel:
         runtime.all_gather_object(DOING)
         self._broadcast_buffers()
         self._broadcast_unmanaged()
+        self.buffer_backup = BufferBackup(module if trains else nn.Module())
         self.grads = GradCollector(self.flats, settings, self.accumulation)
         for flat in self.flats:
             if flat.is_unsharded:
@@ -104,6 +106,7 @@ class ShardedModel:
 
     def before_forward(self) -> None:
         self.check_intact()
+        self.buffer_backup.before_forward()
         for flat in self.flats:
             note_interim(flat)
 

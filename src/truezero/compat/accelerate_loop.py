@@ -1,0 +1,181 @@
+"""Decides when an engine under accelerate takes its update. `accelerate_steps.py` sends accelerate's calls here."""
+
+import contextlib
+import functools
+import math
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from truezero import torch_private
+from truezero.compat.engine import DeepSpeedEngine
+from truezero.errors import UsageError
+from truezero.intercept.patching import patched
+from truezero.optim import clipping
+from truezero.sharding.model import ShardedModel
+
+# The engine's methods that a script calls only when it takes the last update for done.
+_AFTER_AN_UPDATE = ("forward", "zero_grad", "save_checkpoint", "load_checkpoint", "save_16bit_model")
+_SOURCE = "accelerator.clip_grad_norm_()"
+_loops: "weakref.WeakSet[AccelerateLoop]" = weakref.WeakSet()
+
+
+class AccelerateLoop:
+    """After the last backward pass of a window, the update is due, and `optimizer.step()` takes it.
+
+    Scripts written only for DeepSpeed may never call that. Such a script shows itself by going on while an update is
+    due, which is then taken at once. Its later updates follow `backward`, or the calls that clip if it makes any.
+    """
+
+    def __init__(self, engine: DeepSpeedEngine) -> None:
+        self._engine, self._model = engine, engine._sharded
+        self._script_steps = False
+        # If the script does not step: after how many calls that clip the update is taken. None until that is known.
+        self._clips_before_update: int | None = None
+        self._clips = 0
+        # `global_steps` and the learning rates when an update became due, and the count of passes when it was taken.
+        self._due_at: int | None = None
+        self._rates: list[Any] = []
+        self._taken_at: int | None = None
+        self._unasked_updates = 0
+        self._watching = contextlib.ExitStack()
+        self._trainer_args: Any = None
+        self._trainer_limit = 0.0
+        _loops.add(self)
+
+    def follow_trainer(self, args: Any, *, waits: bool) -> None:
+        """Trainer's limit is known ahead, so the update can clip. It `waits` only for a callback's sake."""
+        if waits:
+            self._script_steps, self._model.settings.gradient_clipping = True, 0.0
+        else:
+            self._trainer_args, self._trainer_limit, self._clips_before_update = args, limit_of_trainer(args), 0
+
+    @property
+    def _is_due(self) -> bool:
+        return self._due_at == self._engine.global_steps  # The script may also call the engine's own `step`.
+
+    def backward(self, loss: Tensor, sync_gradients: bool = True, **kwargs: Any) -> None:
+        self._go_on()
+        engine, args = self._engine, self._trainer_args
+        if args is not None and limit_of_trainer(args) != self._trainer_limit:  # A callback has changed it.
+            self._model.settings.gradient_clipping = self._trainer_limit = limit_of_trainer(args)
+        is_last = sync_gradients and not self._model.accumulation.no_sync
+        engine.set_gradient_accumulation_boundary(is_last)
+        engine.backward(loss, **kwargs)
+        self._due_at, self._clips = engine.global_steps if is_last else None, 0
+        if is_last and self._clips_before_update == 0:
+            self._update(is_asked=False)
+        elif is_last:
+            # Scripts read the norm right after `backward`, some on one rank only.
+            engine._early_norm = engine.global_steps, clipping.gradient_norm(self._model)
+            if not self._script_steps:
+                self._watch()
+
+    def step(self, closure: Callable[[], Any] | None = None) -> None:
+        if self._trainer_args is not None:
+            return
+        if closure is not None:
+            raise UsageError("accelerate takes no closure under a DeepSpeed config. Call it before optimizer.step().")
+        if self._unasked_updates + self._is_due > 1 and self._unasked_updates:
+            raise UsageError(
+                "The script ran several backward passes before its first optimizer.step(), and each has become an "
+                "update, as accelerate does for DeepSpeed. Put the loop's body under `with accelerator.accumulate("
+                "model)`, or all passes but the last under `with accelerator.no_sync(model)`."
+            )
+        if self._due_at is not None:
+            self._script_steps, self._clips_before_update, self._unasked_updates = True, None, 0
+        if self._is_due:
+            self._update(is_asked=True)
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        """An update clears the gradients anyway, so this matters only to a script that leaves one out."""
+        self._go_on()
+        if self._is_due:
+            self._due_at = None
+            self._engine.zero_grad()
+
+    def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Tensor | float | None:
+        if self._comes_too_late():
+            self._check_late_limit(max_norm, norm_type, _SOURCE)
+            return self._engine.get_global_grad_norm()
+        norm = clipping.clip_by_norm(self._model, parameters, float(max_norm), norm_type, _SOURCE)
+        self._count_clip()
+        return norm
+
+    def clip_grad_value_(self, parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
+        if self._comes_too_late():
+            self._refuse_late_call("accelerator.clip_grad_value_()")
+        nn.utils.clip_grad_value_(parameters, clip_value)
+        self._count_clip()
+
+    def _comes_too_late(self) -> bool:
+        return self._taken_at == self._model.accumulation.passes
+
+    def _check_late_limit(self, limit: float, norm_type: float, call: str) -> None:
+        is_done = float(norm_type) == 2 and limit in (self._trainer_limit, self._engine.gradient_clipping())
+        if limit != math.inf and not is_done:
+            self._refuse_late_call(call)
+
+    def _refuse_late_call(self, call: str) -> None:
+        fix = "Call optimizer.step() after it, in every step."
+        if self._trainer_args is not None:
+            fix = "Set max_grad_norm, or clip in a callback's on_pre_optimizer_step."
+        raise UsageError(f"{call} cannot clip, since accelerator.backward() has already taken the update. {fix}")
+
+    def _count_clip(self) -> None:
+        self._clips += 1
+        if self._is_due and self._clips == self._clips_before_update:
+            self._update(is_asked=False)
+
+    def _update(self, *, is_asked: bool) -> None:
+        self._watching.close()
+        self._engine.set_gradient_accumulation_boundary(True)
+        self._engine.step()
+        if not is_asked:
+            self._taken_at = self._model.accumulation.passes
+            if self._trainer_args is None:
+                self._unasked_updates += self._engine.was_step_applied() if self._engine.settings.scales_loss else 1
+
+    def _watch(self) -> None:
+        """Notice if the script goes on without `optimizer.step()`."""
+        engine = self._engine
+        self._rates = [group.get("lr") for group in engine._optimizer.param_groups]
+        for owner, name in (*((engine, name) for name in _AFTER_AN_UPDATE), (engine.module, "zero_grad")):
+            self._watching.enter_context(patched(owner, name, functools.partial(self._go_on_to, owner, name)))
+        hook = engine.module.register_forward_pre_hook(lambda *_: self._go_on(), prepend=True)
+        self._watching.callback(hook.remove)
+
+    @torch_private.never_compiled
+    def _go_on_to(self, owner: nn.Module, name: str, *args: Any, **kwargs: Any) -> Any:
+        self._go_on()
+        return getattr(owner, name)(*args, **kwargs)
+
+    @torch_private.never_compiled
+    def _go_on(self) -> None:
+        """Take the update that a script without `optimizer.step()` believes to be done, at the rates that it had."""
+        self._watching.close()
+        if self._script_steps or not self._is_due:
+            return
+        self._clips_before_update = self._clips
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(patched(self._model.accumulation, "no_sync", False))
+            stack.enter_context(torch.inference_mode(False))
+            for group, rate in zip(self._engine._optimizer.param_groups, self._rates, strict=False):
+                if group.get("lr") is not rate:
+                    stack.callback(group.__setitem__, "lr", group["lr"])
+                    group["lr"] = rate
+            self._update(is_asked=False)
+
+
+def check_in_time(model: ShardedModel, limit: float) -> None:
+    """Raise if the script calls torch's `clip_grad_norm_` for an update that was taken without that limit."""
+    for loop in _loops:
+        if loop._model is model and loop._comes_too_late():
+            loop._check_late_limit(limit, 2, "clip_grad_norm_()")
+
+
+def limit_of_trainer(args: Any) -> float:
+    return max(float(args.max_grad_norm or 0), 0.0)

@@ -1,0 +1,77 @@
+"""Gives a loop under accelerate the optimizer, the clipping and the order of DDP.
+
+For DeepSpeed, accelerate takes the update inside `accelerator.backward`, and the script's `clip_grad_norm_` and
+`optimizer.step()` do nothing. Here the update waits for `optimizer.step()`, so that all between the two takes effect.
+An accelerator that drives DeepSpeed itself is left alone.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from truezero.compat import alias
+from truezero.intercept.patching import patched
+
+_KEY = "gradient_clipping"
+# What accelerate writes for "auto". It is known by its identity, since nobody has asked for it.
+_FILLED_IN = float("1")
+# The attribute of accelerate's wrappers that holds their `AccelerateLoop`, and that of an accelerator's Trainer.
+_LOOP, TRAINER = "_truezero_loop", "_truezero_trainer"
+
+
+def adapt_accelerate(module: Any) -> None:
+    """`module` is `accelerate.accelerator`."""
+    prepare = module.Accelerator._prepare_deepspeed
+
+    @functools.wraps(prepare)
+    def prepare_deepspeed(accelerator: Any, *objects: Any) -> Any:
+        if not alias.is_in_use():
+            return prepare(accelerator, *objects)
+        earlier, config = accelerator.deepspeed_engine_wrapped, accelerator.deepspeed_plugin.deepspeed_config
+        with contextlib.ExitStack() as stack:
+            # truezero offloads any optimizer, so none needs to become DeepSpeedCPUAdam.
+            stack.enter_context(patched(module, "map_pytorch_optim_to_deepspeed", lambda optimizer: optimizer))
+            if config.get(_KEY) == "auto" or config.get(_KEY) is _FILLED_IN:
+                del config[_KEY]
+                stack.callback(config.__setitem__, _KEY, _FILLED_IN)
+            prepared = prepare(accelerator, *objects)
+        wrapper = accelerator.deepspeed_engine_wrapped
+        for optimizer in (each for each in prepared if isinstance(each, module.DeepSpeedOptimizerWrapper)):
+            if wrapper is not earlier and optimizer.optimizer is wrapper.engine.optimizer:
+                setattr(optimizer, _LOOP, _start_loop(accelerator, wrapper))
+        return prepared
+
+    module.Accelerator._prepare_deepspeed = prepare_deepspeed
+    for name in ("clip_grad_norm_", "clip_grad_value_"):
+        _redirect(module.Accelerator, name, lambda accelerator: getattr(accelerator, "deepspeed_engine_wrapped", None))
+    _redirect(module.DeepSpeedEngineWrapper, "backward")
+    _redirect(module.DeepSpeedOptimizerWrapper, "step")
+    _redirect(module.DeepSpeedOptimizerWrapper, "zero_grad")
+
+
+def _start_loop(accelerator: Any, wrapper: Any) -> Any:
+    from truezero.compat.accelerate_loop import AccelerateLoop  # It needs the engine, which is slow to import.
+
+    setattr(wrapper, _LOOP, loop := AccelerateLoop(wrapper.engine))
+    if trainer := vars(accelerator).pop(TRAINER, None):
+        loop.follow_trainer(trainer.args, waits=_has_gradient_callback(trainer))
+    return loop
+
+
+def _has_gradient_callback(trainer: Any) -> bool:
+    """Whether the script has a callback that runs between Trainer's clipping and its step."""
+    hooks = (getattr(type(each), "on_pre_optimizer_step", None) for each in trainer.callback_handler.callbacks)
+    return any(hook and not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
+
+
+def _redirect(owner: type, name: str, wrapper_of: Callable[[Any], Any] = lambda wrapper: wrapper) -> None:
+    """Calls of this method go to the `AccelerateLoop`'s method of the same name, if there is a loop."""
+    plain = getattr(owner, name)
+
+    @functools.wraps(plain)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        loop = getattr(wrapper_of(self), "__dict__", {}).get(_LOOP)
+        return getattr(loop, name)(*args, **kwargs) if loop else plain(self, *args, **kwargs)
+
+    setattr(owner, name, method)

@@ -1,0 +1,47 @@
+"""DeepSpeed's `clip_grad_norm_`, and a watch on torch's, which tells the engines what limit the script asks for."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+from truezero import torch_private
+from truezero.compat.accelerate_loop import check_in_time
+from truezero.execution.runtime import info_of, runtime
+from truezero.intercept.install import add_patches
+from truezero.optim import clipping
+from truezero.sharding.model import ShardedModel
+
+
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2, mpu: Any = None
+) -> Tensor:
+    """Clip the gradients in place, and return their norm from before. All ranks call this.
+
+    `mpu` changes nothing, since no weight is split for tensor parallelism.
+    """
+    params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    if len(models := _models_of(params)) == 1:
+        return clipping.clip_by_norm(models[0], params, float(max_norm), norm_type, "clip_grad_norm_()")
+    return nn.utils.clip_grad_norm_(params, max_norm, norm_type)
+
+
+@functools.cache
+def watch_torch_clipping() -> None:
+    scale = getattr(*torch_private.CLIP_WITH_NORM)
+
+    @functools.wraps(scale)
+    def scale_noted(parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Any:
+        params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        for model in _models_of(params):
+            check_in_time(model, float(max_norm))
+            clipping.note_limit(model, params, float(max_norm), "clip_grad_norm_()")
+        return scale(params, max_norm, *args, **kwargs)
+
+    add_patches({torch_private.CLIP_WITH_NORM: scale_noted})
+
+
+def _models_of(params: list[Tensor]) -> list[ShardedModel]:
+    flats = {info.flat for param in params if (info := info_of(param))}
+    return [model for model in runtime.models if not flats.isdisjoint(model.grads.flats)]

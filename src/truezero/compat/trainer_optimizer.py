@@ -1,0 +1,70 @@
+"""Hands the engine what the script has given to transformers' Trainer: optimizer, schedule and `max_grad_norm`.
+
+For DeepSpeed, Trainer discards the first two, and passes the third on only if the config has a key for it.
+"""
+
+import functools
+import math
+import sys
+from typing import Any
+
+from truezero import log
+from truezero.compat import alias
+from truezero.compat.accelerate_steps import TRAINER
+
+
+def adapt_trainer(module: Any) -> None:
+    """`module` is `transformers.trainer`."""
+    integration = sys.modules["transformers.integrations.deepspeed"]
+    plain_init, plain_choice = integration.deepspeed_init, integration.deepspeed_optim_sched
+
+    plain_train = module.Trainer.train
+
+    @functools.wraps(plain_train)
+    def train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        engines, earlier = sys.modules.get("truezero.engine"), getattr(trainer, "model_wrapped", None)
+        if engines and isinstance(earlier, engines.Engine) and earlier.basic_optimizer and not trainer.model_init:
+            # accelerate would destroy the engine with the optimizer's state, and Trainer would make no new one.
+            trainer.accelerator.deepspeed_engine_wrapped, trainer.model_wrapped = None, trainer.model
+        return plain_train(trainer, *args, **kwargs)
+
+    @functools.wraps(plain_init)
+    def deepspeed_init(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        # It clears `trainer.optimizer`. The handler has the constructor's, also if truezero is first imported in here.
+        trainer.callback_handler.optimizer = trainer.optimizer
+        return plain_init(trainer, *args, **kwargs)
+
+    @functools.wraps(plain_choice)
+    def deepspeed_optim_sched(trainer: Any, hf_deepspeed_config: Any, *args: Any, **kwargs: Any) -> Any:
+        if not alias.is_in_use():
+            return plain_choice(trainer, hf_deepspeed_config, *args, **kwargs)
+        optimizer, schedule = trainer.callback_handler.optimizer, trainer.lr_scheduler
+        config = hf_deepspeed_config.config
+        limit = max(trainer.args.max_grad_norm or 0, 0)
+        config["gradient_clipping"] = limit if limit < math.inf else 0
+        vars(trainer.accelerator)[TRAINER] = trainer
+        if _is_accelerates(optimizer):  # A second `train` goes on with it, as under DDP.
+            optimizer = optimizer.optimizer.optimizer
+            config.pop("optimizer", None)
+        if _is_accelerates(schedule):
+            schedule = trainer.lr_scheduler = None
+        if optimizer is not None or getattr(trainer, "optimizer_cls_and_kwargs", None):
+            _overrule(config, "optimizer")
+        if schedule is not None:
+            _overrule(config, "scheduler")
+        trainer.optimizer = optimizer
+        chosen, own_schedule = plain_choice(trainer, hf_deepspeed_config, *args, **kwargs)
+        return chosen, own_schedule if schedule is None else schedule
+
+    module.Trainer.train = train
+    module.deepspeed_init = integration.deepspeed_init = deepspeed_init  # type: ignore[attr-defined]
+    integration.deepspeed_optim_sched = deepspeed_optim_sched  # type: ignore[attr-defined]
+
+
+def _is_accelerates(thing: Any) -> bool:
+    return type(thing).__module__ == "accelerate.utils.deepspeed"
+
+
+def _overrule(config: dict[str, Any], block: str) -> None:
+    if config.pop(block, None):
+        log.warn(f"The script has given Trainer its own {block}, which replaces the config's `{block}` block.")

@@ -1,0 +1,86 @@
+"""A script's own clipping, and how it meets the config's `gradient_clipping`.
+
+The update clips to `settings.gradient_clipping`. Where the config has no such key, that is DeepSpeed's 1.0, which
+lapses for good once the script clips or rescales a gradient by itself.
+"""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from truezero import log, torch_private
+from truezero.errors import ConfigError
+from truezero.execution.runtime import info_of, runtime
+from truezero.optim.norm import measure_on_device
+from truezero.params.flat_param import ParamInfo
+from truezero.sharding.model import ShardedModel
+
+_DOING = "measuring the gradient's norm"
+
+
+def drop_default(model: ShardedModel) -> None:
+    """The script clips by itself, so the update does so only if the config says so."""
+    if "gradient_clipping" not in model.settings.model_fields_set:
+        model.settings.gradient_clipping = 0.0
+        log.inform("The script clips or rescales the gradients, so the default clipping to norm 1 is off from now on.")
+
+
+def follow_edits(model: ShardedModel) -> None:
+    """Before an update: drop the default if the script has clipped through `.grad`."""
+    if any(runtime.grad_edits[flat].was_rescaled for flat in model.grads.flats):
+        drop_default(model)
+
+
+def check_limit(configured: float, asked: float, source: str) -> None:
+    """Raise if the config's limit would undercut the script's. With an infinite one, a script only reads the norm."""
+    if 0 < configured < asked < math.inf:
+        raise ConfigError(
+            f"{source} clips the gradients to norm {asked:g}, but the config's gradient_clipping would then clip them "
+            f"to {configured:g}. Remove that key, or make the two equal."
+        )
+
+
+def note_limit(model: ShardedModel, params: Iterable[Tensor], limit: float, source: str) -> None:
+    """The script clips the gradients of `params` to this Euclidean norm."""
+    drop_default(model)
+    trained = {info for info in model.infos.values() if getattr(info.param, "requires_grad", False)}
+    if trained <= set(map(info_of, params)):
+        check_limit(model.settings.gradient_clipping, limit, source)
+
+
+def gradient_norm(model: ShardedModel) -> Tensor:
+    """The norm of the gradients so far, as one process would have it. All ranks call this; the host does not wait."""
+    with runtime.transaction(_DOING, is_step=True):
+        model.synchronize(_DOING, gradients=True)
+        with torch_private.unobserved():
+            flats = [flat for flat in model.grads.flats if flat.grad.present]
+            squares = measure_on_device(model, flats).sum() if flats else torch.zeros((), device=model.world.device)
+            norm = squares.sqrt() / model.mesh.gradient_divisor(model.accumulation.loss_scale)
+            return norm.nan_to_num(math.inf, math.inf).float()
+
+
+def clip_by_norm(
+    model: ShardedModel, parameters: Tensor | Iterable[Tensor], limit: float, norm_type: float, source: str
+) -> Tensor:
+    """torch's `clip_grad_norm_`. For the Euclidean norm of the whole model, no rank fetches a gradient."""
+    params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    infos = set(map(info_of, params))
+    if float(norm_type) == 2 and all(info_of(param) or not param.requires_grad for param in params):
+        note_limit(model, params, limit, source)
+        norm = gradient_norm(model)
+        present = [flat.infos[index] for flat in model.grads.flats for index in sorted(flat.grad.present)]
+        if infos.issuperset(present) and infos <= {None, *model.infos.values()}:
+            if limit < math.inf:
+                _scale(present, (limit / (norm + 1e-6)).clamp(max=1))
+            return norm
+    return nn.utils.clip_grad_norm_(params, limit, norm_type)
+
+
+def _scale(infos: list[ParamInfo], factor: Tensor) -> None:
+    """An overflow survives this, since zero times infinity is NaN."""
+    on_device = {device: factor.to(device) for device in {info.flat.grad.tier.device for info in infos}}
+    with torch_private.unobserved():
+        for info in infos:
+            runtime.grad_edits[info.flat].scale_piece(info, on_device[info.flat.grad.tier.device])
