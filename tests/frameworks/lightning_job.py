@@ -72,23 +72,22 @@ def loader(seed=0):
     return torch.utils.data.DataLoader(torch.utils.data.TensorDataset(rows[:, :5], rows[:, 5:]), batch_size=2)
 
 
-def strategy(stage):
+def strategy(stage, **more):
     zero = {"stage": stage} | ({"stage3_param_persistence_threshold": 0} if stage == 3 else {})
     config = {"zero_allow_untested_optimizer": True, "zero_optimization": zero, "train_micro_batch_size_per_gpu": 2}
-    return TruezeroStrategy(config=config)
+    return TruezeroStrategy(config=config | more)
 
 
-def trainer(folder, strategy, epochs=2):
+def trainer(folder, strategy, epochs=2, **changes):
     return lightning.Trainer(
         strategy=strategy,
         accelerator="cpu",
         devices=2,
         max_epochs=epochs,
-        accumulate_grad_batches=2,
-        gradient_clip_val=0.3,
         callbacks=[ModelCheckpoint(folder, "{epoch}", save_top_k=-1)],
         logger=False,
         enable_progress_bar=False,
+        **{"accumulate_grad_batches": 2, "gradient_clip_val": 0.3} | changes,
     )
 
 

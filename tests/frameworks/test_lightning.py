@@ -74,6 +74,33 @@ def test_a_model_built_in_configure_model_trains_as_under_ddp(runs, tmp_path):
     assert_same(fit(tmp_path, 3, job.BuiltLate), runs(None)[1])
 
 
+class ClipsItself(job.Regression):
+    def configure_gradient_clipping(self, optimizer, gradient_clip_val=None, gradient_clip_algorithm=None):
+        if self.global_step % 2:
+            self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
+
+
+VARIANTS = {
+    "leftover batches": (job.Regression, {}, {"accumulate_grad_batches": 4}),
+    "auto": (job.Regression, {"gradient_clipping": "auto"}, {"gradient_clip_val": 0.05}),
+    "below the config's limit": (job.Regression, {"gradient_clipping": 1.0}, {"gradient_clip_val": 0.05}),
+    "by value": (job.Regression, {}, {"gradient_clip_val": 0.01, "gradient_clip_algorithm": "value"}),
+    "in a hook": (ClipsItself, {}, {"gradient_clip_val": 0.05}),
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_accumulation_and_clipping_are_those_of_ddp(name, tmp_path):
+    kind, config, options = VARIANTS[name]
+
+    def losses(stage):
+        module, strategy = kind(job.Options()), job.strategy(stage, **config) if stage else "ddp"
+        job.trainer(tmp_path / str(stage), strategy, **options).fit(module, job.loader())
+        return module.losses
+
+    assert_same(launch(lambda: losses(2)), launch(lambda: losses(None)))
+
+
 def test_the_strategy_refuses_to_train_on_deepspeed_itself(monkeypatch):
     strategy = job.strategy(2)
     monkeypatch.setattr("deepspeed.__version__", "0.20.3")

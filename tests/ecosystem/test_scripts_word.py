@@ -1,0 +1,167 @@
+"""The clipping, optimizer and schedule that a script gives to accelerate or Trainer are those that train."""
+
+import accelerate
+import pytest
+import torch
+import transformers
+from ecosystem import accelerate_loop, jobs
+
+from support.ranks import run_ranks
+from support.training import weights
+from truezero.errors import ConfigError, UsageError
+
+slow = pytest.mark.slow
+OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
+
+
+class Sign(torch.optim.Optimizer):
+    """Its settings look like Adam's."""
+
+    def __init__(self, params, lr=0.01, betas=(0.9, 0.99), weight_decay=0.0):
+        super().__init__(params, {"lr": lr, "betas": betas, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for param in group["params"]:
+                param.sub_(param.grad / (param.grad.abs() + 0.1), alpha=group["lr"])
+
+
+def steep(model, rows):
+    return 20 * accelerate_loop.loss_of(model, rows)
+
+
+def assert_loop_equals_one_process(clip, *, steps=True, passes=1, leave_out=None, **plugin):
+    """`clip` is given an accelerator or `torch.nn.utils`, which name their functions alike."""
+
+    def run(accelerator=None):
+        model, optimizer, rows = accelerate_loop.parts()
+        schedule, batches = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5), rows.chunk(8)
+        if accelerator:
+            model, optimizer, batches = accelerator.prepare(model, optimizer, torch.utils.data.DataLoader(rows, 3))
+        for index, batch in enumerate(batches):
+            (accelerator.backward if accelerator else torch.Tensor.backward)(steep(model, batch))
+            if (index + 1) % passes == 0:
+                clip(accelerator or torch.nn.utils, model.parameters())
+                if steps or not accelerator:
+                    if index != leave_out:
+                        optimizer.step()
+                    optimizer.zero_grad()
+                schedule.step()
+        return weights(getattr(model, "module", model))
+
+    def script():
+        got = run(accelerate.Accelerator(deepspeed_plugin=accelerate.DeepSpeedPlugin(zero_stage=2, **plugin)))
+        jobs.assert_same(got, run())
+
+    run_ranks(script)
+
+
+def at_three(tool, params):
+    tool.clip_grad_norm_(params, 3.0)
+
+
+def test_accelerates_clipping_by_norm():
+    assert_loop_equals_one_process(at_three)
+
+
+def test_accelerates_clipping_by_value():
+    assert_loop_equals_one_process(lambda tool, params: tool.clip_grad_value_(params, 0.7))
+
+
+@slow
+def test_torchs_clipping_under_accelerate():
+    assert_loop_equals_one_process(lambda _, params: at_three(torch.nn.utils, params))
+
+
+def test_a_loop_for_deepspeed_that_never_steps_the_optimizer():
+    assert_loop_equals_one_process(at_three, steps=False)
+
+
+@slow
+def test_a_loop_that_neither_clips_nor_steps():
+    assert_loop_equals_one_process(lambda *_: None, steps=False, gradient_clipping=0.0)
+
+
+@slow
+def test_a_loop_that_leaves_a_step_out():
+    assert_loop_equals_one_process(at_three, leave_out=2)
+
+
+def test_a_config_that_would_undercut_accelerates_limit_stops_the_run():
+    with pytest.raises(Exception, match=ConfigError.__name__):
+        assert_loop_equals_one_process(at_three, gradient_clipping=1.0)
+
+
+@slow
+def test_passes_that_became_updates_of_their_own_stop_the_run():
+    with pytest.raises(Exception, match=f"{UsageError.__name__}: The script ran several backward passes"):
+        assert_loop_equals_one_process(lambda *_: None, passes=2)
+
+
+def trained(given=lambda model: {}, rounds=1, **changes):
+    def script(output, deepspeed):
+        args = jobs.arguments(output, deepspeed, **{"max_steps": 2} | changes)
+        torch.manual_seed(0)
+        model = transformers.LlamaForCausalLM(jobs.model_config())
+        trainer = transformers.Trainer(model, args, train_dataset=jobs.token_rows(), **given(model))
+        for _ in range(rounds):
+            trainer.train()
+        return jobs.outcome(trainer, output)
+
+    return script
+
+
+def assert_same_as_ddp(script, folder, deepspeed):
+    jobs.assert_same(jobs.launch(script, folder / "zero", deepspeed), jobs.launch(script, folder / "ddp", None))
+
+
+def without_key(stage, **zero):
+    return {key: value for key, value in jobs.config(stage, **zero).items() if key != "gradient_clipping"}
+
+
+def own_objects(model):
+    optimizer = Sign(model.parameters())
+    return {"optimizers": (optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5))}
+
+
+def test_trainers_optimizer_schedule_and_limit_under_offload(tmp_path):
+    assert_same_as_ddp(trained(own_objects, max_grad_norm=0.3), tmp_path, without_key(2, **OFFLOAD))
+
+
+@slow
+def test_trainers_limit_of_zero(tmp_path):
+    assert_same_as_ddp(trained(max_grad_norm=0), tmp_path, without_key(2))
+
+
+@slow
+def test_trainers_objects_replace_the_configs(tmp_path):
+    blocks = {"optimizer": {"type": "AdamW", "params": {"lr": "auto"}}, "scheduler": {"type": "WarmupLR"}}
+    assert_same_as_ddp(trained(own_objects), tmp_path, jobs.config(2) | blocks)
+
+
+@slow
+def test_trainers_objects_resume(tmp_path):
+    def script(output, deepspeed):
+        whole = trained(own_objects, save_strategy="steps", save_steps=1)(output, deepspeed)
+        args = jobs.arguments(output, deepspeed, max_steps=2)
+        model = transformers.LlamaForCausalLM(jobs.model_config())
+        trainer = transformers.Trainer(model, args, train_dataset=jobs.token_rows(), **own_objects(model))
+        trainer.train(str(output / "checkpoint-1"))
+        jobs.assert_same(jobs.outcome(trainer, output), whole)
+
+    jobs.launch(script, tmp_path, jobs.config(2))
+
+
+@slow
+def test_a_second_call_of_train_goes_on_with_a_new_schedule(tmp_path):
+    assert_same_as_ddp(trained(rounds=2), tmp_path, jobs.config(2))
+
+
+@slow
+def test_a_callback_clips_before_trainers_step(tmp_path):
+    class Clip(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+            torch.nn.utils.clip_grad_value_(model.parameters(), 0.005)
+
+    assert_same_as_ddp(trained(lambda model: {"callbacks": [Clip()]}, max_grad_norm=0.5), tmp_path, jobs.config(2))
