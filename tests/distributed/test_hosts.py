@@ -99,7 +99,7 @@ def test_the_control_channel_of_a_large_job_does_not_connect_all_pairs():
         members = [1, 4, 30]
         if dist.get_rank() in members:
             rows = torch.full((3, 1), dist.get_rank())
-            runtime.world.control.exchange(rows, members)()
+            runtime.world.control.exchange(rows, members, tag=1)()
             assert rows.flatten().tolist() == members
         return opened
 

@@ -15,15 +15,57 @@ from torch.distributed import all_reduce
 
 from support.pool import pooled
 from support.ranks import free_port, run_ranks
-from support.training import GLOO, Stack, batch, close, config, parity, seeded, squared, start, train
+from support.training import GLOO, Stack, batch, close, config, parity, seeded, sgd, squared, start, train, train_plain
 from truezero.errors import RankError
 from truezero.execution.runtime import runtime
+
+
+def _sum():
+    return dist.all_reduce(torch.ones(1), async_op=True)
+
+
+def _poll(is_done):
+    while not is_done():
+        time.sleep(0.001)
+
+
+def _from_rank_0(send, receive):
+    return [send(peer) for peer in (1, 2)] if dist.get_rank() == 0 else receive(0)
+
+
+def _ring():
+    rank, got = dist.get_rank(), torch.zeros(1)
+    messages = [dist.P2POp(dist.isend, torch.ones(1), (rank + 1) % 3), dist.P2POp(dist.irecv, got, (rank - 1) % 3)]
+    for work in dist.batch_isend_irecv(messages):
+        work.wait()
+    assert got == 1
+
+
+def _send(peer):
+    dist.send(torch.ones(1), peer)
+
+
+def _recv(peer):
+    assert dist.recv(got := torch.zeros(1), peer) == (peer or 0) and got == 1
+
 
 WAITS = {
     "barrier": dist.barrier,
     "monitored_barrier": dist.monitored_barrier,
     "imported by name": lambda: all_reduce(torch.ones(1)),
-    "async": lambda: dist.all_reduce(torch.ones(1), async_op=True).wait(),
+    "async": lambda: _sum().wait(),
+    "async on some ranks": lambda: _sum().wait() if dist.get_rank() else all_reduce(torch.ones(1)),
+    "is_completed": lambda: _poll(_sum().is_completed),
+    "future": lambda: _sum().get_future().then(lambda future: future.value()).wait(),
+    "wait_all": lambda: torch.futures.wait_all([_sum().get_future(), _sum().get_future()]),
+    "polled future": lambda: _poll(_sum().get_future().done),
+    "recv": lambda: _from_rank_0(_send, _recv),
+    "recv from any rank": lambda: _from_rank_0(_send, lambda _: _recv(None)),
+    "send": lambda: _from_rank_0(_recv, _send),
+    "recv_object_list": lambda: _from_rank_0(
+        lambda peer: dist.send_object_list(["text"], peer), lambda peer: dist.recv_object_list([None], peer)
+    ),
+    "batch_isend_irecv": _ring,
     "all_gather_object": lambda: dist.all_gather_object([None] * dist.get_world_size(), "text"),
     "broadcast_object_list": lambda: dist.broadcast_object_list([1], 0),
     "functional": lambda: functional.all_reduce(torch.ones(1), "sum", dist.group.WORLD).item(),
@@ -50,13 +92,52 @@ def test_ranks_evaluate_other_numbers_of_batches_and_add_up_their_losses():
         close(total, sum(squared(plain, rank, step) for rank in range(3) for step in range(rank)))
 
 
+@pytest.mark.parametrize("stage", [0, 3])
+@pytest.mark.parametrize("root_blocks", [False, True])
 @pooled(ranks=3)
-def test_a_subgroup_serves_a_rank_outside_it():
+def test_an_asynchronous_broadcast_stays_open_across_steps(root_blocks, stage):
+    engine, plain, flag = start(seeded(Stack), config(stage)), seeded(Stack), torch.zeros(1)
+    work = dist.broadcast(flag, 0, async_op=True) if dist.get_rank() else None
+    losses = train(engine, range(3))
+    if dist.get_rank() == 0:
+        work = dist.broadcast(flag.fill_(1), 0, async_op=not root_blocks)
+    losses += train(engine, [3])
+    assert (work is None or work.wait()) and flag == 1
+    close(losses, train_plain(plain, sgd(plain), range(4)))
+
+
+@pooled
+def test_asynchronous_collectives_of_two_groups_may_be_called_in_either_order():
+    start(seeded(Stack), config(3))
+    totals = {dist.new_group(): torch.ones(1), dist.new_group(): torch.full((1,), 2.0)}
+    order = list(totals)[:: 1 if dist.get_rank() else -1]
+    for work in [dist.all_reduce(totals[group], group=group, async_op=True) for group in order]:
+        work.wait()
+    assert [total.item() for total in totals.values()] == [2, 4]
+
+
+@pytest.mark.slow
+def test_a_recv_that_no_rank_answers_ends_in_the_timeout():
+    def main():
+        engine = start(seeded(Stack), config(2))
+        runtime.set_timeout(2)
+        with pytest.raises(RankError, match=r"(?s)timed out.*rank 0: waiting in a send or a recv"):
+            dist.recv(torch.zeros(1), 1) if dist.get_rank() == 0 else engine.step()
+        return "stopped"
+
+    assert run_ranks(main, env=GLOO, may_die=True) == ["stopped"] * 2
+
+
+@pytest.mark.parametrize("wait", ["all_reduce", "monitored_barrier"])
+@pooled(ranks=3)
+def test_a_subgroup_serves_a_rank_outside_it(wait):
     model, pair = seeded(Stack), dist.new_group([0, 1])
     start(model, config(3))
     if dist.get_rank() == 1:
         close(model.state_dict(), seeded(Stack).state_dict(), 0)
-    if dist.get_rank() < 2:
+    if dist.get_rank() < 2 and wait == "monitored_barrier":
+        dist.monitored_barrier(pair)
+    elif dist.get_rank() < 2:
         dist.all_reduce(count := torch.ones(()), group=pair)
         assert count == 2
     dist.barrier()

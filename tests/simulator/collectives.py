@@ -18,6 +18,9 @@ class Work(dist._Work):
         self.tensors = None
         return True
 
+    def is_completed(self):
+        return True  # gloo has moved the data. The current stream must still wait.
+
 
 class Communicator(dist.ProcessGroup):
     """Takes only dense device tensors, and has a stream of its own.
@@ -108,6 +111,12 @@ class Communicator(dist.ProcessGroup):
             self.gloo.alltoall_base(outputs[0], inputs[0], output_sizes, input_sizes).wait()
 
         return self._run("all_to_all", [output], [whole], 1 - 1 / self.size(), move)
+
+    def send(self, tensors, peer, tag):
+        return self._run("send", [], tensors, 1, lambda _, inputs: self.gloo.send(inputs, peer, tag).wait())
+
+    def recv(self, tensors, peer, tag):
+        return self._run("recv", tensors, [], 0, lambda outputs, _: self.gloo.recv(outputs, peer, tag).wait())
 
     def barrier(self, opts=None):
         work = self.allreduce([torch.zeros(1, device="sim")])

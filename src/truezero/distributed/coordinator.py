@@ -22,6 +22,7 @@ The coordinator only agrees. Its methods yield each finished round as data, and 
 """
 
 import enum
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
@@ -47,10 +48,12 @@ class Phase(enum.IntEnum):
     AFTER_BACKWARD = 5
     # Before something that all ranks usually do at the same place, though one may do it alone.
     WAITING_FOR_PEERS = 6
-    # Before a collective of the script's over some of the ranks.
+    # In a wait that may end with no round: for a collective of some of the ranks, or for one that gloo has launched.
     IN_SUBGROUP = 7
-    # Before something that all ranks must do at the same place, such as a step, a save or the script's barrier.
-    IN_ALL_GATHER_OBJECT = 8
+    # Before a collective of the script's over all ranks, which the others may have called asynchronously.
+    IN_COLLECTIVE = 8
+    # Before something that all ranks must do at the same place, such as a step or a save.
+    IN_ALL_GATHER_OBJECT = 9
 
 
 class RequestKind(enum.IntEnum):
@@ -90,6 +93,8 @@ class Round(NamedTuple):
     values: list[Any]
     # By rank.
     phases: Sequence[int] = ()
+    # By rank: the pairs passed to `announce`.
+    announcements: Sequence[tuple[tuple[int, int], ...]] = ()
 
 
 class ControlChannel(Protocol):
@@ -103,6 +108,7 @@ class Coordinator:
     def __init__(self, channel: ControlChannel) -> None:
         self._channel = channel
         self._queued: dict[tuple[int, int], Any] = {}
+        self._announcements: dict[int, int] = {}
         self._posted: Callable[[], list[Any]] | None = None
         # The answer to the posted round, if `offer` has been called for it.
         self.offered: Future[list[Any]] | None = None
@@ -123,6 +129,10 @@ class Coordinator:
     def withdraw(self, kind: RequestKind, target: int) -> None:
         self._queued.pop((int(kind), target), None)
 
+    def announce(self, key: int, count: int) -> None:
+        """Tell all ranks with the next message that this one sends anyway."""
+        self._announcements[key] = count
+
     def has_queued(self, kind: RequestKind) -> bool:
         return any(queued == kind for queued, _ in self._queued)
 
@@ -139,7 +149,7 @@ class Coordinator:
         requests, pending = tuple(self._queued.items()), self.forecast.pending
         if pending and pending[0] == requests and not self._joined:
             self.forecast.note(pending.popleft())
-            self._queued, self._posted = {}, lambda: [(Phase.WORKING, requests, None)]
+            self._queued, self._posted = {}, lambda: [(Phase.WORKING, requests, None, ())]
             return
         yield from self._leave_forecast()
         if self._queued:
@@ -152,13 +162,13 @@ class Coordinator:
         yield from self.post()
         yield from self.receive()
 
-    def wait(self, phase: Phase, value: Any = None) -> Iterator[Round]:
-        """Take part in the other ranks' rounds until none of them is in an earlier phase."""
+    def wait(self, phase: Phase, value: Any = None, until: Callable[[], bool] | None = None) -> Iterator[Round]:
+        """Take part in the other ranks' rounds until none of them is in an earlier phase, or else `until()` holds."""
         yield from self.end_sequence()
-        while True:
+        while not (until and until()):
             self._post(phase, value)
             yield (finished := self._receive())
-            if finished.earliest_phase == phase:
+            if not until and finished.earliest_phase == phase:
                 return
 
     def end_sequence(self) -> Iterator[Round]:
@@ -180,7 +190,10 @@ class Coordinator:
             yield self._receive()
 
     def offer(
-        self, in_background: Callable[[Callable[[], list[Any]]], Future[list[Any]]], value: Any = None
+        self,
+        in_background: Callable[[Callable[[], list[Any]]], Future[list[Any]]],
+        value: Any = None,
+        result_of: Callable[[Future[list[Any]]], list[Any]] = Future.result,
     ) -> Future[list[Any]]:
         """Post a round unless one is open, and await it on another thread. `receive` does not block once it is done."""
         if self._posted is None:
@@ -188,7 +201,7 @@ class Coordinator:
         if self.offered is None:
             assert self._posted is not None
             self.offered = in_background(self._posted)
-            self._posted = self.offered.result
+            self._posted = functools.partial(result_of, self.offered)
         return self.offered
 
     def all_gather_in_step(self, value: Any) -> list[Any]:
@@ -202,19 +215,21 @@ class Coordinator:
 
     def _post(self, phase: Phase, value: Any) -> None:
         requests, self._queued = tuple(self._queued.items()), {}
-        self._posted = self._channel.start((int(phase), requests, value))
+        announcements, self._announcements = tuple(self._announcements.items()), {}
+        self._posted = self._channel.start((int(phase), requests, value, announcements))
 
     def _receive(self) -> Round:
         assert self._posted is not None
         receive, self._posted, self.offered = self._posted, None, None
         self.rounds += 1
-        phases, requests_by_rank, values = zip(*receive(), strict=True)
+        phases, requests_by_rank, values, announcements = zip(*receive(), strict=True)
         # Beside its requests, a working rank posts the digest of a forecast, the rounds that it has joined, or None.
         notes = {value if phase == Phase.WORKING else None for phase, value in zip(phases, values, strict=True)}
         if len(values) > 1 and len(notes) == 1 and isinstance(next(iter(notes)), bytes):
             self.forecast.accept()
         confirmations = self._confirm(unwanted=min(note if isinstance(note, int) else 0 for note in notes))
-        return Round(confirmations + _requests(requests_by_rank), Phase(min(phases)), list(values), phases)
+        requests = confirmations + _requests(requests_by_rank)
+        return Round(requests, Phase(min(phases)), list(values), phases, announcements)
 
     def _confirm(self, unwanted: int) -> list[Request]:
         """The joined reductions that some rank has asked for. No rank wanted the forecast's last `unwanted` rounds."""

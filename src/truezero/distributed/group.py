@@ -19,7 +19,6 @@ from truezero.distributed.watchdog import Watchdog
 
 # Beyond this many ranks, one collective call beats a Python call for each peer.
 DIRECT_RANKS = 8
-_EXCHANGE_TAG = 1
 # torch 2.13 renamed these two and deprecated the old names.
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
@@ -114,13 +113,13 @@ class Group:
             works += [self._host.send([outgoing], (self.index - distance) % self.size, 0)]
         return self._wait_for(works, (outgoing, incoming))
 
-    def exchange(self, rows: Tensor, members: Sequence[int]) -> Wait:
-        """An all-gather in place among some of the ranks, in no order with the other calls. Host tensors only."""
+    def exchange(self, rows: Tensor, members: Sequence[int], tag: int) -> Wait:
+        """An all-gather in place among some ranks, ordered only with those of its positive `tag`. Host tensors only."""
         own = rows[members.index(self.index)]
         others = {peer: row for peer, row in zip(members, rows, strict=True) if peer != self.index}
         with self._watchdog.communicating():
-            works = [self._host.recv([row], peer, _EXCHANGE_TAG) for peer, row in others.items()]
-            works += [self._host.send([own], peer, _EXCHANGE_TAG) for peer in others]
+            works = [self._host.recv([row], peer, tag) for peer, row in others.items()]
+            works += [self._host.send([own], peer, tag) for peer in others]
         return self._wait_for(works, rows)
 
     @functools.cached_property
@@ -188,7 +187,7 @@ class GlooGroup(Group):
         return wait
 
     def _wait(self, work: Any) -> None:
-        work.wait(self._watchdog.timeout)
+        work.wait(self._watchdog.timeout_here)
 
 
 class SharedMemoryGroup(GlooGroup):

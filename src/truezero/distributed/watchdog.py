@@ -3,10 +3,11 @@
 import concurrent.futures
 import contextlib
 import re
+import threading
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch.distributed import Store
 
@@ -17,6 +18,7 @@ from truezero.errors import ConfigError, RankError, TruezeroError
 
 # When one rank gives up, its connections close and the other waiting ranks follow within this time.
 _REPORT_SECONDS = 3.0
+_UNBOUNDED = timedelta(days=365)
 # How gloo, NCCL, the store and our shared memory say that the fault lies with another rank.
 _PEER_IS_GONE = re.compile(
     r"connection (closed|reset|refused)|closed by peer|broken pipe|socket closed|timed? ?out|remote process exited"
@@ -52,6 +54,32 @@ class Watchdog:
         self.waited_seconds = 0.0
         self.sent_bytes = 0
         self._asks_for_reports = True
+        self._thread = threading.local()
+
+    @property
+    def timeout_here(self) -> timedelta:
+        return getattr(self._thread, "timeout", self.timeout)
+
+    def listen(self, wait: Callable[[], T]) -> concurrent.futures.Future[T]:
+        """Run `wait` on another thread with no timeout, for a message that the others need not send soon."""
+
+        def run() -> T:
+            self._thread.timeout = _UNBOUNDED
+            return wait()
+
+        return in_background(run)
+
+    def wait_for_any(self, futures: list[concurrent.futures.Future[Any]], since: float | None = None) -> None:
+        """The timeout counts from the `perf_counter` value `since`, or else from now."""
+        with self.communicating(since):
+            left = self.timeout.total_seconds() - (time.perf_counter() - since if since else 0)
+            if left <= 0 or not concurrent.futures.wait(futures, left, concurrent.futures.FIRST_COMPLETED).done:
+                raise RuntimeError("the wait timed out")
+
+    def result_of(self, future: concurrent.futures.Future[T]) -> T:
+        if not future.done():
+            self.wait_for_any([future])
+        return future.result()
 
     @property
     def has_failed(self) -> bool:
@@ -85,7 +113,7 @@ class Watchdog:
                 raise RuntimeError("the store does not answer") from error
 
     @contextlib.contextmanager
-    def communicating(self) -> Iterator[None]:
+    def communicating(self, since: float | None = None) -> Iterator[None]:
         if self._failure:
             raise RankError(self._failure)
         start = time.perf_counter()
@@ -94,10 +122,12 @@ class Watchdog:
         except ConfigError:
             raise
         except RuntimeError as error:
-            self._failure = self._explain(error, timed_out=time.perf_counter() - start >= self.timeout.total_seconds())
+            timed_out = time.perf_counter() - (since or start) >= self.timeout.total_seconds()
+            self._failure = self._explain(error, timed_out)
             raise RankError(self._failure) from error
         finally:
-            self.waited_seconds += time.perf_counter() - start
+            if not hasattr(self._thread, "timeout"):  # Listening holds nothing up.
+                self.waited_seconds += time.perf_counter() - start
 
     @contextlib.contextmanager
     def fatal_on_error(self) -> Iterator[None]:
@@ -126,7 +156,7 @@ class Watchdog:
         return (
             f"Waiting for the other ranks {cause}.{describe_ranks(self._collect_reports())}\n"
             "Every rank must reach each step, save and load. While others need a rank, it must not block in a way that "
-            "truezero cannot see, such as dist.recv(), a lock or a loop that polls. If a rank is only slow, raise "
+            "truezero cannot see, such as on a lock, a queue or a file. If a rank is only slow, raise "
             '"truezero": {"rank_timeout_seconds": ...} in the config, or TRUEZERO_RANK_TIMEOUT.\n'
             f"The transport said: {str(error).strip().partition(chr(10))[0]:.300}"
         )

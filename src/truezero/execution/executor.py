@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import weakref
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
@@ -14,6 +14,7 @@ from truezero.distributed.watchdog import describe_ranks
 from truezero.distributed.world import World
 from truezero.errors import RankError, TruezeroError, UsageError
 from truezero.execution.backlog import Backlog
+from truezero.execution.launch_queue import LaunchQueue, ScriptCall
 from truezero.execution.reads import Read, read_whole
 from truezero.execution.thread_guard import ThreadGuard
 from truezero.execution.tracing import traced
@@ -55,6 +56,7 @@ class Executor:
         self.services: weakref.WeakValueDictionary[int, Service] = weakref.WeakValueDictionary()
         self._transfers: list[Transfer] = []
         self.backlog = Backlog()
+        self.launch_queue = LaunchQueue(world.coordinator)
         # What this rank has asked to read, until it is delivered.
         self._reads: dict[tuple[FlatParam, Read], Tensor | None] = {}
         # Whether the gradient that it has read includes other ranks' later micro-batches.
@@ -84,9 +86,9 @@ class Executor:
         """Send the queued requests. They are executed at this rank's next call."""
         self._run(self.coordinator.post())
 
-    def receive(self) -> None:
+    def receive(self) -> Round:
         """Execute the round that this rank has posted, if there is one."""
-        self._run(self.coordinator.receive())
+        return self._run(self.coordinator.receive())
 
     def flush(self) -> None:
         """Send the queued requests, and execute them now."""
@@ -176,11 +178,21 @@ class Executor:
         refusals += [self._attempt(request) for request in agreed.requests if request.kind >= RequestKind.REDUCE]
         if agreed.earliest_phase != Phase.WORKING:
             self._finish_transfers()
-        if agreed.earliest_phase == Phase.IN_ALL_GATHER_OBJECT:
+        if agreed.earliest_phase >= Phase.IN_COLLECTIVE:
             self.backlog.finish()
+        self.launch_queue.end_round(agreed)
         if refusal := next(filter(None, refusals), None):
             self._refused = self._is_needed = True
             raise refusal
+        if agreed.earliest_phase == Phase.IN_COLLECTIVE:
+            self._check_not_stuck(agreed)
+
+    def _check_not_stuck(self, agreed: Round) -> None:
+        """All ranks are blocked, some in a collective. Unless all have called one of those, nobody can go on."""
+        ranks = range(len(agreed.phases))
+        awaited = {agreed.values[rank][1] for rank in ranks if agreed.phases[rank] == Phase.IN_COLLECTIVE}
+        if not any(self.launch_queue.have_called(ranks, key, number) for key, number, _ in awaited):
+            raise _out_of_step(agreed.values)
 
     def _attempt(self, request: Request) -> TruezeroError | None:
         """Returns an error that all ranks have raised alike, so that the round's other requests still count."""
@@ -292,23 +304,28 @@ class Executor:
 
         `doing` must be the same on all ranks. Afterwards they are in step, and may launch collectives directly.
         """
+        posted = self._wait_for_all(Phase.IN_ALL_GATHER_OBJECT, doing, value).values
+        if any(other != doing for other, _ in posted):
+            raise _out_of_step(posted)
+        return [value for _, value in posted]
+
+    def wait_for_launch(self, doing: str, call: ScriptCall, vote: bool) -> bool:
+        """Execute the others' requests until all have made `call`. True if all were blocked in it, and voted yes."""
+        value = call.series.key, call.number, vote
+        agreed = self._wait_for_all(Phase.IN_COLLECTIVE, doing, value, until=call.launched.done)
+        return vote and bool(agreed.values) and all(posted == (doing, value) for posted in agreed.values)
+
+    def _wait_for_all(self, phase: Phase, doing: str, value: Any, until: Callable[[], bool] | None = None) -> Round:
         with self.guard.held(doing):
             self.catch_up()
             self._watchdog.doing = doing
             try:
-                posted = self._run(self.coordinator.wait(Phase.IN_ALL_GATHER_OBJECT, (doing, value))).values
+                return self._run(self.coordinator.wait(phase, (doing, value), until))
             finally:
                 if self._scopes:
                     self._watchdog.doing = self._scopes[0].doing
                 elif self._refused:
                     self._wait(Phase.AFTER_USE)
-        if any(other != doing for other, _ in posted):
-            raise RankError(
-                f"The ranks are doing different things:{describe_ranks([other for other, _ in posted])}\n"
-                "All ranks must make these calls, in the same order. Do not put them under `if rank == 0`, "
-                "and give every rank the same number of optimizer steps."
-            )
-        return [value for _, value in posted]
 
     def synchronize(
         self, flats: Iterable[FlatParam], doing: str, value: Any = None, declared: Collection[ParamInfo] = ()
@@ -343,6 +360,14 @@ class Executor:
             return self._reads[flat, read]
         finally:
             del self._reads[flat, read]
+
+
+def _out_of_step(posted: list[tuple[str, Any]]) -> RankError:
+    return RankError(
+        f"The ranks are doing different things:{describe_ranks([doing for doing, _ in posted])}\n"
+        "All ranks must make these calls, in the same order. Do not put them under `if rank == 0`, "
+        "and give every rank the same number of optimizer steps."
+    )
 
 
 def _deleted() -> RankError:

@@ -1,0 +1,100 @@
+"""Launches the script's collectives at the same point of the launch order on all their members.
+
+NCCL can hang if one rank launches the script's collective and then an all-gather of ours, and another does the reverse.
+So a call is first queued and announced. The next round carries the announcement, and all members launch the collective
+at the end of the round that brings the last of them:
+
+    round   rank 0                        rank 1                           both launch
+    1       asks for gather 1             has called all-reduce 1          gather 1
+    2       has called all-reduce 1       waits for it                     all-reduce 1
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+from truezero.distributed.coordinator import Coordinator, Round
+
+
+class Series(NamedTuple):
+    """Calls that their members match by order: the collectives of one group, or the messages of one rank to another."""
+
+    # The same on all members.
+    key: int
+    members: Sequence[int]
+    group: Any
+    # gloo runs each group on threads of its own, so the order of launches across groups does not matter to it.
+    on_host: bool
+    is_message: bool
+    # Replaces the engine's.
+    timeout: timedelta | None
+
+
+class ScriptCall:
+    """One collective or message of the script's, from the call to its launch."""
+
+    def __init__(self, series: Series, number: int, launch: Callable[[], Any]) -> None:
+        self.series, self.number, self._launch = series, number, launch
+        # What the launch has returned or raised.
+        self.launched: Future[Any] = Future()
+
+    def launch(self) -> None:
+        """It may run in the middle of a round, so an error is kept for whoever waits for the call."""
+        try:
+            self.launched.set_result(self._launch())
+        except Exception as error:
+            self.launched.set_exception(error)
+
+
+class LaunchQueue:
+    """This rank's calls that are yet to be launched, and how far every rank has come in each series."""
+
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
+        self.pending: list[ScriptCall] = []
+        # By series: the number of this rank's calls, and the number that each rank has announced.
+        self._counts: Counter[int] = Counter()
+        self._announced: defaultdict[int, Counter[int]] = defaultdict(Counter)
+
+    def add(self, series: Series, launch: Callable[[], Any]) -> ScriptCall:
+        self._counts[series.key] += 1
+        self._coordinator.announce(series.key, self._counts[series.key])
+        self.pending.append(ScriptCall(series, self._counts[series.key], launch))
+        return self.pending[-1]
+
+    def withdraw(self, call: ScriptCall) -> None:
+        """Take back the latest call of a series, which has raised before its launch."""
+        self.pending.remove(call)
+        self._counts[call.series.key] -= 1
+        self._coordinator.announce(call.series.key, self._counts[call.series.key])
+
+    def up_to(self, call: ScriptCall) -> list[ScriptCall]:
+        """The pending calls of its series that are not later than `call`."""
+        return [each for each in self.pending if each.series.key == call.series.key and each.number <= call.number]
+
+    def launch(self, call: ScriptCall) -> None:
+        for each in self.up_to(call):
+            self.pending.remove(each)
+            each.launch()
+
+    def have_called(self, members: Sequence[int], key: int, number: int) -> bool:
+        announced = self._announced[key]
+        return all(announced[member] >= number for member in members)
+
+    def end_round(self, agreed: Round) -> None:
+        """Launch the calls whose last member this round has announced, in one order on all ranks."""
+        if not any(agreed.announcements):
+            return
+        for rank, announcements in enumerate(agreed.announcements):
+            for key, count in announcements:
+                self._announced[key][rank] = count
+        for call in sorted(self.pending, key=lambda call: (call.number, call.series.key)):
+            if self.have_called(call.series.members, call.series.key, call.number):
+                self.launch(call)
+
+    def reset(self) -> None:
+        """All ranks call this together when they stop counting."""
+        self._counts.clear()
+        self._announced.clear()
