@@ -29,7 +29,7 @@ from truezero.intercept.gather_on_use import unsharded
 from truezero.intercept.patching import patched
 from truezero.intercept.proxy import Proxy
 from truezero.intercept.work import ScriptWork, poll_future, wait_for_future
-from truezero.params.sharded_parameter import raw_data
+from truezero.params.sharded_parameter import ShardedParameter, raw_data
 from truezero.params.writes import track_alias
 
 _COLLECTIVE_METHOD = re.compile(
@@ -117,7 +117,9 @@ def _on_method(name: str, method: Callable[..., Any], group: Any, args: Any, kwa
         if call.launched.done():
             call.launched.result()  # Raises if the arguments were wrong.
         return ScriptWork(call, held)
-    return method(group, *args, **kwargs) if is_native else _on_collective(name, arguments, launch)
+    if is_native and not _instances(ShardedParameter, given):  # A placeholder raises before it reaches the kernel.
+        return method(group, *args, **kwargs)
+    return _on_collective(name, arguments, launch)
 
 
 def _can_return_early(name: str, series: Series, arguments: dict[str, Any]) -> bool:
