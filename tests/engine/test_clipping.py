@@ -26,11 +26,23 @@ def by_hand(params):
         param.grad.data.div_(max(1.0, float(norm) / 5))
 
 
+def by_assignment(params):
+    for param in params:
+        param.grad = param.grad.clamp(-2, 2)
+
+
+def by_copy(params):
+    for param in params:
+        param.grad.copy_(param.grad.tanh())
+
+
 CLIPS = {
     "norm": lambda params: clip_grad_norm_(params, 5.0),
     "no limit": lambda params: clip_grad_norm_(params, math.inf),
     "value": lambda params: clip_grad_value_(params, 2.0),
     "by hand": by_hand,
+    "by assignment": by_assignment,
+    "by copy": by_copy,
 }
 
 

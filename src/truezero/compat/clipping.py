@@ -36,7 +36,7 @@ def watch_torch_clipping() -> None:
         params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         for model in _models_of(params):
             check_in_time(model, float(max_norm))
-            clipping.note_limit(model, params, float(max_norm), "clip_grad_norm_()")
+            clipping.check_limit(model, params, float(max_norm), "clip_grad_norm_()")
         return scale(params, max_norm, *args, **kwargs)
 
     add_patches({torch_private.CLIP_WITH_NORM: scale_noted})

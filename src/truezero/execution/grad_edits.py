@@ -39,7 +39,7 @@ class GradEdits:
         self._flat, self._grad, self._backward = flat, flat.grad, backward
         # How often the script has dropped each parameter's gradient, and under None, all of them.
         self._drops: Counter[int | None] = Counter()
-        # Whether the script has ever clipped or rescaled one of these gradients.
+        # Whether the script has ever clipped, rescaled or overwritten one of these gradients.
         self.was_rescaled = False
         self.clear()
 
@@ -109,6 +109,7 @@ class GradEdits:
         """`param.grad = values`, which counts as this rank's own gradient."""
         values = None if values is None else values.detach().clone().to(self._flat.device, self._grad.dtype)
         self._flat.observer.gradient_assigned(info, values)
+        self.was_rescaled |= values is not None and self._is_reduced(info)
         self.discard(info)
         if values is not None:
             self._grad.accumulate(info.index, values, self._grad.accumulation.loss_scale)

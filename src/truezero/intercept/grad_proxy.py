@@ -76,10 +76,11 @@ class GradSource(Source):
         self.edits().set_whole(self.info, values)
 
     def before_edit(self, operator: str, operands: Sequence[Any], values: Tensor) -> None:
-        """Notice a script that clips, in whatever way: it clamps, or multiplies by one number."""
+        """Notice a script that clips, in whatever way: it clamps, overwrites, or multiplies by one number."""
         is_clamp = "clamp" in operator or "clip" in operator
         by_number = not any(isinstance(each, list) or getattr(each, "ndim", 0) for each in operands)
-        if is_clamp or (by_number and operator.removeprefix("_foreach_") in ("mul_", "div_")):
+        operator = operator.removeprefix("_foreach_")
+        if is_clamp or operator == "copy_" or (by_number and operator in ("mul_", "div_")):
             self.edits().was_rescaled = True
         if is_clamp and self.info.flat.grad.accumulation.loss_scale != 1:
             values.masked_fill_(values.isinf(), torch.nan)  # The step must still see that fp16 has overflowed.

@@ -20,7 +20,7 @@ from truezero.sharding.model import ShardedModel
 _DOING = "measuring the gradient's norm"
 
 
-def drop_default(model: ShardedModel) -> None:
+def _drop_default(model: ShardedModel) -> None:
     """The script clips by itself, so the update does so only if the config says so."""
     if "gradient_clipping" not in model.settings.model_fields_set:
         model.settings.gradient_clipping = 0.0
@@ -30,24 +30,19 @@ def drop_default(model: ShardedModel) -> None:
 def follow_edits(model: ShardedModel) -> None:
     """Before an update: drop the default if the script has clipped through `.grad`."""
     if any(runtime.grad_edits[flat].was_rescaled for flat in model.grads.flats):
-        drop_default(model)
+        _drop_default(model)
 
 
-def check_limit(configured: float, asked: float, source: str) -> None:
+def check_limit(model: ShardedModel, params: Iterable[Tensor], limit: float, source: str) -> None:
     """Raise if the config's limit would undercut the script's. With an infinite one, a script only reads the norm."""
-    if 0 < configured < asked < math.inf:
-        raise ConfigError(
-            f"{source} clips the gradients to norm {asked:g}, but the config's gradient_clipping would then clip them "
-            f"to {configured:g}. Remove that key, or make the two equal."
-        )
-
-
-def note_limit(model: ShardedModel, params: Iterable[Tensor], limit: float, source: str) -> None:
-    """The script clips the gradients of `params` to this Euclidean norm."""
-    drop_default(model)
-    trained = {info for info in model.infos.values() if getattr(info.param, "requires_grad", False)}
-    if trained <= set(map(info_of, params)):
-        check_limit(model.settings.gradient_clipping, limit, source)
+    configured = model.settings.gradient_clipping
+    if "gradient_clipping" in model.settings.model_fields_set and 0 < configured < limit < math.inf:
+        trained = {info for info in model.infos.values() if getattr(info.param, "requires_grad", False)}
+        if trained <= set(map(info_of, params)):
+            raise ConfigError(
+                f"{source} clips the gradients to norm {limit:g}, but the config's gradient_clipping would then clip "
+                f"them to {configured:g}. Remove that key, or make the two equal."
+            )
 
 
 def gradient_norm(model: ShardedModel) -> Tensor:
@@ -68,7 +63,8 @@ def clip_by_norm(
     params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     infos = set(map(info_of, params))
     if float(norm_type) == 2 and all(info_of(param) or not param.requires_grad for param in params):
-        note_limit(model, params, limit, source)
+        _drop_default(model)
+        check_limit(model, params, limit, source)
         norm = gradient_norm(model)
         present = [flat.infos[index] for flat in model.grads.flats for index in sorted(flat.grad.present)]
         if infos.issuperset(present) and infos <= {None, *model.infos.values()}:
