@@ -203,7 +203,7 @@ class Limits(Block):
     rank_timeout_seconds: Annotated[float, Field(gt=0), AfterValidator(_at_most_never), AS_NUMBER] = works(
         _default_rank_timeout, "How long a rank waits for the others: `TRUEZERO_RANK_TIMEOUT`, or else 1800."
     )
-    max_skipped_steps: Positive = works(20, "The run stops after this many non-finite steps in a row.")
+    max_skipped_steps: Positive = works(20, "The run stops at this many non-finite steps among twice as many.")
     chunked_loss: SwitchOrSize | None = works(None, "Never hold all logits: `true`, or the tokens in a chunk.")
     tiled_mlp: SwitchOrSize | None = works(None, "Run MLPs and norms in tiles: `true`, or the tokens in a tile.")
     offload_activations: bool | None = works(None, "Keep the inputs of checkpoints in pinned host memory.")

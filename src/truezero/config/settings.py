@@ -54,7 +54,9 @@ class Settings(Block):
     train_micro_batch_size_per_gpu: Positive | None = works(None, "Samples in one forward on one rank.")
     gradient_accumulation_steps: Positive | None = works(None, "Micro-batches in one update.")
     managed_gradient_accumulation: bool = works(True, "If false, every `step` updates. Losses are still averaged.")
-    gradient_clipping: Amount = works(1.0, "The largest global gradient norm; 0 or `null` turns clipping off.")
+    gradient_clipping: Amount = works(
+        1.0, "The largest gradient norm; 0 or `null` is off. The default yields to the script."
+    )
     communication_data_type: blocks.DtypeName | None = works(None, "Gradients travel as `fp32`, `bf16` or `fp16`.")
     dataloader_drop_last: bool = works(False, "The loader made from `training_data` drops a short last batch.")
     steps_per_print: Positive | None = works(None, "Print a line of progress every this many steps.")
