@@ -71,7 +71,9 @@ def kill_everywhere(saves, tmp_path, victim, tag, mount=None, **checkpoint):
 
     def save(root, point):
         watchdog._REPORT_SECONDS = 0  # the survivor need not wait for the dead rank's report
-        engine = engine_after(1, **checkpoint)
+        engine = engine_after(0, **checkpoint)
+        engine.load_checkpoint(root)  # so that keep_last replaces this run's old checkpoint
+        train(engine, [0], own_batch)
         if mount is not None:
             bucket.mount(root, **mount)
         if dist.get_rank() == victim:

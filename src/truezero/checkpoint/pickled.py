@@ -41,7 +41,7 @@ def _has_hooks(kind: type) -> bool:
     return any(hook in vars(base) for base in own for hook in _HOOKS)
 
 
-def _round_trip(value: object) -> tuple[Any, tuple[Any, ...], Any]:
+def _round_trip(value: Any) -> tuple[Any, tuple[Any, ...], Any]:
     """A shallow copy made as pickle makes it, and the constructor's arguments and the state that it was made from."""
     reduced = value.__reduce_ex__(4)
     if isinstance(reduced, str):
