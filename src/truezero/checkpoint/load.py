@@ -371,7 +371,7 @@ class _Load:
             runtime.grad_edits[info.flat].replace_piece(info, summed)
         loader = engine.training_dataloader
         if run.loader is not None and hasattr(loader, "load_state_dict") and not isinstance(loader, DistributedLoader):
-            loader.load_state_dict(run.loader)  # type: ignore[union-attr]
+            loader.load_state_dict(run.loader)  # type: ignore[attr-defined]
         if self.random_state is not None:
             live.set_random_state(self.random_state, self.world.device)
 

@@ -38,7 +38,7 @@ def make_updater(
         _warn_of_memory(optimizer, is_late=earlier is not None)
     for flat in () if replicated else model.flats:
         flat.shard_group.connect_pairs(flat.device)
-    return WholeUpdater(optimizer, model.module, replicated=replicated, state=earlier and earlier.state)
+    return WholeUpdater(optimizer, model.module, replicated=replicated, state=earlier.state if earlier else None)
 
 
 def _warn_of_memory(optimizer: Optimizer, *, is_late: bool) -> None:
