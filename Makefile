@@ -10,8 +10,14 @@ NEEDS_lightning := lightning==2.6.6 omegaconf transformers
 NEEDS_sentence_transformers := "sentence-transformers[train]==6.3.0" peft
 NEEDS_llamafactory := llamafactory==0.9.5
 NEEDS_swift := ms-swift==4.6.0
+# The oldest transformers that pyproject.toml allows, and the tests that run on it.
+NEEDS_oldest := transformers==$(shell sed -n 's/.*"transformers>=\([0-9.]*\).*/\1/p' pyproject.toml) accelerate peft trl
+OLDEST_FILES := $(addprefix tests/ecosystem/test_,long_sequences.py peft.py trainer.py trl.py) \
+	$(addprefix tests/long/test_,memory_savers.py sequence_parallel.py sliced_batches.py)
+OLDEST_TESTS := (ulysses_with_packed and 3-2) or our_key_with_trainer or resume_and_best_model[3] or test_sft[True-lora] \
+	or lora_with_modules or masks_are_kept[packed] or loss_count[num_items or a_teacher_attends
 
-.PHONY: demo test test-all test-frameworks lint bench gpu-check
+.PHONY: demo test test-all test-frameworks test-oldest lint bench gpu-check
 
 demo: $(VENV)/.has-hf
 	$(BIN)/truezero run --audit --nproc-per-node 2 examples/finetune.py $(ARGS)
@@ -26,6 +32,9 @@ test-frameworks: $(FRAMEWORKS:%=.venv-%/.has-framework)
 	status=0; for name in $(FRAMEWORKS); do \
 		.venv-$$name/bin/pytest tests/frameworks/test_$$name.py $(ARGS) || status=1; \
 	done; exit $$status
+
+test-oldest: .venv-oldest/.has-framework
+	.venv-oldest/bin/pytest -m "" $(OLDEST_FILES) -k "$(OLDEST_TESTS)" $(ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
