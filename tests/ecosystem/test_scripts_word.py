@@ -99,12 +99,12 @@ def test_passes_that_became_updates_of_their_own_stop_the_run():
         assert_loop_equals_one_process(lambda *_: None, passes=2)
 
 
-def trained(given=lambda model: {}, rounds=1, **changes):
+def trained(given=lambda model: {}, rounds=1, kind=None, **changes):
     def script(output, deepspeed):
         args = jobs.arguments(output, deepspeed, **{"max_steps": 2} | changes)
         torch.manual_seed(0)
         model = transformers.LlamaForCausalLM(jobs.model_config())
-        trainer = transformers.Trainer(model, args, train_dataset=jobs.token_rows(), **given(model))
+        trainer = (kind or transformers.Trainer)(model, args, train_dataset=jobs.token_rows(), **given(model))
         for _ in range(rounds):
             trainer.train()
         return jobs.outcome(trainer, output)
@@ -165,3 +165,28 @@ def test_a_callback_clips_before_trainers_step(tmp_path):
             torch.nn.utils.clip_grad_value_(model.parameters(), 0.005)
 
     assert_same_as_ddp(trained(lambda model: {"callbacks": [Clip()]}, max_grad_norm=0.5), tmp_path, jobs.config(2))
+
+
+@slow
+def test_a_subclass_clips_in_its_training_step(tmp_path):
+    class Clipping(transformers.Trainer):
+        def training_step(self, model, *args):
+            loss = super().training_step(model, *args)
+            if self.accelerator.sync_gradients:
+                torch.nn.utils.clip_grad_value_(model.parameters(), 0.02)
+            return loss
+
+    assert_same_as_ddp(trained(kind=Clipping, max_grad_norm=0.5), tmp_path, without_key(3))
+
+
+@slow
+def test_a_subclass_that_drives_the_engine_itself_is_clipped(tmp_path):
+    class Driving(transformers.Trainer):
+        def training_step(self, model, inputs, count):
+            if not self.is_deepspeed_enabled:
+                return super().training_step(model, inputs, count)
+            model.backward(loss := self.compute_loss(model, inputs, num_items_in_batch=count), scale_wrt_gas=False)
+            model.step()
+            return loss.detach()
+
+    assert_same_as_ddp(trained(kind=Driving, max_grad_norm=0.5), tmp_path, without_key(2))

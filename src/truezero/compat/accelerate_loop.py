@@ -47,11 +47,9 @@ class AccelerateLoop:
         _loops.add(self)
 
     def follow_trainer(self, args: Any, *, waits: bool) -> None:
-        """Trainer's limit is known ahead, so the update can clip. It `waits` only for a callback's sake."""
-        if waits:
-            self._script_steps, self._model.settings.gradient_clipping = True, 0.0
-        else:
-            self._trainer_args, self._trainer_limit, self._clips_before_update = args, limit_of_trainer(args), 0
+        """Trainer's limit is known ahead, so the update can clip. It `waits` only for the script's own code."""
+        self._trainer_args, self._trainer_limit = args, limit_of_trainer(args)
+        self._script_steps, self._clips_before_update = waits, None if waits else 0
 
     @property
     def _is_due(self) -> bool:
@@ -75,7 +73,7 @@ class AccelerateLoop:
                 self._watch()
 
     def step(self, closure: Callable[[], Any] | None = None) -> None:
-        if self._trainer_args is not None:
+        if self._trainer_args is not None and not self._script_steps:
             return
         if closure is not None:
             raise UsageError("accelerate takes no closure under a DeepSpeed config. Call it before optimizer.step().")
@@ -87,7 +85,10 @@ class AccelerateLoop:
             )
         if self._due_at is not None:
             self._script_steps, self._clips_before_update, self._unasked_updates = True, None, 0
-        if self._is_due:
+        if self._is_due and self._trainer_args is not None:
+            with patched(self._model.settings, "gradient_clipping", 0.0):  # Trainer has clipped by now.
+                self._update(is_asked=True)
+        elif self._is_due:
             self._update(is_asked=True)
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
@@ -100,6 +101,7 @@ class AccelerateLoop:
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Tensor | float | None:
         if self._comes_too_late():
             self._check_late_limit(max_norm, norm_type, _SOURCE)
+        if not self._model.accumulation.pending_passes:  # Also if the script has called the engine's own `step`.
             return self._engine.get_global_grad_norm()
         norm = clipping.clip_by_norm(self._model, parameters, float(max_norm), norm_type, _SOURCE)
         self._count_clip()

@@ -55,14 +55,15 @@ def _start_loop(accelerator: Any, wrapper: Any) -> Any:
 
     setattr(wrapper, _LOOP, loop := AccelerateLoop(wrapper.engine))
     if trainer := vars(accelerator).pop(TRAINER, None):
-        loop.follow_trainer(trainer.args, waits=_has_gradient_callback(trainer))
+        loop.follow_trainer(trainer.args, waits=_may_use_gradients(trainer))
     return loop
 
 
-def _has_gradient_callback(trainer: Any) -> bool:
-    """Whether the script has a callback that runs between Trainer's clipping and its step."""
-    hooks = (getattr(type(each), "on_pre_optimizer_step", None) for each in trainer.callback_handler.callbacks)
-    return any(hook and not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
+def _may_use_gradients(trainer: Any) -> bool:
+    """Whether code of the script's runs between Trainer's backward pass and its step."""
+    hooks = [getattr(each, "on_pre_optimizer_step", None) for each in trainer.callback_handler.callbacks]
+    homes = (getattr(hook, "__module__", None) or "" for hook in (trainer.training_step, *hooks) if hook)
+    return not all(home.startswith(("transformers.", "trl.")) for home in homes)
 
 
 def _redirect(owner: type, name: str, wrapper_of: Callable[[Any], Any] = lambda wrapper: wrapper) -> None:
