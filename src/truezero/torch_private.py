@@ -599,7 +599,8 @@ def ranks_given_one_value(node: Any) -> list[int]:
         group = node.group or torch.distributed.group.WORLD  # type: ignore[attr-defined]
     elif re.search("_c10d_functional(_autograd)?_all_(gather|reduce)", function.__name__):
         group = node.group_name  # type: ignore[attr-defined]
-        group = torch.distributed.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
+        resolve: Any = torch.distributed.distributed_c10d._resolve_process_group
+        group = resolve(group) if isinstance(group, str) else group
     else:
         return []
     return ranks_in_this_job(group) or []

@@ -22,20 +22,22 @@ from truezero.intercept.patching import patched
 
 def adapt_accelerate(module: Any) -> None:
     """`module` is `accelerate.accelerator`."""
-    accelerator, operations = module.Accelerator, sys.modules["accelerate.utils.operations"]
+    utils: Any = sys.modules["accelerate.utils"]
+    accelerator, operations = module.Accelerator, utils.operations
     accelerator.num_processes = property(lambda self: self.state.num_processes // _group_size())
     accelerator.process_index = property(lambda self: self.state.process_index // _group_size())
     accelerator.is_last_process = property(lambda self: self.state.is_last_process)
     module.prepare_data_loader = _by_group(module.prepare_data_loader)
     module.PartialState.split_between_processes = _between_groups(module.PartialState.split_between_processes)
-    module.reduce = sys.modules["accelerate.utils"].reduce = _summing_groups(module.reduce)
+    module.reduce = utils.reduce = _summing_groups(module.reduce)
     # trl imports `gather` and `gather_object` by name, maybe before us. Both look these up at each call.
     operations._gpu_gather = _tensors_of_groups(operations._gpu_gather)
     operations._gpu_gather_object = _objects_of_groups(operations._gpu_gather_object)
 
 
 def adapt_trainer(module: Any) -> None:
-    """`module` is `transformers.trainer`, which counts samples and operations without accelerate."""
+    """`module` is `transformers.trainer`."""
+    # Trainer counts samples and operations without accelerate.
     for name in ("get_total_train_batch_size", "floating_point_ops"):
         if hasattr(module.Trainer, name):
             setattr(module.Trainer, name, _per_group(getattr(module.Trainer, name)))
@@ -46,6 +48,8 @@ def adapt_trainer(module: Any) -> None:
 def adapt_generation_config(module: Any) -> None:
     """`module` holds trl's `GRPOConfig` or `RLOOConfig`, which deal a round's prompts out to `world_size` processes."""
     kind = getattr(module, "GRPOConfig", None) or module.RLOOConfig
+    if not hasattr(kind.world_size, "fget"):  # The RLOO of old releases has a field of that name.
+        return
     finish, ranks = kind.__post_init__, kind.world_size.fget
 
     def count_groups(args: Any) -> int:

@@ -20,7 +20,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.graph import Node
 
 from truezero import torch_private
 from truezero.errors import ConfigError
@@ -28,6 +27,8 @@ from truezero.execution.runtime import info_of, runtime
 from truezero.intercept.collectives import SUMMED_OVER
 from truezero.intercept.patching import patched
 from truezero.sharding.model import ShardedModel
+
+Node = Any  # Of the autograd graph. torch's own annotation takes `metadata` for a method.
 
 # In the metadata of the node that made a slice's mean loss: that slice's share of the group's labels.
 SHARE_OF_LABELS = "truezero share of labels"
@@ -157,7 +158,7 @@ class _Scaling:
 
 def _share_of_labels(root: Any) -> Tensor | None:
     """None unless `root` is the model's own mean over its slice, but for the factor of `engine.backward`."""
-    node = root.grad_fn if isinstance(root, Tensor) else None
+    node: Node = root.grad_fn if isinstance(root, Tensor) else None
     if node is not None and runtime.backward.is_open and runtime.backward.scaling.applied != 1:
         node = _children(node)[0]
     return None if node is None else node.metadata.get(SHARE_OF_LABELS)

@@ -183,7 +183,7 @@ class SlicedBatches(SequenceSplit):
             self._note_share_of_labels(output[0], arguments)
         return output
 
-    def _note_share_of_labels(self, loss: Tensor, arguments: dict[str, Any]) -> None:
+    def _note_share_of_labels(self, loss: Any, arguments: dict[str, Any]) -> None:
         """For a script that backpropagates this loss as it is. Only transformers' own is known to be a mean."""
         source = getattr(self.anatomy.model.loss_function, "__module__", None) or ""
         if loss.grad_fn is not None and source.startswith("transformers."):

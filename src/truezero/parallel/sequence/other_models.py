@@ -22,6 +22,8 @@ from truezero.parallel.sequence import batches
 from truezero.parallel.sequence.blocks import CACHE_NAMES
 from truezero.parallel.sequence.forward_call import ForwardCall
 
+_argument_names = functools.cache(argument_names)
+
 
 class OtherModels:
     """Sees the calls of every transformers model in the process. There is one instance: `other_models`."""
@@ -42,7 +44,7 @@ class OtherModels:
         self._is_watching = True
 
         def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            inner = super(model_class, module).__call__
+            inner = functools.partial(nn.Module.__call__, module)
             sliced = self._with_slice(module, inner, args, kwargs) if module.base_model is module else None
             return inner(*args, **kwargs) if sliced is None else _run_on_gathered(sliced)
 
@@ -72,7 +74,7 @@ class OtherModels:
         """The call of a backbone, if it is one that gets a slice and that no engine splits."""
         if module in self.split_modules:
             return None
-        call = ForwardCall(module, inner, _argument_names(type(module)), args, kwargs)
+        call = ForwardCall(module, inner, _argument_names(type(module).forward), args, kwargs)
         tokens = call.arguments.get("input_ids")
         if not isinstance(tokens, Tensor) or any(call.arguments.get(name) is not None for name in CACHE_NAMES):
             return None
@@ -80,11 +82,6 @@ class OtherModels:
             return call
         self._last_whole = type(module).__name__, tokens
         return None
-
-
-@functools.cache
-def _argument_names(kind: Any) -> list[str]:
-    return argument_names(kind.forward)
 
 
 def _is_among(tokens: Tensor, others: list[Tensor]) -> bool:
