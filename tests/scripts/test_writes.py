@@ -145,6 +145,10 @@ def test_a_forward_that_writes_through_the_data_of_a_view(stage):
     parity(lambda: nn.Sequential(nn.Linear(11, 9), Clearing(9, 5)), config(stage))
 
 
+def _at(address):
+    return torch.frombuffer((ctypes.c_int16 * 4).from_address(address), dtype=torch.bfloat16)
+
+
 def _through_a_holder(weight):
     (holder := torch.empty(0)).data = weight[2]
     return holder
@@ -157,6 +161,8 @@ UNCOUNTED = {
     "NumPy": lambda weight: torch.from_numpy(weight[2].detach().view(torch.int16).numpy()).view(weight.dtype),
     "DLPack": lambda weight: torch.from_dlpack(weight[2].detach()),
     "holder": _through_a_holder,
+    "address": lambda weight: _at(weight.data_ptr()),
+    "address of a row": lambda weight: _at(weight[2].data_ptr()),
 }
 
 
@@ -169,7 +175,8 @@ def test_a_write_through_a_view_that_begins_in_a_later_forward_reaches_the_maste
     inputs = torch.ones(4, 11, dtype=torch.bfloat16)
     engine.backward(engine(inputs).sum()), engine.step()
     want = masters(model)
-    UNCOUNTED[alias](want["1.weight"]).fill_(3)
+    UNCOUNTED[alias](written := torch.zeros(5, 9, dtype=torch.bfloat16)).fill_(3)
+    want["1.weight"][written == 3] = 3
 
     def restart(layer, _):
         UNCOUNTED[alias](layer.weight).fill_(3)

@@ -95,8 +95,14 @@ class ScriptWaits:
 
     def start(self, series: Series, launch: Callable[[], Any], *, is_blocking: bool = False) -> ScriptCall:
         """Make a call and return at once. On a device it stays queued until all members have made it."""
+
+        def tell_and_launch() -> Any:
+            if len(series.members) < self._world.size and call not in self._notes:
+                self._send_notes(series.members, _turn(call)[1])
+            return launch()
+
         if self.is_announced(series):
-            call = self._queue.add(series, lambda: (self._tell_members(call), launch())[1])
+            call = self._queue.add(series, tell_and_launch)
             if series.on_host and not is_blocking:
                 self._queue.launch(call)
         else:
@@ -224,10 +230,6 @@ class ScriptWaits:
                 self._queue.launch(call)
             finally:
                 del self._notes[call]
-
-    def _tell_members(self, call: ScriptCall) -> None:
-        if len(call.series.members) < self._world.size and call not in self._notes:
-            self._send_notes(call.series.members, _turn(call)[1])
 
     def _send_notes(self, members: Sequence[int], tag: int, *values: int) -> Notes:
         with torch_private.unobserved():

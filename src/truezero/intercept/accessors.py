@@ -24,7 +24,7 @@ from truezero.intercept.proxy import Proxy
 from truezero.intercept.views import set_data
 from truezero.params.flat_param import ParamInfo
 from truezero.params.sharded_parameter import ShardedParameter, raw_data, raw_grad
-from truezero.params.writes import track_alias
+from truezero.params.writes import probe_once, track_alias
 from truezero.plan.shard_plan import FlatPlan
 
 # Their results can be written through `.data`, NumPy or an address, which the parameter's version does not count.
@@ -60,7 +60,7 @@ def _remember(info: ParamInfo, alias: Tensor) -> None:
 def _tracking(method: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a view method, so that the parameter is fingerprinted before the view escapes.
 
-    Forward and backward skip this for speed. There, `intercept.views` sees the view's `.data` and its exports.
+    Forward and backward do that only once, for speed. There, `intercept.views` sees the view's `.data` and its exports.
     """
 
     @functools.wraps(method)
@@ -69,6 +69,8 @@ def _tracking(method: Callable[..., Any]) -> Callable[..., Any]:
         info = None if torch.compiler.is_compiling() else info_of(param)
         if info and info.flat.placement.persistent and not _in_pass():
             track_alias(info)
+        elif info:
+            probe_once(info, method.__name__)
         return method(param, *args, **kwargs)
 
     return track_and_call
@@ -79,6 +81,8 @@ def _data_ptr(param: nn.Parameter) -> int:
     """An address keeps nothing alive, so the buffer is pinned for as long as the script can be expected to use it."""
     info = info_of(param)
     if info is None or (info.flat.is_unsharded and (info.flat.open_blocks or _in_pass())):
+        if info:
+            probe_once(info, "data_ptr")
         return Tensor.data_ptr(param)
     alias = _alias(info, raw_data.__get__)
     if not info.flat.placement.persistent:

@@ -99,6 +99,8 @@ def _on_use(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
     is_property = name in ("__get__", "__set__", "__delete__")
     if name in _METADATA and not (name in _FILLS and _sharded_in((args[1:], kwargs))):
         with torch_private.metadata_only():
+            if name == "new_tensor":  # It takes the device from the dispatch keys, which a placeholder adds to.
+                args = (args[0].new_empty(0), *args[1:])
             return func(*args, **kwargs)
     if is_property and func.__self__.__name__ not in _PROPERTIES_WITH_VALUES:  # type: ignore[attr-defined]
         with torch_private.subclasses_off():

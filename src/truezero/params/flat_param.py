@@ -343,8 +343,10 @@ class WriteRecord:
     aliases: list[weakref.ref[Tensor]] = field(default_factory=list)
     # Set once a write has shown only in the fingerprint, with no alias handed out. It is then compared at every step.
     always_watched: bool = False
-    # Whether its fingerprint was taken only by `FlatParam.watch`.
+    # Whether its fingerprint was taken only by `FlatParam.watch` or `probe_once`.
     is_probed: bool = False
+    # The methods by which a pass has taken a view or the address of it.
+    lent_by: set[str] = field(default_factory=set)
     # How often the script has assigned to `.data`.
     assignments: int = 0
     # If it last assigned another parameter's memory: that parameter, and its `assignments` then.

@@ -28,6 +28,15 @@ def track_alias(info: ParamInfo) -> None:
             buffer.fingerprints[info.index] = Fingerprint(buffer.views[info.index])
 
 
+def probe_once(info: ParamInfo, method: str) -> None:
+    """Fingerprint a weight the first time that a pass lends it out in this way, for a kernel that starts late."""
+    if method not in info.writes.lent_by and info.flat.is_unsharded:
+        info.writes.lent_by.add(method)
+        if info.index not in info.flat.bound_buffer.fingerprints:
+            track_alias(info)
+            info.writes.is_probed = True
+
+
 def track_view(info: ParamInfo, storage: int) -> bool:
     """`track_alias` for a view, which may have outlived the unsharding. False if it does not lie in the buffer."""
     buffer = info.flat.buffer
