@@ -65,13 +65,15 @@ def test_subclasses_can_be_switched_off():
 
 
 def test_forbidden_memory_raises_through_any_view():
-    tensor = torch.ones(3)
+    tensor, plain = torch.ones(3), torch.ones(3)
     torch_private.forbid_access(tensor, "keep out")
     assert tensor.expand(2, 3).detach().shape == (2, 3)
     with pytest.raises(RuntimeError, match="keep out"):
         tensor[1:].sum()
     with torch_private.metadata_only():
         assert torch.zeros_like(tensor).tolist() == [0, 0, 0]
+    with torch.inference_mode():
+        tensor.data = plain
     assert torch.tensor([2j]).conj().imag.clone().item() == -2  # Lazily negated, and not forbidden.
 
 

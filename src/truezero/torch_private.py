@@ -104,6 +104,8 @@ def _forbidden_storages() -> tuple[torch.library.Library, weakref.WeakKeyDiction
     with warnings.catch_warnings(action="ignore"):  # They replace kernels that only pass the call on.
         for operator in (aten.copy_.default, aten.alias.default, aten.set_.source_Tensor):
             library.impl(operator, functools.partial(kernel, operator), key.name, with_keyset=True)
+    # Assigning `.data` calls this, which reads no values. In inference mode it would get here before it is decomposed.
+    library.impl("_has_compatible_shallow_copy_type", torch.library.fallthrough_kernel, key.name)
     return library, messages
 
 
