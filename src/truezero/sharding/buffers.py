@@ -70,8 +70,8 @@ class BufferBackup:
                         is_spoiled &= was_skipped.to(is_spoiled.device, torch.bool)
                     elif not is_spoiled:
                         continue
-                    for now, old in pairs:
-                        now.copy_(torch.where(is_spoiled.to(now.device), old, now))
+                    for now, before in pairs:
+                        now.copy_(torch.where(is_spoiled.to(now.device), before, now))
 
     def _by_module(self) -> Iterator[dict[tuple[str, str], Tensor]]:
         """The plain buffers of each module that has a floating-point one."""
