@@ -7,6 +7,7 @@ An accelerator that drives DeepSpeed itself is left alone.
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -45,9 +46,11 @@ def adapt_accelerate(module: Any) -> None:
     module.Accelerator._prepare_deepspeed = prepare_deepspeed
     for name in ("clip_grad_norm_", "clip_grad_value_"):
         _redirect(module.Accelerator, name, lambda accelerator: getattr(accelerator, "deepspeed_engine_wrapped", None))
-    _redirect(module.DeepSpeedEngineWrapper, "backward")
-    _redirect(module.DeepSpeedOptimizerWrapper, "step")
-    _redirect(module.DeepSpeedOptimizerWrapper, "zero_grad")
+    # `module` has these names only if DeepSpeed could be found when it was imported.
+    wrappers = importlib.import_module("accelerate.utils.deepspeed")
+    _redirect(wrappers.DeepSpeedEngineWrapper, "backward")
+    _redirect(wrappers.DeepSpeedOptimizerWrapper, "step")
+    _redirect(wrappers.DeepSpeedOptimizerWrapper, "zero_grad")
 
 
 def _start_loop(accelerator: Any, wrapper: Any) -> Any:
