@@ -8,6 +8,8 @@ import transformers
 import trl
 from ecosystem import jobs
 
+from truezero.errors import ConfigError
+
 slow = pytest.mark.slow
 
 
@@ -153,6 +155,17 @@ def test_our_key_with_rewards_that_are_normalised_over_all_groups(tmp_path, name
         return jobs.outcome(trainer, output, ("loss", "grad_norm", "reward", "reward_std", "num_tokens"))
 
     assert_groups_act_as_ranks(script, tmp_path)
+
+
+@slow
+def test_our_key_refuses_a_colocated_vllm(tmp_path):
+    kind = trl.GRPOConfig
+
+    def script(output, deepspeed):
+        with pytest.raises(ConfigError, match='vllm_mode="server"'):
+            jobs.arguments(output, deepspeed, kind, use_vllm=True, vllm_mode="colocate", num_generations=2)
+
+    jobs.launch(script, tmp_path, jobs.config(2) | {"truezero": {"sequence_parallel": 2}})
 
 
 def test_accelerate_takes_each_group_for_one_process(tmp_path):

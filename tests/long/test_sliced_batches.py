@@ -149,6 +149,23 @@ def test_the_models_own_mean_over_a_slice_is_weighted_by_its_labels(how):
     on_ranks(script)
 
 
+def test_the_models_mean_is_weighted_also_as_a_term_of_a_sum():
+    def with_z_loss(output):
+        return output.loss.mean() + z_loss(output.logits)
+
+    def script():
+        model, plain = seeded(LLAMA), seeded(LLAMA)
+        engine = start(model, config(2, accumulation=2))
+        for source, batch in enumerate(slices(text(dist.get_rank(), 0))):
+            engine.backward(with_z_loss(engine(**batch, labels=batch["shift_labels"])))
+            engine.step()
+            (with_z_loss(plain(**text(source, 0))) / 2).backward()
+        sgd(plain).step()
+        same_weights(model, plain)
+
+    on_ranks(script)
+
+
 def test_labels_that_were_not_shifted_before_slicing_are_refused():
     def script():
         with pytest.raises(UsageError, match="labels without shift_labels"):

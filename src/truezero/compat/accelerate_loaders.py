@@ -59,6 +59,11 @@ def adapt_generation_config(module: Any) -> None:
     def finish_for_groups(args: Any) -> None:
         with patched(kind, "world_size", property(count_groups)):
             finish(args)
+        if args.use_vllm and args.vllm_mode == "colocate" and count_groups(args) < ranks(args):
+            raise ConfigError(
+                "With sequence_parallel a group's ranks need the same completions, but a colocated vLLM samples on "
+                'each rank by itself. Set vllm_mode="server", or remove sequence_parallel.'
+            )
 
     kind.__post_init__ = finish_for_groups
 

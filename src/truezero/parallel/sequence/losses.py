@@ -5,7 +5,7 @@ backward pass is searched for the two other usual forms, and its gradient is sca
 
     The loss is                                                           Scaled by
     combined over the group by a differentiable all-gather or all-reduce  1 / ranks, since every rank has all of it
-    the model's own mean over its slice, unchanged                        the slice's share of the labels
+    the model's own mean over its slice, or such a term                   the slice's share of the labels
 
 A gathered value need not make the loss whole: ring attention gathers keys, and a script may take its slice again. So
 the ranks also compare their losses, or their gradients at the collective. They do so on the device, with no host wait.
@@ -30,10 +30,12 @@ from truezero.sharding.model import ShardedModel
 
 Node = Any  # Of the autograd graph. torch's own annotation takes `metadata` for a method.
 
-# In the metadata of the node that made a slice's mean loss: that slice's share of the group's labels.
+# In the metadata of the node that made a slice's mean loss: which output it is, and the slice's share of the labels.
 SHARE_OF_LABELS = "truezero share of labels"
 # In torch's thread-local storage during a pass that has been scaled, so that a second engine leaves it alone.
 _SCALED = "truezero scaled the loss"
+# Nodes that pass a scalar's gradient on as it is.
+_NO_FACTOR = {f"{name}Backward0" for name in ("Add", "Clone", "Mean", "Squeeze", "Sum", "ToCopy", "Unsqueeze", "View")}
 _PARTS_IN_A_SUMMARY = 8
 # Gradients that are equal on paper may differ by this much, since some kernels add in no fixed order.
 _ROUNDING = 1e-4
@@ -120,9 +122,9 @@ class _Scaling:
             values = [each for each in (*roots, *gradients) if isinstance(each, Tensor)]
             self._is_whole = self._are_equal(values, 0.0, possibly=not graph.has_local_part)
             gradients = self._divided_if(self._is_whole, gradients)
-        elif len(roots) == 1 and (share := _share_of_labels(roots[0])) is not None:
-            gradients = _times(share, gradients)
         with contextlib.ExitStack() as hooks:
+            for node in _unweighted_means(roots[0]) if len(roots) == 1 and not graph.collectives else ():
+                hooks.enter_context(node.register_prehook(functools.partial(_weigh_mean, node)))
             for node in graph.collectives + graph.custom:
                 hooks.enter_context(node.register_hook(functools.partial(self._after, node)))
             yield gradients
@@ -156,12 +158,18 @@ class _Scaling:
         return ((torch.stack(summaries) - summaries[0]).abs() <= tolerance * summaries[0].abs().max()).all()
 
 
-def _share_of_labels(root: Any) -> Tensor | None:
-    """None unless `root` is the model's own mean over its slice, but for the factor of `engine.backward`."""
+def _unweighted_means(root: Any) -> list[Node]:
+    """The nodes of the model's own means that are terms of `root`, with no factor but that of `engine.backward`."""
     node: Node = root.grad_fn if isinstance(root, Tensor) else None
     if node is not None and runtime.backward.is_open and runtime.backward.scaling.applied != 1:
         node = _children(node)[0]
-    return None if node is None else node.metadata.get(SHARE_OF_LABELS)
+    terms = _reachable([node], stop=lambda node: SHARE_OF_LABELS in node.metadata or node.name() not in _NO_FACTOR)
+    return [term for term in terms if SHARE_OF_LABELS in term.metadata]
+
+
+def _weigh_mean(node: Node, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
+    at, share = node.metadata[SHARE_OF_LABELS]
+    return (*gradients[:at], *_times(share, [gradients[at]]), *gradients[at + 1 :])
 
 
 def _times(factor: Tensor, gradients: Iterable[Any]) -> tuple[Any, ...]:

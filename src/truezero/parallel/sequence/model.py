@@ -189,7 +189,7 @@ class SlicedBatches(SequenceSplit):
         if loss.grad_fn is not None and source.startswith("transformers."):
             labelled = (arguments["shift_labels"] != arguments.get("ignore_index", -100)).sum()
             of_group = self._slicing.sum(labelled, "the number of labels")
-            loss.grad_fn.metadata[SHARE_OF_LABELS] = labelled / of_group.clamp(min=1)
+            loss.grad_fn.metadata[SHARE_OF_LABELS] = loss.output_nr, labelled / of_group.clamp(min=1)
 
     def _continue(self, forward: ForwardCall) -> Any:
         if self._pass is not _Pass.INPUTS_SLICED:
