@@ -532,6 +532,11 @@ def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def has_buffers(module: torch.nn.Module) -> bool:
+    """Whether the module has buffers of its own. `named_buffers` takes many times as long to say so."""
+    return bool(module._buffers)
+
+
 # What the audit needs in order to watch a step without changing it.
 
 

@@ -22,7 +22,7 @@ class BufferBackup:
     """Holds the buffers as they were when the current update's first batch came."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model = model
+        self._modules = dict(model.named_modules())
         self._copies: dict[tuple[str, str], _Copy] = {}
         self._was_taken_in_forward = False
         self.take()
@@ -75,7 +75,9 @@ class BufferBackup:
 
     def _by_module(self) -> Iterator[dict[tuple[str, str], Tensor]]:
         """The plain buffers of each module that has a floating-point one."""
-        for path, module in self._model.named_modules():
+        for path, module in self._modules.items():
+            if not torch_private.has_buffers(module):  # Most have none, and this runs in every step.
+                continue
             buffers = {(path, name): each for name, each in module.named_buffers(recurse=False) if _is_plain(each)}
             if any(buffer.is_floating_point() for buffer in buffers.values()):
                 yield buffers
