@@ -1,9 +1,12 @@
 """What a script has set while it ran holds after a resume."""
 
 import pytest
+import torch.distributed as dist
+from torch import nn
 
+from scripts.optimizers import Lookahead
 from support.pool import pooled
-from support.training import Stack, config, same_weights, seeded, sgd, start, train, train_plain
+from support.training import Stack, config, same_weights, seeded, sgd, squared, start, train, train_plain
 from truezero.errors import CheckpointError
 
 
@@ -53,3 +56,25 @@ def test_a_batch_that_the_new_micro_batch_cannot_make_is_refused(tmp_path):
     (engine := start(seeded(Stack), config(2))).set_train_batch_size(24)
     with pytest.raises(CheckpointError, match=r"set_train_batch_size\(24\), which is no multiple of the 10"):
         resumed(engine, tmp_path, config(2) | {"train_micro_batch_size_per_gpu": 5})
+
+
+@pytest.mark.parametrize(("key", "limit"), [({}, 0), ({"gradient_clipping": 0.5}, 0.5)], ids=["no key", "a key"])
+@pooled
+def test_the_default_clipping_stays_off_after_a_resume(tmp_path, key, limit):
+    settings = {name: value for name, value in config(2).items() if name != "gradient_clipping"}
+    engine = start(seeded(Stack), settings)
+    engine.backward(squared(engine, dist.get_rank(), 0))
+    nn.utils.clip_grad_norm_(engine.parameters(), 5.0)
+    assert resumed(resumed(engine, tmp_path, settings), tmp_path, settings | key).gradient_clipping() == limit
+
+
+@pooled
+def test_a_wrapped_optimizer_with_other_groups_is_refused_before_anything_is_loaded(tmp_path):
+    def by_layer(model):
+        return Lookahead([{"params": model.blocks.parameters()}, {"params": model.head.parameters()}])
+
+    start(seeded(Stack), config(2), by_layer).save_checkpoint(tmp_path)
+    engine = start(seeded(Stack, 1), config(2), lambda model: Lookahead(model.parameters()))
+    with pytest.raises(CheckpointError, match=r"has groups of \[14\] .* load_optimizer_states=False"):
+        engine.load_checkpoint(tmp_path)
+    same_weights(engine.module, seeded(Stack, 1), 0)

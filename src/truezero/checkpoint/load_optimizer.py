@@ -59,6 +59,10 @@ class OptimizerLoad:
         with torch_private.as_in_a_script():
             self.objects = {info: self._decoded(key, trusted) for info, key in keys.items()}
             self.own_state = self._decoded(OWN_STATE, trusted) if OWN_STATE in checkpoint.tensors else {}
+        if fault := own_state.mismatch(updater, self.own_state):
+            raise CheckpointError(
+                f"The optimizer does not fit {checkpoint.folder}. {fault} Build it as it was saved. Or: {_ADVICE}"
+            )
         self._match_groups(record.groups, saved)
         if dropped := sorted(record.state.keys() & set(names.values()) - set(saved.values())):
             warn(f"The optimizer lacks {len(dropped)} weights, such as {dropped[0]}, so their state is not loaded.")

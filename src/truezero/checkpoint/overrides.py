@@ -4,6 +4,7 @@ from truezero import log
 from truezero.checkpoint import live
 from truezero.config import Batch
 from truezero.errors import CheckpointError
+from truezero.optim import clipping
 from truezero.sharding.model import ShardedModel
 
 
@@ -23,9 +24,11 @@ def resumed_batch(model: ShardedModel, saved: dict[str, float]) -> Batch:
 
 
 def restore(engine: live.Engine, saved: dict[str, float]) -> None:
+    model, saved = engine._sharded, dict(saved)
+    if saved.pop(clipping.DEFAULT_LIMIT, None) is not None:
+        clipping.drop_default(model)
     if not saved:
         return
-    model = engine._sharded
     batch = resumed_batch(model, saved)
     model.overrides |= saved
     model.set_batch(batch)

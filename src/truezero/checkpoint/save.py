@@ -41,7 +41,7 @@ from truezero.execution.runtime import info_of
 from truezero.intercept.grad_proxy import has_grad
 from truezero.intercept.proxy import Proxy
 from truezero.log import warn
-from truezero.optim import own_state
+from truezero.optim import clipping, own_state
 from truezero.params.flat_param import ParamInfo
 from truezero.params.storage import fetch, is_bulky, is_plain
 from truezero.params.subclasses import dense, inner_tensors, is_wrapper
@@ -205,6 +205,7 @@ class _Snapshot:
     def _run_record(self, states: dict[str, StateRecord]) -> RunRecord:
         engine, model, optimizer = self.engine, self.engine._sharded, self.engine._optimizer
         scheduler, loader = engine.lr_scheduler, engine.training_dataloader
+        clipping.follow_edits(model)
         return RunRecord(
             stage=model.settings.zero.stage,
             global_steps=int(model.accumulation.steps),

@@ -18,19 +18,21 @@ from truezero.params.flat_param import ParamInfo
 from truezero.sharding.model import ShardedModel
 
 _DOING = "measuring the gradient's norm"
+# The key in `model.overrides` by which a checkpoint records that the default has lapsed.
+DEFAULT_LIMIT = "default_clipping"
 
 
-def _drop_default(model: ShardedModel) -> None:
+def drop_default(model: ShardedModel) -> None:
     """The script clips by itself, so the update does so only if the config says so."""
     if "gradient_clipping" not in model.settings.model_fields_set:
-        model.settings.gradient_clipping = 0.0
+        model.settings.gradient_clipping = model.overrides[DEFAULT_LIMIT] = 0.0
         log.inform("The script clips or rescales the gradients, so the default clipping to norm 1 is off from now on.")
 
 
 def follow_edits(model: ShardedModel) -> None:
-    """Before an update: drop the default if the script has clipped through `.grad`."""
+    """Before an update or a save: drop the default if the script has clipped through `.grad`."""
     if any(runtime.grad_edits[flat].was_rescaled for flat in model.grads.flats):
-        _drop_default(model)
+        drop_default(model)
 
 
 def check_limit(model: ShardedModel, params: Iterable[Tensor], limit: float, source: str) -> None:
@@ -63,7 +65,7 @@ def clip_by_norm(
     params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     infos = set(map(info_of, params))
     if float(norm_type) == 2 and all(info_of(param) or not param.requires_grad for param in params):
-        _drop_default(model)
+        drop_default(model)
         check_limit(model, params, limit, source)
         norm = gradient_norm(model)
         present = [flat.infos[index] for flat in model.grads.flats for index in sorted(flat.grad.present)]

@@ -22,7 +22,7 @@ def collect(updater: Updater) -> dict[str, Any]:
             has_own = type(each).state_dict is not Optimizer.state_dict
             if path or has_own:
                 found[path] = {
-                    "sizes": [len(group["params"]) for group in each.param_groups],
+                    "sizes": _sizes(each),
                     "groups": [
                         {k: v for k, v in group.items() if k not in LOCAL_SETTINGS} for group in each.param_groups
                     ],
@@ -32,15 +32,29 @@ def collect(updater: Updater) -> dict[str, Any]:
     return _without_functions(found)
 
 
+def mismatch(updater: Updater, saved: Mapping[str, Any]) -> str | None:
+    """Why `restore` cannot take what `collect` saved, if it cannot. Older checkpoints have saved nothing."""
+    optimizers = family(updater.optimizer)
+    for path in sorted(saved.keys() | (optimizers.keys() - {""})) if saved else ():
+        name = f"optimizer.{path}".removesuffix(".")
+        if path not in saved or path not in optimizers:
+            return f"Only {'the saved run' if path in saved else 'this run'} has an optimizer in {name}."
+        if (sizes := _sizes(optimizers[path])) != saved[path]["sizes"]:
+            return f"{name} has groups of {sizes} parameters, but was saved with groups of {saved[path]['sizes']}."
+    return None
+
+
+def _sizes(optimizer: Optimizer) -> list[int]:
+    return [len(group["params"]) for group in optimizer.param_groups]
+
+
 def restore(updater: Updater, saved: Mapping[str, Any]) -> None:
-    """Restore what `collect` saved. Call it after `state.forget()`, and inside `ShardedOptimizer.unguarded()`."""
+    """Call this if there is no `mismatch`, after `state.forget()`, and inside `ShardedOptimizer.unguarded()`."""
     for path, each in family(updater.optimizer).items():
         record, groups = saved.get(path), [dict(group) for group in each.param_groups]
-        if record is None or record["sizes"] != [len(group["params"]) for group in groups]:
-            if path or record:
-                log.warn(
-                    f"The saved groups do not match those of {type(each).__name__}, so its settings were not loaded."
-                )
+        if record is None:
+            if path:
+                log.warn(f"No settings were saved for the wrapped {type(each).__name__}, so it keeps its present ones.")
             continue
         if record["state_dict"] is not None:
             own = each.state_dict()

@@ -79,6 +79,8 @@ def load_share(updater: Updater, members: Members, packed: Mapping[str, Any]) ->
                 "This optimizer state is one rank's share, and was not saved by this rank with these settings and "
                 "groups. Give each rank the file that it saved."
             )
+        if fault := own_state.mismatch(updater, packed.get("own", {})):
+            raise ArgumentError(f"{fault} Build the optimizer as it was saved.")
     updater.state.forget()
     own_state.restore(updater, copy.deepcopy(packed.get("own", {})))
     for group, saved in zip(groups, packed["param_groups"], strict=True):
