@@ -189,6 +189,17 @@ def test_no_resolver_but_that_of_variables_comes_back_live(text):
     assert codec.decode(forged(tree), "client_state")[0] == text
 
 
+@pytest.mark.parametrize("text", ["${vault:key}", "${login.token}", "${oc.decode:${vault:key}}", "${oc.select:.token}"])
+@pytest.mark.filterwarnings("ignore:register_new_resolver")
+def test_a_save_calls_no_resolver_of_the_scripts(text):
+    api, calls = pytest.importorskip("omegaconf").OmegaConf, []
+    api.register_new_resolver("vault", lambda name: calls.append(name) or "hunter2", replace=True)
+    saved = {"key": text, "token": "${vault:key}", "width": "${oc.select:width,1}"}
+    root = api.create({"width": 7, "login": {"token": "${vault:key}"}, "saved": saved})
+    assert api.to_container(round_trip(root.saved), resolve=True) == saved | {"width": 7} and not calls
+    assert root.saved.token == "hunter2"
+
+
 def test_a_cycle_is_refused():
     loop = []
     loop.append(loop)

@@ -1,17 +1,15 @@
 """OmegaConf's containers, which Hydra's configs are, as plain data and back. omegaconf is never imported here.
 
-An interpolation such as `${model.width}` is stored as its value, since a saved part of a config has lost the root
-that it refers to. What comes from the environment may be a secret, so it is stored as `${oc.env:NAME}`, and is
-looked up again after a load. No other interpolation comes back live: `${name:...}` calls a resolver, and a file must
-not choose what runs.
+A reference such as `${model.width}` is stored as its value, since a saved part of a config has lost the root that it
+refers to. What a resolver such as `${vault:key}` gives may be a secret, so a save calls none but omegaconf's own that
+only rearrange the config, and stores the text. Only `${oc.env:NAME}` comes back live: a file must not choose what runs.
 """
 
-import collections
 import contextlib
 import enum
-import os
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +18,7 @@ from truezero.intercept.patching import patched
 from truezero.log import warn_once
 
 _CLASSES = ("DictConfig", "ListConfig")
+_HARMLESS_RESOLVERS = ("oc.create", "oc.decode", "oc.deprecated", "oc.dict.keys", "oc.dict.values", "oc.select")
 _INTERPOLATION = re.compile(r"(?<!\\)(\\*)\$\{")
 # A variable's name, and a default with no interpolation or escape in it. oc.decode parses the text as a number or list.
 _LOOKUP = r"\$\{\s*oc\.env\s*:[^${}\\]++\}"
@@ -37,17 +36,22 @@ def _reads_only_variables(text: Any) -> bool:
     return count > 0 and "${" not in rest
 
 
-class _WatchedEnvironment(collections.UserDict[str, str]):
-    """Stands in for `os.environ`, and notes which variables are read."""
+@contextlib.contextmanager
+def _resolvers_as_text() -> Iterator[list[str]]:
+    """Inside, a call of a resolver gives its own text. Yields a list that gets the name of each such resolver."""
+    container = sys.modules["omegaconf"].Container
+    plain, withheld = container._evaluate_custom_resolver, []
 
-    def __init__(self, variables: Any) -> None:
-        self.data = variables
-        self.read: set[str] = set()
+    def evaluate(config: Any, **call: Any) -> Any:
+        name = call["inter_type"]
+        if name in _HARMLESS_RESOLVERS and not withheld:
+            return plain(config, **call)
+        withheld.append(name)
+        pairs = zip(call["inter_args"], call["inter_args_str"], strict=True)
+        return f"${{{name}:{','.join(str(value) if '${' in text else text for value, text in pairs)}}}"
 
-    def __getitem__(self, name: str) -> str:
-        value = self.data[name]
-        self.read.add(name)
-        return value
+    with patched(container, "_evaluate_custom_resolver", evaluate):
+        yield withheld
 
 
 def config_class(name: str) -> Any:
@@ -78,31 +82,21 @@ def resolved(config: Any) -> Any:
         if _reads_only_variables(data[key]):
             data[key] = FromEnvironment(data[key])
             continue
-        environment = _WatchedEnvironment(os.environ)
         try:
-            is_interpolation = omegaconf.OmegaConf.is_interpolation(config, key)
-            with patched(os, "environ", environment) if is_interpolation else contextlib.nullcontext():
+            with _resolvers_as_text() as withheld:
                 item = config[key]
         except omegaconf.errors.OmegaConfBaseException:
-            continue
-        if environment.read:
-            data[key] = _without_values(config, key, data[key], item, environment.read)
-        else:
+            item = data[key]
+        if not withheld:
             data[key] = resolved(item) if is_config(item) else item
+        elif _reads_only_variables(item):
+            data[key] = FromEnvironment(item)
+        else:
+            warn_once(
+                f"{data[key]} may give a secret, so a checkpoint stores it, and loads it, as text. To store its "
+                "value, call OmegaConf.resolve() on the config first."
+            )
     return data
-
-
-def _without_values(config: Any, key: Any, written: str, value: Any, variables: set[str]) -> str:
-    """For `${paths.root}/data`, where `root` is a variable: `${oc.env:ROOT}/data`."""
-    with contextlib.suppress(Exception):
-        # Parsing `${oc.env:NAME}` as a variable's value could recurse, so plain marks stand for it.
-        with patched(os, "environ", dict(os.environ) | {name: f"__oc_env_{name}_oc_env__" for name in variables}):
-            text = re.sub(r"__oc_env_(\w+?)_oc_env__", r"${oc.env:\1}", config[key])
-        for candidate in (text, f"${{oc.decode:{text}}}"):
-            if _reads_only_variables(candidate) and sys.modules["omegaconf"].OmegaConf.create([candidate])[0] == value:
-                return FromEnvironment(candidate)
-    warn_once(f"{written} is computed from the environment, which a checkpoint does not store. It loads as that text.")
-    return written
 
 
 def config(data: Any, struct: bool | None, readonly: bool | None) -> Any:
