@@ -119,6 +119,24 @@ def test_auto_can_be_read_but_not_trained_with(config, names):
         check_filled_in(config, settings, own_optimizer=False, own_schedule=False)
 
 
+@pytest.mark.parametrize(
+    ("config", "name"),
+    [
+        ({"optimizer": {"type": "adamw", "params": {"lr": None, "fused": None}}}, "optimizer.params.lr"),
+        ({"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": None}}}, "warmup_num_steps"),
+        ({MICRO: None, ACCUMULATION: 2}, MICRO),
+    ],
+)
+def test_null_is_no_number_to_train_with(config, name):
+    with pytest.raises(ConfigError, match=rf"null for \S*{name}\. "):
+        train_with(config)
+
+
+def test_null_that_follows_from_other_keys_is_derived():
+    schedule = {"type": "WarmupLR", "params": {"warmup_max_lr": None}}
+    assert train_with({TOTAL: None, MICRO: 2, ACCUMULATION: None, "scheduler": schedule}).batch(2) == (4, 2, 1)
+
+
 def test_auto_that_follows_from_other_keys_is_derived():
     assert train_with({TOTAL: 8, MICRO: 2, ACCUMULATION: "auto"}).batch(2) == (8, 2, 2)
     assert train_with({TOTAL: "auto", MICRO: 2}).batch(2) == (4, 2, 1)

@@ -1,13 +1,14 @@
 """What `"auto"` means under each key. It is a placeholder that Trainer or accelerate replaces before `initialize`.
 
 A config is also read before they have done so, by `zero.Init` and `truezero check`. So a placeholder that they can
-fill in is refused only when an engine is about to train with it.
+fill in is refused only when an engine is about to train with it. So is a `null` in place of a number to train with.
 """
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from truezero.config.keys import Verdict
+from truezero.config.recipes import Recipe
 from truezero.config.settings import Settings
 from truezero.errors import ConfigError
 
@@ -41,6 +42,8 @@ _DERIVED = (
     f"{_ZERO}offload_optimizer.nvme_path",
     f"{_ZERO}offload_param.nvme_path",
 )
+# Under these arguments `null` means that the value follows from another.
+_MAY_BE_NULL = ("muon_lr", "adam_lr", "cycle_second_step_size", "cycle_second_stair_count", "last_batch_iteration")
 
 
 def is_auto(value: Any) -> bool:
@@ -76,6 +79,26 @@ def check_filled_in(config: Mapping[str, Any], settings: Settings, *, own_optimi
             f'The config still has "auto" for {", ".join(unfilled)}. Trainer and accelerate fill those in, but a '
             'script that calls initialize() itself has to. Replace each "auto" with the value to train with.'
         )
+    nulls = [
+        *(path for path in _open_batch_sizes(settings, left) if path != _ACCUMULATION and config.get(path, 0) is None),
+        *(() if own_optimizer else _null_params(config, "optimizer", settings.optimizer)),
+        *(() if own_schedule else _null_params(config, "scheduler", settings.scheduler)),
+    ]
+    if nulls:
+        raise ConfigError(
+            f"The config has null for {', '.join(nulls)}. Give the value to train with, or remove the key to take the "
+            "default."
+        )
+
+
+def _null_params(config: Mapping[str, Any], block: str, recipe: Recipe | None) -> list[str]:
+    """The arguments for which a default would stand in. torch's own classes get a `null` as it is."""
+    if recipe is None or recipe.type not in recipe.params_of:
+        return []
+    given, declared = config[block].get("params") or {}, recipe.params_of[recipe.type].model_fields
+    # WarmupLR alone rises to the optimizer's rate without a `warmup_max_lr`.
+    allowed = (*_MAY_BE_NULL, "warmup_max_lr") if recipe.type == "WarmupLR" else _MAY_BE_NULL
+    return [f"{block}.params.{name}" for name in declared if given.get(name, 0) is None and name not in allowed]
 
 
 def _open_batch_sizes(settings: Settings, left: list[str]) -> list[str]:
