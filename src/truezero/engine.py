@@ -19,6 +19,7 @@ from truezero.errors import UsageError
 from truezero.execution.backward import LossScaling
 from truezero.execution.runtime import runtime
 from truezero.optim.build import advance_schedule
+from truezero.optim.other_optimizers import note_cleared
 from truezero.optim.sharded import ENGINE_STEP, ShardedOptimizer
 from truezero.preemption import Preemption
 from truezero.progress import Progress
@@ -139,6 +140,7 @@ class Engine(CheckpointMethods, nn.Module):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._optimizer.zero_grad(set_to_none)
+        note_cleared(self.module)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:

@@ -221,6 +221,31 @@ def test_a_second_optimizer_steps_before_the_engine_or_is_refused(is_first):
 
 
 @on_gloo
+def test_a_second_optimizer_that_would_miss_an_updates_gradients_is_refused():
+    model = seeded(Stack)
+    engine, head = start(model, config(3), lambda model: sgd(model.blocks)), sgd(model.head)
+    train(engine, [0]), engine.optimizer.zero_grad()
+    engine.backward(squared(engine, dist.get_rank(), 1))
+    with pytest.raises(UsageError, match=r"would not train head\.weight on all of its gradients"):
+        head.step()
+
+
+@pytest.mark.parametrize("cleared", ["optimizer", "module", "engine"])
+@on_gloo
+def test_a_second_optimizer_may_leave_out_updates_whose_gradients_the_script_clears(cleared):
+    model, plain = seeded(Stack), seeded(Stack)
+    engine, head = start(model, config(3), lambda model: sgd(model.blocks)), sgd(model.head)
+    train(engine, [0])
+    {"optimizer": head, "module": model, "engine": engine}[cleared].zero_grad()
+    engine.backward(squared(engine, dist.get_rank(), 1))
+    head.step(), engine.step()
+    train_plain(plain, optimizer := sgd(plain.blocks), [0]), plain.zero_grad()
+    optimizer.add_param_group({"params": plain.head.parameters()})
+    train_plain(plain, optimizer, [1])
+    same_weights(model, plain)
+
+
+@on_gloo
 def test_a_schedules_own_wrapper_leaves_the_state_divided():
     def scheduled(model):
         return torch.optim.lr_scheduler.StepLR(adamw(model), 10).optimizer

@@ -41,6 +41,8 @@ class GradEdits:
         self._drops: Counter[int | None] = Counter()
         # Whether the script has ever clipped, rescaled or overwritten one of these gradients.
         self.was_rescaled = False
+        # The parameters whose gradients a step has dropped unused, and which one process would still have.
+        self.lost: set[int] = set()
         self.clear()
 
     def clear(self) -> None:
@@ -90,6 +92,7 @@ class GradEdits:
 
     def discard(self, info: ParamInfo) -> None:
         self._drops[info.index] += 1
+        self.lost.discard(info.index)
         self._grad.provisional.pop(info.index, None)
         self._grad.unreduced_grads.pop(info.index, None)
         self.had_graph.discard(info.index)
@@ -99,6 +102,7 @@ class GradEdits:
 
     def zero(self, info: ParamInfo) -> None:
         self._flat.observer.gradients_dropped([info])
+        self.lost.discard(info.index)
         self._grad.adopt_provisional()
         if (unreduced := self._grad.unreduced_grads.get(info.index)) is not None:
             self._grad.unreduced_grads[info.index] = torch.zeros_like(unreduced)

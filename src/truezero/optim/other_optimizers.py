@@ -1,49 +1,103 @@
-"""Stops a script's second optimizer from stepping on gradients that the engine's step has just cleared."""
+"""Stops a script's second optimizer from stepping without gradients that the engine's step has cleared.
 
-from collections.abc import Iterable
+The engine's step clears every gradient, whereas one process keeps those of other parameters until the script clears
+them. That makes no difference if their optimizer has stepped in that update, or the script clears them before it does.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.hooks import RemovableHandle
 
+from truezero import torch_private
 from truezero.errors import UsageError
-from truezero.execution.runtime import info_of
+from truezero.execution.runtime import info_of, runtime
+from truezero.intercept.patching import patched
+from truezero.optim.updates import Members
 from truezero.params.accumulation import GradAccumulation
 from truezero.params.flat_param import ParamInfo
 
 
 class ClearedGradients:
-    """The parameters outside the engine's optimizer whose gradients the last step cleared.
+    """Follows the gradients of the parameters outside the engine's optimizer.
 
-    While there are any, a global step hook watches every optimizer. It must not keep the engine alive.
+    Once one of those is trainable, a global step hook watches every optimizer. It must not keep the engine alive.
     """
 
     def __init__(self, accumulation: GradAccumulation) -> None:
         self._accumulation = accumulation
-        self._infos: set[ParamInfo] = set()
+        self._watching: contextlib.ExitStack | None = None
+        self._outside: set[ParamInfo] = set()
+        # The parameters whose gradients the last update cleared, and those that an optimizer has stepped since.
+        self._cleared: set[ParamInfo] = set()
+        self._stepped: set[ParamInfo] = set()
         self._passes = 0
-        self._hook: RemovableHandle | None = None
 
-    def watch(self, infos: Iterable[ParamInfo]) -> None:
-        self.close()
-        self._infos, self._passes = set(infos), self._accumulation.passes
-        if self._infos:
-            self._hook = register_optimizer_step_pre_hook(self._check)
+    def watch(self, infos: Iterable[ParamInfo], members: Members, cleared: Iterable[ParamInfo] = ()) -> None:
+        """Call this at the start, and after each update with the gradients outside `members` that it `cleared`."""
+        self._cleared, self._passes = set(cleared), self._accumulation.passes
+        for info in (self._cleared & self._outside) - self._stepped:
+            runtime.grad_edits[info.flat].lost.add(info.index)
+        outside = (info for info in infos if info not in members and info.flat.takes_grads)
+        self._outside, self._stepped = {info for info in outside if getattr(info.param, "requires_grad", False)}, set()
+        if (self._outside or self._cleared) and self._watching is None:
+            self._watching = stack = contextlib.ExitStack()
+            stack.enter_context(register_optimizer_step_pre_hook(self._check))
+            # These pass over a `.grad` that is None, so nothing else shows that the script has called them.
+            stack.enter_context(patched(Optimizer, "zero_grad", _noting_clears(Optimizer.zero_grad)))
+            stack.enter_context(patched(nn.Module, "zero_grad", _noting_clears(nn.Module.zero_grad)))
+
+    def leave_out(self, members: Callable[[], Members]) -> None:
+        """Call this before an update, since the script may have added parameters to the engine's optimizer."""
+        if self._watching:
+            self._outside.difference_update(members())
+            self._cleared = set()
 
     def close(self) -> None:
-        if self._hook:
-            self._hook.remove()
-        self._hook, self._infos = None, set()
+        if self._watching:
+            self._watching.close()
 
     def _check(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        has_closure = any(map(callable, (*args[1:], *kwargs.values())))
-        if has_closure or self._accumulation.passes != self._passes:  # The gradients are those of a later pass.
+        infos = [info for info in _infos_of(optimizer) if info in self._outside or info in self._cleared]
+        self._stepped.update(infos)
+        if any(map(callable, (*args[1:], *kwargs.values()))):  # A closure makes its own gradients.
             return
-        for param in (param for group in optimizer.param_groups for param in group["params"]):
-            if (info := info_of(param)) in self._infos and info and param.grad is None:
+        has_new_gradients = self._accumulation.passes != self._passes
+        for info in infos:
+            is_gone = info in self._cleared and not has_new_gradients and getattr(info.param, "grad", None) is None
+            if is_gone or info.index in runtime.grad_edits[info.flat].lost:
                 raise UsageError(
-                    f"{type(optimizer).__name__}.step() would not train {info.name}, because engine.step() has cleared "
-                    "its gradient. Step this optimizer before engine.step(), or add its parameters to the engine's "
-                    "optimizer."
+                    f"{type(optimizer).__name__}.step() would not train {info.name} on all of its gradients, because "
+                    "engine.step() has cleared some. Step this optimizer before engine.step() in every update, or add "
+                    "its parameters to the engine's optimizer. If they are not meant to count, call its zero_grad()."
                 )
+
+
+def note_cleared(owner: Optimizer | nn.Module) -> None:
+    """The script has cleared the gradients of `owner`, so one process would not have the earlier ones either."""
+    for info in _infos_of(owner):
+        if edits := runtime.grad_edits.get(info.flat):
+            edits.lost.discard(info.index)
+
+
+def _infos_of(owner: Optimizer | nn.Module) -> Iterable[ParamInfo]:
+    params: Iterable[Tensor] = (
+        owner.parameters()
+        if isinstance(owner, nn.Module)
+        else (param for group in owner.param_groups for param in group["params"])
+    )
+    return filter(None, map(info_of, params))
+
+
+def _noting_clears(plain: Callable[..., None]) -> Callable[..., None]:
+    @torch_private.never_compiled
+    @functools.wraps(plain)
+    def zero_grad(owner: Any, *args: Any, **kwargs: Any) -> None:
+        plain(owner, *args, **kwargs)
+        note_cleared(owner)
+
+    return zero_grad

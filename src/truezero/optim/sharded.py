@@ -95,6 +95,7 @@ class ShardedOptimizer(Optimizer):
         self._closing.callback(self._updater.close)
         model.on_close(self._closing.close)
         model.on_close(self._cleared.close)
+        self._cleared.watch(model.infos.values(), members)
         self.synchronize(doing)
         reserve_disk(model.storage, self._updater.room_for_state(members))
         model.on_close(optimizer.register_step_pre_hook(self._step_guard).remove)
@@ -185,7 +186,7 @@ class ShardedOptimizer(Optimizer):
         """Clip, update and clear the gradients. All ranks call this."""
         with torch.enable_grad():
             loss, optimizer = closure() if closure else None, self.updater.optimizer
-        self._cleared.close()
+        self._cleared.leave_out(self.members)
         with (
             runtime.transaction(_DOING, within=ENGINE_STEP, is_step=True),
             self.unguarded(),
@@ -202,7 +203,7 @@ class ShardedOptimizer(Optimizer):
             runtime.world.coordinator.forecast.end_step()
             if self.tuner:
                 self.tuner.after_update()
-        self._cleared.watch(others)
+        self._cleared.watch(self.model.infos.values(), members, others)
         return loss
 
     def _follow_replaced_step(self, members: Members) -> None:
