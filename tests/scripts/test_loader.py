@@ -100,6 +100,26 @@ def test_a_script_that_skips_text_batches_is_stopped(tmp_path, done):
         fit(engine, islice(loader, done, None))
 
 
+def late_in_an_epoch(folder):
+    data = torch.arange(48.0)[:, None]
+    engine, loader = begin(data)
+    fit(engine, islice(loader, 4)), engine.save_checkpoint(folder)
+    return begin(data, folder)
+
+
+@pooled
+def test_a_script_that_touches_the_last_batches_and_skips_them_is_stopped(tmp_path):
+    engine, loader = late_in_an_epoch(tmp_path)
+    with pytest.raises(UsageError, match="skips batches after load_checkpoint"):
+        fit(engine, islice(map(torch.stack, loader), 4, None))
+
+
+@pooled
+def test_a_script_may_evaluate_on_the_last_batches(tmp_path):
+    engine, loader = late_in_an_epoch(tmp_path)
+    assert sum(len(engine(torch.stack(rows)).detach()) for rows in loader) == 8
+
+
 @pytest.mark.parametrize("length", [48, 43, 5])
 @pooled(ranks=3)
 def test_a_stream_that_shards_itself_is_seen_whole(length):
@@ -136,6 +156,26 @@ def test_a_stream_of_the_datasets_package_that_is_split_by_node(shards):
 def test_a_short_shard_starts_again_until_the_longest_has_ended():
     seen = Counter(of_all_ranks(fit(*begin(Stream(range(100, 110) if dist.get_rank() else range(20))))))
     assert seen == Counter([*range(20), *range(100, 110), *range(100, 110)])
+
+
+class Augmented(Stream):
+    def __iter__(self):
+        return (sample + random.random() / 2 for sample in self.samples)
+
+
+@pooled
+def test_one_stream_that_each_rank_augments_differently_is_refused():
+    random.seed(dist.get_rank())
+    with pytest.raises(UsageError, match="only by the random numbers"):
+        fit(*begin(Augmented(range(48))))
+
+
+@pytest.mark.parametrize("kind", [list, iter], ids=["readable again", "readable once"])
+@pooled
+def test_a_sharded_stream_that_each_rank_augments_differently_is_seen_whole(kind):
+    random.seed(dist.get_rank())
+    seen = fit(*begin(Augmented(kind(shard(48)))))
+    assert of_all_ranks([int(sample) for sample in seen]) == list(range(48))
 
 
 # Each loop yields the batches of one backward pass, out of two epochs.

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from itertools import chain, cycle, islice
 from typing import Any
 
+import torch
+
 from truezero import log
-from truezero.data.digests import digest
+from truezero.data.digests import digest, generator_states, generators_at, seeded
 from truezero.errors import UsageError
 
 
@@ -31,6 +33,31 @@ class Dealer:
                 yield batch
 
 
+class _Opening:
+    """A stream's first samples, the `rest`, and the random state that the first came from."""
+
+    def __init__(self, samples: Iterable[Any], count: int, *, in_workers: bool) -> None:
+        self.samples, self._count, self._in_workers = samples, count, in_workers
+        self._states = generator_states()
+        self.rest = iter(samples)
+        self.first = list(islice(self.rest, count))
+        self.digest = ""
+        pairs = ((digest(old), digest(new)) for old, new in zip(self._states, generator_states(), strict=True))
+        # Workers are seeded from torch's seed. Otherwise those generators count that the stream has drawn from.
+        self.seeds = [torch.initial_seed()] if in_workers else [old for old, new in pairs if old != new]
+
+    def digest_under_a_fixed_seed(self) -> str | None:
+        """Read the first samples again. None if the stream does not repeat itself even under its own seeds."""
+        if not self._in_workers:  # They have a copy of the data set, from which a read takes nothing away.
+            with generators_at(self._states):
+                again = list(islice(self.samples, self._count))
+            if digest(again) != self.digest:
+                self.rest = chain(again, self.rest)  # It may be readable only once.
+                return None
+        with seeded(0):
+            return digest(list(islice(self.samples, self._count)))
+
+
 class StreamDealer:
     """Deals out a stream that is the same on all ranks. Of a sharded one, which differs, each rank takes all.
 
@@ -38,8 +65,8 @@ class StreamDealer:
     alone may look at the first. So the first batch is always dealt, and a sharded stream goes on with what that left.
     """
 
-    def __init__(self, dealer: Dealer, all_gather: Callable[[Any], list[Any]]) -> None:
-        self._dealer, self._all_gather = dealer, all_gather
+    def __init__(self, dealer: Dealer, all_gather: Callable[[Any], list[Any]], *, in_workers: bool) -> None:
+        self._dealer, self._all_gather, self._in_workers = dealer, all_gather, in_workers
         # None until the ranks have compared.
         self.is_sharded: bool | None = None
         # The digests of this epoch's first sample: this rank's, or every rank's of a sharded stream.
@@ -52,15 +79,14 @@ class StreamDealer:
 
     def open(self, samples: Iterable[Any], start: int, saved: Mapping[str, Any] | None) -> tuple[Iterator[Any], bool]:
         """The batches from `start` on, and True. If `saved` is another stream's identity: all batches, and False."""
-        items = iter(samples)
-        first = list(islice(items, self._dealer.batch_size * self._dealer.ranks))
-        self._heads = [digest(first[:1])]
-        # Taken now, since a script may change the samples of the first batch.
-        first_digest = digest(first) if self.is_sharded is not False else ""
+        opening = _Opening(samples, self._dealer.batch_size * self._dealer.ranks, in_workers=self._in_workers)
+        self._heads = [digest(opening.first[:1])]
+        if self.is_sharded is not False:  # Taken now, since a script may change the samples of the first batch.
+            opening.digest = digest(opening.first)
         if start:
-            self._compare(first_digest)
+            self._compare(opening)
         fits = not start or saved is None or self._is_same_stream(saved)
-        return self._batches(samples, first, items, start * fits, None if start else first_digest), fits
+        return self._batches(opening, start * fits, has_compared=bool(start)), fits
 
     def _is_same_stream(self, saved: Mapping[str, Any]) -> bool:
         heads = saved.get("first_samples")
@@ -68,11 +94,11 @@ class StreamDealer:
             return heads == self._heads
         return saved["ranks"] == self._dealer.ranks and set(heads) <= set(self._heads)
 
-    def _compare(self, first_digest: str) -> None:
+    def _compare(self, opening: _Opening) -> None:
         """All ranks call this. It communicates unless the stream is known to be the same on all."""
         if self.is_sharded is False:
             return
-        reports = self._all_gather((self._dealer.rank, first_digest, self._heads[0]))
+        reports = self._all_gather((self._dealer.rank, opening.digest, self._heads[0]))
         by_rank = {rank: (found, head) for rank, found, head in sorted(reports)}
         if any(by_rank[rank][0] != found for rank, found, _ in reports):
             raise UsageError(
@@ -80,29 +106,43 @@ class StreamDealer:
                 "truezero.utils.groups.get_data_parallel_rank(), or give all ranks the same stream."
             )
         if self.is_sharded is None:
-            self.is_sharded = len({found for found, _ in by_rank.values()}) > 1
-            if self.is_sharded:
+            differs = len({found for found, _ in by_rank.values()}) > 1
+            if differs:
+                self._refuse_if_only_seeds_differ(opening)
                 log.warn(
                     "The stream gives each rank other samples, so each rank takes all of its own. If it is meant to be "
-                    "one stream that the loader divides, seed its shuffling and augmentation alike on all ranks."
+                    "one stream that the loader divides, seed its own generators alike on all ranks."
                 )
+            self.is_sharded = differs
         if self.is_sharded:
             self._heads = [head for _, head in by_rank.values()]
 
-    def _batches(
-        self, samples: Iterable[Any], first: list[Any], items: Iterator[Any], start: int, to_compare: str | None
-    ) -> Iterator[list[Any]]:
-        dealer = self._dealer
+    def _refuse_if_only_seeds_differ(self, opening: _Opening) -> None:
+        """Taken whole, such a stream would give each sample once for each rank. Dealt, it may be in other orders."""
+        seeds = self._all_gather(opening.seeds)
+        if all(each == seeds[0] for each in seeds):
+            return
+        found = set(self._all_gather(opening.digest_under_a_fixed_seed()))
+        if len(found) == 1 and None not in found:
+            raise UsageError(
+                "The stream differs between ranks only by the random numbers that it draws, so an epoch would not see "
+                "each sample once. Shard it by rank, or seed random, numpy and torch alike on all ranks. A stream that "
+                "is meant to sample at random can also take a generator of its own, seeded by rank."
+            )
+
+    def _batches(self, opening: _Opening, start: int, *, has_compared: bool) -> Iterator[list[Any]]:
+        dealer, first = self._dealer, opening.first
         given = [] if start else list(dealer.deal(first, 0))
         yield from given
-        if to_compare is not None:
-            self._compare(to_compare)
+        if not has_compared:
+            self._compare(opening)
+        items = opening.rest
         if not self.is_sharded:
             yield from dealer.deal(chain(first, items), start or len(first))
             return
         left = [sample for at, sample in enumerate(first) if at % dealer.ranks != dealer.rank or not (start or given)]
         rest = islice(chain(left, items), max(0, start // dealer.ranks - dealer.batch_size), None)
-        yield from self._filled_up(rest, chain(samples, cycle(first)))
+        yield from self._filled_up(rest, chain(opening.samples, cycle(first)))
 
     def _filled_up(self, own: Iterator[Any], again: Iterator[Any]) -> Iterator[list[Any]]:
         """Batches until every rank's shard has ended. A rank with a shorter one starts it `again`."""

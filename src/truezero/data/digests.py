@@ -14,6 +14,8 @@ from torch import Tensor
 _SAMPLES_TO_READ = 8
 _MOST_DEPTH = 8
 
+GeneratorStates = tuple[Any, Any, Tensor]
+
 
 def digest(sample: Any) -> str:
     """Equal in all processes for equal values. Objects whose values cannot be read count by their class."""
@@ -50,23 +52,40 @@ def content_digest(dataset: Any) -> str | None:
         indexes = sorted({at * (len(dataset) - 1) // (_SAMPLES_TO_READ - 1) for at in range(_SAMPLES_TO_READ)})
         found = set()
         for seed in range(2):
-            with _seeded(seed):
+            with seeded(seed):
                 found.add(digest([dataset[index] for index in indexes]))
     except Exception:  # Its keys may be no integers, or it may be readable only in a worker. That must not stop a save.
         return None
     return found.pop() if len(found) == 1 else None
 
 
+def generator_states() -> GeneratorStates:
+    """The states of the host's global generators."""
+    return random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+
+
+def _set_generators(states: GeneratorStates) -> None:
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    torch.set_rng_state(states[2])
+
+
 @contextlib.contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """Inside, the host's global generators start from `seed`. Afterwards they are as before."""
-    before = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+def generators_at(states: GeneratorStates) -> Iterator[None]:
+    """Inside, the host's global generators start from `states`. Afterwards they are as before."""
+    before = generator_states()
     try:
+        _set_generators(states)
+        yield
+    finally:
+        _set_generators(before)
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Inside, they start from `seed`."""
+    with generators_at(generator_states()):
         random.seed(seed)
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
         yield
-    finally:
-        random.setstate(before[0])
-        np.random.set_state(before[1])
-        torch.set_rng_state(before[2])

@@ -51,7 +51,7 @@ class DistributedLoader:
         self._pin_memory, self._num_workers = pin_memory, num_workers
         ranks = world_size if sampler is None else 1
         self._dealer = Dealer(batch_size, rank % ranks, ranks, drop_last)
-        self._stream, self._all_gather = StreamDealer(self._dealer, all_gather), all_gather
+        self._stream, self._all_gather = StreamDealer(self._dealer, all_gather, in_workers=num_workers > 0), all_gather
         own_order = sampler is None and not self._is_stream
         self.data_sampler: Any = DistributedSampler(dataset, num_replicas=1, rank=0) if own_order else sampler
 
@@ -59,11 +59,13 @@ class DistributedLoader:
         self._start = 0  # Where the current pass began, and
         self._position = 0  # how far it has come, in samples over all ranks.
         self._batches: Iterator[Any] | None = None
-        self._history = DrawHistory(accumulation or GradAccumulation(1))
+        self._accumulation = accumulation or GradAccumulation(1)
+        self._history = DrawHistory(self._accumulation)
         # What an indexed data set was last identified as, and the identity of the stream that a loaded position is in.
         self._identity: dict[str, Any] = {}
         self._saved_stream: Mapping[str, Any] | None = None
         self._watch: SkipWatch | None = None
+        self._forward_passes_at_load = 0
 
     def __len__(self) -> int:
         ranks = 1 if self._stream.is_sharded else self._dealer.ranks
@@ -111,6 +113,7 @@ class DistributedLoader:
         """All ranks call this with rank 0's state. Each may have a data set of its own, so one match is enough."""
         self._load(state, fits=any(self._all_gather(self._fits(state))))
         self._history.restart(state.get("lead"))
+        self._forward_passes_at_load = self._accumulation.forward_passes
         if self._epoch or self._position:
             self._watch = SkipWatch(self._position // self._samples_per_batch, state.get("lead"), accumulation)
 
@@ -192,25 +195,32 @@ class DistributedLoader:
     def _end_epoch(self) -> None:
         self.check_resumed()
         if self._watch:
-            self._watch.check_at_end()
+            has_run_model = self._accumulation.forward_passes > self._forward_passes_at_load
+            self._watch.check_at_end(has_evaluated=has_run_model or not torch.is_grad_enabled())
         self._saved_stream = None
         self._begin_pass(self._epoch + 1, 0)
         self._history.note_draw(self._place(), has_ended=True)
 
-    def _torch_loader(self) -> DataLoader[Any]:
+    def _generator(self) -> torch.Generator:
         # Without a generator of its own, a DataLoader draws its workers' seed from the global one. A stream gets the
         # same seed on all ranks and after a resume, so that it can be the same stream.
         seeds = (torch.initial_seed(), self._epoch, *(() if self._is_stream else (self._position, self._rank)))
-        common: dict[str, Any] = {"generator": torch.Generator().manual_seed(hash(seeds) % 2**63)}
-        output: dict[str, Any] = {"collate_fn": self.collate_fn, "pin_memory": self._pin_memory, **common}
+        return torch.Generator().manual_seed(hash(seeds) % 2**63)
+
+    def _samples(self) -> Iterator[Any]:
+        options: dict[str, Any] = {"num_workers": self._num_workers, "generator": self._generator()}
+        return iter(DataLoader(self.dataset, None, collate_fn=_unchanged, **options))
+
+    def _torch_loader(self) -> DataLoader[Any]:
+        output: dict[str, Any] = {"collate_fn": self.collate_fn, "pin_memory": self._pin_memory}
+        output["generator"] = self._generator()
         if self._is_stream:
-            samples = DataLoader(self.dataset, None, num_workers=self._num_workers, collate_fn=_unchanged, **common)
-            batches, fits = self._stream.open(samples, self._position, self._saved_stream)
+            batches, fits = self._stream.open(_Stream(self._samples), self._position, self._saved_stream)
             if not fits:
                 _warn_of_other_data(self._epoch, self._position)
                 self._start = self._position = 0
                 self._stop_watching()
-            return DataLoader(_Stream(batches), None, **output)
+            return DataLoader(_Stream(lambda: batches), None, **output)
         # With workers, torch calls iter() on the batch sampler twice, which leaves a generator as it is.
         indices = self._dealer.deal(self.data_sampler, self._position * self._dealer.ranks // self._world_size)
         return DataLoader(self.dataset, batch_sampler=indices, num_workers=self._num_workers, **output)
@@ -229,11 +239,11 @@ def _unchanged(sample: Any) -> Any:
 
 
 class _Stream(IterableDataset[Any]):
-    def __init__(self, items: Iterator[Any]) -> None:
-        self._items = items
+    def __init__(self, begin: Callable[[], Iterator[Any]]) -> None:
+        self._begin = begin
 
     def __iter__(self) -> Iterator[Any]:
-        return self._items
+        return self._begin()
 
 
 class RepeatingLoader:

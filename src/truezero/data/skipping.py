@@ -87,13 +87,13 @@ class SkipWatch:
         if too_many or (first.tensors and not first.was_used and not first.has_text):
             self._refuse()
 
-    def check_at_end(self) -> None:
+    def check_at_end(self, *, has_evaluated: bool) -> None:
         """The epoch is over before the script has trained, so it may have had fewer batches left than it skips."""
         self.check()
         self._has_ended = bool(self._batches)
-        if self._lead and len(self._batches) >= self._lead and not (first := self._batches[0]).was_used:
-            is_in_loop_variable = len(self._batches) == 1
-            if first.is_gone or is_in_loop_variable:
+        if self._lead and len(self._batches) >= self._lead:
+            first, is_in_loop_variable = self._batches[0], len(self._batches) == 1
+            if (first.is_gone or is_in_loop_variable) and not (first.was_used and has_evaluated):
                 self._refuse()
 
     def _refuse(self) -> NoReturn:

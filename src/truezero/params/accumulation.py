@@ -23,6 +23,8 @@ class GradAccumulation:
     is_coalescing: bool = False
     # Until the engine's first update, all weights are fingerprinted, to find code that writes to them unseen.
     is_first_step: bool = True
+    # This rank's calls of the engine.
+    forward_passes: int = 0
     # This rank's backward passes: so far, when the current micro-batch began, and in the one before.
     passes: int = 0
     passes_at_step: int = 0

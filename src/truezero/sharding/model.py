@@ -106,6 +106,7 @@ class ShardedModel:
 
     def before_forward(self) -> None:
         self.check_intact()
+        self.accumulation.forward_passes += 1
         self.buffer_backup.before_forward()
         for flat in self.flats:
             note_interim(flat)
