@@ -1,21 +1,28 @@
 """Trainer saves its own kind of checkpoint when one rank gets a signal, and resumes from it exactly."""
 
+import functools
 import signal
+from unittest import mock
 
 import pytest
 import torch.distributed as dist
 import transformers
 from ecosystem import jobs
+from transformers import trainer_jit_checkpoint
 
 
-def fine_tuning(path, event=None, resume=None, **changes):
+def fine_tuning(path, event, *, signals=False, resume=None, jit=True):
+    """Runs that are compared need the same callbacks, which decide where the clipping happens and so how it rounds."""
+
     def interrupt(self, args, state, control, **kwargs):
-        if state.global_step == 1 and dist.get_rank() == 1:
+        if signals and state.global_step == 1 and dist.get_rank() == 1:
             signal.raise_signal(signal.SIGTERM)
 
     def script(output, deepspeed):
-        args = jobs.arguments(output, deepspeed, **changes)
-        callbacks = [type("Interrupt", (transformers.TrainerCallback,), {event: interrupt})()] if event else []
+        # Trainer's own handler starts a timer, which would go off at a step that depends on the machine's load.
+        trainer_jit_checkpoint.threading = mock.Mock()
+        args = jobs.arguments(output, deepspeed, enable_jit_checkpoint=jit)
+        callbacks = [type("Interrupt", (transformers.TrainerCallback,), {event: interrupt})()]
         model = transformers.AutoModelForCausalLM.from_pretrained(path, attention_dropout=0.2)
         trainer = transformers.Trainer(model, args, train_dataset=jobs.token_rows(), callbacks=callbacks)
         try:
@@ -33,11 +40,26 @@ def fine_tuning(path, event=None, resume=None, **changes):
 )
 def test_the_resumed_run_equals_the_unbroken_one(tmp_path, event, by_config):
     path, config = jobs.pretrained(tmp_path), jobs.config(3)
-    want = jobs.launch(fine_tuning(path), tmp_path / "unbroken", config)
+    script = functools.partial(fine_tuning, path, event, jit=not by_config)
+    want = jobs.launch(script(), tmp_path / "unbroken", config)
     root = tmp_path / ("preempted" if by_config else "first")
     asking = config | {"checkpoint": {"preemption_dir": str(root)}} if by_config else config
-    ends = jobs.launch(fine_tuning(path, event, enable_jit_checkpoint=not by_config), tmp_path / "first", asking)
+    ends = jobs.launch(script(signals=True), tmp_path / "first", asking)
     assert not by_config or ends == [75, 75]
     assert [each.name for each in root.glob("checkpoint-*")] == ["checkpoint-2"]
-    got = jobs.launch(fine_tuning(path, resume=root / "checkpoint-2"), tmp_path / "second", config)
+    got = jobs.launch(script(resume=root / "checkpoint-2"), tmp_path / "second", config)
     jobs.assert_same(got, want, tolerance=0)
+
+
+@pytest.mark.slow
+def test_the_run_is_saved_although_the_model_file_cannot_be_written(tmp_path):
+    path, config, root = jobs.pretrained(tmp_path), jobs.config(3), tmp_path / "first"
+    script = functools.partial(fine_tuning, path, "on_step_begin")
+
+    def failing(output, deepspeed):
+        transformers.PreTrainedModel.save_pretrained = mock.Mock(side_effect=TypeError("a config that is no JSON"))
+        return script(signals=True)(output, deepspeed)
+
+    assert all("a config that is no JSON" in end for end in jobs.launch(failing, root, config))
+    got = jobs.launch(script(resume=root / "checkpoint-2"), tmp_path / "second", config)
+    jobs.assert_same(got, jobs.launch(script(), tmp_path / "unbroken", config), tolerance=0)

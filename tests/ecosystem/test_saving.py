@@ -1,14 +1,19 @@
 """Trainer and accelerate leave a whole checkpoint at every moment, and resume from a whole one."""
 
 import os
+import shutil
 import threading
 
+import accelerate
 import pytest
+import torch
 import torch.distributed as dist
 import transformers
 from ecosystem import jobs
+from transformers import trainer_utils
 
 from support.ranks import run_ranks
+from support.slow_saves import write_only_when_awaited
 from truezero.checkpoint import writer
 
 
@@ -60,6 +65,42 @@ def test_the_automatic_resume_passes_over_a_save_that_was_killed(tmp_path, unwri
     next((output / "checkpoint-3").rglob(unwritten)).unlink()
     jobs.assert_same(run_ranks(lambda: script(True), 1), want, tolerance=0)
     assert whole(output) == ["checkpoint-1", "checkpoint-2", "checkpoint-3"]
+
+
+def test_the_rotation_deletes_a_killed_save_before_a_whole_one(tmp_path):
+    for step in (1, 2, 3):
+        (tmp_path / f"checkpoint-{step}").mkdir()
+        (tmp_path / f"checkpoint-{step}" / "training_args.bin").touch()
+        (tmp_path / f"checkpoint-{step}" / "trainer_state.json").write_text('{"global_step": 1}')
+    (tmp_path / "checkpoint-3" / "global_step3").mkdir()
+    trainer_utils.rotate_checkpoints(str(tmp_path), save_total_limit=1, use_mtime=False)
+    assert os.listdir(tmp_path) == ["checkpoint-2"]
+
+
+@pytest.mark.slow
+def test_accelerates_limit_deletes_only_once_the_newest_is_whole(tmp_path):
+    def script():
+        write_only_when_awaited()
+        config = in_background() | {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 2}}
+        plugin = accelerate.DeepSpeedPlugin(hf_ds_config=config)
+        project = accelerate.utils.ProjectConfiguration(tmp_path, automatic_checkpoint_naming=True, total_limit=2)
+        accelerator = accelerate.Accelerator(deepspeed_plugin=plugin, project_config=project)
+        model, seen, remove = torch.nn.Linear(3, 3), [], shutil.rmtree
+        accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+
+        def remove_and_look(folder, **kwargs):
+            remove(folder, **kwargs)
+            if os.path.basename(folder).startswith("checkpoint_"):
+                seen.append([path.parts[-3] for path in tmp_path.glob("checkpoints/*/*/manifest.json")])
+
+        shutil.rmtree = remove_and_look
+        for _ in range(3):
+            accelerator.save_state()
+        writer.finish_background_save()
+        return seen
+
+    seen = run_ranks(script)[0]
+    assert seen == [["checkpoint_1"]], seen
 
 
 def test_save_model_writes_the_model_at_stage_3_without_the_gather_key(tmp_path):

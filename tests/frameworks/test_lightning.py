@@ -12,7 +12,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from frameworks import lightning_job as job
 from support.ranks import free_port, run_ranks
-from truezero.checkpoint import codec
+from support.slow_saves import write_only_when_awaited
+from truezero.checkpoint import codec, writer
 from truezero.errors import UsageError
 
 STAGES = pytest.mark.parametrize("stage", [2, 3])
@@ -162,6 +163,24 @@ def test_hyperparameters_that_are_one_hydra_config_come_back(tmp_path):
     got = job.FromOneConfig.load_from_checkpoint(converted(tmp_path), weights_only=False).hparams
     assert type(got) is DictConfig
     assert got == {"width": 7, "rate": 0.1, "betas": [0.9, 7]}
+
+
+def test_save_top_k_keeps_a_whole_checkpoint_while_the_next_is_written(tmp_path):
+    def script():
+        write_only_when_awaited()
+        trainer, seen = job.trainer(tmp_path, job.strategy(2, checkpoint={"async_save": True})), []
+        trainer.checkpoint_callback.save_top_k, remove = 1, trainer.strategy.remove_checkpoint
+
+        def remove_and_look(path):
+            remove(path)
+            seen.append([each.parts[-3] for each in tmp_path.glob("*.ckpt/*/manifest.json")])
+
+        trainer.strategy.remove_checkpoint = remove_and_look
+        trainer.fit(job.Regression(job.Options()), job.loader(), job.loader(1))
+        writer.finish_background_save()
+        return seen
+
+    assert launch(script)[0] == [[LAST]]
 
 
 def round_trip(value):

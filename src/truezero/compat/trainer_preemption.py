@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from truezero import log, preemption
-from truezero.checkpoint import disk, mount
+from truezero.checkpoint import disk, mount, salvage
 from truezero.checkpoint.together import on_first_rank
 from truezero.compat import trainer_saving
 from truezero.execution.runtime import runtime
@@ -83,7 +83,17 @@ def _save(trainer: Any, root: Path) -> None:
     trainer_saving.forget_rotation(trainer)  # The save that it waited for may have failed.
     sentinel = root / f"checkpoint-{trainer.state.global_step}" / _SENTINEL
     on_first_rank(_DOING, lambda: _mark_as_incomplete(sentinel))
-    with patched(trainer.args, "output_dir", str(root)), patched(trainer.args, "save_only_model", False):
+    plain_save_model = trainer.save_model
+
+    def save_model(*args: Any, **kwargs: Any) -> None:
+        """A resume needs only the engine's checkpoint, which comes next. An older one with a model then stays."""
+        if salvage.optional(lambda: [plain_save_model(*args, **kwargs)]) is None:
+            patches.enter_context(patched(trainer.args, "save_total_limit", None))
+
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(patched(trainer.args, "output_dir", str(root)))
+        patches.enter_context(patched(trainer.args, "save_only_model", False))
+        patches.enter_context(patched(trainer, "save_model", save_model))
         trainer._save_checkpoint(trainer.model, trial=None)
     trainer_saving.finish_save(trainer)
     runtime.all_gather_object(_DOING)  # All ranks have written their files.

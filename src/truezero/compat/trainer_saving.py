@@ -1,7 +1,8 @@
 """Keeps transformers' Trainer from relying on a checkpoint that is not whole.
 
 Trainer takes a save for finished when `save_checkpoint` returns, which with `async_save` it is not. And its automatic
-resume takes the folder with the highest number, also if the job was killed while writing it.
+resume takes the folder with the highest number, also if the job was killed while writing it. So does its rotation,
+where the file system's times are unreliable.
 
 `import truezero` comes here, so what needs torch is imported where it is used.
 """
@@ -12,7 +13,7 @@ import json
 import re
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -90,15 +91,19 @@ def resume_from_whole_checkpoints(module: Any) -> None:
     """`module` is `transformers.trainer_utils`. Nothing changes for a folder that no engine has saved to."""
     plain = module.get_last_checkpoint
 
+    def sort_checkpoints(plain_sort: Callable[..., list[str]], *args: Any, **kwargs: Any) -> list[str]:
+        """Rotation deletes from the front, and keeps the last."""
+        paths = plain_sort(*args, **kwargs)
+        unfinished = _unfinished(map(Path, paths))
+        return sorted(paths, key=lambda path: Path(path) not in unfinished)
+
     @functools.wraps(plain)
     def get_last_checkpoint(folder: Any) -> Any:
         last = plain(folder)
-        saved = [path for path in Path(folder).iterdir() if re.fullmatch(r"checkpoint-\d+", path.name)]
-        if last is None or not any(any(path.glob("global_step*")) for path in saved):
+        if last is None or not (unfinished := _unfinished(Path(folder).iterdir())):
             return last
-        by_trainer = any((path / "training_args.bin").exists() for path in saved)
-        for path in sorted(saved, key=lambda path: -int(path.name.partition("-")[2])):
-            if _is_whole(path, by_trainer=by_trainer):
+        for path in sorted(_numbered(Path(folder).iterdir()), key=lambda path: -int(path.name.partition("-")[2])):
+            if path not in unfinished:
                 return str(Path(last).with_name(path.name))
             from truezero.log import warn_once
 
@@ -106,6 +111,21 @@ def resume_from_whole_checkpoints(module: Any) -> None:
         return None
 
     module.get_last_checkpoint = get_last_checkpoint
+    if hasattr(module, "sort_checkpoints"):  # Importing an older transformers must not fail.
+        module.sort_checkpoints = functools.partial(sort_checkpoints, module.sort_checkpoints)
+
+
+def _numbered(paths: Iterable[Path]) -> list[Path]:
+    return [path for path in paths if re.fullmatch(r"checkpoint-\d+", path.name)]
+
+
+def _unfinished(paths: Iterable[Path]) -> set[Path]:
+    """The checkpoints among one folder's `paths` whose save was killed."""
+    saved = _numbered(paths)
+    if not any(any(path.glob("global_step*")) for path in saved):
+        return set()
+    by_trainer = any((path / "training_args.bin").exists() for path in saved)
+    return {path for path in saved if not _is_whole(path, by_trainer=by_trainer)}
 
 
 def _is_whole(path: Path, *, by_trainer: bool) -> bool:
