@@ -40,7 +40,8 @@ def _reads_only_variables(text: Any) -> bool:
 def _resolvers_as_text() -> Iterator[list[str]]:
     """Inside, a call of a resolver gives its own text. Yields a list that gets the name of each such resolver."""
     container = sys.modules["omegaconf"].Container
-    plain, withheld = container._evaluate_custom_resolver, []
+    plain = container._evaluate_custom_resolver
+    withheld: list[str] = []
 
     def evaluate(config: Any, **call: Any) -> Any:
         name = call["inter_type"]
