@@ -111,7 +111,7 @@ def _forbidden_storages() -> tuple[torch.library.Library, weakref.WeakKeyDiction
 
 @contextlib.contextmanager
 def metadata_only() -> Iterator[None]:
-    """For calls such as `zeros_like` on a tensor subclass whose memory must not be read."""
+    """Inside, calls such as `zeros_like` work on a tensor subclass whose memory must not be read."""
     with subclasses_off(), torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Negative, True):
         yield
 

@@ -13,7 +13,10 @@ from truezero.optim.wrapped import all_groups, family
 
 
 def copy_of(optimizer: Optimizer, stand_ins: Mapping[Tensor, Tensor]) -> Optimizer:
-    """`deepcopy` alone would drop all attributes but torch's own three, and copy the whole model."""
+    """A copy of `optimizer` that steps `stand_ins` in place of the parameters that they are keyed by.
+
+    `deepcopy` alone would drop all attributes but torch's own three, and copy the whole model.
+    """
     memo: dict[int, Any] = {}
     for param in (param for group in all_groups(optimizer) for param in group["params"]):
         memo[id(param)] = stand_ins[param] if param in stand_ins else nn.Parameter(torch.empty(0))

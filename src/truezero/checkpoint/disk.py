@@ -161,7 +161,10 @@ class Staging:
 
 @contextlib.contextmanager
 def staging(folder: Path) -> Iterator[Staging]:
-    """What has not been published is removed at the end. Until then, a lock file shows that this writer lives."""
+    """Yield a `Staging` for `folder`, and remove its unpublished files at the end.
+
+    Until then, a lock file shows other writers that the files are in use.
+    """
     sweep_staged(folder)
     staged = Staging(folder)
     with locked(_writer_lock(folder, staged.token)):

@@ -11,7 +11,7 @@ _ACL = "system.posix_acl_access"
 
 
 def create(path: Path, like: Path | None = None) -> BinaryIO:
-    """Open `path` for writing. If `like` exists, nobody who is kept from it can open `path` at any moment."""
+    """Open `path` for writing. If `like` exists, `path` is at no moment open to more users than it is."""
     old = _stat(like)
 
     def opener(name: str, flags: int) -> int:
@@ -37,6 +37,7 @@ def _stat(path: Path | None) -> os.stat_result | None:
 
 
 def _widen(descriptor: int, like: Path, old: os.stat_result) -> None:
+    """Give a new file, which only its owner can open so far, the owner, group, ACL and mode of `like`."""
     with contextlib.suppress(OSError):
         os.fchown(descriptor, old.st_uid if os.geteuid() == 0 else -1, old.st_gid)
     mode = old.st_mode & 0o777
@@ -47,7 +48,7 @@ def _widen(descriptor: int, like: Path, old: os.stat_result) -> None:
             acl = os.getxattr(like, _ACL)
         except OSError:
             with contextlib.suppress(OSError):
-                os.removexattr(descriptor, _ACL)  # one that the folder has passed on
+                os.removexattr(descriptor, _ACL)  # the folder's default ACL, which `like` lacks
         else:
             os.setxattr(descriptor, _ACL, acl)
     os.fchmod(descriptor, mode)

@@ -16,6 +16,7 @@ _HOOKS = ("__getstate__", "__reduce__", "__reduce_ex__")
 
 
 def attributes_of(value: object) -> dict[str, Any]:
+    """The attributes of `value` that a checkpoint may store."""
     if not _has_hooks(type(value)):
         return _attributes(object.__getstate__(value))
     twin, arguments, state = _round_trip(value)
@@ -23,7 +24,8 @@ def attributes_of(value: object) -> dict[str, Any]:
     unnamed = [*arguments, *(() if _is_attributes(state) else state if isinstance(state, list | tuple) else [state])]
     attributes = _attributes(object.__getstate__(twin))
     given = {name for name, item in attributes.items() if name in named or any(item is part for part in unnamed)}
-    # The rest was made by the class's own code. That may have fetched the secret again, or opened a connection.
+    # The class's own code made the other attributes, and may have fetched a secret again or opened a connection. They
+    # are kept if they hold only numbers, or if the pickle has other text or objects that they may be derived from.
     rest = [part for name, part in named.items() if name not in given]
     rest += [
         part for part in unnamed if part is not type(value) and all(part is not each for each in attributes.values())
@@ -62,7 +64,7 @@ def _round_trip(value: Any) -> tuple[Any, tuple[Any, ...], Any]:
 
 
 def _is_attributes(state: Any) -> bool:
-    """A dict of attributes, or a pair of that and the slots."""
+    """Whether a pickled state has the default form: a dict of attributes, or a pair of that and the slots."""
     parts = state if isinstance(state, tuple) and len(state) == 2 else (state,)
     return all(part is None or isinstance(part, dict) for part in parts)
 
@@ -72,7 +74,7 @@ def _attributes(state: Any) -> dict[str, Any]:
 
 
 def _is_inert(value: Any) -> bool:
-    """Numbers and tensors, in any containers: no text and no objects."""
+    """Whether `value` holds only numbers and tensors, and so no secret or handle."""
     if isinstance(value, dict | list | tuple | set):
         return all(map(_is_inert, value.values() if isinstance(value, dict) else value))
     if isinstance(value, str | bytes):

@@ -1,4 +1,4 @@
-"""Lets a save that has no second try, as before preemption, leave out what it cannot store and go on."""
+"""Lets a save that cannot be repeated, such as the one before preemption, leave out what it cannot store."""
 
 import contextlib
 from collections.abc import Callable, Iterator

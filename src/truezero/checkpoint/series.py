@@ -47,7 +47,10 @@ class History:
         return list(dict.fromkeys(self._inherited + self._own))[-_REMEMBERED_SAVES:]
 
     def may_replace(self, tag: str, old_tag: str, old_identity: str) -> bool:
-        """A run that starts from `seed1_step900` and saves `seed2_step910` is a branch, and leaves its parent alone."""
+        """Whether saving `tag` lets `keep_last` remove an older checkpoint.
+
+        A run that starts from `seed1_step900` and saves `seed2_step910` is a branch, and leaves its parent alone.
+        """
         if old_identity in self._own:
             return differ_only_in_numbers(tag, old_tag)
         return old_identity in self._inherited and is_same(tag, old_tag)

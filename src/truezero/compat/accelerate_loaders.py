@@ -125,7 +125,7 @@ def _keeping_epochs(skip: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _between_groups(split: Callable[..., Any]) -> Callable[..., Any]:
-    """Work that is split between ranks would be lost when it is gathered from groups."""
+    """Make `split_between_processes` split by group, since a gather keeps only each group's first rank."""
 
     @functools.wraps(split)
     @contextlib.contextmanager
@@ -150,7 +150,7 @@ def _summing_groups(reduce_over_ranks: Callable[..., Any]) -> Callable[..., Any]
             return reduced
 
         def once(total: Tensor) -> Tensor:
-            """Integers are rounded up, so that a flag that one rank has set stays set."""
+            """Count each group once. Integers are rounded up, so that a flag that one rank has set stays set."""
             return total / size if total.is_floating_point() else (total + size - 1) // size
 
         return torch_private.map_instances(Tensor, once, reduced)

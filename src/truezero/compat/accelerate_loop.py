@@ -17,17 +17,19 @@ from truezero.intercept.patching import patched
 from truezero.optim import clipping
 from truezero.sharding.model import ShardedModel
 
-# The engine's methods that a script calls only when it takes the last update for done.
+# A script that calls one of these methods of the engine believes that the last update is done.
 _AFTER_AN_UPDATE = ("forward", "zero_grad", "save_checkpoint", "load_checkpoint", "save_16bit_model")
 _SOURCE = "accelerator.clip_grad_norm_()"
 _loops: "weakref.WeakSet[AccelerateLoop]" = weakref.WeakSet()
 
 
 class AccelerateLoop:
-    """After the last backward pass of a window, the update is due, and `optimizer.step()` takes it.
+    """Runs accelerate's `backward`, clipping, `step` and `zero_grad` on one engine.
 
-    Scripts written only for DeepSpeed may never call that. Such a script shows itself by going on while an update is
-    due, which is then taken at once. Its later updates follow `backward`, or the calls that clip if it makes any.
+    After the last backward pass of an accumulation window the update is *due*, and `optimizer.step()` takes it.
+    Scripts written only for DeepSpeed may never call that. If a script goes on, say to a forward pass, while an update
+    is due, the update is taken then. Later ones are taken at the end of `backward`, or after the script's last call
+    that clips.
     """
 
     def __init__(self, engine: DeepSpeedEngine) -> None:
@@ -47,7 +49,10 @@ class AccelerateLoop:
         _loops.add(self)
 
     def follow_trainer(self, args: Any, *, waits: bool) -> None:
-        """Trainer's limit is known ahead, so the update can clip. It `waits` only for the script's own code."""
+        """Clip to Trainer's `max_grad_norm` inside the update, which is fastest.
+
+        With `waits`, the script's code uses the gradients after backward, so the update waits for `optimizer.step()`.
+        """
         self._trainer_args, self._trainer_limit = args, limit_of_trainer(args)
         self._script_steps, self._clips_before_update = waits, None if waits else 0
 
@@ -92,7 +97,7 @@ class AccelerateLoop:
             self._update(is_asked=True)
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
-        """An update clears the gradients anyway, so this matters only to a script that leaves one out."""
+        """Drop a due update with its gradients, for a script that skips a step. Updates clear gradients anyway."""
         self._go_on()
         if self._is_due:
             self._due_at = None

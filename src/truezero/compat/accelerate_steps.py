@@ -1,8 +1,8 @@
 """Gives a loop under accelerate the optimizer, the clipping and the order of DDP.
 
 For DeepSpeed, accelerate takes the update inside `accelerator.backward`, and the script's `clip_grad_norm_` and
-`optimizer.step()` do nothing. Here the update waits for `optimizer.step()`, so that all between the two takes effect.
-An accelerator that drives DeepSpeed itself is left alone.
+`optimizer.step()` do nothing. Here the update waits for `optimizer.step()`, so that clipping and edits take effect.
+Nothing changes for an accelerator that drives the real DeepSpeed.
 """
 
 import contextlib
@@ -15,14 +15,14 @@ from truezero.compat import alias
 from truezero.intercept.patching import patched
 
 _KEY = "gradient_clipping"
-# What accelerate writes for "auto". It is known by its identity, since nobody has asked for it.
+# The 1.0 that accelerate would write for "auto". Its identity tells it from a 1.0 that the user has set.
 _FILLED_IN = float("1")
-# The attribute of accelerate's wrappers that holds their `AccelerateLoop`, and that of an accelerator's Trainer.
+# Attribute names: the `AccelerateLoop` on accelerate's wrappers, and the Trainer on its accelerator.
 _LOOP, TRAINER = "_truezero_loop", "_truezero_trainer"
 
 
 def adapt_accelerate(module: Any) -> None:
-    """`module` is `accelerate.accelerator`."""
+    """Patch `accelerate.accelerator`, which is `module`, to send its training calls to an `AccelerateLoop`."""
     prepare = module.Accelerator._prepare_deepspeed
 
     @functools.wraps(prepare)

@@ -1,7 +1,8 @@
-"""Gives Lightning's `DeepSpeedStrategy` the accumulation and the clipping of DDP. DeepSpeed itself is left alone.
+"""Gives Lightning's `DeepSpeedStrategy` the accumulation and the clipping of DDP.
 
-The stock strategy leaves both to the engine. That knows nothing of an epoch's end or of `configure_gradient_clipping`,
-and divides the loss by `accumulate_grad_batches` a second time. Here Lightning decides when to update.
+The stock strategy leaves both to the engine, which knows nothing of an epoch's end or of `configure_gradient_clipping`,
+and divides the loss by `accumulate_grad_batches` a second time. Here Lightning decides when to update. Nothing changes
+under the real DeepSpeed.
 """
 
 import functools
@@ -45,7 +46,7 @@ def adapt_precision(module: Any) -> None:
 
 
 def _choose_limit(config: dict[str, Any], limit: float | None, algorithm: str | None) -> None:
-    """The engine's update clips by norm, which is fastest. Any other clipping goes through `_clip_gradients`."""
+    """Put Lightning's norm limit into the config, where it is fastest. `_clip_gradients` does other clipping."""
     if config.get(_KEY, "auto") == "auto":
         config[_KEY] = (algorithm != "value" and limit) or 0.0
     elif limit == 0 and config[_KEY]:

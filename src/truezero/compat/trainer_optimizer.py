@@ -30,7 +30,8 @@ def adapt_trainer(module: Any) -> None:
 
     @functools.wraps(plain_init)
     def deepspeed_init(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        # It clears `trainer.optimizer`. The handler has the constructor's, also if truezero is first imported in here.
+        # `plain_init` clears `trainer.optimizer`, so keep it on the callback handler. Trainer's constructor has put
+        # its optimizer there too, which covers the call during which truezero is first imported.
         trainer.callback_handler.optimizer = trainer.optimizer
         return plain_init(trainer, *args, **kwargs)
 

@@ -1,10 +1,10 @@
 """Keeps transformers' Trainer from relying on a checkpoint that is not whole.
 
-Trainer takes a save for finished when `save_checkpoint` returns, which with `async_save` it is not. And its automatic
+Trainer assumes that a save is done when `save_checkpoint` returns, but with `async_save` it is not. And its automatic
 resume takes the folder with the highest number, also if the job was killed while writing it. So does its rotation,
 where the file system's times are unreliable.
 
-`import truezero` comes here, so what needs torch is imported where it is used.
+`import truezero` may import this file and must stay fast, so whatever needs torch is imported where it is used.
 """
 
 import contextlib
@@ -47,7 +47,7 @@ def delete_only_after_commit(module: Any) -> None:
         finish_save(trainer)
         if not any(isinstance(each, FinishSave) for each in trainer.callback_handler.callbacks):
             trainer.callback_handler.callbacks.insert(0, FinishSave(trainer))
-        # Early releases of transformers 5 have a method for it.
+        # Early releases of transformers 5 rotate checkpoints in a method of Trainer.
         owner, name = (
             (module, "rotate_checkpoints")
             if hasattr(module, "rotate_checkpoints")
@@ -92,7 +92,7 @@ def resume_from_whole_checkpoints(module: Any) -> None:
     plain = module.get_last_checkpoint
 
     def sort_checkpoints(plain_sort: Callable[..., list[str]], *args: Any, **kwargs: Any) -> list[str]:
-        """Rotation deletes from the front, and keeps the last."""
+        """Put unfinished checkpoints first, since rotation deletes from the front."""
         paths = plain_sort(*args, **kwargs)
         unfinished = _unfinished(map(Path, paths))
         return sorted(paths, key=lambda path: Path(path) not in unfinished)

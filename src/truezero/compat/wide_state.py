@@ -16,12 +16,12 @@ _NARROW = (torch.float16, torch.bfloat16)
 
 
 class WideState(Optimizer):
-    """The first base class of such an optimizer, whose `step` must be made by `stepping_in_fp32`."""
+    """A mixin for optimizers with fp32 state. List it first, and make `step` with `stepping_in_fp32`."""
 
     fp32_optimizer_states = True
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """torch rounds the state to each parameter's dtype."""
+        """Load the state in fp32. torch's own method rounds it to each parameter's dtype."""
         super().load_state_dict(state_dict)
         numbers = itertools.chain.from_iterable(group["params"] for group in state_dict["param_groups"])
         params = itertools.chain.from_iterable(group["params"] for group in self.param_groups)

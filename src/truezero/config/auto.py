@@ -33,7 +33,7 @@ HARMLESS = frozenset(
         "seq_parallel_communication_data_type",
     }
 )
-# These get their value in another way, or their own error where they have none.
+# An "auto" under these keys is resolved elsewhere, which also raises if no value can be found.
 _DERIVED = (
     "gradient_clipping",
     "data_parallel_size",

@@ -83,7 +83,7 @@ def review(config: Mapping[str, Any]) -> tuple[Settings | None, list[Finding]]:
 
 
 def _merge_bf16_blocks(config: dict[str, Any]) -> None:
-    """accelerate adds a `bf16` block, also to a config that has one under the old name."""
+    """Merge `bf16` and `bfloat16` if they agree. accelerate adds the first to a config that has the second."""
     new, old = config.get("bf16"), config.get("bfloat16")
     if not (isinstance(new, Mapping) and isinstance(old, Mapping)):
         return

@@ -43,7 +43,7 @@ class _Opening:
         self.first = list(islice(self.rest, count))
         self.digest = ""
         pairs = ((digest(old), digest(new)) for old, new in zip(self._states, generator_states(), strict=True))
-        # Workers are seeded from torch's seed. Otherwise those generators count that the stream has drawn from.
+        # What the samples' randomness came from: torch's seed in workers, or else each generator that the read used.
         self.seeds = [torch.initial_seed()] if in_workers else [old for old, new in pairs if old != new]
 
     def digest_under_a_fixed_seed(self) -> str | None:
@@ -59,10 +59,11 @@ class _Opening:
 
 
 class StreamDealer:
-    """Deals out a stream that is the same on all ranks. Of a sharded one, which differs, each rank takes all.
+    """Makes this rank's batches from an `IterableDataset`.
 
-    The ranks find out which it is by comparing their first samples. They do that at the second batch, so that one rank
-    alone may look at the first. So the first batch is always dealt, and a sharded stream goes on with what that left.
+    A stream that is the same on all ranks is dealt out. One that differs is sharded already, and each rank takes all of
+    its own. The ranks compare their first samples only at the second batch, so that one rank alone may look at the
+    first. The first batch is therefore always dealt, and a sharded stream then yields the samples that it passed over.
     """
 
     def __init__(self, dealer: Dealer, all_gather: Callable[[Any], list[Any]], *, in_workers: bool) -> None:
@@ -74,7 +75,7 @@ class StreamDealer:
 
     @property
     def identity(self) -> dict[str, Any]:
-        """What a saved position belongs to."""
+        """Identifies the stream in a checkpoint, so that a saved position is not applied to another."""
         return {"ranks": self._dealer.ranks, "first_samples": self._heads}
 
     def open(self, samples: Iterable[Any], start: int, saved: Mapping[str, Any] | None) -> tuple[Iterator[Any], bool]:
@@ -118,7 +119,10 @@ class StreamDealer:
             self._heads = [head for _, head in by_rank.values()]
 
     def _refuse_if_only_seeds_differ(self, opening: _Opening) -> None:
-        """Taken whole, such a stream would give each sample once for each rank. Dealt, it may be in other orders."""
+        """Raise for an unsharded stream that the ranks shuffle differently.
+
+        Taken whole, it would give each sample once for each rank. Dealt out, it would repeat some and lose others.
+        """
         seeds = self._all_gather(opening.seeds)
         if all(each == seeds[0] for each in seeds):
             return

@@ -18,7 +18,7 @@ GeneratorStates = tuple[Any, Any, Tensor]
 
 
 def digest(sample: Any) -> str:
-    """Equal in all processes for equal values. Objects whose values cannot be read count by their class."""
+    """A hash of a sample's values, the same in all processes. An object that cannot be read counts by its class."""
     hasher = xxhash.xxh3_64()
     for part in _parts(sample, _MOST_DEPTH):
         hasher.update(part)
@@ -83,7 +83,7 @@ def generators_at(states: GeneratorStates) -> Iterator[None]:
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Inside, they start from `seed`."""
+    """Inside, the host's global generators start from `seed`."""
     with generators_at(generator_states()):
         random.seed(seed)
         np.random.seed(seed)

@@ -1,7 +1,7 @@
 """Finds the batches that a script has drawn but not yet trained on, which a resumed run must get again.
 
-A loop alternates between drawing and training. The draws between two backward passes are a round. A loop that draws
-ahead shows it by a first round that is longer than the later ones: with one batch ahead they have 2, 1, 1, ... draws.
+A loop alternates between drawing and training. The draws between two backward passes are a cycle. A loop that draws
+ahead shows it by a first cycle that is longer than the later ones: with one batch ahead they have 2, 1, 1, ... draws.
 """
 
 import math
@@ -15,14 +15,17 @@ Place = dict[str, Any]
 _MOST_PLACES = 1 << 14
 
 
-class _Round(NamedTuple):
+class _Cycle(NamedTuple):
     draws: int
     # The backward passes that followed them.
     passes: int
 
 
 class DrawHistory:
-    """The loader tells it of each draw, also of one that finds the epoch over."""
+    """Records the loader's draws and the backward passes between them, so that a save finds `first_untrained`.
+
+    The loader calls `note_draw` for each draw, also for one that finds the epoch over.
+    """
 
     def __init__(self, accumulation: GradAccumulation) -> None:
         self._accumulation = accumulation
@@ -31,12 +34,12 @@ class DrawHistory:
     def restart(self, saved_lead: int | None) -> None:
         """Begin anew after a load. `saved_lead` is the `lead` of the run that saved."""
         self._saved_lead = saved_lead
-        self._first: _Round | None = None
+        self._first: _Cycle | None = None
         self._lead = 0
-        # The shortest later round.
-        self._usual: _Round | None = None
+        # The shortest later cycle.
+        self._usual: _Cycle | None = None
         self._places: deque[Place] = deque(maxlen=_MOST_PLACES)
-        # Of the current round: its draws, whether the last found the epoch over, and the counters at that draw.
+        # Of the current cycle: its draws, whether the last found the epoch over, and the counters at that draw.
         self._draws, self._has_ended = 0, False
         self._passes_at_draw, self._steps_at_draw = self._accumulation.passes, self._accumulation.micro_steps
 
@@ -55,7 +58,7 @@ class DrawHistory:
 
     def note_draw(self, place: Place, *, has_ended: bool = False) -> None:
         if self._passes:
-            self._close_round()
+            self._close_cycle()
         if self._has_ended and self._first is None and self._draws > 2 and self._places[0]["position"] == 0:
             self.forget_draws()  # The script has only looked through a whole epoch.
         elif self._has_ended:  # The script went straight on to the next epoch, so the end took no batch's turn.
@@ -68,21 +71,21 @@ class DrawHistory:
     def forget_draws(self) -> None:
         """Call this when the script moves the loader, since it will not train on what it drew before."""
         if self._passes:
-            self._close_round()
+            self._close_cycle()
         self._places.clear()
         self._draws, self._has_ended = 0, False
 
-    def _close_round(self) -> None:
+    def _close_cycle(self) -> None:
         if self._first is None:
-            # The end of an epoch may have cut the round short.
+            # The end of an epoch may have cut the cycle short.
             self._lead = max(self._draws, self._saved_lead or 0) if self._has_ended else self._draws
-            self._first = _Round(self._trained_of_first_round(), self._passes)
+            self._first = _Cycle(self._trained_of_first_cycle(), self._passes)
         elif not self._has_ended and (self._usual is None or self._draws <= self._usual.draws):
-            self._usual = _Round(self._draws, self._passes)
+            self._usual = _Cycle(self._draws, self._passes)
         self._draws, self._has_ended = 0, False
 
-    def _trained_of_first_round(self) -> int:
-        """One batch for each micro-step, as long as no later round says more."""
+    def _trained_of_first_cycle(self) -> int:
+        """Estimate how many of the first cycle's batches were trained on: one for each micro-step."""
         return min(self._draws, max(1, self._accumulation.micro_steps - self._steps_at_draw))
 
     def first_untrained(self) -> Place | None:
@@ -94,11 +97,11 @@ class DrawHistory:
         draws, passes = self._draws, self._passes
         if self._first is None:
             if passes:
-                return draws - self._trained_of_first_round()
+                return draws - self._trained_of_first_cycle()
             return draws if draws <= (self._saved_lead or 1) else 0  # More than that were drawn to be skipped.
         usual = self._usual or self._first
         if passes and not self._has_ended and (self._usual is None or draws < usual.draws):
-            usual = _Round(draws, usual.passes)
+            usual = _Cycle(draws, usual.passes)
         ahead, due = max(0, self._lead - usual.draws), min(draws, usual.draws)
         trained = math.ceil(passes * usual.draws / usual.passes)
         # After the end of an epoch, a loop goes on training without drawing.

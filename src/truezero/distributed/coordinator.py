@@ -130,7 +130,7 @@ class Coordinator:
         self._queued.pop((int(kind), target), None)
 
     def announce(self, key: int, count: int) -> None:
-        """Tell all ranks with the next message that this one sends anyway."""
+        """Tell all ranks, in this rank's next message, that it has made `count` calls of the series `key`."""
         self._announcements[key] = count
 
     def has_queued(self, kind: RequestKind) -> bool:

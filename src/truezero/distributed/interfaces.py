@@ -27,7 +27,7 @@ def is_one_host(size: int) -> bool:
 
 
 def choose_interface(store: Store, rank: int, size: int) -> str | None:
-    """All ranks call this. None leaves the choice to gloo."""
+    """The network interface for gloo, or None to leave the choice to gloo. All ranks call this."""
     known = psutil.net_if_addrs()
     if unknown := [name for name in os.environ.get(_GLOO, "").split(",") if name and name not in known and size > 1]:
         raise ConfigError(

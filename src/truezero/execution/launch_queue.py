@@ -28,7 +28,7 @@ class Series(NamedTuple):
     # gloo runs each group on threads of its own, so the order of launches across groups does not matter to it.
     on_host: bool
     is_message: bool
-    # Replaces the engine's.
+    # If set, it replaces the engine's rank timeout.
     timeout: timedelta | None
 
 
@@ -41,7 +41,7 @@ class ScriptCall:
         self.launched: Future[Any] = Future()
 
     def launch(self) -> None:
-        """It may run in the middle of a round, so an error is kept for whoever waits for the call."""
+        """Launch the call. This may happen in the middle of a round, so an error is kept for whoever waits."""
         try:
             self.launched.set_result(self._launch())
         except Exception as error:
@@ -95,6 +95,6 @@ class LaunchQueue:
                 self.launch(call)
 
     def reset(self) -> None:
-        """All ranks call this together when they stop counting."""
+        """Forget the counts of all series. All ranks call this together."""
         self._counts.clear()
         self._announced.clear()

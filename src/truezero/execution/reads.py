@@ -45,7 +45,7 @@ def read_whole(info: ParamInfo, read: Read) -> Tensor | None:
 
 
 def _pickled_state(info: ParamInfo, key: str) -> Tensor | None:
-    """Empty if the object cannot be pickled, and None if no rank has it."""
+    """The bytes of an object in the optimizer's state. Empty if it cannot be pickled, None if no rank has it."""
     mesh, stream = info.flat.mesh, io.BytesIO()
     has_it = key in info.state.values and info.flat.replica_group.index == 0
     if has_it:

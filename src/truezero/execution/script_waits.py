@@ -111,7 +111,7 @@ class ScriptWaits:
         return call
 
     def launch_now(self, series: Series, launch: Callable[[], Any]) -> Any:
-        """For a call that cannot be held back. Its other members still learn of it."""
+        """Launch a call that cannot be queued. It is still announced to its other members."""
         self._queue.launch(call := self.start(series, launch))
         return call.launched.result()
 
@@ -135,7 +135,7 @@ class ScriptWaits:
                 self.deactivate()
 
     def launch_pending(self, group: Any = None) -> None:
-        """Before the script synchronizes the device, which waits for its collectives too, or closes `group`."""
+        """Serve until the queued calls are launched, before the script synchronizes the device or closes `group`."""
         for call in [call for call in self._queue.pending if self.applies and group in (None, call.series.group)]:
             self.until_launched(call)
 

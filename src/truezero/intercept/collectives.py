@@ -123,7 +123,10 @@ def _on_method(name: str, method: Callable[..., Any], group: Any, args: Any, kwa
 
 
 def _can_return_early(name: str, series: Series, arguments: dict[str, Any]) -> bool:
-    """Not if NCCL is merging launches, or if the result must be written back to a partitioned tensor."""
+    """Whether an asynchronous call may return before its launch.
+
+    It may not if NCCL is merging launches, or if the result must be written back to a partitioned tensor.
+    """
     if not series.on_host and (name.endswith("_coalesced") or torch_private.is_coalescing(series.group)):
         return False
     tensors = _instances(Tensor, arguments)
@@ -141,7 +144,7 @@ def _held(tensor: Tensor) -> Tensor:
 
 
 def _series(name: str, arguments: dict[str, Any]) -> Series | None:
-    """None if no other rank of this job takes part, or if the call is not ours to order."""
+    """The `Series` of a call. None if no other rank of this job takes part, or if the call is not ours to order."""
     group, world = arguments["process_group"], runtime.world
     members = torch_private.ranks_in_this_job(group) if runtime.script_waits.applies else None
     if not members:
@@ -180,7 +183,7 @@ def _note_call(name: str, group: Any) -> None:
 
 
 def _in_this_context(launch: Callable[[], Any]) -> Callable[[], Any]:
-    """A round may run `launch` later, with another stream or mode current."""
+    """Bind `launch` to the current stream and inference mode, since a round may run it later under others."""
     device, is_inference = runtime.world.device, torch.is_inference_mode_enabled()
     if device.type == "cpu":
         return launch

@@ -41,7 +41,7 @@ class Source(abc.ABC):
         """Take back what `read` gave, after the script has changed it."""
 
     def before_edit(self, operator: str, operands: Sequence[Any], values: Tensor) -> None:  # noqa: B027
-        """An operator with these further arguments is about to change `values`, which `read` gave."""
+        """Called before `operator`, with `operands` as its other arguments, changes the `values` from `read`."""
 
     def zero(self) -> None:
         self.write(self.read().zero_())

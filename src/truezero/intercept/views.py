@@ -37,7 +37,10 @@ def _get_data(tensor: Tensor) -> Tensor:
 
 
 def _lent(tensor: Tensor) -> Tensor:
-    """For calls that share a tensor's memory past `__torch_function__`, and would take a placeholder for the values."""
+    """The tensor to pass to a call that shares its memory and bypasses `__torch_function__`.
+
+    Such a call would otherwise take a sharded parameter's placeholder for its values.
+    """
     if isinstance(tensor, Proxy):
         raise UsageError(f"Cannot share the memory of {tensor.source.name}, which is partitioned. Pass a clone of it.")
     if runtime.registry.get(tensor) or isinstance(tensor, ShardedParameter):
@@ -68,7 +71,7 @@ def _tracking(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _Data(property):
-    """A `__torch_function__` tells which attribute is read by its descriptor's name."""
+    """A property with a `__name__`, by which a `__torch_function__` tells which attribute is read."""
 
     __name__ = "data"
 

@@ -70,7 +70,7 @@ def _unfinished() -> list[tuple[Any, ScriptCall]]:
 
 
 def wait_for_future(future: Any) -> Any:
-    """Any future may stand for an unfinished collective, through `then` or `collect_all`."""
+    """`Future.wait` that serves, since any future may depend on a collective through `then` or `collect_all`."""
     if not _done(future) and (unfinished := _unfinished()):
         runtime.script_waits.serve_until(in_background(functools.partial(_wait, future)), unfinished[0][1])
     return _wait(future)

@@ -77,7 +77,7 @@ def clip_by_norm(
 
 
 def _scale(infos: list[ParamInfo], factor: Tensor) -> None:
-    """An overflow survives this, since zero times infinity is NaN."""
+    """Multiply the gradients by `factor`. An overflow still shows afterwards, since zero times infinity is NaN."""
     on_device = {device: factor.to(device) for device in {info.flat.grad.tier.device for info in infos}}
     with torch_private.unobserved():
         for info in infos:

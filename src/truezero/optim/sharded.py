@@ -376,7 +376,7 @@ def _switch_mode(sharded: "weakref.ref[ShardedOptimizer]", name: str, *args: Any
 
 
 def _load_state_dict(reference: "weakref.ref[ShardedOptimizer]", state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-    """Set on the user's optimizer likewise. Inside a load of ours, it is the optimizer's own method."""
+    """Replaces `load_state_dict` on the user's optimizer. Inside a load of ours, it calls the class's own."""
     sharded = cast(ShardedOptimizer, reference())
     if not sharded._step_guard.is_open:
         return sharded.load_state_dict(state_dict)

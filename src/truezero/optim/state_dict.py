@@ -1,6 +1,7 @@
 """The optimizer's `state_dict()` and `load_state_dict()`, in the form of one process.
 
-The user's optimizer makes and reads that form itself, since its tables look as in one process.
+The user's optimizer makes and reads that form itself, since its tables, `state` and `param_groups`, look as in one
+process.
 """
 
 import contextlib
@@ -24,7 +25,7 @@ LOADING = "loading the optimizer's state"
 
 
 def with_all_objects(optimizer: Optimizer, packed: dict[str, Any]) -> dict[str, Any]:
-    """A `state_dict` hook. Proxies fetch their values as they are saved, but `HeldElsewhere` cannot."""
+    """A `state_dict` hook that fetches objects from their holders. Proxies need none: they fetch when saved."""
     return packed | {"state": torch_private.map_instances(HeldElsewhere, copy_from_holder, packed["state"])}
 
 
@@ -52,7 +53,10 @@ def load_into_tables(updater: Updater, members: Members, packed: Mapping[str, An
 
 
 def _load_as_fp32(optimizer: Optimizer, members: Members, packed: Mapping[str, Any]) -> None:
-    """torch casts state to its parameter's dtype and device, which would round it and fill the accelerator."""
+    """Load the state while each parameter looks like an fp32 tensor on the host.
+
+    torch casts state to its parameter's dtype and device, which would round it and fill the accelerator.
+    """
     # torch does not copy counters, and the update changes them in place.
     packed = torch_private.map_instances(Tensor, lambda each: each.clone() if _is_scalar(each) else each, packed)
     with contextlib.ExitStack() as stack:

@@ -96,7 +96,7 @@ class HeldElsewhere:
 
 
 def copy_from_holder(held: HeldElsewhere) -> Any:
-    """One rank alone may call this, as it may read a proxy."""
+    """Fetch a copy of an object of optimizer state that another rank keeps. One rank alone may call this."""
     pickled = fetch_whole(held.info, Read(held.info.index, "object", held.key), held.name)
     if not len(pickled):
         raise UsageError(f"Cannot copy {held.name} from the rank that keeps it, because it cannot be pickled.")

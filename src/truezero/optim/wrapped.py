@@ -33,7 +33,7 @@ def all_groups(optimizer: Optimizer) -> list[dict[str, Any]]:
 
 @contextlib.contextmanager
 def seeing_only(optimizer: Optimizer, params: Container[Tensor]) -> Iterator[None]:
-    """Inside, the groups of the whole family have no other parameters."""
+    """Inside, the groups of `optimizer`, and of those that it wraps, hold only `params`."""
     groups = [(group, group["params"]) for group in all_groups(optimizer)]
     # bitsandbytes' manager finds a parameter's settings by its position. It passes over one without a gradient.
     keeps_positions = any(hasattr(vars(each).get("mng"), "index2config") for each in family(optimizer).values())

@@ -1,4 +1,4 @@
-"""Takes back what the batches of a skipped step have spoiled in the model's buffers, such as batch-norm statistics."""
+"""Restores buffers, such as batch-norm statistics, that the batches of a skipped step have made non-finite."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -28,7 +28,7 @@ class BufferBackup:
         self.take()
 
     def before_forward(self) -> None:
-        """A script may load or edit buffers between updates, so the copies are made as late as possible."""
+        """Copy the buffers at an update's first forward pass. Until then, the script may load or edit them."""
         if not self._was_taken_in_forward and torch.is_grad_enabled():
             self.take()
             self._was_taken_in_forward = True
@@ -52,7 +52,7 @@ class BufferBackup:
     def restore(self, was_skipped: Tensor | None = None) -> None:
         """Reset the buffers of each module in which one is no longer finite.
 
-        `was_skipped` is given if only the device knows that. The host then does not wait.
+        Pass `was_skipped` if only the device knows whether the step was skipped. The host then does not wait.
         """
         with torch_private.unobserved():
             for buffers in self._by_module():
@@ -84,7 +84,7 @@ class BufferBackup:
 
 
 def _is_plain(buffer: Tensor) -> bool:
-    """Not a quantised weight or a tensor of another kind, and none that repeats one element through a stride of 0."""
+    """Whether `copy_` can restore a buffer: it is an ordinary dense tensor, neither quantised nor expanded."""
     if type(buffer) is not Tensor or buffer.layout != torch.strided or buffer.is_meta or buffer.is_inference():
         return False
     is_expanded = any(stride == 0 and size > 1 for size, stride in zip(buffer.shape, buffer.stride(), strict=True))

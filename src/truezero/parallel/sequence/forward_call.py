@@ -28,6 +28,6 @@ class ForwardCall(NamedTuple):
         return self.function(*self.args, **self.kwargs)
 
     def as_requested(self, output: Any) -> Any:
-        """A tuple, if this call has `return_dict` off."""
+        """`output` in the form that the caller asked for: a tuple if `return_dict` is off."""
         wish = self.arguments.get("return_dict")
         return output if (self.module.config.return_dict if wish is None else wish) else output.to_tuple()

@@ -184,7 +184,7 @@ class SlicedBatches(SequenceSplit):
         return output
 
     def _note_share_of_labels(self, loss: Any, arguments: dict[str, Any]) -> None:
-        """For a script that backpropagates this loss as it is. Only transformers' own is known to be a mean."""
+        """Mark the loss with its slice's share of the labels. Only transformers' own loss is known to be a mean."""
         source = getattr(self.anatomy.model.loss_function, "__module__", None) or ""
         if loss.grad_fn is not None and source.startswith("transformers."):
             labelled = (arguments["shift_labels"] != arguments.get("ignore_index", -100)).sum()

@@ -85,7 +85,7 @@ class OtherModels:
 
 
 def _is_among(tokens: Tensor, others: list[Tensor]) -> bool:
-    """Only a tensor that has the shape of one of `others` without being one makes the host wait for the device."""
+    """Whether `tokens` equals one of `others`. Comparing values, when identity fails, waits for the device."""
     alike = [each for each in others if (each.shape, each.dtype) == (tokens.shape, tokens.dtype)]
     return any(each is tokens for each in alike) or any(torch.equal(each.to(tokens.device), tokens) for each in alike)
 
