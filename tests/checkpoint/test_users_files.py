@@ -7,11 +7,15 @@ import stat
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
+from safetensors.torch import save_file
+from torch import nn
 
+import truezero
 from support.checkpoints import FIXTURES, assert_same, own_batch, tiny_engine
 from support.pool import pooled
-from support.training import config, train
+from support.training import config, sgd, train
 from truezero.audit import findings
 from truezero.checkpoint import disk, folder
 from truezero.cli.export import export
@@ -158,3 +162,38 @@ def test_without_latest_no_tag_is_guessed(tmp_path, tags):
         shutil.copytree(FIXTURES / source / "global_step3", tmp_path / tag)
     with pytest.raises(CheckpointError, match=r"no file .*latest to say which"):
         folder.find(tmp_path)
+
+
+def test_a_manifest_of_the_users_is_no_checkpoint(tmp_path):
+    for place in (tmp_path, tmp_path / "logs"):
+        place.mkdir(exist_ok=True)
+        (place / "manifest.json").write_text('{"files": []}')
+    assert folder.find(tmp_path) is None
+
+
+@pooled
+def test_a_save_leaves_a_manifest_of_the_users(tmp_path):
+    if dist.get_rank() == 0:
+        (tmp_path / "manifest.json").write_text("mine")
+    with pytest.raises(CheckpointError, match="would be replaced"):
+        tiny_engine(config(2)).save_checkpoint(tmp_path.parent, tmp_path.name)
+    assert contents(tmp_path) == {"manifest.json": b"mine"}
+
+
+@pytest.mark.parametrize("names", [("head", "q.base_layer"), ("model.head", "model.q")], ids=["adapter", "wrapper"])
+@pooled
+def test_a_model_under_other_names_does_not_replace_its_base(tmp_path, names):
+    model = nn.Module()
+    for name in names:
+        parent = model
+        for part in name.split(".")[:-1]:
+            parent.add_module(part, parent := getattr(parent, part, nn.Module()))
+        model.set_submodule(name, nn.Linear(2, 2))
+    truezero.initialize(model=model, optimizer=sgd(model), config=config(2))[0].save_checkpoint(tmp_path / "run")
+    (base := tmp_path / f"base{dist.get_rank()}").mkdir()
+    save_file({"head.weight": torch.ones(2, 2), "q.weight": torch.ones(2, 2)}, base / "model.safetensors")
+    (base / "config.json").write_text('{"model_type": "llama"}')
+    before = contents(base)
+    with pytest.raises(CheckpointError, match="would be lost"):
+        export(tmp_path / "run", base)
+    assert contents(base) == before

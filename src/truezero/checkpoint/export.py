@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -19,6 +20,8 @@ from truezero.errors import CheckpointError, UsageError
 
 _PUBLISH_LOCK = ".truezero-export.lock"
 _CHUNK_BYTES = 8 << 20
+# peft's names, also inside a wrapper such as a LightningModule, or after transformers' `add_adapter`.
+_ADAPTED = re.compile(r"(^|\.)(base_model|base_layer|lora_A)\.")
 
 
 def parse_dtype(dtype: str | torch.dtype) -> torch.dtype:
@@ -44,7 +47,7 @@ class ModelView:
         self.keys = {name: key for name, key in checkpoint.model_keys().items() if key not in left_out}
         self.infos = {name: self._info(key) for name, key in self.keys.items()}
         # Whether this cannot stand in for the model that training began with.
-        self.is_partial = bool(left_out or checkpoint.run.excluded) or self.has_peft_names
+        self.is_partial = bool(left_out or checkpoint.run.excluded) or any(map(_ADAPTED.search, self.keys))
 
     @property
     def has_peft_names(self) -> bool:
@@ -112,6 +115,8 @@ def write_model(
     with disk.explained("write to", out):
         if model.is_partial:
             export_target.refuse_to_lose_weights(out, model.keys, safetensors=safetensors)
+        elif model.checkpoint.run.model_config_json is None:
+            export_target.refuse_other_names(out, model.keys, safetensors=safetensors)
         # Beside the checkpoint, Trainer keeps this same model as safetensors.
         if not safetensors and out.resolve() != model.checkpoint.folder.resolve().parent:
             export_target.refuse_hidden_pickles(out)

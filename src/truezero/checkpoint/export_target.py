@@ -1,5 +1,6 @@
 """What the output folder of an export holds already, and whether the export may replace it."""
 
+import contextlib
 import json
 import re
 from collections.abc import Collection
@@ -32,6 +33,19 @@ def refuse_to_lose_weights(out: Path, names: Collection[str], *, safetensors: bo
                 f"{path} has weights that this export lacks, such as {lost[0]}, and would be lost. The export holds "
                 "an adapter or leaves frozen weights out, so it cannot replace a whole model. Give another folder."
             )
+
+
+def refuse_other_names(out: Path, names: Collection[str], *, safetensors: bool) -> None:
+    """A model that wraps the one in `out` has a prefix on every name, so `from_pretrained` would find no weight."""
+    old: list[str] = []
+    for path in model_files(out, safetensors=safetensors) if is_model_config(out / CONFIG) else ():
+        with contextlib.suppress(CheckpointError):
+            old += _tensor_names(path)
+    if old and set(old).isdisjoint(names):
+        raise CheckpointError(
+            f"The model in {out} would be lost, and its {CONFIG} does not fit this export, which has none of its "
+            f"names, such as {old[0]}. Give another folder."
+        )
 
 
 def refuse_hidden_pickles(out: Path) -> None:

@@ -92,7 +92,17 @@ def checkpoint_files(folder: Path) -> list[Path]:
 
 
 def holds_checkpoint(folder: Path) -> bool:
-    return bool(manifest_in(folder)) or bool(deepspeed_files(folder))
+    return bool(manifest_in(folder) and not has_other_manifest(folder)) or bool(deepspeed_files(folder))
+
+
+def has_other_manifest(folder: Path) -> bool:
+    """Whether the folder has a `manifest.json` of the user's. Beside our data files, it is a damaged one of ours."""
+    if (path := manifest_in(folder)) is None or not path.is_file() or _our_files(folder):
+        return False
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        head = file.read(4096)
+        return bool(head) and manifest.FORMAT.encode() not in head
+    return False
 
 
 def tags_in(root: Path) -> list[str]:

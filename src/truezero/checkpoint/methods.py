@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from truezero import torch_private
-from truezero.checkpoint import disk, folder, live, load, save, writer
+from truezero.checkpoint import disk, export_target, folder, live, load, save, writer
 from truezero.checkpoint.series import History
 from truezero.checkpoint.tensor_file import write_tensors
 from truezero.checkpoint.together import on_first_rank
 from truezero.execution.runtime import info_of, runtime
+from truezero.log import warn
 from truezero.params.pieces import assemble
 from truezero.params.subclasses import dense, is_wrapper
 from truezero.sharding.model import ShardedModel
@@ -163,3 +164,5 @@ def _write_state_dict(state: dict[str, Any], path: Path) -> None:
             write_tensors(file, state)
         else:
             disk.save_pickle(state, file)
+    if path.name == "pytorch_model.bin" and (others := export_target.model_files(path.parent, safetensors=True)):
+        warn(f"{path} is saved, but from_pretrained prefers {others[0]}. If that is older, remove it.")

@@ -114,6 +114,10 @@ class _Save:
         with disk.explained("save to", self.folder):
             disk.make_folder(self.folder)
             self._held.callback(folder.lock(self.folder))
+            if folder.has_other_manifest(self.folder):
+                raise CheckpointError(
+                    f"{self.folder / manifest.NAME} is not a checkpoint's, and would be replaced. Give another tag."
+                )
             folder.sweep_uncommitted(self.folder, spared=set())
             self._older_files = set(os.listdir(self.folder))
             replaced = permissions.most_private(folder.checkpoint_files(self.folder))
