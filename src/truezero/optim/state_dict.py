@@ -81,7 +81,8 @@ def load_share(updater: Updater, members: Members, packed: Mapping[str, Any]) ->
         if sizes[0] != sizes[1] or packed.get("shard") != [[each.start, each.stop] if each else [] for each in shares]:
             raise ArgumentError(
                 "This optimizer state is one rank's share, and was not saved by this rank with these settings and "
-                "groups. Give each rank the file that it saved."
+                "groups. Give each rank the file that it saved. For an optimizer class of your own, first call "
+                "truezero.utils.declare_tensor_wise, so that its state is divided as it was then."
             )
         if fault := own_state.mismatch(updater, packed.get("own", {})):
             raise ArgumentError(f"{fault} Build the optimizer as it was saved.")
