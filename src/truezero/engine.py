@@ -1,7 +1,6 @@
 """The engine: forward, backward and step."""
 
 import contextlib
-import functools
 import importlib
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -15,6 +14,7 @@ from truezero.checkpoint.methods import CheckpointMethods
 from truezero.compile import Region, compile_regions
 from truezero.config import Batch
 from truezero.data import DistributedLoader
+from truezero.data.exchange import Exchange
 from truezero.errors import UsageError
 from truezero.execution.backward import LossScaling
 from truezero.execution.runtime import runtime
@@ -187,7 +187,7 @@ class Engine(CheckpointMethods, nn.Module):
             num_workers=num_local_io_workers or 0,
             sampler=data_sampler if data_sampler is not None or route == "train" else range(len(dataset)),
             accumulation=self._accumulation,
-            all_gather=functools.partial(runtime.all_gather_object, "comparing the loaders' data"),
+            all_gather=Exchange(),
         )
 
     # Accumulation.

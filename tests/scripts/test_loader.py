@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter, deque
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import pytest
@@ -234,3 +235,48 @@ def test_a_save_at_any_point_is_at_the_first_batch_that_was_not_trained_on(loop,
         trained += len(batches)
         # After one step, two batches in a pass look like one that was drawn ahead.
         assert saved() == trained - ((loop, trained) == ("in pairs", 2))
+
+
+def with_looks(loader, look):
+    for samples in islice(loader, 20):
+        yield samples
+        look()
+
+
+@pytest.mark.parametrize("look", ["one batch", "all batches", "a kept iterator"])
+@pooled
+def test_another_iterator_leaves_the_training_loop_in_its_place(tmp_path, look):
+    want = fit(*begin(range(48)))
+    engine, loader = begin(range(48))
+    kept = RepeatingLoader(loader)
+
+    def look_and_save():
+        {"one batch": lambda: next(iter(loader)), "all batches": lambda: list(loader)}.get(look, kept.__next__)()
+        if engine.global_steps == 2:
+            engine.save_checkpoint(tmp_path)
+
+    assert fit(engine, with_looks(loader, look_and_save)) == want
+    assert fit(*begin(range(48), tmp_path)) == want[8:]
+
+
+@pooled
+def test_an_evaluation_after_the_load_leaves_the_rest_of_the_epoch_to_train_on(tmp_path):
+    engine, loader = begin(range(48))
+    seen = fit(engine, islice(loader, 2))
+    engine.save_checkpoint(tmp_path)
+    engine, loader = begin(range(48), tmp_path)
+    with torch.no_grad():
+        for samples in loader:
+            engine(torch.tensor(samples).float()[:, None])
+    assert of_all_ranks(seen + fit(engine, loader)) == list(range(48))
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+@pooled
+def test_a_thread_may_prefetch_a_streams_batches(is_sharded):
+    engine, loader = begin(shard(48) if is_sharded else Stream(range(48)))
+    batches = iter(loader)
+    with ThreadPoolExecutor(1) as thread:
+        draws = [thread.submit(next, batches, None) for _ in range(7)]
+        seen = fit(engine, filter(None, (draw.result() for draw in draws)))
+    assert of_all_ranks(seen) == list(range(48))

@@ -4,6 +4,7 @@ A loop alternates between drawing and training. The draws between two backward p
 ahead shows it by a first cycle that is longer than the later ones: with one batch ahead they have 2, 1, 1, ... draws.
 """
 
+import copy
 import math
 from collections import deque
 from typing import Any, NamedTuple
@@ -42,6 +43,11 @@ class DrawHistory:
         # Of the current cycle: its draws, whether the last found the epoch over, and the counters at that draw.
         self._draws, self._has_ended = 0, False
         self._passes_at_draw, self._steps_at_draw = self._accumulation.passes, self._accumulation.micro_steps
+
+    def copy(self) -> "DrawHistory":
+        other = copy.copy(self)
+        other._places = self._places.copy()
+        return other
 
     @property
     def lead(self) -> int | None:

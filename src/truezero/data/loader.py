@@ -1,5 +1,6 @@
 """The loader, with its position in the data."""
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -11,6 +12,7 @@ from truezero import log
 from truezero.data.dealing import Dealer, StreamDealer
 from truezero.data.digests import content_digest
 from truezero.data.history import DrawHistory, Place
+from truezero.data.passes import GoBack, Pass, Passes
 from truezero.data.skipping import SkipWatch
 from truezero.errors import UsageError
 from truezero.params.accumulation import GradAccumulation
@@ -61,11 +63,12 @@ class DistributedLoader:
         self._batches: Iterator[Any] | None = None
         self._accumulation = accumulation or GradAccumulation(1)
         self._history = DrawHistory(self._accumulation)
+        self._passes = Passes(self._accumulation, self._bookmark)
         # What an indexed data set was last identified as, and the identity of the stream that a loaded position is in.
         self._identity: dict[str, Any] = {}
         self._saved_stream: Mapping[str, Any] | None = None
         self._watch: SkipWatch | None = None
-        self._forward_passes_at_load = 0
+        self._has_evaluated_since_load = False
 
     def __len__(self) -> int:
         ranks = 1 if self._stream.is_sharded else self._dealer.ranks
@@ -73,13 +76,14 @@ class DistributedLoader:
         return per_rank // self.batch_size if self.drop_last else math.ceil(per_rank / self.batch_size)
 
     def __iter__(self) -> Iterator[Any]:
+        this_pass = self._passes.begin(is_under_way=self._batches is not None)
         if self._position > self._start + self._samples_per_batch:  # The last pass was left early.
             self._move_to(self._epoch + 1, 0, unless_script_has=True)
         else:  # A look at one batch, perhaps by one rank alone, must not move that rank on.
             if self._watch and self._position > self._start:
                 self._watch.restart()
             self._move_to(self._epoch, self._start, unless_script_has=True)
-        return self._until_the_epoch_ends()
+        return self._until_the_epoch_ends(this_pass)
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the order of the next pass. A loaded position within that same epoch is kept."""
@@ -100,6 +104,7 @@ class DistributedLoader:
 
     def _load(self, state: Mapping[str, Any], *, fits: bool) -> None:
         self._stop_watching()
+        self._passes.forget()
         if not fits:
             _warn_of_other_data(state["epoch"], state["position"])
         self._move_to(*((state["epoch"], state["position"]) if fits else (0, 0)))
@@ -107,13 +112,14 @@ class DistributedLoader:
 
     def state_for_checkpoint(self) -> dict[str, Any]:
         """Without the batches that have been drawn but not yet trained on, which the resumed run must get again."""
+        self._passes.return_to_training()
         return self._with_identity(self._history.first_untrained() or self._place()) | {"lead": self._history.lead}
 
     def resume(self, state: Mapping[str, Any], accumulation: int) -> None:
         """All ranks call this with rank 0's state. Each may have a data set of its own, so one match is enough."""
         self._load(state, fits=any(self._all_gather(self._fits(state))))
         self._history.restart(state.get("lead"))
-        self._forward_passes_at_load = self._accumulation.forward_passes
+        self._has_evaluated_since_load = False
         if self._epoch or self._position:
             self._watch = SkipWatch(self._position // self._samples_per_batch, state.get("lead"), accumulation)
 
@@ -122,6 +128,19 @@ class DistributedLoader:
         if self._watch and self._history.has_trained:
             self._watch.check(trains=True)
             self._stop_watching()
+
+    def _bookmark(self) -> GoBack:
+        """Keep the running pass as it is. The next one gets copies of what it would change."""
+        epoch, kept = self._epoch, (self._start, self._position, self._batches, self._saved_stream)
+        helpers = self._stream, self._history
+        self._stream, self._history = copy.copy(self._stream), self._history.copy()
+
+        def go_back() -> None:
+            self._begin_pass(epoch, 0)
+            self._start, self._position, self._batches, self._saved_stream = kept
+            self._stream, self._history = helpers
+
+        return go_back
 
     def _place(self) -> Place:
         place: Place = {"epoch": self._epoch, "position": self._position}
@@ -176,14 +195,22 @@ class DistributedLoader:
             if hasattr(source, "set_epoch"):
                 source.set_epoch(epoch)  # type: ignore[union-attr]
 
-    def _until_the_epoch_ends(self) -> Iterator[Any]:
+    def _until_the_epoch_ends(self, this_pass: Pass) -> Iterator[Any]:
+        try:
+            yield from self._draws(this_pass)
+        finally:
+            self._passes.close(this_pass)
+
+    def _draws(self, this_pass: Pass) -> Iterator[Any]:
+        forward_passes = self._accumulation.forward_passes
         while True:
+            self._passes.resume(this_pass)
             if self._batches is None:
                 self._batches = iter(self._torch_loader())
             try:
                 batch = next(self._batches)
             except StopIteration:
-                self._end_epoch()
+                self._end_epoch(forward_passes)
                 return
             self.check_resumed()
             if self._watch:
@@ -192,11 +219,16 @@ class DistributedLoader:
             self._position += self._samples_per_batch
             yield batch
 
-    def _end_epoch(self) -> None:
+    def _end_epoch(self, forward_passes_before: int) -> None:
         self.check_resumed()
-        if self._watch:
-            has_run_model = self._accumulation.forward_passes > self._forward_passes_at_load
-            self._watch.check_at_end(has_evaluated=has_run_model or not torch.is_grad_enabled())
+        if self._watch and self._accumulation.forward_passes == forward_passes_before:
+            self._watch.check_at_end(has_evaluated=not torch.is_grad_enabled())
+        elif self._watch and self._start and not self._has_evaluated_since_load:
+            self._has_evaluated_since_load = True  # The rest of the epoch is still to be trained on.
+            self._watch.restart()
+            self._history.forget_draws()
+            self._begin_pass(self._epoch, self._start)
+            return
         self._saved_stream = None
         self._begin_pass(self._epoch + 1, 0)
         self._history.note_draw(self._place(), has_ended=True)
