@@ -36,6 +36,11 @@ def by_copy(params):
         param.grad.copy_(param.grad.tanh())
 
 
+def by_safe_set(params):
+    for param in params:
+        truezero.utils.safe_set_full_grad(param, truezero.utils.safe_get_full_grad(param).clamp(-2, 2))
+
+
 CLIPS = {
     "norm": lambda params: clip_grad_norm_(params, 5.0),
     "no limit": lambda params: clip_grad_norm_(params, math.inf),
@@ -85,6 +90,28 @@ def test_deepspeeds_function_clips_as_torchs(stage, norm_type, count):
 def test_deepspeeds_function_passes_the_audit(tmp_path):
     settings = without_key(2) | {"audit": {"output": str(tmp_path / "audit.json")}}
     assert_clips_as_one_process(settings, lambda params: deepspeeds(params, 3.0))
+
+
+@pooled
+def test_clipping_through_safe_set_replaces_the_default():
+    assert_clips_as_one_process(without_key(3), by_safe_set, by_assignment)
+
+
+class ClippingSGD(torch.optim.SGD):
+    def step(self, closure=None):
+        for param in self.param_groups[0]["params"]:
+            clip_grad_norm_(param, 2.0)
+        super().step()
+
+
+@pooled
+def test_an_optimizer_that_clips_in_its_step_replaces_the_default(tmp_path):
+    model, plain = seeded(Stack), seeded(Stack)
+    settings = without_key(2) | {"audit": {"output": str(tmp_path / "audit.json")}}
+    engine = truezero.initialize(model=model, optimizer=ClippingSGD(model.parameters(), lr=0.05), config=settings)[0]
+    train(engine, range(2), steep)
+    train_plain(plain, ClippingSGD(plain.parameters(), lr=0.05), range(2), steep)
+    same_weights(model, plain)
 
 
 @pooled

@@ -32,12 +32,12 @@ def watch_torch_clipping() -> None:
     scale = getattr(*torch_private.CLIP_WITH_NORM)
 
     @functools.wraps(scale)
-    def scale_noted(parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Any:
+    def scale_noted(parameters: Any, max_norm: float, total_norm: Tensor, *args: Any, **kwargs: Any) -> Any:
         params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         for model in _models_of(params):
             check_in_time(model, float(max_norm))
             clipping.check_limit(model, params, float(max_norm), "clip_grad_norm_()")
-        return scale(params, max_norm, *args, **kwargs)
+        return scale(params, max_norm, clipping.undo_default(total_norm), *args, **kwargs)
 
     add_patches({torch_private.CLIP_WITH_NORM: scale_noted})
 

@@ -4,8 +4,9 @@ The update clips to `settings.gradient_clipping`. Where the config has no such k
 lapses for good once the script clips or rescales a gradient by itself.
 """
 
+import contextlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,8 @@ from truezero.sharding.model import ShardedModel
 _DOING = "measuring the gradient's norm"
 # The key in `model.overrides` by which a checkpoint records that the default has lapsed.
 DEFAULT_LIMIT = "default_clipping"
+# While an optimizer steps on gradients that the default has clipped: its model, and what they were divided by.
+_clipped_by_default: list[tuple[ShardedModel, float]] = []
 
 
 def drop_default(model: ShardedModel) -> None:
@@ -33,6 +36,29 @@ def follow_edits(model: ShardedModel) -> None:
     """Before an update or a save: drop the default if the script has clipped through `.grad`."""
     if any(runtime.grad_edits[flat].was_rescaled for flat in model.grads.flats):
         drop_default(model)
+
+
+@contextlib.contextmanager
+def yielding_to_step(model: ShardedModel, shrunk_by: float) -> Iterator[None]:
+    """Wrap an update that runs the optimizer on all parameters, since its `step` may clip them by itself."""
+    if model.settings.gradient_clipping and "gradient_clipping" not in model.settings.model_fields_set:
+        _clipped_by_default.append((model, shrunk_by))
+    try:
+        yield
+    finally:
+        _clipped_by_default.clear()
+
+
+def undo_default(norm: Tensor) -> Tensor:
+    """If torch's clipping is called in such an update, restore the gradients first. Returns their `norm` after that."""
+    if not _clipped_by_default:
+        return norm
+    model, shrunk_by = _clipped_by_default.pop()
+    drop_default(model)
+    for info in model.infos.values():
+        if info.param is not None and not info_of(info.param) and info.param.grad is not None:
+            info.param.grad.mul_(shrunk_by)
+    return norm * shrunk_by
 
 
 def check_limit(model: ShardedModel, params: Iterable[Tensor], limit: float, source: str) -> None:

@@ -275,9 +275,11 @@ class ShardedOptimizer(Optimizer):
         if self.overflow:
             self.model.buffer_backup.restore()
         else:
-            if limit := self.model.settings.gradient_clipping:
-                divisor *= max(1.0, (self.grad_norm + 1e-6) / limit)
-            with self._marking_failure():
+            limit = self.model.settings.gradient_clipping
+            shrunk_by = max(1.0, (self.grad_norm + 1e-6) / limit) if limit else 1.0
+            divisor *= shrunk_by
+            yielding = clipping.yielding_to_step(self.model, shrunk_by)
+            with self._marking_failure(), yielding if self.updater.replicated else contextlib.nullcontext():
                 for info in with_grads:
                     info.flat.widen_master()
                     info.was_trained = True

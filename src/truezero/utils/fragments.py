@@ -166,7 +166,9 @@ def safe_update_full_grad_vectorized(
 def _set_gradient(info: ParamInfo, piece: Tensor) -> None:
     if not info.flat.takes_grads:
         raise UsageError(f"No engine takes gradients for {info.name}. Call initialize() first.")
-    runtime.grad_edits[info.flat].set_piece(info, piece)
+    edits = runtime.grad_edits[info.flat]
+    edits.was_rescaled = True
+    edits.set_piece(info, piece)
 
 
 def _state(info: ParamInfo) -> dict[str, Any]:
