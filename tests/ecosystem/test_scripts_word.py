@@ -1,5 +1,7 @@
 """The clipping, optimizer and schedule that a script gives to accelerate or Trainer are those that train."""
 
+import contextlib
+
 import accelerate
 import pytest
 import torch
@@ -97,6 +99,50 @@ def test_a_config_that_would_undercut_accelerates_limit_stops_the_run():
 def test_passes_that_became_updates_of_their_own_stop_the_run():
     with pytest.raises(Exception, match=f"{UsageError.__name__}: The script ran several backward passes"):
         assert_loop_equals_one_process(lambda *_: None, passes=2)
+
+
+def assert_accumulates_as_one_process(backward, accumulation=1):
+    """`backward(accelerator, model, loss, is_last)` runs a pass, and the script steps after every second one."""
+
+    def script():
+        (model, optimizer, rows), (plain, plain_optimizer, _) = accelerate_loop.parts(), accelerate_loop.parts()
+        plugin = accelerate.DeepSpeedPlugin(zero_stage=2, gradient_accumulation_steps=accumulation)
+        accelerator = accelerate.Accelerator(deepspeed_plugin=plugin)
+        engine, optimizer, _ = accelerator.prepare(model, optimizer, torch.utils.data.DataLoader(rows, 3))
+        for index, batch in enumerate(rows.chunk(4)):
+            backward(accelerator, engine, steep(engine, batch.chunk(2)[accelerator.process_index]), index % 2)
+            (steep(plain, batch) / accumulation).backward()
+            if index % 2:
+                for tool, module, each in ((accelerator, model, optimizer), (torch.nn.utils, plain, plain_optimizer)):
+                    at_three(tool, module.parameters())
+                    each.step()
+                    each.zero_grad()
+        jobs.assert_same(weights(model), weights(plain))
+
+    run_ranks(script)
+
+
+def test_accumulating_by_hand_as_often_as_the_config_says():
+    assert_accumulates_as_one_process(lambda accelerator, model, loss, is_last: accelerator.backward(loss), 2)
+
+
+@pytest.mark.parametrize("syncs_last", [True, pytest.param(False, marks=slow)])
+def test_accumulating_by_hand_under_no_sync_at_stage_2(syncs_last):
+    def backward(accelerator, model, loss, is_last):
+        with contextlib.nullcontext() if is_last and syncs_last else accelerator.no_sync(model):
+            accelerator.backward(loss)
+
+    assert_accumulates_as_one_process(backward)
+
+
+def test_a_bare_backward_trains_under_accelerate():
+    assert_accumulates_as_one_process(lambda accelerator, model, loss, is_last: loss.backward())
+
+
+@slow
+def test_a_bare_backward_with_the_configs_accumulation_stops_the_run():
+    with pytest.raises(Exception, match=f"{UsageError.__name__}: optimizer.step.. found gradients"):
+        assert_accumulates_as_one_process(lambda accelerator, model, loss, is_last: loss.backward(), 2)
 
 
 def trained(given=lambda model: {}, rounds=1, kind=None, **changes):

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -29,12 +29,17 @@ class AccelerateLoop:
     After the last backward pass of an accumulation window the update is *due*, and `optimizer.step()` takes it.
     Scripts written only for DeepSpeed may never call that. If a script goes on, say to a forward pass, while an update
     is due, the update is taken then. Later ones are taken at the end of `backward`, or after the script's last call
-    that clips.
+    that clips. A window is what `accumulate` or `no_sync` makes it, or else the config's count of passes.
     """
 
     def __init__(self, engine: DeepSpeedEngine) -> None:
         self._engine, self._model = engine, engine._sharded
         self._script_steps = False
+        # Whether the script has called `accelerator.backward` for this engine, and has shown where its windows end.
+        self._calls_backward = self._marks_windows = False
+        # Inside `accelerator.no_sync`; and `global_steps` at a pass that only such a block kept from ending a window.
+        self._no_sync = False
+        self._held_at: int | None = None
         # If the script does not step: after how many calls that clip the update is taken. None until that is known.
         self._clips_before_update: int | None = None
         self._clips = 0
@@ -55,21 +60,44 @@ class AccelerateLoop:
         """
         self._trainer_args, self._trainer_limit = args, limit_of_trainer(args)
         self._script_steps, self._clips_before_update = waits, None if waits else 0
+        self._marks_windows = True
 
     @property
     def _is_due(self) -> bool:
         return self._due_at == self._engine.global_steps  # The script may also call the engine's own `step`.
+
+    @property
+    def _is_mid_window(self) -> bool:
+        """Whether a script that accumulates by hand may have further passes to run before `optimizer.step()`."""
+        accumulation = self._model.accumulation
+        return not self._marks_windows and accumulation.pending_passes < accumulation.length
+
+    @property
+    def _has_bare_passes(self) -> bool:
+        """Whether gradients wait that came from `loss.backward()`, or from the backward pass of another engine."""
+        return not self._calls_backward and self._model.accumulation.pending_passes > 0
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Inside, no backward pass ends a window."""
+        outer, self._no_sync = self._no_sync, True
+        try:
+            yield
+        finally:
+            self._no_sync = outer
 
     def backward(self, loss: Tensor, sync_gradients: bool = True, **kwargs: Any) -> None:
         self._go_on()
         engine, args = self._engine, self._trainer_args
         if args is not None and limit_of_trainer(args) != self._trainer_limit:  # A callback has changed it.
             self._model.settings.gradient_clipping = self._trainer_limit = limit_of_trainer(args)
-        is_last = sync_gradients and not self._model.accumulation.no_sync
+        is_last = sync_gradients and not (self._no_sync or self._model.accumulation.no_sync)
+        self._calls_backward, self._marks_windows = True, self._marks_windows or not is_last
         engine.set_gradient_accumulation_boundary(is_last)
         engine.backward(loss, **kwargs)
         self._due_at, self._clips = engine.global_steps if is_last else None, 0
-        if is_last and self._clips_before_update == 0:
+        self._held_at = engine.global_steps if sync_gradients and not is_last else None
+        if is_last and self._clips_before_update == 0 and not self._is_mid_window:
             self._update(is_asked=False)
         elif is_last:
             # Scripts read the norm right after `backward`, some on one rank only.
@@ -88,6 +116,14 @@ class AccelerateLoop:
                 "update, as accelerate does for DeepSpeed. Put the loop's body under `with accelerator.accumulate("
                 "model)`, or all passes but the last under `with accelerator.no_sync(model)`."
             )
+        if self._has_bare_passes and self._model.accumulation.length > 1:
+            raise UsageError(
+                "optimizer.step() found gradients that did not come from accelerator.backward() on its engine, "
+                "which gradient accumulation needs. Call accelerator.backward(loss) in place of loss.backward(), "
+                "and give each model that trains an Accelerator of its own."
+            )
+        if self._has_bare_passes or self._held_at == self._engine.global_steps:
+            self._due_at = self._engine.global_steps
         if self._due_at is not None:
             self._script_steps, self._clips_before_update, self._unasked_updates = True, None, 0
         if self._is_due and self._trainer_args is not None:
@@ -98,8 +134,8 @@ class AccelerateLoop:
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         """Drop a due update with its gradients, for a script that skips a step. Updates clear gradients anyway."""
-        self._go_on()
-        if self._is_due:
+        self._go_on(ends_window=True)
+        if self._is_due or (self._has_bare_passes and self._model.accumulation.length == 1):
             self._due_at = None
             self._engine.zero_grad()
 
@@ -134,7 +170,7 @@ class AccelerateLoop:
 
     def _count_clip(self) -> None:
         self._clips += 1
-        if self._is_due and self._clips == self._clips_before_update:
+        if self._is_due and self._clips == self._clips_before_update and not self._is_mid_window:
             self._update(is_asked=False)
 
     def _update(self, *, is_asked: bool) -> None:
@@ -148,23 +184,28 @@ class AccelerateLoop:
 
     def _watch(self) -> None:
         """Notice if the script goes on without `optimizer.step()`."""
+        self._watching.close()
         engine = self._engine
         self._rates = [group.get("lr") for group in engine._optimizer.param_groups]
         for owner, name in (*((engine, name) for name in _AFTER_AN_UPDATE), (engine.module, "zero_grad")):
-            self._watching.enter_context(patched(owner, name, functools.partial(self._go_on_to, owner, name)))
+            call = functools.partial(self._go_on_to, getattr(owner, name), name == "zero_grad")
+            self._watching.enter_context(patched(owner, name, call))
         hook = engine.module.register_forward_pre_hook(lambda *_: self._go_on(), prepend=True)
         self._watching.callback(hook.remove)
 
     @torch_private.never_compiled
-    def _go_on_to(self, owner: nn.Module, name: str, *args: Any, **kwargs: Any) -> Any:
-        self._go_on()
-        return getattr(owner, name)(*args, **kwargs)
+    def _go_on_to(self, method: Callable[..., Any], ends_window: bool, /, *args: Any, **kwargs: Any) -> Any:
+        self._go_on(ends_window=ends_window)
+        return method(*args, **kwargs)
 
     @torch_private.never_compiled
-    def _go_on(self) -> None:
+    def _go_on(self, *, ends_window: bool = False) -> None:
         """Take the update that a script without `optimizer.step()` believes to be done, at the rates that it had."""
-        self._watching.close()
         if self._script_steps or not self._is_due:
+            self._watching.close()
+            return
+        self._marks_windows |= ends_window and self._is_mid_window
+        if self._is_mid_window:
             return
         self._clips_before_update = self._clips
         with contextlib.ExitStack() as stack:

@@ -8,7 +8,7 @@ Nothing changes for an accelerator that drives the real DeepSpeed.
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from truezero.compat import alias
@@ -23,13 +23,13 @@ _LOOP, TRAINER = "_truezero_loop", "_truezero_trainer"
 
 def adapt_accelerate(module: Any) -> None:
     """Patch `accelerate.accelerator`, which is `module`, to send its training calls to an `AccelerateLoop`."""
-    prepare = module.Accelerator._prepare_deepspeed
+    prepare, plain_no_sync = module.Accelerator._prepare_deepspeed, module.Accelerator.no_sync
 
     @functools.wraps(prepare)
     def prepare_deepspeed(accelerator: Any, *objects: Any) -> Any:
         if not alias.is_in_use():
             return prepare(accelerator, *objects)
-        earlier, config = accelerator.deepspeed_engine_wrapped, accelerator.deepspeed_plugin.deepspeed_config
+        config = accelerator.deepspeed_plugin.deepspeed_config
         with contextlib.ExitStack() as stack:
             # truezero offloads any optimizer, so none needs to become DeepSpeedCPUAdam.
             stack.enter_context(patched(module, "map_pytorch_optim_to_deepspeed", lambda optimizer: optimizer))
@@ -37,13 +37,21 @@ def adapt_accelerate(module: Any) -> None:
                 del config[_KEY]
                 stack.callback(config.__setitem__, _KEY, _FILLED_IN)
             prepared = prepare(accelerator, *objects)
-        wrapper = accelerator.deepspeed_engine_wrapped
         for optimizer in (each for each in prepared if isinstance(each, module.DeepSpeedOptimizerWrapper)):
-            if wrapper is not earlier and optimizer.optimizer is wrapper.engine.optimizer:
-                setattr(optimizer, _LOOP, _start_loop(accelerator, wrapper))
+            for engine in (each for each in prepared if isinstance(each, module.torch.nn.Module)):
+                if _LOOP not in vars(optimizer) and getattr(engine, "optimizer", None) is optimizer.optimizer:
+                    setattr(optimizer, _LOOP, _start_loop(accelerator, engine))
         return prepared
 
-    module.Accelerator._prepare_deepspeed = prepare_deepspeed
+    @functools.wraps(plain_no_sync)
+    @contextlib.contextmanager
+    def no_sync(accelerator: Any, model: Any) -> Iterator[None]:
+        # accelerate's own does nothing at stages 2 and 3, or on one rank.
+        loop = getattr(getattr(accelerator, "deepspeed_engine_wrapped", None), _LOOP, None)
+        with plain_no_sync(accelerator, model), loop.no_sync() if loop else contextlib.nullcontext():
+            yield
+
+    module.Accelerator._prepare_deepspeed, module.Accelerator.no_sync = prepare_deepspeed, no_sync
     for name in ("clip_grad_norm_", "clip_grad_value_"):
         _redirect(module.Accelerator, name, lambda accelerator: getattr(accelerator, "deepspeed_engine_wrapped", None))
     # `module` has these names only if DeepSpeed could be found when it was imported.
@@ -53,10 +61,13 @@ def adapt_accelerate(module: Any) -> None:
     _redirect(wrappers.DeepSpeedOptimizerWrapper, "zero_grad")
 
 
-def _start_loop(accelerator: Any, wrapper: Any) -> Any:
+def _start_loop(accelerator: Any, engine: Any) -> Any:
     from truezero.compat.accelerate_loop import AccelerateLoop  # It needs the engine, which is slow to import.
 
-    setattr(wrapper, _LOOP, loop := AccelerateLoop(wrapper.engine))
+    loop, wrapper = AccelerateLoop(engine), accelerator.deepspeed_engine_wrapped
+    if wrapper.engine is not engine:  # `accelerator.backward` stays with the accelerator's first engine.
+        return loop
+    setattr(wrapper, _LOOP, loop)
     if trainer := vars(accelerator).pop(TRAINER, None):
         loop.follow_trainer(trainer.args, waits=_may_use_gradients(trainer))
     return loop
