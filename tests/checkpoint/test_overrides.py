@@ -1,9 +1,11 @@
 """What a script has set while it ran holds after a resume."""
 
 import pytest
+import torch
 import torch.distributed as dist
 from torch import nn
 
+import truezero
 from scripts.optimizers import Lookahead
 from support.pool import pooled
 from support.training import Stack, config, same_weights, seeded, sgd, squared, start, train, train_plain
@@ -78,3 +80,33 @@ def test_a_wrapped_optimizer_with_other_groups_is_refused_before_anything_is_loa
     with pytest.raises(CheckpointError, match=r"has groups of \[14\] .* load_optimizer_states=False"):
         engine.load_checkpoint(tmp_path)
     same_weights(engine.module, seeded(Stack, 1), 0)
+
+
+@pooled
+def test_the_loader_follows_the_micro_batch_size_also_after_a_resume(tmp_path):
+    def begin():
+        model, rows = seeded(Stack), torch.arange(36.0)[:, None].expand(36, 11)
+        engine, _, loader, _ = truezero.initialize(
+            model=model, optimizer=sgd(model), config=config(2), training_data=rows
+        )
+        return engine, loader
+
+    def step(engine, batch):
+        engine.backward(engine(batch / 36).mean())
+        engine.step()
+        seen.append(batch[:, 0])
+
+    (engine, loader), seen = begin(), []
+    batches = iter(loader)
+    step(engine, next(batches))
+    engine.set_train_micro_batch_size(7)
+    step(engine, next(batches))
+    engine.save_checkpoint(tmp_path)
+    engine, loader = begin()
+    engine.load_checkpoint(tmp_path)
+    for batch in loader:
+        step(engine, batch)
+    assert list(map(len, seen)) == [4, 7, 7]
+    counts = torch.cat(seen).long().bincount(minlength=36)
+    torch.distributed.all_reduce(counts)
+    assert counts.tolist() == [1] * 36

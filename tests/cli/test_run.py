@@ -53,7 +53,14 @@ def test_an_audited_job_with_a_budget_succeeds_and_listens_only_on_the_loopback(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [["--standalone"], ["--rdzv-backend", "c10d", "--rdzv-endpoint", "localhost:0"]])
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--standalone"],
+        ["--rdzv-backend", "c10d", "--rdzv-endpoint", "localhost:0"],
+        ["--master_addr", socket.gethostname()],
+    ],
+)
 def test_torchruns_ways_to_meet_on_one_node_stay_on_the_loopback(tmp_path, options):
     done = run(tmp_path, *options, write(tmp_path / "job.py", TRAINS_AND_LISTS_SOCKETS))
     assert set(done.stdout.split()) == {"127.0.0.1"}, done.stderr

@@ -42,7 +42,13 @@ def _poll(work):
     work.wait()
 
 
-ENDINGS = {"wait": lambda work: work.wait(), "poll": _poll, "synchronize": lambda _: torch.accelerator.synchronize()}
+def _synchronize(work):
+    torch.accelerator.synchronize()
+    if dist.get_backend() == "gloo":  # It sums on the host, which the device knows nothing of.
+        work.wait()
+
+
+ENDINGS = {"wait": lambda work: work.wait(), "poll": _poll, "synchronize": _synchronize}
 
 
 @pytest.mark.parametrize("ending", ENDINGS)

@@ -16,6 +16,7 @@ from truezero.compat.getters import SettingsGetters
 from truezero.compat.lacking import OF_ENGINE, missing_attribute
 from truezero.compat.sharded_optimizer import agree_on
 from truezero.config import Batch
+from truezero.data import DistributedLoader
 from truezero.engine import Engine
 from truezero.errors import ArgumentError, UsageError
 from truezero.execution.runtime import runtime
@@ -133,8 +134,10 @@ class DeepSpeedEngine(SettingsGetters, Engine):
         self._sharded.overrides["train_batch_size"] = length * per_micro_step
 
     def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
-        """Tell the engine that the script's micro-batches have this size. A loader that exists keeps its own."""
+        """Micro-batches have this size from now on, also those of `training_dataloader`."""
         size, length = _positive(micro_batch_size, "micro_batch_size"), self._batch.accumulation
+        if isinstance(self.training_dataloader, DistributedLoader):
+            self.training_dataloader.set_batch_size(size)
         self._sharded.set_batch(Batch(size * length * self._sharded.mesh.data_parallel_size, size, length))
         self._sharded.overrides["micro_batch_size"] = size
 

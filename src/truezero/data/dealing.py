@@ -67,7 +67,7 @@ class StreamDealer:
     """
 
     def __init__(self, dealer: Dealer, all_gather: Callable[[Any], list[Any]], *, in_workers: bool) -> None:
-        self._dealer, self._all_gather, self._in_workers = dealer, all_gather, in_workers
+        self.dealer, self._all_gather, self._in_workers = dealer, all_gather, in_workers
         # None until the ranks have compared.
         self.is_sharded: bool | None = None
         # The digests of this epoch's first sample: this rank's, or every rank's of a sharded stream.
@@ -76,11 +76,11 @@ class StreamDealer:
     @property
     def identity(self) -> dict[str, Any]:
         """Identifies the stream in a checkpoint, so that a saved position is not applied to another."""
-        return {"ranks": self._dealer.ranks, "first_samples": self._heads}
+        return {"ranks": self.dealer.ranks, "first_samples": self._heads}
 
     def open(self, samples: Iterable[Any], start: int, saved: Mapping[str, Any] | None) -> tuple[Iterator[Any], bool]:
         """The batches from `start` on, and True. If `saved` is another stream's identity: all batches, and False."""
-        opening = _Opening(samples, self._dealer.batch_size * self._dealer.ranks, in_workers=self._in_workers)
+        opening = _Opening(samples, self.dealer.batch_size * self.dealer.ranks, in_workers=self._in_workers)
         self._heads = [digest(opening.first[:1])]
         if self.is_sharded is not False:  # Taken now, since a script may change the samples of the first batch.
             opening.digest = digest(opening.first)
@@ -93,13 +93,13 @@ class StreamDealer:
         heads = saved.get("first_samples")
         if heads is None or not self.is_sharded:
             return heads == self._heads
-        return saved["ranks"] == self._dealer.ranks and set(heads) <= set(self._heads)
+        return saved["ranks"] == self.dealer.ranks and set(heads) <= set(self._heads)
 
     def _compare(self, opening: _Opening) -> None:
         """All ranks call this. It communicates unless the stream is known to be the same on all."""
         if self.is_sharded is False:
             return
-        reports = self._all_gather((self._dealer.rank, opening.digest, self._heads[0]))
+        reports = self._all_gather((self.dealer.rank, opening.digest, self._heads[0]))
         by_rank = {rank: (found, head) for rank, found, head in sorted(reports)}
         if any(by_rank[rank][0] != found for rank, found, _ in reports):
             raise UsageError(
@@ -135,7 +135,7 @@ class StreamDealer:
             )
 
     def _batches(self, opening: _Opening, start: int, *, has_compared: bool) -> Iterator[list[Any]]:
-        dealer, first = self._dealer, opening.first
+        dealer, first = self.dealer, opening.first
         given = [] if start else list(dealer.deal(first, 0))
         yield from given
         if not has_compared:
@@ -151,8 +151,8 @@ class StreamDealer:
     def _filled_up(self, own: Iterator[Any], again: Iterator[Any]) -> Iterator[list[Any]]:
         """Batches until every rank's shard has ended. A rank with a shorter one starts it `again`."""
         while True:
-            batch = list(islice(own, self._dealer.batch_size))
+            batch = list(islice(own, self.dealer.batch_size))
             size = max(self._all_gather(len(batch)))
-            if not size or (self._dealer.drop_last and size < self._dealer.batch_size):
+            if not size or (self.dealer.drop_last and size < self.dealer.batch_size):
                 return
             yield batch + list(islice(again, size - len(batch)))

@@ -1,6 +1,7 @@
 """The loader, with its position in the data."""
 
 import copy
+import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -90,6 +91,15 @@ class DistributedLoader:
         if epoch != self._epoch:
             self._stop_watching()
         self._move_to(epoch, self._start if epoch == self._epoch else 0)
+
+    def set_batch_size(self, batch_size: int) -> None:
+        """The next batch has this size, and goes on from the same position."""
+        if batch_size == self.batch_size:
+            return
+        if self._is_stream and self._batches is not None:
+            raise UsageError("A stream's batch size cannot change in mid-epoch. Set it between two epochs.")
+        self.batch_size, self._batches = batch_size, None
+        self._dealer = self._stream.dealer = dataclasses.replace(self._dealer, batch_size=batch_size)
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch, the position in it, and under "data" what tells this data set from others."""

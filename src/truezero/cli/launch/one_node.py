@@ -52,10 +52,11 @@ def _meeting_point(args: argparse.Namespace) -> tuple[str, int] | None:
 
 
 def confine(args: argparse.Namespace) -> None:
-    """Keep the job on the loopback, apart from what its options or variables place elsewhere."""
+    """Keep the job on the loopback. Job scripts pass the host's name as the master also for a single node."""
     loopback.confine_gloo()
     loopback.confine_nccl()
-    if (point := _meeting_point(args)) and (host := loopback.address(point[0])):
+    if point := _meeting_point(args):
+        host = loopback.address(point[0]) or "127.0.0.1"
         rendezvous_handler_registry.register(_BACKEND, _create)
         args.rdzv_id = str(uuid.uuid4()) if args.standalone else args.rdzv_id
         args.rdzv_endpoint = f"[{host}]:{point[1]}" if ":" in host else f"{host}:{point[1]}"
