@@ -12,6 +12,7 @@ from torch import nn
 
 from support.ranks import run_ranks
 from truezero import torch_private
+from truezero.intercept.proxy import Proxy
 
 
 def test_versions_count_in_place_operations_but_not_writes_through_data():
@@ -283,7 +284,7 @@ def test_every_collective_passes_through_the_c10d_operators():
             seen.append((name, torch_private.ranks_in_this_job(arguments["process_group"])))
             return launch({})
 
-        kernels, peer = torch_private.around_collectives(run), 1 - dist.get_rank()
+        kernels, peer = torch_private.around_collectives(run, Proxy), 1 - dist.get_rank()
         dist.all_reduce(count := torch.ones(()))
         sending = dist.isend(count, peer)
         dist.recv(torch.ones(()), peer), sending.wait()

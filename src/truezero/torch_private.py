@@ -392,14 +392,21 @@ def is_coalescing(group: Any) -> bool:
 
 
 def around_collectives(
-    run: Callable[[str, dict[str, Any], Callable[[dict[str, Any]], Any]], Any],
+    run: Callable[[str, dict[str, Any], Callable[[dict[str, Any]], Any]], Any], subclass: type[Tensor]
 ) -> torch.library.Library:
-    """While the result lives, `run(name, arguments, launch)` carries out every operator that takes a process group."""
+    """While the result lives, `run(name, arguments, launch)` carries out every operator that takes a process group.
+
+    The dispatcher overlooks a tensor subclass in a list of lists, such as `all_gather`'s outputs, which the back end
+    would then use on a thread of its own. An operator that has a `subclass` there is dispatched to it first.
+    """
     library, key = torch.library.Library("c10d", "IMPL"), torch._C.DispatchKey.BackendSelect
     below = torch._C._dispatch_keyset_full_after(key)
 
     @starts_no_graph
     def kernel(operator: Any, name: str, names: list[str], keys: Any, *args: Any) -> Any:
+        lists = (inner for each in args if isinstance(each, list) for inner in each if isinstance(inner, list))
+        if any(isinstance(tensor, subclass) for inner in lists for tensor in inner):
+            return subclass.__torch_dispatch__(operator, (subclass,), args, {})  # type: ignore[arg-type]
         given = dict(zip(names, args, strict=False))
         arguments = given | {"process_group": torch.distributed.ProcessGroup.unbox(given["process_group"])}
         return run(name, arguments, lambda changed: operator.redispatch(keys & below, *(given | changed).values()))

@@ -39,7 +39,8 @@ def test_adapters_behind_a_reentrant_checkpoint_with_frozen_inputs(tmp_path, cap
 def test_parameters_that_the_optimizer_lacks_or_leaves_alone(tmp_path):
     class Lazy(torch.optim.SGD):
         def step(self):
-            self.param_groups[0]["params"] = [param for param in self.param_groups[0]["params"] if param.shape != (3,)]
+            for param in self.param_groups[0]["params"]:
+                param.grad = None if param.shape == (3,) else param.grad
             super().step()
 
     def optimizer(model):

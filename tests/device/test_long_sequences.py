@@ -88,7 +88,10 @@ def test_a_budget_turns_on_what_the_first_step_needs(sharing):
     inputs, peaks = text(0, 0, length=512 * sharing, device=device()), {}
     for budget in (None, 40 << 20):
         start_bytes = torch.accelerator.memory_allocated()
-        ours = {"memory_budget": start_bytes + budget} if budget else {}
+        torch.distributed.all_reduce(
+            least := torch.tensor(start_bytes, device=device()), torch.distributed.ReduceOp.MIN
+        )
+        ours = {"memory_budget": int(least) + budget} if budget else {}
         engine = start(seeded(build), settings(sequence_parallel=sharing, **ours))
         torch.accelerator.reset_peak_memory_stats()
         with mock.patch.object(truezero.log, "inform") as inform:

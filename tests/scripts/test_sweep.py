@@ -4,6 +4,8 @@ Each must give the weights of one process after the next step, or raise truezero
 """
 
 import functools
+import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -217,3 +219,20 @@ def test_rebinding_a_proxy_writes_it_and_rebinding_its_view_is_refused(target):
     refused, got, want = compare(2, target, actions, actions)
     assert refused == [1]
     close(got, want)
+
+
+@pooled
+def test_a_gradient_among_the_outputs_of_an_all_gather_is_written_on_the_scripts_thread():
+    engine, threads = start(Linear(1, False), config(2)), set()
+    engine.backward(engine())
+    gradient = engine.module.weights[0].grad
+    write = type(gradient.source).write
+
+    def noting(source, values):
+        threads.add(threading.current_thread())
+        write(source, values)
+
+    with mock.patch.object(type(gradient.source), "write", noting):
+        dist.all_gather([values(), gradient], values(dist.get_rank()))
+    assert threads == {threading.main_thread()}
+    close(gradient.clone(), values(1))

@@ -99,7 +99,7 @@ def hand_written_with_hooks(function, x):
 
 def flip_bit(tensor, element=0, bit=0):
     """As faulty memory would: nothing that torch keeps count of changes."""
-    bits = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+    bits = torch.empty(0, dtype=torch.uint8).set_(torch.Tensor.untyped_storage(tensor))
     bits[(tensor.storage_offset() + element) * tensor.element_size() + bit // 8] ^= 1 << bit % 8
 
 

@@ -48,7 +48,7 @@ def watch_collectives() -> None:
         return
     runtime.script_waits.patches = patches = contextlib.ExitStack()
     # A kernel cannot remove itself while it runs, so it stays, and does nothing once the patches have gone.
-    runtime.collective_kernels = runtime.collective_kernels or torch_private.around_collectives(_on_collective)
+    runtime.collective_kernels = runtime.collective_kernels or torch_private.around_collectives(_on_collective, Proxy)
     patches.enter_context(patched(dist.ProcessGroup, "shutdown", _leaving(dist.ProcessGroup.shutdown)))
     patches.enter_context(patched(*torch_private.NEW_GROUP, _waiting_first(getattr(*torch_private.NEW_GROUP))))
     for kind, name in _python_collectives(dist.ProcessGroup):
