@@ -317,3 +317,19 @@ def test_a_frozen_store_does_not_defeat_the_timeout():
         return "stopped"
 
     assert run_ranks(main, env=GLOO, may_die=True) == [None, "stopped"]
+
+
+@pytest.mark.parametrize("members", [[0, 1, 2], [0, 1]], ids=["all ranks", "subgroup"])
+@pooled(ranks=3)
+def test_gradient_edits_stay_in_step_after_a_rank_has_waited_long(members):
+    """Rank 0 has offered a round by the time its wait ends, which must not let the others get an edit ahead."""
+    group, engine, plain = dist.new_group(members), start(seeded(Stack), config(3)), seeded(Stack)
+    engine.backward(squared(engine, dist.get_rank(), 0))
+    train_plain(plain, None, [0], accumulation=2)
+    if dist.get_rank() in members:
+        time.sleep(0.2 * dist.get_rank())
+        dist.all_reduce(torch.ones(1), group=group, async_op=True).wait()
+    for model, factor in ((engine.module, 1), (plain, 2)):
+        model.head.weight.grad.mul_(factor).add_(1)
+    close(engine.module.head.weight.grad.clone(), plain.head.weight.grad)
+    engine.step()

@@ -287,8 +287,10 @@ class Executor:
         refusal: TruezeroError | None = None
         while True:
             try:
-                self._run(self.coordinator.wait(Phase.AFTER_USE if self._refused else phase))
-                break
+                agreed = self._run(self.coordinator.wait(Phase.AFTER_USE if self._refused else phase))
+                # A rank that got ahead here would read shards that its peers are yet to edit.
+                if agreed.earliest_phase != Phase.WAITING_FOR_PEERS or not self.launch_queue.some_wait_is_over(agreed):
+                    break
             except RankError:
                 raise
             except TruezeroError as error:

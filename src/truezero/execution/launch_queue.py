@@ -15,7 +15,7 @@ from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-from truezero.distributed.coordinator import Coordinator, Round
+from truezero.distributed.coordinator import Coordinator, Phase, Round
 
 
 class Series(NamedTuple):
@@ -30,6 +30,17 @@ class Series(NamedTuple):
     is_message: bool
     # If set, it replaces the engine's rank timeout.
     timeout: timedelta | None
+
+
+class Turn(NamedTuple):
+    """Names a wait alike on its members. A rank in `Phase.IN_SUBGROUP` posts it."""
+
+    members: tuple[int, ...]
+    # Of the notes that the members send each other.
+    tag: int
+    # The call, and the key of its series.
+    number: int
+    key: int
 
 
 class ScriptCall:
@@ -82,6 +93,11 @@ class LaunchQueue:
     def have_called(self, members: Sequence[int], key: int, number: int) -> bool:
         announced = self._announced[key]
         return all(announced[member] >= number for member in members)
+
+    def some_wait_is_over(self, agreed: Round) -> bool:
+        """Whether a rank has posted from a wait whose members have all come, and so is about to go on."""
+        turns = (turn for phase, turn in zip(agreed.phases, agreed.values, strict=True) if phase == Phase.IN_SUBGROUP)
+        return any(self.have_called(turn.members, turn.key, turn.number) for turn in turns)
 
     def end_round(self, agreed: Round) -> None:
         """Launch the calls whose last member this round has announced, in one order on all ranks."""

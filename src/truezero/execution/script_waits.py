@@ -29,7 +29,7 @@ from truezero.distributed.coordinator import Phase
 from truezero.distributed.world import World
 from truezero.errors import RankError
 from truezero.execution.executor import Executor
-from truezero.execution.launch_queue import ScriptCall, Series
+from truezero.execution.launch_queue import ScriptCall, Series, Turn
 from truezero.execution.thread_guard import current_thread
 from truezero.params.registry import Registry
 
@@ -43,8 +43,6 @@ _MEETING_TAG = 1
 T = TypeVar("T")
 # One for each member: the rounds that it had received when it arrived, and then its values.
 Notes = Future[list[list[int]]]
-# Names a wait alike on its members: their ranks, the tag of their notes, and the number of the call.
-Turn = tuple[tuple[int, ...], int, int]
 
 
 class ScriptWaits:
@@ -58,7 +56,7 @@ class ScriptWaits:
         # torch's futures that the script has taken, each with its call.
         self.futures: list[tuple[Any, ScriptCall]] = []
         # For each subgroup or series that rounds do not count: its calls so far.
-        self._calls: Counter[Hashable] = Counter()
+        self._calls: Counter[int] = Counter()
         # By members and tag: the keys that the last wait has left in the store.
         self._keys: dict[Hashable, list[str]] = {}
         # The exchange of notes for each call that this rank is waiting for.
@@ -98,7 +96,7 @@ class ScriptWaits:
 
         def tell_and_launch() -> Any:
             if len(series.members) < self._world.size and call not in self._notes:
-                self._send_notes(series.members, _turn(call)[1])
+                self._send_notes(series.members, _turn(call).tag)
             return launch()
 
         if self.is_announced(series):
@@ -106,9 +104,14 @@ class ScriptWaits:
             if series.on_host and not is_blocking:
                 self._queue.launch(call)
         else:
-            self._calls[series.key] += 1
-            (call := ScriptCall(series, self._calls[series.key], launch)).launch()
+            (call := ScriptCall(series, self._count(series.key), launch)).launch()
         return call
+
+    def _count(self, key: int) -> int:
+        """Number a call that the launch queue does not hold. The other ranks learn of it all the same."""
+        self._calls[key] += 1
+        self._executor.coordinator.announce(key, self._calls[key])
+        return self._calls[key]
 
     def launch_now(self, series: Series, launch: Callable[[], Any]) -> Any:
         """Launch a call that cannot be queued. It is still announced to its other members."""
@@ -184,9 +187,9 @@ class ScriptWaits:
         members = tuple(sorted(ranks))
         with self._executor.guard.held(doing):
             self._begin_offering(doing)
-            self._calls[members] += 1
+            turn = Turn(members, _MEETING_TAG, self._count(key := hash(members)), key)
             notes = self._send_notes(members, _MEETING_TAG, zlib.crc32(doing.encode()), value)
-            deeds, values = self._wait_for_members(notes, (members, _MEETING_TAG, self._calls[members]))
+            deeds, values = self._wait_for_members(notes, turn)
         if len(set(deeds)) > 1:
             raise RankError(
                 f"This rank is {doing}, but another of the ranks {list(ranks)} is at a different collective. "
@@ -224,7 +227,7 @@ class ScriptWaits:
             self._begin_offering(_doing(call.series))
             if call.launched.done():
                 return
-            self._notes[call] = self._send_notes(call.series.members, _turn(call)[1])
+            self._notes[call] = self._send_notes(call.series.members, _turn(call).tag)
             try:
                 self._wait_for_members(self._notes[call], _turn(call))
                 self._queue.launch(call)
@@ -271,4 +274,5 @@ def _doing(series: Series) -> str:
 
 
 def _turn(call: ScriptCall) -> Turn:
-    return tuple(call.series.members), _MEETING_TAG + 1 + call.series.key % (1 << 30), call.number
+    key = call.series.key
+    return Turn(tuple(call.series.members), _MEETING_TAG + 1 + key % (1 << 30), call.number, key)

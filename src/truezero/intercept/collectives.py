@@ -154,11 +154,11 @@ def _series(name: str, arguments: dict[str, Any]) -> Series | None:
     has_cpu_only = "gloo" in backend and all(device.type == "cpu" for device in devices)
     on_host = world.device.type == "cpu" or backend == "gloo" or has_cpu_only
     if _is_message(name) and "any" not in name:
-        peer = next(each for each in arguments.values() if isinstance(each, int))
+        peer, tag, *_ = *(each for each in arguments.values() if isinstance(each, int)), 0
         if not 0 <= peer < len(members):
             return None
         members = [world.rank, members[peer]] if name == "send" else [members[peer], world.rank]
-        identity += members
+        identity += [*members, tag * on_host]  # NCCL ignores tags.
     if len(set(members)) == 1:
         return None
     key = xxhash.xxh3_64_intdigest(repr((identity, on_host)).encode())

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from truezero.distributed.coordinator import Phase
+from truezero.execution.launch_queue import Turn
 from truezero.execution.runtime import runtime
 from truezero.parallel.experts.layer import Mode
 
@@ -83,6 +84,6 @@ def meet(task: Task, chunks: int) -> Meeting:
             return Meeting(task, max(same.values()), min(same), is_complete=len(same) == len(agreed.phases))
 
 
-def _can_go_on(calls: dict[int, tuple[tuple[int, ...], int]]) -> bool:
-    """Whether all members of some subgroup are at the same collective. Each has posted the members and its number."""
-    return any(all(calls.get(member) == call for member in call[0]) for call in set(calls.values()))
+def _can_go_on(calls: dict[int, Turn]) -> bool:
+    """Whether all members of some subgroup are at the same collective."""
+    return any(all(calls.get(member) == call for member in call.members) for call in set(calls.values()))
