@@ -50,6 +50,12 @@ def make_rows(texts, tokenizer, length, held_out):
     return rows[held_out:], rows[:held_out]
 
 
+def checkpoint_activations(model):
+    """Recent transformers has renamed this method, and warns of the old name."""
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
+
+
 @torch.no_grad()
 def held_out_loss(engine, rows):
     engine.eval()
@@ -69,7 +75,7 @@ def main(args):
 
     torch.manual_seed(dist.get_rank())
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_cache=False)
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    checkpoint_activations(model)
     lora = peft.LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, lora_dropout=0.05, target_modules="all-linear")
     model = peft.get_peft_model(model, lora)
     config = {

@@ -12,7 +12,7 @@ import peft
 import torch
 import torch.distributed as dist
 import transformers
-from finetune import make_rows, read_texts
+from finetune import checkpoint_activations, make_rows, read_texts
 
 import truezero
 
@@ -24,7 +24,7 @@ def main(args):
     rows, _ = make_rows(read_texts(args.data), tokenizer, args.tokens, held_out=1)
 
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_cache=False)
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    checkpoint_activations(model)
     model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", r=16, target_modules="all-linear"))
     config = {
         "train_micro_batch_size_per_gpu": 1,
