@@ -81,6 +81,7 @@ def test_ulysses_in_an_accelerate_loop_updates_once_for_each_pair_of_batches(tmp
         for batch in loader:
             with accelerator.accumulate(model):
                 accelerator.backward(model(**batch, labels=batch["shift_labels"]).loss / 2)
+                model.module.state_dict()  # With no optimizer.step(), this shows that the script counts on the update.
                 updates.append(model.global_steps)
         return updates, len(loader), batch["input_ids"].shape
 

@@ -18,7 +18,10 @@ from truezero.optim import clipping
 from truezero.sharding.model import ShardedModel
 
 # A script that calls one of these methods of the engine believes that the last update is done.
-_AFTER_AN_UPDATE = ("forward", "zero_grad", "save_checkpoint", "load_checkpoint", "save_16bit_model")
+_AFTER_AN_UPDATE = (
+    *("forward", "zero_grad", "save_checkpoint", "load_checkpoint"),
+    *("save_16bit_model", "_zero3_consolidated_16bit_state_dict"),
+)
 _SOURCE = "accelerator.clip_grad_norm_()"
 _loops: "weakref.WeakSet[AccelerateLoop]" = weakref.WeakSet()
 
@@ -187,7 +190,11 @@ class AccelerateLoop:
         self._watching.close()
         engine = self._engine
         self._rates = [group.get("lr") for group in engine._optimizer.param_groups]
-        for owner, name in (*((engine, name) for name in _AFTER_AN_UPDATE), (engine.module, "zero_grad")):
+        for owner, name in (
+            *((engine, name) for name in _AFTER_AN_UPDATE),
+            (engine.module, "zero_grad"),
+            (engine.module, "state_dict"),
+        ):
             call = functools.partial(self._go_on_to, getattr(owner, name), name == "zero_grad")
             self._watching.enter_context(patched(owner, name, call))
         hook = engine.module.register_forward_pre_hook(lambda *_: self._go_on(), prepend=True)
