@@ -15,7 +15,7 @@ import truezero.audit.auditor
 from support.families import FAMILIES
 from support.language import equals_one_process, language_model, lengths_seen, settings, text
 from support.pool import pooled
-from support.training import GLOO, close, same_weights, seeded, sgd, start, train, train_plain
+from support.training import GLOO, close, on_ranks, same_weights, seeded, sgd, start, train, train_plain
 from truezero.errors import AuditError, ConfigError, RankError, UsageError
 
 slow = pytest.mark.slow
@@ -147,12 +147,13 @@ def test_different_batches_are_refused_on_all_ranks_and_nothing_is_lost(differin
     equals_one_process(LLAMA, split(), prepare=refuse, steps=1)
 
 
-@slow
-@pooled(ranks=4)
 def test_a_rank_that_skips_a_pass_is_told_and_not_paired_with_another_collective():
-    engine, group = start(seeded(LLAMA), split(stage=0)), dist.new_subgroups(2)[0]
-    with pytest.raises(RankError, match="at a different collective"):
-        engine(**text(0, 0)) if dist.get_rank() % 2 else dist.barrier(group)
+    def script():
+        engine, group = start(seeded(LLAMA), split(stage=0)), dist.new_subgroups(2)[0]
+        with pytest.raises(RankError, match="at a different collective"):
+            engine(**text(0, 0)) if dist.get_rank() % 2 else dist.barrier(group)
+
+    on_ranks(script, 4)  # Not pooled, since gloo keeps the unfinished barrier.
 
 
 @slow

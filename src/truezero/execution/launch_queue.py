@@ -41,6 +41,8 @@ class Turn(NamedTuple):
     # The call, and the key of its series.
     number: int
     key: int
+    # False for a poll, after which the script goes on, and for a message, which another call may answer.
+    blocks: bool = True
 
 
 class ScriptCall:
@@ -98,6 +100,17 @@ class LaunchQueue:
         """Whether a rank has posted from a wait whose members have all come, and so is about to go on."""
         turns = (turn for phase, turn in zip(agreed.phases, agreed.values, strict=True) if phase == Phase.IN_SUBGROUP)
         return any(self.have_called(turn.members, turn.key, turn.number) for turn in turns)
+
+    def is_deadlocked(self, agreed: Round, rank: int) -> bool:
+        """Whether `rank` and another are each blocked in a call that the other has not made."""
+        posted = enumerate(zip(agreed.phases, agreed.values, strict=True))
+        turns = {at: turn for at, (phase, turn) in posted if phase == Phase.IN_SUBGROUP and turn.blocks}
+
+        def awaits(first: int, second: int) -> bool:
+            turn = turns[first]
+            return second in turn.members and not self.have_called([second], turn.key, turn.number)
+
+        return rank in turns and any(awaits(rank, other) and awaits(other, rank) for other in turns)
 
     def end_round(self, agreed: Round) -> None:
         """Launch the calls whose last member this round has announced, in one order on all ranks."""

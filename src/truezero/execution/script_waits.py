@@ -25,7 +25,7 @@ import torch
 
 from truezero import torch_private
 from truezero.distributed.background import in_background
-from truezero.distributed.coordinator import Phase
+from truezero.distributed.coordinator import Phase, Round
 from truezero.distributed.world import World
 from truezero.errors import RankError
 from truezero.execution.executor import Executor
@@ -156,7 +156,7 @@ class ScriptWaits:
                     idle_since = time.perf_counter()  # No rank needs this one, so only the group's timeout applies.
                     continue
                 watchdog.wait_for_any(either, idle_since)
-                if not ended.done() and self._executor.receive().earliest_phase < Phase.IN_SUBGROUP:
+                if not ended.done() and self._receive().earliest_phase < Phase.IN_SUBGROUP:
                     idle_since = time.perf_counter()
 
     def poll(self, call: ScriptCall) -> None:
@@ -165,7 +165,7 @@ class ScriptWaits:
         if self._may_be_needed(call.series) and self._polled_at == coordinator.rounds:
             with self._executor.guard.held(_doing(call.series)):
                 self._begin_offering(_doing(call.series))
-                if self._offer(_turn(call)).done():
+                if self._offer(_turn(call)._replace(blocks=False)).done():
                     self._executor.receive()
         self._polled_at = coordinator.rounds
 
@@ -191,10 +191,7 @@ class ScriptWaits:
             notes = self._send_notes(members, _MEETING_TAG, zlib.crc32(doing.encode()), value)
             deeds, values = self._wait_for_members(notes, turn)
         if len(set(deeds)) > 1:
-            raise RankError(
-                f"This rank is {doing}, but another of the ranks {list(ranks)} is at a different collective. "
-                "They must all make the same calls in the same order. Do not put them under `if rank == 0`."
-            )
+            raise _different_calls(doing, ranks)
         return values
 
     def before_leaving(self) -> None:
@@ -220,6 +217,13 @@ class ScriptWaits:
 
     def _offer(self, turn: Turn) -> Future[Any]:
         return self._executor.coordinator.offer(self._watchdog.listen, turn, self._watchdog.result_of)
+
+    def _receive(self) -> Round:
+        """Execute an offered round, and raise if it shows that this rank's wait cannot end."""
+        agreed = self._executor.receive()
+        if self._queue.is_deadlocked(agreed, self._world.rank):
+            raise _different_calls(self._watchdog.doing, agreed.values[self._world.rank].members)
+        return agreed
 
     def _launch_with_members(self, call: ScriptCall) -> None:
         """Each member sends one note for each call: when it begins to wait, or else when a round launches the call."""
@@ -249,7 +253,7 @@ class ScriptWaits:
             self._watchdog.wait_for_any([notes, self._offer(turn)], since)
             if notes.done() or not self._round_goes_first(turn, proposal=True):
                 break
-            executor.receive()
+            self._receive()
         rounds, *values = self._watchdog.result_of(notes)
         if executor.coordinator.rounds < max(rounds):
             executor.receive()
@@ -269,10 +273,23 @@ class ScriptWaits:
         return self._watchdog.ask_store(lambda store: store.compare_set(key, "", str(proposal))) == b"True"
 
 
+def _different_calls(doing: str, ranks: Sequence[int]) -> RankError:
+    return RankError(
+        f"This rank is {doing}, but another of the ranks {list(ranks)} is at a different collective. "
+        "They must all make the same calls in the same order. Do not put them under `if rank == 0`."
+    )
+
+
 def _doing(series: Series) -> str:
     return _DOING_MESSAGE if series.is_message else _DOING
 
 
 def _turn(call: ScriptCall) -> Turn:
     key = call.series.key
-    return Turn(tuple(call.series.members), _MEETING_TAG + 1 + key % (1 << 30), call.number, key)
+    return Turn(
+        tuple(call.series.members),
+        _MEETING_TAG + 1 + key % (1 << 30),
+        call.number,
+        key,
+        blocks=not call.series.is_message,
+    )
