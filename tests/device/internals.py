@@ -8,6 +8,7 @@ from truezero.distributed.group import GlooGroup, Group
 from truezero.distributed.world import World
 from truezero.execution import build
 from truezero.execution.runtime import runtime
+from truezero.intercept.work import ScriptWork
 from truezero.params import fingerprint
 from truezero.params.storage import SideCopy, Storage
 from truezero.plan.spending import Spending
@@ -101,6 +102,12 @@ def spending(**shares):
         return Spending(**{use: int(share * getattr(measured.wanted, use)) for use, share in shares.items()})
 
     return mock.patch.object(budget, "choose", choose)
+
+
+def wait_for_launch(work):
+    """On ranks that have had an engine, an asynchronous collective is launched only once all have called it."""
+    if isinstance(work, ScriptWork):
+        work.launched()
 
 
 def reconnect():

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from device import internals
 from device.cases import device
 from device.pool import RankFailure
 
@@ -15,6 +16,7 @@ def during_an_all_gather(action, distance):
     rank = dist.get_rank()
     parts = torch.full((2, 3), float(rank), device=device())
     work = dist.all_gather_single(parts.view(-1), parts[rank], async_op=True)
+    internals.wait_for_launch(work)
     getattr(parts[(rank + distance) % 2], action)()
     work.wait()
 
