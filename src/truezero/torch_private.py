@@ -418,6 +418,13 @@ def around_collectives(
     return library
 
 
+def instances_in(kind: Any, nested: Any) -> list[Any]:
+    """The objects of `kind` that `map_instances` would visit."""
+    found: list[Any] = []
+    map_instances(kind, found.append, nested)
+    return found
+
+
 def wait_for_collective(result: Any) -> None:
     """Given what any operator has returned, wait for the communication that it has started, if any."""
     for part in result if isinstance(result, tuple | list) else (result,):

@@ -248,7 +248,7 @@ class _Load:
                 self.engine._optimizer.after_load()
             loader = self.engine.training_dataloader
             if isinstance(loader, DistributedLoader) and self.run.loader is not None and not self.options.module_only:
-                if self.is_resume and "micro_batch_size" in self.overrides:
+                if "micro_batch_size" in self.overrides:
                     loader.set_batch_size(self.engine._sharded.batch.micro_batch_size)
                 loader.resume(self.run.loader, self.engine._sharded.accumulation.length)  # It communicates.
             self._mend()

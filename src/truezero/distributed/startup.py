@@ -52,9 +52,8 @@ def start_default_group(
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
         return
     os.environ.setdefault("MASTER_PORT", str(port))
-    _server = _loopback_server(
-        init_method or "env://", rank, world_size
-    )  # Lives until torch's store has taken it over.
+    # The variable keeps the server alive until torch's store has taken it over.
+    _server = _loopback_server(init_method or "env://", rank, world_size)
     if "gloo" not in backend:
         dist.init_process_group(backend, init_method=init_method, rank=rank, world_size=world_size, timeout=timeout)
         return

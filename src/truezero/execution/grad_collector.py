@@ -213,14 +213,13 @@ class GradCollector:
         found = ((flat, edits.summary()) for flat, edits in self._edits.items())
         return {f"{flat.name} ({flat.infos[0].name})": summary for flat, summary in found if summary}
 
-    def present_outside(self, members: Container[ParamInfo]) -> list[ParamInfo]:
-        """The parameters that have a reduced gradient and are not among `members`."""
-        present = (flat.infos[index] for flat in self.flats for index in flat.grad.present)
-        return [info for info in present if info not in members]
+    def present(self) -> list[ParamInfo]:
+        """The parameters that have a reduced gradient, in the same order on all ranks."""
+        return [flat.infos[index] for flat in self.flats for index in sorted(flat.grad.present)]
 
     def keep_only(self, wanted: Container[ParamInfo]) -> dict[ParamInfo, None]:
         """Discard the gradients of all other parameters, and return the wanted ones that have a gradient."""
-        present = [flat.infos[index] for flat in self.flats for index in sorted(flat.grad.present)]
+        present = self.present()
         dropped = [info for info in present if info not in wanted]
         for info in dropped:
             self._edits[info.flat].discard(info)

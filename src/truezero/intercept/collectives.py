@@ -31,6 +31,7 @@ from truezero.intercept.proxy import Proxy
 from truezero.intercept.work import ScriptWork, poll_future, wait_for_future
 from truezero.params.sharded_parameter import ShardedParameter, raw_data
 from truezero.params.writes import track_alias
+from truezero.torch_private import instances_in
 
 _COLLECTIVE_METHOD = re.compile(
     r"_?(all_?(reduce|gather|to_?all)|reduce(_scatter)?|broadcast|gather|scatter|(monitored_)?barrier)"
@@ -70,7 +71,7 @@ def _on_collective(name: str, arguments: dict[str, Any], launch: Callable[[dict[
     if runtime.script_waits.patches is None or runtime.world.owns(group) or torch_private.thread_local(_INSIDE):
         return launch({})
     _note_call(name, group)
-    infos = [info for tensor in _instances(Tensor, arguments) if (info := runtime.registry.owner_of(tensor))]
+    infos = [info for tensor in instances_in(Tensor, arguments) if (info := runtime.registry.owner_of(tensor))]
     with unsharded(infos):
         for info in infos:
             track_alias(info)  # These operators do not mark what they write.
@@ -117,7 +118,7 @@ def _on_method(name: str, method: Callable[..., Any], group: Any, args: Any, kwa
         if call.launched.done():
             call.launched.result()  # Raises if the arguments were wrong.
         return ScriptWork(call, held)
-    if is_native and not _instances(ShardedParameter, given):  # A placeholder raises before it reaches the kernel.
+    if is_native and not instances_in(ShardedParameter, given):  # A placeholder raises before it reaches the kernel.
         return method(group, *args, **kwargs)
     return _on_collective(name, arguments, launch)
 
@@ -129,7 +130,7 @@ def _can_return_early(name: str, series: Series, arguments: dict[str, Any]) -> b
     """
     if not series.on_host and (name.endswith("_coalesced") or torch_private.is_coalescing(series.group)):
         return False
-    tensors = _instances(Tensor, arguments)
+    tensors = instances_in(Tensor, arguments)
     if any(isinstance(tensor, Proxy) for tensor in tensors):
         return name == "send"
     infos = filter(None, map(runtime.registry.owner_of, tensors))
@@ -150,7 +151,7 @@ def _series(name: str, arguments: dict[str, Any]) -> Series | None:
     if not members:
         return None
     backend, identity = dist.get_backend(group), [group.group_name, min(members)]
-    devices = [each.device for each in _instances(Tensor | dist.BarrierOptions, arguments)]
+    devices = [each.device for each in instances_in(Tensor | dist.BarrierOptions, arguments)]
     has_cpu_only = "gloo" in backend and all(device.type == "cpu" for device in devices)
     on_host = world.device.type == "cpu" or backend == "gloo" or has_cpu_only
     if _is_message(name) and "any" not in name:
@@ -168,12 +169,6 @@ def _series(name: str, arguments: dict[str, Any]) -> Series | None:
 
 def _is_message(name: str) -> bool:
     return name.startswith(("send", "recv"))
-
-
-def _instances(kind: Any, arguments: dict[str, Any]) -> list[Any]:
-    found: list[Any] = []
-    torch_private.map_instances(kind, found.append, arguments)
-    return found
 
 
 def _note_call(name: str, group: Any) -> None:

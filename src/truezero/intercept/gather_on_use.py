@@ -97,7 +97,7 @@ def unsharded(infos: Sequence[ParamInfo]) -> Iterator[None]:
 def _on_use(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = getattr(func, "__name__", "")
     is_property = name in ("__get__", "__set__", "__delete__")
-    if name in _METADATA and not (name in _FILLS and _sharded_in((args[1:], kwargs))):
+    if name in _METADATA and not (name in _FILLS and torch_private.instances_in(ShardedParameter, (args[1:], kwargs))):
         with torch_private.metadata_only():
             if name == "new_tensor":  # It takes the device from the dispatch keys, which a placeholder adds to.
                 args = (args[0].new_empty(0), *args[1:])
@@ -119,7 +119,7 @@ def _on_use(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
     if func is torch.autograd.grad:
         return _gradients_of(*args, **kwargs)
 
-    sharded = _sharded_in((args, kwargs))
+    sharded = torch_private.instances_in(ShardedParameter, (args, kwargs))
     params = [value.source if isinstance(value, DeferredDetach) else value for value in sharded]
     with unsharded([info for param in params if (info := info_of(param))]):
         if name in _ADDRESSES and isinstance(args[0], DeferredDetach):
@@ -129,12 +129,6 @@ def _on_use(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
         if name == "__dlpack__":  # The capsule would refer to the parameter, which is about to drop these values.
             args = (Tensor.detach(args[0]), *args[1:])
         return func(*args, **kwargs)
-
-
-def _sharded_in(arguments: Any) -> list[Any]:
-    sharded: list[Any] = []
-    map_instances(ShardedParameter, sharded.append, arguments)
-    return sharded
 
 
 def _converts_nothing(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any] | None:

@@ -94,7 +94,7 @@ def clip_by_norm(
         drop_default(model)
         check_limit(model, params, limit, source)
         norm = gradient_norm(model)
-        present = [flat.infos[index] for flat in model.grads.flats for index in sorted(flat.grad.present)]
+        present = model.grads.present()
         if infos.issuperset(present) and infos <= {None, *model.infos.values()}:
             if limit < math.inf:
                 _scale(present, (limit / (norm + 1e-6)).clamp(max=1))

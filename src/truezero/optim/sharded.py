@@ -197,7 +197,7 @@ class ShardedOptimizer(Optimizer):
             self._follow_replaced_step(members)
             check_disk(self.model.storage)
             clipping.follow_edits(self.model)
-            others = self.model.grads.present_outside(members)
+            others = [info for info in self.model.grads.present() if info not in members]
             with self.around_update(self) if self.around_update else contextlib.nullcontext():
                 self._update(members)
             runtime.world.coordinator.forecast.end_step()
