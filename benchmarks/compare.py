@@ -1,6 +1,6 @@
 """Step time and memory of truezero, DeepSpeed, FSDP2 and a floor with no communication, on CPU ranks.
 
-An engine's name may end in +gloo (no shared memory), +auto (a memory budget of 4 GB) and +compile. Engines take turns,
+An engine's name may end in +auto (a memory budget of 4 GB) and +compile. Engines take turns,
 round after round, so that the ratios survive a noisy machine. Run nothing else meanwhile.
 """
 
@@ -17,7 +17,7 @@ import threading
 import time
 from pathlib import Path
 
-ENGINES = ("floor", "deepspeed", "fsdp2", "truezero+gloo", "truezero+gloo+auto", "truezero")
+ENGINES = ("floor", "deepspeed", "fsdp2", "truezero", "truezero+auto")
 WARM_UP_STEPS = 3
 # glibc then keeps freed memory, as a GPU's allocator does. Otherwise page faults would be most of what is timed.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_ARENA_MAX": "1"}
@@ -73,7 +73,6 @@ def measure_on_this_rank(engine, workload, tokens, products, report):
 
 def measure(engine, workload, args):
     env = {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": "", **KEEP_FREED_MEMORY}
-    env["TRUEZERO_TRANSPORT"] = "gloo" if "+gloo" in engine else "auto"
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.json")
         launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]

@@ -72,7 +72,7 @@ def stage_3(narrower=1):
 def pretend_to_be_one_of(ranks):
     if dist.is_initialized():
         dist.destroy_process_group()
-    os.environ.update(TRUEZERO_TRANSPORT="gloo", DS_ACCELERATOR="cpu")
+    os.environ.update(DS_ACCELERATOR="cpu")
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     dist.all_to_all, dist.all_reduce = _all_to_all, _all_reduce
 

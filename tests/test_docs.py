@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import truezero
-from support.training import GLOO, config, on_ranks
+from support.training import config, on_ranks
 
 ROOT = Path(__file__).parent.parent
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
@@ -38,7 +38,7 @@ def test_examples_run(name, tmp_path):
             exec(compile(block, name, "exec"), names)
         assert all(param.isfinite().all() for param in names["engine"].parameters())
 
-    on_ranks(run, env=GLOO)
+    on_ranks(run)
 
 
 @pytest.mark.parametrize("name", PAGES)

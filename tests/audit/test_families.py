@@ -7,7 +7,7 @@ import torch
 
 from support import auditing
 from support.families import FAMILIES
-from support.training import TRANSPORTS, adamw, config, on_ranks, seeded, start, train
+from support.training import adamw, config, on_ranks, seeded, start, train
 
 PRECISIONS = {"fp32": None, "bf16": "bf16", "fp16": "fp16"}
 # Generating code takes minutes on CPU, so most families go through the compiler's other half only.
@@ -55,4 +55,4 @@ def test_no_false_alarm(tmp_path, warm_compiler, name, precision, mode):
 
     # What is compared when compiled stays on one rank, and each rank compiles for itself.
     ranks = 1 if mode == "compiled" else 2
-    on_ranks(run, ranks, env=TRANSPORTS["gloo" if turn % 2 else "shared"], seconds=900)
+    on_ranks(run, ranks, seconds=900)

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import nn
 
 from support.auditing import VICTIM, Block, Net, dropout, engine_for, failure, flip_bit, second_is, where
-from support.training import GLOO, config, on_ranks
+from support.training import config, on_ranks
 
 
 class Miscompiled(Block):
@@ -41,7 +41,7 @@ def test_compiler_faults(tmp_path, warm_compiler, fault, noise, how, place):
         assert where(found) == ("compilation", 1, 0, place)
         assert 1e-3 < found["difference"] < 2e-2
 
-    on_ranks(run, env=GLOO)
+    on_ranks(run)
 
 
 def test_large_blocks_that_share_a_graph_take_turns(tmp_path, warm_compiler, monkeypatch):

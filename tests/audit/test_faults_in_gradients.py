@@ -6,8 +6,8 @@ from torch import nn
 
 from support import auditing
 from support.auditing import VICTIM, engine_for, failure, flip_bit, victim, where
-from support.pool import on_gloo, pooled
-from support.training import GLOO, both_transports, config, on_ranks, train
+from support.pool import pooled
+from support.training import config, on_ranks, train
 from truezero import torch_private
 from truezero.distributed import quantize
 from truezero.distributed.reducers import LocalGrad
@@ -20,10 +20,9 @@ def after_backward(engine, action):
     engine.step = lambda: (action(), step())
 
 
-@both_transports
 @pytest.mark.parametrize("stage", [1, 3])
 @pooled
-def test_gradient_that_never_reaches_the_reduction(tmp_path, env, stage):
+def test_gradient_that_never_reaches_the_reduction(tmp_path, stage):
     engine = engine_for(tmp_path, config(stage))
     if dist.get_rank() == 1:
         victim(engine).param._post_accumulate_grad_hooks.clear()
@@ -71,8 +70,7 @@ def test_hook_that_flips_the_lowest_bit_on_one_rank(tmp_path):
     assert where(failure(engine, tmp_path)) == ("gradients", 1, 1, VICTIM)
 
 
-@both_transports
-def test_bit_of_a_gradient_in_transit(tmp_path, env, monkeypatch):
+def test_bit_of_a_gradient_in_transit(tmp_path, monkeypatch):
     fill = LocalGrad.fill
 
     def damaging(self, buffer, start=0):
@@ -88,10 +86,10 @@ def test_bit_of_a_gradient_in_transit(tmp_path, env, monkeypatch):
         assert where(found) == ("gradients", 1, 0, "stem.weight")
         assert "element 3" in found["problem"]
 
-    on_ranks(run, env=env)
+    on_ranks(run)
 
 
-@on_gloo
+@pooled
 def test_bit_of_a_gradient_shard_is_not_hidden_by_the_scripts_clipping(tmp_path):
     engine = engine_for(tmp_path, config(3))
 
@@ -126,4 +124,4 @@ def test_quantised_gradients_from_which_a_rank_is_missing(tmp_path, monkeypatch)
     def run():
         assert failure(engine_for(tmp_path, config(2, zero_quantized_gradients=True)), tmp_path)["check"] == "gradients"
 
-    on_ranks(run, env=GLOO)
+    on_ranks(run)

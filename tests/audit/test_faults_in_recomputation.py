@@ -9,7 +9,7 @@ import torch.distributed as dist
 from support import auditing
 from support.auditing import Block, Net, dropout, engine_for, failure, flip_bit, second_is, where
 from support.pool import pooled
-from support.training import both_transports, config, on_ranks, squared
+from support.training import config, on_ranks, squared
 
 
 class OwnGenerator:
@@ -47,20 +47,18 @@ def cause_of_a_failed_recomputation(folder, place, checkpoint, noise):
     return found["cause"]
 
 
-@both_transports
 @pytest.mark.parametrize("place", ["inside", "around"])
 @pytest.mark.parametrize("kind", ["reentrant", "non_reentrant"])
 @pooled
-def test_a_checkpoint_that_does_not_restore_the_generator(tmp_path, env, kind, place):
+def test_a_checkpoint_that_does_not_restore_the_generator(tmp_path, kind, place):
     forgetful = functools.partial(getattr(auditing, kind), preserve_rng_state=False)
     assert "other random numbers" in cause_of_a_failed_recomputation(tmp_path, place, forgetful, dropout)
 
 
-@both_transports
 @pytest.mark.parametrize("place", ["inside", "around"])
 @pytest.mark.parametrize("kind", ["reentrant", "non_reentrant", "hand_written"])
 @pooled
-def test_a_block_that_draws_from_a_generator_of_its_own(tmp_path, env, kind, place):
+def test_a_block_that_draws_from_a_generator_of_its_own(tmp_path, kind, place):
     cause = cause_of_a_failed_recomputation(tmp_path, place, getattr(auditing, kind), OwnGenerator())
     assert "generator of its own" in cause
 

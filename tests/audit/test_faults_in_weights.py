@@ -4,8 +4,8 @@ import torch
 import torch.distributed as dist
 
 from support.auditing import VICTIM, Net, engine_for, failure, flip_bit, victim, where
-from support.pool import on_gloo, pooled
-from support.training import GLOO, both_transports, config, masters, on_ranks, seeded, squared, train
+from support.pool import pooled
+from support.training import config, masters, on_ranks, seeded, squared, train
 from truezero.distributed import quantize
 from truezero.params.flat_param import FlatParam
 
@@ -25,10 +25,10 @@ def test_hpz_cache_left_stale_by_a_load(tmp_path):
         assert where(found) == ("weights", 4, 0, VICTIM)
         assert "hpZ" in found["cause"]
 
-    on_ranks(run, 4, per_node=2, env=GLOO)
+    on_ranks(run, 4, per_node=2)
 
 
-@on_gloo
+@pooled
 def test_lowest_bit_of_a_gathered_weight(tmp_path):
     engine = engine_for(tmp_path, config(3))
     train(engine, [0])  # In the first step the engine itself would find it.
@@ -45,9 +45,8 @@ def test_lowest_bit_of_a_gathered_weight(tmp_path):
     torch.testing.assert_close(masters(engine.module), before, rtol=0, atol=0)
 
 
-@both_transports
 @pooled
-def test_bit_in_the_16_bit_copy(tmp_path, env):
+def test_bit_in_the_16_bit_copy(tmp_path):
     engine = engine_for(tmp_path, config(1, precision="bf16"))
     train(engine, [0])
     info = victim(engine)
@@ -58,9 +57,8 @@ def test_bit_in_the_16_bit_copy(tmp_path, env):
     assert where(failure(engine, tmp_path)) == ("weights", 2, 0, VICTIM)
 
 
-@both_transports
 @pooled
-def test_weight_changed_on_one_rank_for_one_forward(tmp_path, env):
+def test_weight_changed_on_one_rank_for_one_forward(tmp_path):
     engine = engine_for(tmp_path, config(3))
     block = engine.module.blocks[1]
 
@@ -73,7 +71,7 @@ def test_weight_changed_on_one_rank_for_one_forward(tmp_path, env):
     assert where(failure(engine, tmp_path)) == ("weights", 1, 1, VICTIM)
 
 
-@on_gloo
+@pooled
 def test_bit_in_an_offloaded_master_too_low_to_reach_its_copies(tmp_path):
     disk = {"device": "nvme", "nvme_path": str(tmp_path)}
     engine = engine_for(tmp_path, config(3, precision="bf16", offload_optimizer=disk))
@@ -88,7 +86,7 @@ def test_persistent_weights_that_the_update_does_not_refresh(tmp_path, monkeypat
     monkeypatch.setattr(
         FlatParam, "refresh_buffer", lambda flat, *_, **__: flat.buffer.fill_from(None, flat.master.version)
     )
-    on_ranks(lambda: failure(engine_for(tmp_path, config(2)), tmp_path), env=GLOO)
+    on_ranks(lambda: failure(engine_for(tmp_path, config(2)), tmp_path))
 
 
 def test_quantisation_beyond_its_bound(tmp_path, monkeypatch):
@@ -99,7 +97,7 @@ def test_quantisation_beyond_its_bound(tmp_path, monkeypatch):
         found = failure(engine_for(tmp_path, config(3, zero_quantized_weights=True)), tmp_path)
         assert "half a step" in found["problem"]
 
-    on_ranks(run, env=GLOO)
+    on_ranks(run)
 
 
 @pooled

@@ -20,7 +20,7 @@ import truezero
 from support import auditing
 from support.auditing import Net, audited, report
 from support.pool import pooled
-from support.training import both_transports, config, on_ranks, seeded, squared, start, train
+from support.training import config, on_ranks, seeded, squared, start, train
 from truezero import torch_private
 from truezero.errors import UsageError
 from truezero.intercept.audited_autograd import around_autograd
@@ -40,9 +40,8 @@ def traces(model):
     )
 
 
-@both_transports
 @pooled
-def test_first_steps_every_nth_and_those_after_a_load_or_an_edit(tmp_path, env):
+def test_first_steps_every_nth_and_those_after_a_load_or_an_edit(tmp_path):
     model = seeded(Net)
     engine = start(model, audited(config(3, accumulation=2), tmp_path, first_steps=1, every=9))
     train(engine, range(4))

@@ -11,8 +11,8 @@ from torch import nn
 import truezero
 from support import auditing
 from support.auditing import Block, Net, dropout, passes_unnoticed
-from support.pool import on_gloo, pooled, remote
-from support.training import TRANSPORTS, adamw, both_transports, config, on_ranks, squared, trainable
+from support.pool import pooled, remote
+from support.training import adamw, config, on_ranks, squared, trainable
 
 CHECKPOINTS = {
     "reentrant": auditing.reentrant,
@@ -26,10 +26,9 @@ PLACES = {
 }
 
 
-@both_transports
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
 @pooled(ranks=3)
-def test_every_stage(tmp_path, stage, env):
+def test_every_stage(tmp_path, stage):
     counts = passes_unnoticed(Net, config(stage, accumulation=2, clip=0.1), tmp_path, optimizer=adamw)
     assert counts["learning"] == {"parameters moved": 16}
     assert sum(counts["gradients"].values()) >= 16
@@ -42,24 +41,23 @@ def net_passes_unnoticed(settings, folder):
 
 
 @pytest.mark.parametrize(
-    ("settings", "transport"),
+    "settings",
     [
-        pytest.param(config(3, precision="bf16", accumulation=2), "shared", id="bf16"),
-        pytest.param(config(2, precision="fp16", clip=1.0), "gloo", id="fp16"),
-        pytest.param(config(2) | {"communication_data_type": "bf16"}, "gloo", id="narrow wire"),
-        pytest.param(config(3, zero_hpz_partition_size=2, zero_quantized_weights=True), "gloo", id="hpZ and qwZ"),
-        pytest.param(config(3, accumulation=2, zero_quantized_gradients=True), "gloo", id="qgZ"),
+        pytest.param(config(3, precision="bf16", accumulation=2), id="bf16"),
+        pytest.param(config(2, precision="fp16", clip=1.0), id="fp16"),
+        pytest.param(config(2) | {"communication_data_type": "bf16"}, id="narrow wire"),
+        pytest.param(config(3, zero_hpz_partition_size=2, zero_quantized_weights=True), id="hpZ and qwZ"),
+        pytest.param(config(3, accumulation=2, zero_quantized_gradients=True), id="qgZ"),
         pytest.param(
             config(3, mics_shard_size=2, zero_quantized_gradients=True),
-            "gloo",
             id="MiCS and qgZ",
             marks=pytest.mark.slow,
         ),
     ],
 )
-def test_precisions_and_zero_plus_plus(tmp_path, settings, transport):
+def test_precisions_and_zero_plus_plus(tmp_path, settings):
     ranks = 4 if any(key.startswith(("zero_", "mics")) for key in settings["zero_optimization"]) else 2
-    net_passes_unnoticed({"settings": settings, "folder": tmp_path}, ranks, per_node=2, env=TRANSPORTS[transport])
+    net_passes_unnoticed({"settings": settings, "folder": tmp_path}, ranks, per_node=2)
 
 
 @pooled
@@ -78,9 +76,8 @@ def test_one_rank_and_an_optimizer_of_whole_tensors(tmp_path, ranks):
     passes_unnoticed(Net, config(3, clip=0.1), tmp_path, optimizer=adafactor)
 
 
-@both_transports
 @pooled(ranks=3)
-def test_ranks_on_different_paths(tmp_path, env):
+def test_ranks_on_different_paths(tmp_path):
     def loss_of(engine, rank, step):
         return squared(engine, rank, step, path=[[0, 1, 1], [2], [2, 0]][(rank + step) % 3])
 
@@ -88,11 +85,10 @@ def test_ranks_on_different_paths(tmp_path, env):
     passes_unnoticed(build, config(3), tmp_path, loss_of)
 
 
-@both_transports
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("name", CHECKPOINTS)
 @pooled
-def test_checkpoints(tmp_path, env, place, name):
+def test_checkpoints(tmp_path, place, name):
     counts = passes_unnoticed(PLACES[place](CHECKPOINTS[name]), config(3), tmp_path, steps=2)
     assert counts["recomputation"] == {"reproduced their forward": 6}
 
@@ -116,22 +112,20 @@ def compile_blocks(engine):
 
 
 @pytest.mark.parametrize(
-    ("build", "prepare", "transport"),
+    ("build", "prepare"),
     [
-        pytest.param(lambda: Net(lambda: Normed(auditing.non_reentrant)), compile_regions, "gloo", id="inside"),
-        pytest.param(lambda: Net(Normed, auditing.non_reentrant), compile_blocks, "gloo", id="around"),
-        pytest.param(
-            lambda: Net(Normed, auditing.reentrant), compile_regions, "shared", id="reentrant", marks=pytest.mark.slow
-        ),
+        pytest.param(lambda: Net(lambda: Normed(auditing.non_reentrant)), compile_regions, id="inside"),
+        pytest.param(lambda: Net(Normed, auditing.non_reentrant), compile_blocks, id="around"),
+        pytest.param(lambda: Net(Normed, auditing.reentrant), compile_regions, id="reentrant", marks=pytest.mark.slow),
     ],
 )
-def test_compiled_blocks_with_dropout_buffers_and_checkpoints(tmp_path, warm_compiler, build, prepare, transport):
+def test_compiled_blocks_with_dropout_buffers_and_checkpoints(tmp_path, warm_compiler, build, prepare):
     def run():
         counts = passes_unnoticed(build, config(3), tmp_path, prepare=prepare)["compilation"]
         assert counts["calls match eager execution"] >= 6
         assert counts["in their gradients too"] >= 2
 
-    on_ranks(run, env=TRANSPORTS[transport])
+    on_ranks(run)
 
 
 @pytest.mark.slow
@@ -194,9 +188,8 @@ def test_replays_leave_no_trace_in_the_scripts_own_state(tmp_path, warm_compiler
     on_ranks(lambda: passes_unnoticed(lambda: Net(Stateful), config(2), tmp_path, loss_of, prepare=compile_regions))
 
 
-@both_transports
 @pooled
-def test_a_scripts_own_work_on_gradients_and_weights(tmp_path, env):
+def test_a_scripts_own_work_on_gradients_and_weights(tmp_path):
     model = Net()
     engine = auditing.training.start(model, auditing.audited(config(3), tmp_path, first_steps=3))
     model.head.weight.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
@@ -243,12 +236,12 @@ def starting_at_zero():
     return model
 
 
-@on_gloo
+@pooled
 def test_an_adapter_that_starts_at_zero(tmp_path):
     passes_unnoticed(starting_at_zero, config(3), tmp_path)
 
 
-@on_gloo
+@pooled
 def test_an_adapter_that_starts_at_zero_with_a_warm_up(tmp_path):
     def warming_up(model):
         return torch.optim.AdamW(trainable(model), lr=0.0, weight_decay=0.0)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from support.auditing import VICTIM, Net, audited, engine_for, failure, passes_unnoticed, report, victim
-from support.pool import on_gloo, pooled
+from support.pool import pooled
 from support.training import adamw, config, seeded, sgd, start, train, trainable
 from truezero.audit import update
 from truezero.optim.lamb import Lamb
@@ -126,7 +126,7 @@ def test_a_million_elements_among_which_some_cancel(tmp_path, name):
     assert [list(counts) for counts in update_counts(tmp_path)] == [[MATCH]] * 3
 
 
-@on_gloo
+@pooled
 def test_sparse_gradients(tmp_path):
     def loss_of(engine, rank, step):
         return engine(torch.tensor([rank, 4 + step])).square().sum()

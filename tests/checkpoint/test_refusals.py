@@ -7,9 +7,9 @@ import torch.distributed as dist
 from torch import nn
 
 from support.checkpoints import FIXTURES, Tiny, assert_same, flip_byte, own_batch, tiny_engine, whole_state
-from support.pool import on_gloo, pooled
+from support.pool import pooled
 from support.ranks import run_ranks
-from support.training import GLOO, config, masters, seeded, start, train
+from support.training import config, masters, seeded, start, train
 from truezero.checkpoint import folder
 from truezero.errors import CheckpointError, RankError
 
@@ -48,7 +48,7 @@ DAMAGES = {
 
 
 @pytest.mark.parametrize("damage", DAMAGES)
-@on_gloo
+@pooled
 def test_damage_that_one_rank_meets_is_refused_on_all_and_changes_nothing(tmp_path, damage):
     trained().save_checkpoint(tmp_path, "a")
     engine, victim = trained(seed=1), next(tmp_path.glob("a/rank00001*"))
@@ -66,7 +66,7 @@ BAD_LOADS = {
 
 
 @pytest.mark.parametrize("words", BAD_LOADS)
-@on_gloo
+@pooled
 def test_bad_loads_are_refused_on_all_ranks_and_change_nothing(tmp_path, words):
     trained().save_checkpoint(tmp_path, "a")
     engine = trained(seed=1)
@@ -166,7 +166,7 @@ def test_a_module_that_rejects_its_extra_state_changes_nothing_and_can_load_anot
 
 
 @pytest.mark.parametrize(("option", "steps"), [({"load_module_only": True}, 1), ({"load_optimizer_states": False}, 2)])
-@on_gloo
+@pooled
 def test_options_load_less(tmp_path, option, steps):
     engine, other = trained(), trained(seed=1)
     engine.save_checkpoint(tmp_path)
@@ -185,11 +185,11 @@ def test_a_larger_model_loads_with_a_warning_when_not_strict(tmp_path, capfd):
         larger.load_checkpoint(tmp_path, load_module_strict=False)
         assert_same(masters(larger.module)["fc1.weight"], masters(engine.module)["fc1.weight"])
 
-    run_ranks(main, env=GLOO)
+    run_ranks(main)
     assert "lacks extra.weight, extra.bias, which keep their present values" in capfd.readouterr().err
 
 
-@on_gloo
+@pooled
 def test_an_engine_without_an_optimizer_loads_the_weights(tmp_path):
     engine = trained()
     engine.save_checkpoint(tmp_path)

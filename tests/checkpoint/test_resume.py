@@ -21,9 +21,9 @@ from support.checkpoints import (
     two_groups,
     whole_state,
 )
-from support.pool import on_gloo, pooled
+from support.pool import pooled
 from support.ranks import run_ranks
-from support.training import GLOO, Stack, both_transports, close, config, masters, seeded, squared, start, train
+from support.training import Stack, close, config, masters, seeded, squared, start, train
 from truezero.checkpoint import reader
 from truezero.checkpoint.formats import open_checkpoint
 
@@ -56,15 +56,14 @@ def resumes_exactly(folder, build, saved_after=2, loss_of=own_batch):
 
 
 @pytest.mark.parametrize(("stage", "precision"), [(0, None), (1, "bf16"), (2, None), (3, "bf16")])
-@both_transports
 @pooled
-def test_each_stage_resumes_bit_for_bit_with_dropout(tmp_path, env, stage, precision):
+def test_each_stage_resumes_bit_for_bit_with_dropout(tmp_path, stage, precision):
     settings = config(stage, clip=0.5, precision=precision) | SCHEDULE
     resumes_exactly(tmp_path, lambda seed: tiny_engine(settings, seed, dropout=0.3))
 
 
 @pytest.mark.parametrize("zero", [{"zero_hpz_partition_size": 2}, {"mics_shard_size": 2}], ids=["hpZ", "MiCS"])
-@pooled(ranks=4, per_node=2, env=GLOO)
+@pooled(ranks=4, per_node=2)
 def test_hpz_and_mics_resume_bit_for_bit(tmp_path, zero):
     resumes_exactly(tmp_path, lambda seed: tiny_engine(config(3, **zero), seed, dropout=0.3))
 
@@ -74,13 +73,12 @@ def test_offloaded_and_background_saves_resume_bit_for_bit(tmp_path):
         settings = config(3, **nvme(tmp_path / "offload")) | {"checkpoint": {"async_save": True}}
         resumes_exactly(tmp_path, lambda seed: tiny_engine(settings, seed))
 
-    run_ranks(main, env=GLOO)
+    run_ranks(main)
 
 
 @pytest.mark.parametrize("stage", [0, 1, 3])
-@both_transports
 @pooled
-def test_a_save_in_mid_accumulation_keeps_the_gradients(tmp_path, env, stage):
+def test_a_save_in_mid_accumulation_keeps_the_gradients(tmp_path, stage):
     resumes_exactly(tmp_path, lambda seed: tiny_engine(config(stage, 3), seed, torch.optim.SGD), 4)
 
 
@@ -111,7 +109,7 @@ def test_a_torch_schedule_and_each_ranks_own_buffers_resume(tmp_path):
     assert first != second
 
 
-@on_gloo
+@pooled
 def test_a_weight_that_was_thawed_keeps_its_master_bits(tmp_path):
     def build(seed):
         model = seeded(Stack, seed)
@@ -150,10 +148,10 @@ def test_random_state_client_state_and_the_loaders_position_come_back_on_each_ra
 def test_a_run_moves_between_rank_counts_stages_and_offload_and_equals_one_process(tmp_path, optimizer):
     """Each leg ends in mid-accumulation."""
     legs = [
-        (3, config(3, 2), GLOO),
-        (2, config(0, 2), {}),
-        (1, config(3, 2, **nvme(tmp_path)), {}),
-        (2, config(2, 2), {}),
+        (3, config(3, 2)),
+        (2, config(0, 2)),
+        (1, config(3, 2, **nvme(tmp_path))),
+        (2, config(2, 2)),
     ]
     bounds = [0, 3, 5, 7, 10]
 
@@ -164,8 +162,8 @@ def test_a_run_moves_between_rank_counts_stages_and_offload_and_equals_one_proce
         engine.save_checkpoint(tmp_path / "saved")
         return masters(engine.module)
 
-    for index, (ranks, _, env) in enumerate(legs):
-        got = run_ranks(lambda index=index: leg(index), ranks, env=env)[0]
+    for index, (ranks, _) in enumerate(legs):
+        got = run_ranks(lambda index=index: leg(index), ranks)[0]
     plain = seeded(Tiny)
     plain_optimizer = optimizer(two_groups(plain))
     for step in range(10):
@@ -204,7 +202,7 @@ def test_replicas_share_the_writing_and_each_rank_reads_only_its_share(tmp_path)
         assert_same(masters(other.module), masters(engine.module))
         return sum(block.size for block in blocks)
 
-    read = run_ranks(main, env=GLOO)
+    read = run_ranks(main)
     sizes = [path.stat().st_size for path in tmp_path.glob("*/rank*")]
     state_bytes = 12 * sum(param.numel() for param in Stack(1200, 1).parameters())
     assert all(0.49 * state_bytes < size < 0.51 * state_bytes for size in sizes)
@@ -215,7 +213,7 @@ def test_replicas_share_the_writing_and_each_rank_reads_only_its_share(tmp_path)
 @pytest.mark.parametrize(
     ("stage", "fixture"), list(enumerate(DEEPSPEED_FIXTURES)), ids=[path.name for path in DEEPSPEED_FIXTURES]
 )
-@on_gloo
+@pooled
 def test_deepspeeds_checkpoints_load_exactly_and_train_on_like_one_process(stage, fixture):
     engine = tiny_engine(config(stage % 4), seed=1)
     assert engine.load_checkpoint(fixture) == (str(fixture / "global_step3"), {})

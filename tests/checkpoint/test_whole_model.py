@@ -4,9 +4,9 @@ import torch
 import torch.distributed as dist
 
 from support.checkpoints import Tiny, assert_same, own_batch, tiny_engine
-from support.pool import on_gloo, pooled
+from support.pool import pooled
 from support.ranks import run_ranks
-from support.training import GLOO, adamw, both_transports, config, masters, seeded, start, train, weights
+from support.training import adamw, config, masters, seeded, start, train, weights
 from truezero.cli.export import export
 from truezero.errors import CheckpointError
 from truezero.utils import zero_to_fp32
@@ -17,9 +17,8 @@ def computed_with(engine):
     return state | {"head.weight": state["embed.weight"]}
 
 
-@both_transports
 @pooled(ranks=3)
-def test_the_consolidated_state_dict_is_whole_on_rank_0_only(env):
+def test_the_consolidated_state_dict_is_whole_on_rank_0_only():
     engine = tiny_engine(config(3, precision="bf16"))
     train(engine, range(1), own_batch)
     expected = computed_with(engine)
@@ -34,7 +33,7 @@ def test_the_consolidated_state_dict_is_whole_on_rank_0_only(env):
 
 
 @pytest.mark.parametrize("stage", [2, 3])
-@on_gloo
+@pooled
 def test_save_16bit_model_writes_a_complete_file(tmp_path, stage):
     engine = tiny_engine(config(stage, precision="bf16"))
     train(engine, range(1), own_batch)
@@ -70,7 +69,7 @@ def test_quantised_weights_load_only_onto_the_same_scales(tmp_path):
         with pytest.raises(CheckpointError, match=r"1\.weight\.absmax differs"):
             build(0, 1).load_checkpoint(tmp_path)
 
-    run_ranks(main, env=GLOO)
+    run_ranks(main)
 
 
 def small_llama():
@@ -95,7 +94,7 @@ def test_from_pretrained_loads_what_export_writes(tmp_path):
         engine.save_checkpoint(tmp_path / "saved")
         return masters(model)
 
-    expected = run_ranks(main, env=GLOO)[0]
+    expected = run_ranks(main)[0]
     export(tmp_path / "saved", tmp_path / "out", max_shard_size="8KB")
     loaded, report = type(model).from_pretrained(tmp_path / "out", output_loading_info=True)
     assert not any(report.values())

@@ -168,7 +168,7 @@ def _serve(connection, launch, rank, folder):
 
 
 def _join(launch, rank, folder):
-    os.environ.update(launch.environment(rank), TRUEZERO_TRANSPORT="gloo")
+    os.environ.update(launch.environment(rank))
     gc.freeze()  # Collections then skip all that the imports left behind.
     # A lock of any other start method has a name, which a killed rank would leave behind with a warning.
     multiprocessing.set_start_method("fork", force=True)

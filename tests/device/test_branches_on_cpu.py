@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 from device import internals
 from device.internals import fold
-from support.training import GLOO, Stack, config, on_ranks, parity, squared
+from support.training import Stack, config, on_ranks, parity, squared
 
 
 def test_the_reducer_of_nccl():
@@ -19,7 +19,7 @@ def test_the_reducer_of_nccl():
             assert internals.uses_the_reducer_of_nccl(engine)
 
     with internals.with_the_reducer_of_nccl():
-        on_ranks(run, 3, env=GLOO)
+        on_ranks(run, 3)
 
 
 def test_an_all_to_all_through_the_host():

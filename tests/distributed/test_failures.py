@@ -5,7 +5,7 @@ import pytest
 import torch.distributed as dist
 
 from support.ranks import run_ranks
-from support.training import GLOO, Stack, config, start, train
+from support.training import Stack, config, start, train
 from truezero.cli.launch import failures
 from truezero.distributed.watchdog import Watchdog
 from truezero.errors import RankError
@@ -27,7 +27,7 @@ def test_a_rank_that_fails_inside_a_gather_says_so_at_once():
             train(engine, range(1))
         os._exit(1)
 
-    assert run_ranks(run, env=GLOO, may_die=True) == ["stopped", None]
+    assert run_ranks(run, may_die=True) == ["stopped", None]
 
 
 def test_an_error_of_the_transport_itself_leads_the_message(tmp_path):

@@ -100,7 +100,7 @@ def outcome(trainer, output, keys=("loss", "grad_norm", "learning_rate", "eval_l
 
 def launch(script, output, deepspeed, ranks=2):
     """`script(output, deepspeed)` returns numbers, on every rank. gloo is the path that GPUs take."""
-    return run_ranks(lambda: script(output, deepspeed), ranks, env={"TRUEZERO_TRANSPORT": "gloo"})
+    return run_ranks(lambda: script(output, deepspeed), ranks)
 
 
 def assert_same(got, want, tolerance=2e-5):

@@ -9,7 +9,6 @@ from torch._dynamo.utils import counters
 import truezero
 from support.pool import pooled
 from support.training import (
-    GLOO,
     Stack,
     batch,
     close,
@@ -23,7 +22,7 @@ from support.training import (
 )
 
 
-@pooled(ranks=1, env=GLOO)
+@pooled(ranks=1)
 def test_graphs_grow_with_neither_depth_nor_learning_rates():
     forget_earlier_graphs()
     engine = start(Stack(depth=12), config(3))
@@ -45,7 +44,7 @@ def test_a_block_that_cannot_be_compiled_runs_eagerly_with_one_warning(capfd):
         model.blocks[1][1] = nn.ReLU()
         return model
 
-    on_ranks(lambda: parity(build, config(3), prepare=lambda engine: engine.compile(refusing_relu)), 1, env=GLOO)
+    on_ranks(lambda: parity(build, config(3), prepare=lambda engine: engine.compile(refusing_relu)), 1)
     said = capfd.readouterr().err
     assert said.count("cannot be compiled") == 1
     assert "blocks.1 cannot be compiled" in said and "no relu here" in said
@@ -59,7 +58,7 @@ def test_a_copy_of_a_compiled_model_computes_with_its_own_weights():
         train(engine, range(1))
         close(twin(batch(0, 0)), plain(batch(0, 0)))
 
-    on_ranks(run, env=GLOO)
+    on_ranks(run)
 
 
 def test_torch_is_shown_the_device_whose_generator_it_must_restore(monkeypatch):

@@ -7,7 +7,7 @@ import torch
 
 from support.pool import pooled
 from support.ranks import run_ranks
-from support.training import GLOO, Stack, adamw, config, squared, start, train
+from support.training import Stack, adamw, config, squared, start, train
 from truezero.execution.runtime import runtime
 from truezero.intercept.proxy import Proxy
 
@@ -46,13 +46,13 @@ def test_bytes_held_between_backward_and_step(stage, bytes_per_parameter):
         engine.backward(squared(engine, 0, 1))
         return bytes_in_tensors() / count(model)
 
-    assert run_ranks(run, RANKS, env=GLOO) == pytest.approx([bytes_per_parameter] * RANKS, rel=0.01)
+    assert run_ranks(run, RANKS) == pytest.approx([bytes_per_parameter] * RANKS, rel=0.01)
 
 
 @pytest.mark.parametrize(
     ("stage", "accumulation", "elements"), [(1, 1, 2), (1, 3, 2), (2, 1, 2), (2, 3, 4), (3, 1, 3), (3, 2, 6)]
 )
-@pooled(ranks=RANKS, env=GLOO)
+@pooled(ranks=RANKS)
 def test_elements_moved_in_a_step(stage, accumulation, elements):
     model = build()
     engine = start(model, config(stage, accumulation), adamw)
@@ -85,7 +85,7 @@ def test_what_the_limits_allow_stays_gathered_and_no_more():
             results.append((most[0], (runtime.world.watchdog.sent_bytes - before) / 2 / count(model)))
         return results
 
-    (none, all_twice), (some, fewer), (_, all_once) = run_ranks(run, env=GLOO)[0]
+    (none, all_twice), (some, fewer), (_, all_once) = run_ranks(run)[0]
     assert none == 0
     assert 1 <= some <= 2
     assert all_twice == pytest.approx(3, rel=0.06)

@@ -10,7 +10,6 @@ from torch._dynamo.utils import counters
 import truezero
 from support.pool import pooled
 from support.training import (
-    GLOO,
     Stack,
     close,
     config,
@@ -49,7 +48,7 @@ def test_lora_adapters_are_reduced_under_zero3_checkpointing_and_compile(backend
         assert 2 <= counters["stats"]["unique_graphs"] <= 3  # The blocks, and the loss.
         assert not torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint
 
-    on_ranks(run, env=GLOO)
+    on_ranks(run)
 
 
 class Dropping(nn.Module):
@@ -66,7 +65,7 @@ class Dropping(nn.Module):
 
 @pytest.mark.parametrize("around", [False, True], ids=["inside_blocks", "around_blocks_too"])
 @pytest.mark.parametrize("stage", [1, 3])
-@pooled(ranks=1, env=GLOO)
+@pooled(ranks=1)
 def test_a_compiled_recomputation_draws_the_mask_of_its_forward(around, stage):
     """With gains of 1, the gradient of the sum is the output itself exactly if the masks agree."""
 
@@ -95,7 +94,7 @@ def test_a_compiled_recomputation_draws_the_mask_of_its_forward(around, stage):
 
 
 @pytest.mark.parametrize("load", ["load_state_dict", "load_checkpoint"])
-@pooled(ranks=4, per_node=2, env=GLOO)
+@pooled(ranks=4, per_node=2)
 def test_hpz_uses_the_new_weights_in_the_first_step_after_a_load(tmp_path, load):
     """DeepSpeed's node-local shard kept the weights from before the load."""
     settings, plain = config(3, zero_hpz_partition_size=2), seeded(Stack, 1)

@@ -7,13 +7,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from support.pool import on_gloo, pooled
-from support.ranks import run_ranks
+from support.pool import pooled
 from support.training import (
-    GLOO,
-    TRANSPORTS,
     Stack,
-    adamw,
     close,
     config,
     masters,
@@ -28,15 +24,8 @@ from support.training import (
 from truezero.utils import safe_get_full_grad
 
 STAGES = (0, 1, 2, 3)
-LAYOUTS = [(1, "gloo"), (2, "gloo"), (2, "shared"), (3, "gloo"), (3, "shared"), (4, "gloo"), (4, "shared")]
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def layout(ranks, transport, marks=()):
-    return pytest.param(ranks, TRANSPORTS[transport], id=f"{ranks}-{transport}", marks=marks)
-
-
-each_layout = pytest.mark.parametrize(("ranks", "env"), [layout(*each) for each in LAYOUTS])
+each_size = pytest.mark.parametrize("ranks", [1, 2, 3, 4])
 
 
 def grouped_adamw(model):
@@ -44,17 +33,17 @@ def grouped_adamw(model):
     return torch.optim.AdamW([{"params": matrices}, {"params": rest, "lr": 0.03, "weight_decay": 0}], 0.01, eps=1e-3)
 
 
-@each_layout
+@each_size
 @pytest.mark.parametrize("stage", STAGES)
 @pooled
-def test_fp32_with_accumulation_and_small_buckets(stage, ranks, env):
+def test_fp32_with_accumulation_and_small_buckets(stage, ranks):
     parity(Stack, config(stage, accumulation=3, reduce_bucket_size=200), steps=2)
 
 
-@each_layout
+@each_size
 @pytest.mark.parametrize("stage", STAGES)
 @pooled
-def test_fp32_with_clipping_and_two_groups(stage, ranks, env):
+def test_fp32_with_clipping_and_two_groups(stage, ranks):
     parity(Stack, config(stage, clip=0.3), optimizer=grouped_adamw)
 
 
@@ -73,11 +62,9 @@ def mixed_precision_gradients(master, dtype, scale, micro_steps):
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("precision", DTYPES)
 @pytest.mark.parametrize("accumulation", (1, 2))
-@pytest.mark.parametrize(
-    ("ranks", "env"), [layout(1, "gloo"), layout(2, "gloo"), layout(2, "shared"), layout(3, "gloo", pytest.mark.slow)]
-)
+@pytest.mark.parametrize("ranks", [1, 2, pytest.param(3, marks=pytest.mark.slow)])
 @pooled
-def test_gradients_are_summed_in_fp32_at_every_precision(ranks, env, stage, precision, accumulation):
+def test_gradients_are_summed_in_fp32_at_every_precision(ranks, stage, precision, accumulation):
     model, plain = seeded(Stack), seeded(Stack)
     engine, optimizer = start(model, config(stage, accumulation, precision=precision)), sgd(plain)
     for first in range(0, 2 * accumulation, accumulation):
@@ -99,7 +86,7 @@ def test_gradients_are_summed_in_fp32_at_every_precision(ranks, env, stage, prec
 
 
 @pytest.mark.parametrize("name", ["Adam", "Adagrad", "Adadelta", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop"])
-@on_gloo
+@pooled
 def test_element_wise_optimizers(name):
     def build(model):
         options = {} if name == "ASGD" else {"eps": 1e-3}
@@ -109,19 +96,8 @@ def test_element_wise_optimizers(name):
 
 
 @pytest.mark.parametrize(("live", "prefetch"), [(0, 0), (600, 100), (1500, 10**6), (10**9, 10**9)])
-@pytest.mark.parametrize("env", TRANSPORTS.values(), ids=TRANSPORTS)
 @pooled
-def test_prefetching_and_reuse_change_nothing(env, live, prefetch):
+def test_prefetching_and_reuse_change_nothing(live, prefetch):
     limits = {"stage3_max_live_parameters": live, "stage3_prefetch_bucket_size": prefetch}
     settings = config(3, accumulation=2, stage3_max_reuse_distance=10**9, reduce_bucket_size=1, **limits)
     parity(lambda: Stack(depth=6), settings)
-
-
-@pytest.mark.parametrize("stage", [1, 2, 3])
-def test_both_transports_give_the_same_bits(stage):
-    def run():
-        model = seeded(lambda: Stack(64))
-        losses = train(start(model, config(stage, 2, clip=0.1, precision="bf16"), adamw), range(6))
-        return losses, {name: value.tolist() for name, value in masters(model).items()}
-
-    assert run_ranks(run, 3, env=TRANSPORTS["shared"]) == run_ranks(run, 3, env=GLOO)

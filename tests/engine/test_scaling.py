@@ -4,9 +4,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from support.pool import on_gloo
+from support.pool import pooled
 from support.training import (
-    GLOO,
     Stack,
     adamw,
     batch,
@@ -32,7 +31,7 @@ def poisoned_on_rank_1(model, rank, step):
 
 
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
-@on_gloo
+@pooled
 def test_fp16_overflow_on_one_rank_skips_the_step_on_all(stage):
     model, settings = seeded(Stack), config(stage, precision="fp16")
     settings["fp16"] |= {"hysteresis": 2, "loss_scale_window": 2}
@@ -52,7 +51,7 @@ def test_fp16_overflow_on_one_rank_skips_the_step_on_all(stage):
     assert engine.get_lr() == [0.00625]
 
 
-@on_gloo
+@pooled
 def test_fp16_needs_a_scaled_loss():
     model, other = seeded(Stack), seeded(Stack)
     engine = start(model, config(2, accumulation=2, precision="fp16"))
@@ -79,13 +78,13 @@ def test_a_non_finite_gradient_is_skipped_and_named_and_many_stop_the_run(capfd)
         close(safe_get_full_optimizer_state(model.head.bias, "exp_avg"), moment, 0)
         assert safe_get_full_optimizer_state(model.head.bias, "step") == 1
 
-    on_ranks(run, env=GLOO)
+    on_ranks(run)
     assert "Step 2 is skipped, because the gradient of head.bias" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
 @pytest.mark.parametrize("style", ["bare", "no_sync", "forced", "self_scaled"])
-@on_gloo
+@pooled
 def test_ways_to_accumulate(style, stage):
     model, plain = seeded(Stack), seeded(Stack)
     engine = start(model, config(stage, accumulation=3))
@@ -110,7 +109,7 @@ def test_ways_to_accumulate(style, stage):
     assert (engine.global_steps, engine.global_samples) == (2, 2 * 3 * 4 * 2)
 
 
-@on_gloo
+@pooled
 def test_buffers_and_integers_keep_their_dtype():
     class Counting(Stack):
         def __init__(self):

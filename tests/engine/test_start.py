@@ -10,16 +10,15 @@ import torch
 import torch.distributed as dist
 
 import truezero
-from support.pool import on_gloo, pooled
+from support.pool import pooled
 from support.ranks import run_ranks
-from support.training import Stack, batch, both_transports, close, config, seeded, sgd, start, weights
+from support.training import Stack, batch, close, config, seeded, sgd, start, weights
 from truezero.errors import ConfigError, UsageError
 
 
 @pytest.mark.parametrize("stage", [0, 3])
-@both_transports
 @pooled
-def test_ranks_start_from_the_weights_and_buffers_of_rank_0(env, stage):
+def test_ranks_start_from_the_weights_and_buffers_of_rank_0(stage):
     def build():
         model = Stack()
         model.register_buffer("noise", torch.randn(3, 4).t())
@@ -114,7 +113,7 @@ def test_the_users_optimizer_keeps_its_groups_and_cannot_be_stepped_alone():
 
 
 @pytest.mark.parametrize("stage", [0, 3])
-@on_gloo
+@pooled
 def test_an_engine_without_an_optimizer_evaluates(stage):
     engine, plain = start(seeded(Stack), config(stage), optimizer=None), seeded(Stack)
     assert (engine.optimizer is None) == (stage == 0)

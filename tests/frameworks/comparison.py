@@ -66,7 +66,7 @@ class Comparison:
         output = self.folder / f"{job}-{stage}"
         deepspeed = config_file(self.folder, stage) if stage else None
         gc.freeze()
-        run_ranks(lambda: self.train(job, output, deepspeed), seconds=300, env={"TRUEZERO_TRANSPORT": "gloo"})
+        run_ranks(lambda: self.train(job, output, deepspeed), seconds=300)
         return output
 
     def assert_same_as_ddp(self, job, stage, output=None):

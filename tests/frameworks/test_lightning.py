@@ -23,7 +23,7 @@ FIRST, LAST = "epoch=0.ckpt", "epoch=1.ckpt"
 def launch(script):
     """Lightning starts no ranks of its own where it finds those of torchrun."""
     torchrun = {"TORCHELASTIC_RUN_ID": "test", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    return run_ranks(script, env=torchrun | {"TRUEZERO_TRANSPORT": "gloo"})
+    return run_ranks(script, env=torchrun)
 
 
 def fit(folder, stage, model=lambda: job.Regression(job.Options()), start=None):

@@ -15,7 +15,7 @@ import truezero.audit.auditor
 from support.families import FAMILIES
 from support.language import equals_one_process, language_model, lengths_seen, settings, text
 from support.pool import pooled
-from support.training import GLOO, close, on_ranks, same_weights, seeded, sgd, start, train, train_plain
+from support.training import close, on_ranks, same_weights, seeded, sgd, start, train, train_plain
 from truezero.errors import AuditError, ConfigError, RankError, UsageError
 
 slow = pytest.mark.slow
@@ -41,7 +41,7 @@ def test_masks_are_kept(layout):
 
 
 @pytest.mark.parametrize("stage", [*(pytest.param(stage, marks=slow) for stage in range(3)), 3])
-@pooled(ranks=4, env=GLOO)
+@pooled(ranks=4)
 def test_two_groups_with_accumulation_clipping_and_savers(stage):
     config = split(2, stage, accumulation=2, clip=0.5, chunked_loss=9, tiled_mlp=9)
     engine = equals_one_process(language_model(reentrant=stage % 2 == 0), config, "packed")

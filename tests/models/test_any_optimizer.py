@@ -10,7 +10,7 @@ from models.kit import along, fit
 from torch.optim import Optimizer
 
 from scripts.optimizers import Lookahead
-from support.pool import everywhere, everywhere_on_three, on_gloo
+from support.pool import everywhere, everywhere_on_three, pooled
 from support.training import Stack, adamw, close, config, parity, same_weights, seeded, start, train, train_plain
 from truezero.errors import UsageError
 from truezero.optim.lamb import Lamb
@@ -127,14 +127,14 @@ def test_optimizers_that_keep_their_own_state_or_look_at_all_parameters(stage, k
 
 
 @pytest.mark.parametrize(("kind", "divided"), [(RowWise, True), (GlobalNorm, False)])
-@on_gloo
+@pooled
 def test_a_declaration_does_not_cover_subclasses(kind, divided):
     engine = start(model := Stack(), config(3), lambda model: kind(model.parameters()))
     train(engine, range(1))
     assert (sum(kept_elements(engine)) == sum(param.numel() for param in model.parameters())) == divided
 
 
-@on_gloo
+@pooled
 def test_an_optimizer_that_draws_makes_the_update_of_rank_zero():
     class Sampling(RowWise):
         def params(self):
@@ -151,7 +151,7 @@ def test_an_optimizer_that_draws_makes_the_update_of_rank_zero():
 
 
 @pytest.mark.parametrize("kind", [torch.optim.Muon, Muon])
-@on_gloo
+@pooled
 def test_muon(kind):
     def optimizer(model):
         return kind([param for param in model.parameters() if param.ndim == 2], lr=0.02)
@@ -175,7 +175,7 @@ ELEMENT_WISE = {
 
 
 @pytest.mark.parametrize("name", ELEMENT_WISE)
-@on_gloo
+@pooled
 def test_element_wise_optimizers(name):
     def optimizer(model):
         kind = Lion if name == "Lion" else getattr(torch.optim, name)
@@ -199,7 +199,7 @@ def test_a_parameter_that_no_rank_used_keeps_its_value_moments_and_count(stage):
     assert [int(engine.optimizer.state[param]["step"]) for param in model.blocks[1].parameters()] == [2] * 4
 
 
-@on_gloo
+@pooled
 def test_an_optimizer_that_fails_on_one_rank_stops_all():
     @declare_tensor_wise
     class Fragile(RowWise):
@@ -213,7 +213,7 @@ def test_an_optimizer_that_fails_on_one_rank_stops_all():
 
 
 @pytest.mark.parametrize("name", ["Lamb", "Muon"])
-@on_gloo
+@pooled
 def test_lamb_and_muon_from_the_config(name):
     engine = start(seeded(Stack), config(3) | {"optimizer": {"type": name, "params": {"lr": 0.01}}}, None)
     losses = train(engine, [0] * 4)

@@ -9,7 +9,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
-from support.pool import on_gloo
+from support.pool import pooled
 from support.training import Stack, batch, config, parity, seeded, start
 
 BACKEND = {"backend": "aot_eager"}
@@ -57,7 +57,7 @@ def with_own_blocks(build=Stack):
 
 
 @by_each_compiler
-@on_gloo
+@pooled
 def test_ranks_on_different_paths(compiler):
     paths = along(lambda rank, step: [0, 1, 2] if rank else [2, 1, 1])
     compiled_parity(with_own_blocks, paths, COMPILERS[compiler])
@@ -65,14 +65,14 @@ def test_ranks_on_different_paths(compiler):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("stage", [2, 3])
-@on_gloo
+@pooled
 def test_a_model_compiled_before_initialize(stage):
     compiled_parity(lambda: torch.compile(with_own_blocks(), **BACKEND), stage=stage)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("stage", [pytest.param(2, marks=pytest.mark.slow), 3])
-@on_gloo
+@pooled
 def test_torch_compile_of_the_engine(stage):
     wrapped = functools.cache(lambda model: torch.compile(model, **BACKEND) if hasattr(model, "module") else model)
     compiled_parity(with_own_blocks, lambda model, rank, step: fit(wrapped(model), rank, step), stage=stage)
@@ -80,7 +80,7 @@ def test_torch_compile_of_the_engine(stage):
 
 @pytest.mark.slow
 @by_each_compiler
-@on_gloo
+@pooled
 def test_weights_used_outside_their_block(compiler):
     class Borrower(Block):
         def forward(self, x, other):
@@ -100,7 +100,7 @@ def test_weights_used_outside_their_block(compiler):
 
 @pytest.mark.parametrize("reentrant", [False, True], ids=["non-reentrant", "reentrant"])
 @by_each_compiler
-@on_gloo
+@pooled
 def test_checkpointed_blocks(compiler, reentrant):
     def forward(model, x):
         x = model.blocks[0](x)
@@ -111,7 +111,7 @@ def test_checkpointed_blocks(compiler, reentrant):
     compiled_parity(lambda: with_own_blocks(variant(forward)), prepare=COMPILERS[compiler])
 
 
-@on_gloo
+@pooled
 def test_autocast_and_a_penalty_in_a_compiled_loss():
     penalty = torch.compile(lambda params: sum(param.square().sum() for param in params), **BACKEND)
 
@@ -123,7 +123,7 @@ def test_autocast_and_a_penalty_in_a_compiled_loss():
 
 
 @pytest.mark.parametrize("call", ["with arguments", "as a closure", "reentrant"])
-@on_gloo
+@pooled
 def test_a_recomputation_runs_the_compiled_code_that_forward_ran(call):
     """Inductor's dropout draws other numbers than eager's, so a recomputation must not fall back."""
 
@@ -150,7 +150,7 @@ def test_a_recomputation_runs_the_compiled_code_that_forward_ran(call):
 
 
 @pytest.mark.slow
-@on_gloo
+@pooled
 def test_an_exception_in_a_compiled_block_leaves_the_engine_usable():
     def prepare(engine):
         engine.compile(**BACKEND)

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import truezero
 from support.pool import everywhere, everywhere_on_three
 from support.ranks import run_ranks
-from support.training import TRANSPORTS, Stack, adamw, batch, close, config, parity, seeded, start, train, weights
+from support.training import Stack, adamw, batch, close, config, parity, seeded, start, train, weights
 from truezero.errors import RankError, UsageError
 from truezero.execution.runtime import runtime
 
@@ -159,7 +159,7 @@ def test_clearing_summed_gradients_out_of_step_is_refused(stage, when):
         engine.step()
 
 
-def stop_message(first_rank, other_rank, transport="gloo", stage=3, may_die=False):
+def stop_message(first_rank, other_rank, stage=3, may_die=False):
     """What rank 0 is told when it runs `first_rank(engine)` and the other `other_rank(engine)`."""
 
     def run():
@@ -172,23 +172,21 @@ def stop_message(first_rank, other_rank, transport="gloo", stage=3, may_die=Fals
             first_rank(engine)
         return str(raised.value)
 
-    return run_ranks(run, env=TRANSPORTS[transport], may_die=may_die)[0]
+    return run_ranks(run, may_die=may_die)[0]
 
 
 def one_step(engine):
     train(engine, range(1))
 
 
-@pytest.mark.parametrize("transport", ["shared", pytest.param("gloo", marks=pytest.mark.slow)])
-def test_a_rank_out_of_data(transport):
-    message = stop_message(one_step, lambda engine: None, transport)
+def test_a_rank_out_of_data():
+    message = stop_message(one_step, lambda engine: None)
     assert "timed out after 1 s" in message and "rank 0: running a forward pass" in message
     assert "rank 1: not inside truezero" in message and "rank_timeout_seconds" in message
 
 
-@pytest.mark.parametrize("transport", ["shared", pytest.param("gloo", marks=pytest.mark.slow)])
-def test_a_dead_rank(transport):
-    message = stop_message(one_step, lambda engine: os.kill(os.getpid(), signal.SIGKILL), transport, may_die=True)
+def test_a_dead_rank():
+    message = stop_message(one_step, lambda engine: os.kill(os.getpid(), signal.SIGKILL), may_die=True)
     assert "rank 1: not inside truezero: dead" in message
 
 
@@ -197,13 +195,12 @@ def test_a_parameter_used_while_another_rank_blocks_elsewhere_is_named():
     assert "rank 0: using the partitioned parameter blocks.1.0.weight" in message and "cannot see" in message
 
 
-@pytest.mark.parametrize("transport", ["shared", pytest.param("gloo", marks=pytest.mark.slow)])
-def test_a_rank_saving_alone(transport, tmp_path):
+def test_a_rank_saving_alone(tmp_path):
     def step_in_vain(engine):
         with pytest.raises(RankError, match="rank 0: saving"):
             one_step(engine)
 
-    message = stop_message(lambda engine: engine.save_checkpoint(tmp_path), step_in_vain, transport)
+    message = stop_message(lambda engine: engine.save_checkpoint(tmp_path), step_in_vain)
     assert "rank 0: saving" in message and "rank 1: taking an optimizer step" in message
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from support.pool import remote
-from support.training import TRANSPORTS, adamw, batch, config, parity, sgd
+from support.training import adamw, batch, config, parity, sgd
 
 WIDTH = 9
 MOVES = {
@@ -65,7 +65,6 @@ def runs(draw, rank_counts):
         }
     return {
         "ranks": ranks,
-        "transport": draw(st.sampled_from(["gloo", "gloo", "gloo", "shared"])),
         "blocks": blocks,
         "paths": [[draw(paths) for _ in range(ranks)] for _ in range(steps * accumulation)],
         "settings": config(stage, accumulation, draw(st.sampled_from([0.0, 0.3])), **zero),
@@ -90,7 +89,7 @@ def test_drawn_runs_equal_one_process(examples, rank_counts):
     @settings(max_examples=examples, derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
     @given(runs(rank_counts))
     def check(run):
-        arguments = {key: value for key, value in run.items() if key not in ("ranks", "transport")}
-        compare_with_one_process(arguments, run["ranks"], env=TRANSPORTS[run["transport"]])
+        arguments = {key: value for key, value in run.items() if key != "ranks"}
+        compare_with_one_process(arguments, run["ranks"])
 
     check()

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 from support.families import FAMILIES
-from support.pool import on_gloo
+from support.pool import pooled
 from support.training import close, config, parity, seeded, start
 
 
@@ -21,7 +21,7 @@ def gentle(model):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-@on_gloo
+@pooled
 def test_training(name):
     family = FAMILIES[name]
     parity(family.build, config(3, clip=5.0, reduce_bucket_size=500), family.loss, gentle, steps=2)
@@ -30,7 +30,7 @@ def test_training(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name not in ("albert", "resnet")])
-@on_gloo
+@pooled
 def test_training_with_checkpointing(name, reentrant):
     family = FAMILIES[name]
 
@@ -43,7 +43,7 @@ def test_training_with_checkpointing(name, reentrant):
 
 
 @pytest.mark.parametrize("name", ["llama", "t5", "mamba"])
-@on_gloo
+@pooled
 def test_generation_that_ends_at_different_lengths(name):
     family, rank = FAMILIES[name], dist.get_rank()
     engine, plain = start(seeded(family.build).eval(), config(3), None), seeded(family.build).eval()
@@ -52,7 +52,7 @@ def test_generation_that_ends_at_different_lengths(name):
     close(engine.generate(prompt, synced_gpus=False, **options), plain.generate(prompt, **options))
 
 
-@on_gloo
+@pooled
 def test_a_vision_tower_used_on_one_rank_only():
     family = FAMILIES["llava"]
 

@@ -14,7 +14,7 @@ from models.kit import biggest_tensor_bytes, chain, fit, loop_parity, module_of,
 from torch import nn
 
 import truezero
-from support.pool import everywhere, on_gloo
+from support.pool import everywhere, pooled
 from support.training import Stack, batch, close, config, parity, same_weights, seeded, start, train
 
 
@@ -62,7 +62,7 @@ USES = {
 
 @pytest.mark.parametrize("where", ["in forward", pytest.param("outside forward", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("use", USES)
-@on_gloo
+@pooled
 def test_use_outside_its_block(use, where):
     def forward(model, x):
         return model.head(USES[use](model, model.blocks[0](x)))
@@ -110,7 +110,7 @@ BLOCKS = {
 
 
 @pytest.mark.parametrize("habit", BLOCKS)
-@on_gloo
+@pooled
 def test_backward_finds_the_weights_of_a_block_that(habit):
     inside, outside = BLOCKS[habit]
 
@@ -181,7 +181,7 @@ def test_moving_average_of_the_weights(stage):
     close([each.state_dict() for each in sharded], [plain.state_dict()] * 2)
 
 
-@on_gloo
+@pooled
 def test_metadata_needs_no_other_rank():
     model, plain = start(seeded(Stack), config(3)).module, seeded(Stack)
 
@@ -228,7 +228,7 @@ def frozen_engine():
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("way", GUARDED)
-@on_gloo
+@pooled
 def test_a_guarded_way_around_torch_function_gathers(way):
     model = frozen_engine().module
     taken = GUARDED[way](up(model, 1))
@@ -238,7 +238,7 @@ def test_a_guarded_way_around_torch_function_gathers(way):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("way", BYPASSES)
-@on_gloo
+@pooled
 def test_a_way_around_torch_function_works_on_dot_data(way):
     model = frozen_engine().module
     taken = BYPASSES[way](up(model, 1).data).float()
@@ -248,7 +248,7 @@ def test_a_way_around_torch_function_works_on_dot_data(way):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("way", BYPASSES)
-@on_gloo
+@pooled
 def test_a_way_around_torch_function_works_while_gathered(way):
     model = frozen_engine().module
     with truezero.zero.GatheredParameters(up(model, 1)):
@@ -258,7 +258,7 @@ def test_a_way_around_torch_function_works_while_gathered(way):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("way", BYPASSES)
-@on_gloo
+@pooled
 def test_what_cannot_gather_raises_and_names_the_parameter(way):
     engine = frozen_engine()
     name = next(name for name, param in engine.module.named_parameters() if param is up(engine.module, 1))
@@ -271,7 +271,7 @@ def wide():
     return chain(lambda: nn.Linear(64, 64), depth=8)()
 
 
-@on_gloo
+@pooled
 def test_what_was_gathered_on_use_is_released():
     engine = start(wide(), config(3))
     penalty = 0
@@ -286,7 +286,7 @@ def test_what_was_gathered_on_use_is_released():
     assert max(held) <= 2 and not whole_flats(engine)
 
 
-@on_gloo
+@pooled
 def test_what_a_dropped_state_dict_gathered_is_released():
     engine = start(wide(), config(3))
     state = engine.module.state_dict()
@@ -297,7 +297,7 @@ def test_what_a_dropped_state_dict_gathered_is_released():
 
 
 @pytest.mark.parametrize("use", ["called", "transposed", "autocast", "autocast, frozen", "autocast, frozen later"])
-@on_gloo
+@pooled
 def test_the_graph_keeps_no_weight_alive(use):
     class Parent(nn.Module):
         def __init__(self):
@@ -342,7 +342,7 @@ def test_backward_after_an_update_raises_as_in_torch(stage):
         engine.backward(stale)
 
 
-@on_gloo
+@pooled
 def test_an_activation_edited_in_place_raises_as_in_torch():
     engine = start(nn.Sequential(nn.Sequential(nn.Linear(11, 11), nn.Tanh()), nn.Linear(11, 3)), config(3))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):

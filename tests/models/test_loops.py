@@ -13,7 +13,7 @@ from models.kit import fit, loop_parity, module_of, variant
 from torch import nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
-from support.pool import everywhere, on_gloo
+from support.pool import everywhere, pooled
 from support.training import (
     Stack,
     adamw,
@@ -122,7 +122,7 @@ def test_loop(stage, passes):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("passes", LOOPS)
-@on_gloo
+@pooled
 def test_loop_with_weights_kept_between_passes(passes):
     loop_parity(Stack, config(3, stage3_max_reuse_distance=10**9), passes, steps=2)
 
@@ -226,7 +226,7 @@ def checkpointed(forward, run, frozen):
 @pytest.mark.parametrize("frozen", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["trained", "frozen"])
 @pytest.mark.parametrize("reentrant", [False, True], ids=["non-reentrant", "reentrant"])
 @pytest.mark.parametrize("place", CHECKPOINTS)
-@on_gloo
+@pooled
 def test_checkpoint(place, reentrant, frozen):
     run = functools.partial(checkpoint, use_reentrant=reentrant)
     loop_parity(checkpointed(CHECKPOINTS[place], run, frozen), config(3, reduce_bucket_size=80), once, steps=2)
@@ -234,7 +234,7 @@ def test_checkpoint(place, reentrant, frozen):
 
 @pytest.mark.parametrize("frozen", [False, True], ids=["trained", "frozen"])
 @pytest.mark.parametrize("place", ["around a block", "inside a block", "around the parent's layer"])
-@on_gloo
+@pooled
 def test_checkpoint_of_a_closure_without_arguments(place, frozen):
     def run(function, x):
         return checkpoint(lambda: function(x), use_reentrant=False)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from support.pool import everywhere, everywhere_on_three, on_gloo
+from support.pool import everywhere, everywhere_on_three, pooled
 from support.training import (
     Stack,
     adamw,
@@ -43,13 +43,13 @@ def test_ranks_list_their_parameters_in_other_orders(stage, kind):
     parity(equal_layers, config(stage, reduce_bucket_size=1), optimizer=optimizer)
 
 
-@on_gloo
+@pooled
 def test_ranks_with_other_parameters_are_refused():
     with pytest.raises(UsageError, match=r"head\.bias in group 0 on rank 0, and in no group on rank 1"):
         start(seeded(Stack), config(2), lambda model: sgd(model.blocks if dist.get_rank() else model))
 
 
-@on_gloo
+@pooled
 def test_a_group_added_on_one_rank_is_refused():
     engine = start(seeded(Stack), config(2), lambda model: sgd(model.blocks))
     if dist.get_rank():
@@ -77,7 +77,7 @@ def test_the_state_that_rank_zero_saves_is_that_of_one_process(stage, returned, 
     same_weights(model, plain)
 
 
-@on_gloo
+@pooled
 def test_loading_keeps_the_fp32_moments_of_16_bit_weights():
     engine = start(seeded(Stack), config(3, precision="bf16"), adamw)
     train(engine, [0], lambda model, rank, step: model(batch(rank, step).bfloat16()).square().mean())
@@ -86,7 +86,7 @@ def test_loading_keeps_the_fp32_moments_of_16_bit_weights():
     torch.testing.assert_close(copy.deepcopy(engine.optimizer.state_dict()), before, rtol=0, atol=0)
 
 
-@on_gloo
+@pooled
 def test_a_share_that_the_first_release_saved_is_loaded_on_its_rank():
     engine = start(model := seeded(Stack), config(2), adamw)
     train(engine, [0])
@@ -104,7 +104,7 @@ def test_a_share_that_the_first_release_saved_is_loaded_on_its_rank():
     torch.testing.assert_close(copy.deepcopy(engine.optimizer.state_dict()), want)
 
 
-@on_gloo
+@pooled
 def test_the_share_that_outlives_its_engine_is_not_saved_as_the_whole():
     optimizer = adamw(model := seeded(Stack))
     train(start(model, config(2), lambda _: optimizer), [0])
@@ -170,7 +170,7 @@ def test_a_step_that_is_replaced_in_mid_run(stage, build):
     same_weights(model, plain)
 
 
-@on_gloo
+@pooled
 def test_a_step_that_one_rank_wraps_sees_whole_tensors_once():
     model, plain, seen = seeded(Stack), seeded(Stack), []
     optimizer = sgd(model)
@@ -182,7 +182,7 @@ def test_a_step_that_one_rank_wraps_sees_whole_tensors_once():
     assert seen == [[param.shape for param in plain.parameters()]] * 2 * dist.get_rank()
 
 
-@on_gloo
+@pooled
 def test_a_step_that_is_patched_on_the_class():
     model = seeded(Stack)
     engine, step = start(model, config(2)), torch.optim.SGD.step
@@ -191,7 +191,7 @@ def test_a_step_that_is_patched_on_the_class():
     same_weights(model, plain)
 
 
-@on_gloo
+@pooled
 def test_a_global_step_hook_sees_whole_gradients():
     def clip(optimizer, *_):
         nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 0.1)
@@ -201,7 +201,7 @@ def test_a_global_step_hook_sees_whole_gradients():
 
 
 @pytest.mark.parametrize("is_first", [True, False])
-@on_gloo
+@pooled
 def test_a_second_optimizer_steps_before_the_engine_or_is_refused(is_first):
     model, plain = seeded(Stack), seeded(Stack)
     engine, head = start(model, config(3), lambda model: sgd(model.blocks)), sgd(model.head)
@@ -220,7 +220,7 @@ def test_a_second_optimizer_steps_before_the_engine_or_is_refused(is_first):
             head.step()
 
 
-@on_gloo
+@pooled
 def test_a_second_optimizer_that_would_miss_an_updates_gradients_is_refused():
     model = seeded(Stack)
     engine, head = start(model, config(3), lambda model: sgd(model.blocks)), sgd(model.head)
@@ -231,7 +231,7 @@ def test_a_second_optimizer_that_would_miss_an_updates_gradients_is_refused():
 
 
 @pytest.mark.parametrize("cleared", ["optimizer", "module", "engine"])
-@on_gloo
+@pooled
 def test_a_second_optimizer_may_leave_out_updates_whose_gradients_the_script_clears(cleared):
     model, plain = seeded(Stack), seeded(Stack)
     engine, head = start(model, config(3), lambda model: sgd(model.blocks)), sgd(model.head)
@@ -245,7 +245,7 @@ def test_a_second_optimizer_may_leave_out_updates_whose_gradients_the_script_cle
     same_weights(model, plain)
 
 
-@on_gloo
+@pooled
 def test_a_schedules_own_wrapper_leaves_the_state_divided():
     def scheduled(model):
         return torch.optim.lr_scheduler.StepLR(adamw(model), 10).optimizer
@@ -253,7 +253,7 @@ def test_a_schedules_own_wrapper_leaves_the_state_divided():
     assert not start(seeded(Stack), config(2), scheduled).optimizer.updater.whole_tensors
 
 
-@on_gloo
+@pooled
 def test_a_closure_under_no_grad():
     model = seeded(Stack)
     plain, engine = copy.deepcopy(model), start(model, config(3))

@@ -13,7 +13,7 @@ from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import truezero
-from support.pool import everywhere, everywhere_on_three, on_gloo
+from support.pool import everywhere, everywhere_on_three, pooled
 from support.training import (
     Stack,
     adamw,
@@ -116,17 +116,17 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("layer", LAYERS)
-@on_gloo
+@pooled
 def test_torch_layers(layer):
     parity(chain(LAYERS[layer]), config(3), fit)
 
 
-@on_gloo
+@pooled
 def test_a_model_that_is_all_torchscript():
     parity(scripted, config(3), fit)
 
 
-@on_gloo
+@pooled
 def test_a_padded_encoder_in_eval_mode():
     def build():
         return nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 9, batch_first=True), 2).eval()
@@ -269,7 +269,7 @@ def test_one_huge_block_is_split_unless_it_is_a_leaf():
 
 
 @pytest.mark.parametrize("leaf", [False, True])
-@on_gloo
+@pooled
 def test_split_blocks_and_leaves_train(leaf):
     def build():
         model = nn.Sequential(Unrepeated())
@@ -320,7 +320,7 @@ ALIASES = {
 
 
 @pytest.mark.parametrize("alias", ALIASES)
-@on_gloo
+@pooled
 def test_tensors_that_share_a_weights_memory_are_refused(alias):
     model = seeded(Stack)
     ALIASES[alias](model)
@@ -328,7 +328,7 @@ def test_tensors_that_share_a_weights_memory_are_refused(alias):
         start(model, config(1))
 
 
-@on_gloo
+@pooled
 def test_interleaved_parts_of_one_tensor_share_nothing():
     def build():
         model = Stack()

@@ -14,7 +14,6 @@ from torch import nn
 import truezero
 from support.ranks import run_ranks
 from support.training import (
-    GLOO,
     Stack,
     adamw,
     close,
@@ -99,7 +98,7 @@ def test_a_full_disk_stops_initialize_and_the_model_is_still_good(room, tmp_path
         close(train(start(model, on_disk(tmp_path), adamw), range(2)), train_plain(plain, adamw(plain), range(2)))
         same_weights(model, plain)
 
-    on_ranks(run, env=GLOO)
+    on_ranks(run)
 
 
 def test_a_full_disk_stops_building_under_init(tmp_path):
@@ -135,7 +134,7 @@ def test_a_disk_that_fills_up_later_stops_a_step_before_it_changes_anything(tmp_
         train_plain(plain, reference, range(1, 4))
         same_weights(model, plain)
 
-    on_ranks(run, env=GLOO)
+    on_ranks(run)
 
 
 def test_a_folder_that_cannot_be_written_is_named_on_every_rank(tmp_path):

@@ -9,11 +9,10 @@ import torch.distributed as dist
 from torch import nn
 
 import truezero
-from support.pool import on_gloo, pooled
+from support.pool import pooled
 from support.training import (
     Stack,
     adamw,
-    both_transports,
     close,
     config,
     masters,
@@ -55,21 +54,19 @@ def assert_no_files_left(folder):
     assert not list(folder.iterdir())
 
 
-@both_transports
 @pytest.mark.parametrize("device", ["cpu", "nvme"])
 @pytest.mark.parametrize("stage", [0, 1, 2])
 @pooled(ranks=3)
-def test_an_offloaded_optimizer_gives_the_numbers_of_one_process(stage, device, env, tmp_path):
+def test_an_offloaded_optimizer_gives_the_numbers_of_one_process(stage, device, tmp_path):
     parity(Stack, config(stage, accumulation=2, clip=0.3, **offload(tmp_path, device)))
     assert_no_files_left(tmp_path)
 
 
-@both_transports
 @pytest.mark.parametrize(
     ("optimizer", "param"), [("cpu", "cpu"), ("nvme", "none"), ("none", "nvme"), ("cpu", "nvme"), ("nvme", "nvme")]
 )
 @pooled(ranks=3)
-def test_every_placement_at_stage_3_gives_the_numbers_of_one_process(optimizer, param, env, tmp_path):
+def test_every_placement_at_stage_3_gives_the_numbers_of_one_process(optimizer, param, tmp_path):
     settings = config(3, accumulation=2, clip=0.3, **offload(tmp_path, optimizer, param))
     parity(partly_frozen, settings, optimizer=adamw)
     assert_no_files_left(tmp_path)
@@ -86,7 +83,7 @@ def test_every_placement_at_stage_3_gives_the_numbers_of_one_process(optimizer, 
     ],
     ids=lambda extra: next(iter(extra), "plain"),
 )
-@on_gloo
+@pooled
 def test_sixteen_bit_training_is_the_same_to_the_bit(extra, tmp_path, optimizer, param):
     def trained(**places):
         model = seeded(partly_frozen)
@@ -96,7 +93,7 @@ def test_sixteen_bit_training_is_the_same_to_the_bit(extra, tmp_path, optimizer,
     assert_identical(trained(**offload(tmp_path, optimizer, param)), trained())
 
 
-@on_gloo
+@pooled
 def test_state_is_in_files_and_a_step_claims_no_more_room(tmp_path):
     engine = start(seeded(partly_frozen), config(3, precision="bf16", **offload(tmp_path, "nvme", "nvme")), adamw)
     model = engine._sharded
@@ -114,7 +111,7 @@ def test_state_is_in_files_and_a_step_claims_no_more_room(tmp_path):
 
 
 @pytest.mark.parametrize("ratio", [0.0, 0.25, 0.5, 1.0])
-@on_gloo
+@pooled
 def test_ratio_offloads_that_share(tmp_path, ratio):
     engine = parity(lambda: Stack(depth=8), config(3, **offload(tmp_path, "nvme", ratio=ratio)), steps=2)
     sizes = {flat: sum(flat.layout.numels) for flat in engine._sharded.flats}
@@ -153,13 +150,13 @@ class Normalized(torch.optim.Optimizer):
 
 @pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.parametrize("kind", [Lamb, torch.optim.Adafactor, Normalized])
-@on_gloo
+@pooled
 def test_optimizers_of_whole_tensors(kind, stage, tmp_path):
     settings = config(stage, **offload(tmp_path, "nvme", "nvme" if stage == 3 else "none"))
     parity(Stack, settings, optimizer=lambda model: kind(trainable(model)))
 
 
-@on_gloo
+@pooled
 def test_muon_on_disk_is_the_same_to_the_bit(tmp_path):
     results = []
     for places in ({}, offload(tmp_path, "nvme")):  # Muon rounds to 16 bits, so it is compared with itself.
@@ -169,7 +166,7 @@ def test_muon_on_disk_is_the_same_to_the_bit(tmp_path):
     assert_identical(*results)
 
 
-@on_gloo
+@pooled
 def test_checkpoints_move_between_placements(tmp_path):
     on_disk, in_memory = (config(3, **places) for places in (offload(tmp_path / "nvme", "nvme", "nvme"), {}))
     plain = seeded(Stack)
@@ -184,7 +181,7 @@ def test_checkpoints_move_between_placements(tmp_path):
     same_weights(model, plain)
 
 
-@on_gloo
+@pooled
 def test_an_optimizer_on_disk_loads_its_own_state_dict(tmp_path):
     engine = start(seeded(Stack), config(3, **offload(tmp_path, "nvme", "nvme")), adamw)
     train(engine, range(2))
@@ -209,7 +206,7 @@ class Recomputing(nn.Module):
 
 
 @pytest.mark.parametrize("on_host", [False, True])
-@on_gloo
+@pooled
 def test_cpu_checkpointing_lets_go_of_the_inputs_and_keeps_the_numbers(on_host):
     def loss_of(model, rank, step):
         torch.manual_seed(100 * step + rank)

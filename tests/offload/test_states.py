@@ -3,11 +3,10 @@
 import pytest
 import torch.distributed as dist
 
-from support.pool import on_gloo, pooled
+from support.pool import pooled
 from support.training import (
     Stack,
     adamw,
-    both_transports,
     close,
     config,
     same_weights,
@@ -42,7 +41,7 @@ def in_files(engine):
         (["lp_params", "contiguous_grad_buffer"], set()),
     ],
 )
-@on_gloo
+@pooled
 def test_include_chooses_what_moves(tmp_path, include, moved):
     settings = config(3, precision="bf16", offload_optimizer={"nvme_path": str(tmp_path)})
     engine = start(seeded(Stack), settings, adamw)
@@ -55,9 +54,8 @@ def test_include_chooses_what_moves(tmp_path, include, moved):
 
 
 @pytest.mark.parametrize("stage", [1, 3])
-@both_transports
 @pooled
-def test_training_goes_on_with_or_without_a_reload(env, tmp_path, stage):
+def test_training_goes_on_with_or_without_a_reload(tmp_path, stage):
     model, plain = seeded(Stack), seeded(Stack)
     engine = start(model, config(stage, 2, 0.3, offload_optimizer={"nvme_path": str(tmp_path)}), adamw)
     losses = []
@@ -74,7 +72,7 @@ def test_training_goes_on_with_or_without_a_reload(env, tmp_path, stage):
     same_weights(model, plain)
 
 
-@on_gloo
+@pooled
 def test_gathered_weights_are_dropped_also_without_an_optimizer():
     engine = start(seeded(Stack), config(3, stage3_max_reuse_distance=10**9), optimizer=None)
     before = squared(engine, 0, 0).item()

@@ -13,7 +13,6 @@ import transformers
 from torch import nn
 
 from support.ranks import run_ranks
-from support.training import GLOO
 
 simulation = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "simulate.py"))
 WIDTH, BLOCK = 256, 2 * 256 * 512
@@ -114,7 +113,7 @@ def test_real_ranks_hold_the_planned_state_in_memory_and_on_disk(tmp_path):
         return simulation["measured"](build, config, noting_disk)[0], claimed[-1]
 
     plan = simulation["planned"](build, config, loss_of)(2)
-    for state, disk in run_ranks(run, env=GLOO):
+    for state, disk in run_ranks(run):
         assert (state_of(plan), plan.disk) == pytest.approx((state, disk), rel=0.05)
 
 

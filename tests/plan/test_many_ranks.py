@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import truezero
-from support.training import GLOO, Stack, close, config, masters, on_ranks, parity, seeded, squared
+from support.training import Stack, close, config, masters, on_ranks, parity, seeded, squared
 from truezero.distributed import group, quantize
 from truezero.execution.runtime import runtime
 
@@ -30,7 +30,7 @@ def test_ranks_on_different_paths_train_a_model_built_in_shards(monkeypatch):
         close(masters(model), dict(seeded(Stack).named_parameters()), 0)
         parity(Stack, config(3), lambda model, rank, step: squared(model, rank, step, path=[0, 2, 1][: rank + 1]))
 
-    on_ranks(run, 3, env=GLOO)
+    on_ranks(run, 3)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

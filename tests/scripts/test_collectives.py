@@ -15,7 +15,7 @@ from torch.distributed import all_reduce
 
 from support.pool import pooled
 from support.ranks import free_port, run_ranks
-from support.training import GLOO, Stack, batch, close, config, parity, seeded, sgd, squared, start, train, train_plain
+from support.training import Stack, batch, close, config, parity, seeded, sgd, squared, start, train, train_plain
 from truezero.errors import RankError
 from truezero.execution.runtime import runtime
 
@@ -125,7 +125,7 @@ def test_a_recv_that_no_rank_answers_ends_in_the_timeout():
             dist.recv(torch.zeros(1), 1) if dist.get_rank() == 0 else engine.step()
         return "stopped"
 
-    assert run_ranks(main, env=GLOO, may_die=True) == ["stopped"] * 2
+    assert run_ranks(main, may_die=True) == ["stopped"] * 2
 
 
 @pytest.mark.parametrize("wait", ["all_reduce", "monitored_barrier"])
@@ -316,7 +316,7 @@ def test_a_frozen_store_does_not_defeat_the_timeout():
         os.kill(ids[0], signal.SIGKILL)
         return "stopped"
 
-    assert run_ranks(main, env=GLOO, may_die=True) == [None, "stopped"]
+    assert run_ranks(main, may_die=True) == [None, "stopped"]
 
 
 @pytest.mark.parametrize("members", [[0, 1, 2], [0, 1]], ids=["all ranks", "subgroup"])

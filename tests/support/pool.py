@@ -10,7 +10,6 @@ limit, kills a rank, or reads what the ranks print.
 import faulthandler
 import functools
 import gc
-import inspect
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -20,8 +19,6 @@ import traceback
 import pytest
 import torch
 import torch.distributed as dist
-
-from support.training import GLOO, SHARED, TRANSPORTS
 
 _SECONDS = 180
 _bodies = []
@@ -89,8 +86,8 @@ def remote(body):
     index = len(_bodies)
     _bodies.append(body)
 
-    def run(arguments, ranks=2, per_node=None, env=SHARED):
-        per_node = per_node or ranks
+    def run(arguments, ranks=2, per_node=None, env=None):
+        per_node, env = per_node or ranks, env or {}
         key = ranks, per_node, *env.items()
         if key not in _pools:
             _pools[key] = _Pool(ranks, per_node, env)
@@ -104,7 +101,7 @@ def remote(body):
 
 
 def pooled(body=None, **layout):
-    """The test runs on each rank: on two, with the default transport, unless `ranks`, `per_node` or `env` are given.
+    """The test runs on each rank: on two, unless `ranks`, `per_node` or `env` are given.
 
     They mean what they do for `run_ranks`, and may also be parameters of the test.
     """
@@ -119,22 +116,10 @@ def pooled(body=None, **layout):
     return test
 
 
-on_gloo = pooled(env=GLOO)
-
-
 def everywhere(body, ranks=2):
-    """The test runs on each rank, with each `stage` and on both transports. `make test` takes two of these."""
-    run = remote(body)
-
-    @functools.wraps(body)
-    def test(transport, **arguments):
-        run(arguments, ranks, env=TRANSPORTS[transport])
-
-    parameters = [*inspect.signature(body).parameters, "transport"]
-    test.__signature__ = inspect.Signature([inspect.Parameter(p, inspect.Parameter.KEYWORD_ONLY) for p in parameters])
-    usual, further = [(3, "shared"), (2, "shared")], [(stage, "gloo") for stage in range(4)]
-    placements = [*usual, *(pytest.param(*placement, marks=pytest.mark.slow) for placement in further)]
-    return pytest.mark.parametrize(("stage", "transport"), placements)(test)
+    """The test runs on each rank, with each `stage`. `make test` takes stages 3 and 2."""
+    stages = [3, 2, *(pytest.param(stage, marks=pytest.mark.slow) for stage in (0, 1))]
+    return pytest.mark.parametrize("stage", stages)(pooled(body, ranks=ranks))
 
 
 everywhere_on_three = functools.partial(everywhere, ranks=3)

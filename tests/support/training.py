@@ -1,6 +1,5 @@
 """Small models, and training loops for an engine and for the one plain process that it must equal."""
 
-import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -12,13 +11,6 @@ import truezero
 import truezero.start
 import truezero.utils
 from support.ranks import run_ranks
-
-TRANSPORTS = {"shared": {"TRUEZERO_TRANSPORT": "auto"}, "gloo": {"TRUEZERO_TRANSPORT": "gloo"}}
-SHARED, GLOO = TRANSPORTS["shared"], TRANSPORTS["gloo"]
-# `make test` takes only the default transport, to stay short. gloo runs in `make test-all`.
-both_transports = pytest.mark.parametrize(
-    "env", [pytest.param(SHARED, id="shared"), pytest.param(GLOO, id="gloo", marks=pytest.mark.slow)]
-)
 
 
 class Stack(nn.Module):

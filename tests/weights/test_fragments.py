@@ -6,8 +6,8 @@ import torch.distributed as dist
 from torch import nn
 from weights.twins import Twins, everywhere, noise, run_scenario, small
 
-from support.pool import on_gloo, pooled
-from support.training import GLOO, close, config
+from support.pool import pooled
+from support.training import close, config
 from truezero import utils
 from truezero.errors import UsageError
 from truezero.execution.runtime import info_of
@@ -114,7 +114,7 @@ SETTERS = {
 
 
 @pytest.mark.parametrize("target", SETTERS)
-@pooled(ranks=3, env=GLOO)
+@pooled(ranks=3)
 def test_values_that_differ_between_ranks_are_refused_and_change_nothing(target):
     stage, setter = SETTERS[target]
     twins = Twins(config(stage), optimizer=two_groups)
@@ -136,12 +136,12 @@ SCENARIOS = [
 @everywhere
 @pytest.mark.parametrize("scenario", SCENARIOS)
 @pooled
-def test_getters_and_setters(scenario, settings, ranks, env):
+def test_getters_and_setters(scenario, settings, ranks):
     run_scenario(scenario, settings, optimizer=two_groups)
 
 
 @pytest.mark.parametrize("stage", [1, 3])
-@pooled(ranks=3, env=GLOO)
+@pooled(ranks=3)
 def test_a_gradient_set_within_the_window_is_added_to(stage):
     twins = Twins(config(stage, accumulation=2))
     twins.backward()
@@ -154,7 +154,7 @@ def test_a_gradient_set_within_the_window_is_added_to(stage):
     assert twins.engine.was_step_applied()
 
 
-@on_gloo
+@pooled
 def test_state_of_an_optimizer_that_takes_whole_tensors():
     twins = Twins(config(3), optimizer=torch.optim.Adafactor)
     param, master = twins.model.head.weight, twins.masters["head.weight"]
@@ -170,7 +170,7 @@ def test_state_of_an_optimizer_that_takes_whole_tensors():
     twins.check()
 
 
-@on_gloo
+@pooled
 def test_scalar_and_frozen_parameters():
     class Scaled(nn.Module):
         def __init__(self):

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from weights.memory import MIB, cap_memory, linux_only
 
-from support.training import GLOO, config, on_ranks
+from support.training import config, on_ranks
 from truezero.compat import alias
 
 
@@ -38,7 +38,7 @@ def load_under_a_cap(folder):
         with torch.no_grad():
             assert {name: param.double().sum().item() for name, param in model.named_parameters()} == sums
 
-    on_ranks(run, 4, env=GLOO)
+    on_ranks(run, 4)
 
 
 @linux_only

@@ -10,7 +10,7 @@ from weights.memory import MIB, cap_memory, linux_only
 from weights.twins import Twins, small
 
 from support.pool import pooled
-from support.training import GLOO, both_transports, close, config, on_ranks, same_weights, seeded, start, weights
+from support.training import close, config, on_ranks, same_weights, seeded, start, weights
 from truezero import zero
 from truezero.errors import UsageError
 from truezero.execution.runtime import info_of
@@ -136,9 +136,8 @@ def test_ranks_that_build_different_modules_are_told():
 
 
 @pytest.mark.parametrize(("stage", "precision"), [(0, None), (1, "bf16"), (2, "fp16"), (3, None), (3, "bf16")])
-@both_transports
 @pooled
-def test_initialize_takes_wholly_and_partly_partitioned_models(env, stage, precision):
+def test_initialize_takes_wholly_and_partly_partitioned_models(stage, precision):
     settings = config(stage, precision=precision)
     with zero.Init(config_dict_or_path=settings):
         wholly = seeded(small)
@@ -154,7 +153,7 @@ def test_initialize_takes_wholly_and_partly_partitioned_models(env, stage, preci
 @pytest.mark.parametrize(
     "settings", [config(3, mics_shard_size=2), config(3, zero_hpz_partition_size=2)], ids=["MiCS", "hpZ"]
 )
-@pooled(ranks=4, env=GLOO)
+@pooled(ranks=4)
 def test_a_model_built_within_groups_trains_with_or_without_them(settings):
     with zero.Init(config_dict_or_path=config(3, mics_shard_size=2)):
         model = seeded(small, seed=dist.get_rank())
@@ -204,7 +203,7 @@ def test_a_model_larger_than_each_ranks_memory(copied):
             model = Wide(copied)
         assert [layer.weight[-1, -1].item() for layer in model.layers] == list(range(24))
 
-    on_ranks(run, 4, env=GLOO)
+    on_ranks(run, 4)
 
 
 @pooled

@@ -46,5 +46,5 @@ MERGES = {
 @everywhere
 @pytest.mark.parametrize("way", MERGES)
 @pooled
-def test_merge_and_unmerge(way, settings, ranks, env):
+def test_merge_and_unmerge(way, settings, ranks):
     run_scenario(MERGES[way], settings, build=with_adapters)

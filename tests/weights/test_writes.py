@@ -6,8 +6,8 @@ import torch.distributed as dist
 from torch import nn
 from weights.twins import Twins, everywhere, noise, other_state, refused, run_scenario, small
 
-from support.pool import on_gloo, pooled
-from support.training import both_transports, close, config, masters, seeded, squared, start, train
+from support.pool import pooled
+from support.training import close, config, masters, seeded, squared, start, train
 from truezero.errors import UsageError
 from truezero.zero import GatheredParameters, register_external_parameter, unregister_external_parameter
 
@@ -245,21 +245,20 @@ REFUSALS = [
 @everywhere
 @pytest.mark.parametrize("write", WRITES)
 @pooled
-def test_a_write_is_seen(write, settings, ranks, env):
+def test_a_write_is_seen(write, settings, ranks):
     run_scenario(write, settings)
 
 
 @everywhere
 @pytest.mark.parametrize("write", REFUSALS)
 @pooled
-def test_a_write_that_cannot_be_kept_is_refused_and_undone(write, settings, ranks, env):
+def test_a_write_that_cannot_be_kept_is_refused_and_undone(write, settings, ranks):
     run_scenario(write, settings)
 
 
-@both_transports
 @pytest.mark.parametrize("write", [part_of_a_weight, through_data])
 @pooled
-def test_frozen_weights_take_edits(write, env):
+def test_frozen_weights_take_edits(write):
     def partly_frozen():
         model = small()
         model.blocks[1].requires_grad_(False)
@@ -268,9 +267,8 @@ def test_frozen_weights_take_edits(write, env):
     run_scenario(write, config(3, precision="bf16"), build=partly_frozen)
 
 
-@both_transports
 @pooled
-def test_a_write_that_backward_would_miss_raises_as_in_torch(env):
+def test_a_write_that_backward_would_miss_raises_as_in_torch():
     engine = start(seeded(small), config(3))
     loss = squared(engine, dist.get_rank(), 0)
     with torch.no_grad():
@@ -279,7 +277,7 @@ def test_a_write_that_backward_would_miss_raises_as_in_torch(env):
         engine.backward(loss)
 
 
-@on_gloo
+@pooled
 def test_parameters_of_another_module_need_no_registering():
     class Borrowing(nn.Module):
         def __init__(self, lender):
@@ -301,7 +299,7 @@ def test_parameters_of_another_module_need_no_registering():
     twins.check()
 
 
-@on_gloo
+@pooled
 def test_only_parameters_can_be_registered():
     model = start(small(), config(3)).module
     with pytest.raises(UsageError, match=r"nn\.Parameter"):
@@ -309,7 +307,7 @@ def test_only_parameters_can_be_registered():
 
 
 @pytest.mark.parametrize("stage", [1, 3])
-@on_gloo
+@pooled
 def test_a_destroyed_engine_leaves_the_edited_weights(stage):
     model = seeded(small)
     engine = start(model, config(stage, precision="bf16"))

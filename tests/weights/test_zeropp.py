@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from weights.twins import Twins, small
 
-from support.pool import on_gloo, pooled
+from support.pool import pooled
 from support.training import (
     Stack,
     adamw,
@@ -153,12 +153,12 @@ def gradients(build, zero, around_forward=False, around_backward=False):
     return [utils.safe_get_full_grad(param) for param in engine.parameters()]
 
 
-@on_gloo
+@pooled
 def test_qwz_backward_sees_exact_weights_when_the_script_gathers_for_forward():
     close(gradients(Recomputed, QWZ, around_forward=True), gradients(Recomputed, {}), 0)
 
 
-@on_gloo
+@pooled
 def test_qwz_backward_sees_what_forward_saw_when_the_script_gathers_for_backward():
     close(gradients(small, QWZ, around_backward=True), gradients(small, QWZ), 0)
 

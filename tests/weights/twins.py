@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from support.training import GLOO, SHARED, Stack, close, config, masters, seeded, squared, start, weights
+from support.training import Stack, close, config, masters, seeded, squared, start, weights
 from truezero.errors import UsageError
 
 DTYPES = {None: torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -104,20 +104,19 @@ class Twins:
         self.train()
 
 
-def _setup(stage, precision, env=GLOO, **zero):
-    label = "-".join([f"stage{stage}", "gloo" if env is GLOO else "shared", *zero, precision or "fp32"])
+def _setup(stage, precision, marks=pytest.mark.slow, **zero):
+    label = "-".join([f"stage{stage}", *zero, precision or "fp32"])
     ranks = 4 if {"zero_hpz_partition_size", "mics_shard_size"} & zero.keys() else 2
-    marks = pytest.mark.slow if env is GLOO else ()
-    return pytest.param(config(stage, precision=precision, **zero), ranks, env, id=label, marks=marks)
+    return pytest.param(config(stage, precision=precision, **zero), ranks, id=label, marks=marks)
 
 
 # Each way to hold the weights. In fp32 a buffer may be the master itself, and in 16 bits it is a rounded copy.
 everywhere = pytest.mark.parametrize(
-    ("settings", "ranks", "env"),
+    ("settings", "ranks"),
     [
-        _setup(1, None, SHARED),
-        _setup(2, "fp16", SHARED),
-        _setup(3, "bf16", SHARED),
+        _setup(1, None, marks=()),
+        _setup(2, "fp16", marks=()),
+        _setup(3, "bf16", marks=()),
         _setup(0, None),
         _setup(0, "bf16"),
         _setup(3, None),

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import sys
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, Literal
@@ -20,11 +19,10 @@ from truezero.distributed.shared_memory import SharedMemoryRings
 from truezero.distributed.startup import current_device
 from truezero.distributed.streams import HomeStream
 from truezero.distributed.watchdog import Watchdog
-from truezero.errors import ConfigError, RankError
+from truezero.errors import RankError
 
 # Each purpose has communicators of its own, so that gathers and reductions do not queue behind each other.
 Purpose = Literal["control", "gather", "reduce", "sequence", "experts"]
-_TRANSPORTS = ("auto", "gloo")
 
 
 class World:
@@ -113,8 +111,4 @@ class World:
                 torch_private.set_group_timeout(handle, timeout)
 
     def wants_shared_memory(self) -> bool:
-        choice = os.environ.get("TRUEZERO_TRANSPORT") or "auto"
-        if choice not in _TRANSPORTS:
-            raise ConfigError(f"TRUEZERO_TRANSPORT is {choice!r}. Set it to {' or '.join(_TRANSPORTS)}, or unset it.")
-        one_host = self.node_size == self.size > 1
-        return choice == "auto" and one_host and self.device.type == "cpu" and sys.platform == "linux"
+        return False
