@@ -1,7 +1,6 @@
 """Regional compilation. Each block's `forward` is compiled, so equal blocks share a graph, and gathering and reducing
 happen between compiled regions, never inside one."""
 
-import functools
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,24 +11,26 @@ from torch import nn
 from truezero import log, torch_private
 from truezero.errors import UsageError
 from truezero.sharding import hooks
+from truezero.sharding.chain import Link, Order, breaks_graphs, links, own_method
 from truezero.sharding.model import ShardedModel
-from truezero.sharding.wrapping import StandIn, below_wrappers, breaks_graphs
 
 _MODES_WITHOUT_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 
 
-class Region(StandIn):
-    """A callable that is compiled where the compiler can, and runs as it is where it cannot."""
+class Region(Link):
+    """The innermost link of a chain. It runs the method compiled, or eagerly if the compiler fails on it."""
+
+    order = Order.COMPILED
 
     def __init__(self, name: str, eager: Callable[..., Any], unit: nn.Module | None, options: dict[str, Any]) -> None:
-        functools.update_wrapper(self, eager, updated=())
-        self.name, self.inner, self._unit = name, eager, unit
+        self.name, self._unit = name, unit
         self.compiled: Callable[..., Any] | None = torch.compile(eager, **options)
         # During an audited step this is called instead, and calls `compiled`.
         self.observer: Callable[..., Any] | None = None
 
-    @torch_private.never_compiled
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    __call__ = torch_private.never_compiled(Link.__call__)
+
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
         # With sharded weights the compiler would fall back to eager, and a recomputation would draw other numbers.
         with hooks.running(self._unit):
             return self._run(args, kwargs)
@@ -56,17 +57,20 @@ def compile_regions(model: ShardedModel, options: dict[str, Any]) -> list[Region
     if model.world.device.type != "cpu":
         _refuse_cuda_graphs(options)
     regions = []
+
+    def add(name: str, module: nn.Module, method: str, unit: nn.Module | None) -> None:
+        for earlier in links(module, method):
+            if isinstance(earlier, Region):
+                earlier.remove()
+        regions.append(Region(name, own_method(module, method), unit, options))
+        regions[-1].install(None, module, method)
+
     for module, unit in model.units.items():
         for path, part in () if unit.has_children else _unbroken_parts(unit.name, module):
-            owner, name = below_wrappers(part, "forward")
-            regions.append(Region(path, _eager(getattr(owner, name)), module, options))
-            setattr(owner, name, regions[-1])
+            add(path, part, "forward", module)
     for module in model.module.modules():
-        has_loss = isinstance(getattr(type(module), "loss_function", None), property)
-        if has_loss and getattr(module, "loss_type", None):
-            owner, name = below_wrappers(module, "loss_function")
-            regions.append(Region("the loss", _eager(getattr(owner, name)), None, options))
-            setattr(owner, name, regions[-1])
+        if isinstance(getattr(type(module), "loss_function", None), property) and getattr(module, "loss_type", None):
+            add("the loss", module, "loss_function", None)
     return regions
 
 
@@ -92,7 +96,3 @@ def _refuse_cuda_graphs(options: dict[str, Any]) -> None:
     else:
         return
     raise UsageError(f"engine.compile() cannot use CUDA graphs, which {asked} asks for. {fix}.")
-
-
-def _eager(function: Callable[..., Any]) -> Callable[..., Any]:
-    return function.inner if isinstance(function, Region) else function

@@ -20,7 +20,7 @@ from truezero.parallel.randomness import RandomState
 from truezero.parallel.script_hooks import script_hooks_off
 from truezero.parallel.sequence.slices import Sliced
 from truezero.parallel.tiles import Tiles, in_tiles
-from truezero.sharding.wrapping import Wrapper
+from truezero.sharding.chain import Link, Order
 
 _LOSS_ARGUMENTS = ["logits", "labels", "vocab_size", "num_items_in_batch", "ignore_index", "shift_labels"]
 # In bytes. Hidden states up to this size are gathered at once, so that one rank of a group can read logits alone.
@@ -49,7 +49,9 @@ class ChunkedLoss:
             log.warn_once(f"{self.name} {reason}, so chunked_loss cannot help, and the logits are held whole.")
 
 
-class _Model(Wrapper):
+class _Model(Link):
+    order = Order.CHUNKED_LOSS
+
     def __init__(self, state: ChunkedLoss, names: list[str]) -> None:
         self._state, self._names = state, names
 
@@ -75,7 +77,9 @@ class _Model(Wrapper):
             deferred[-1].prepare_for_reading()
 
 
-class _Head(Wrapper):
+class _Head(Link):
+    order = Order.CHUNKED_LOSS
+
     def __init__(self, state: ChunkedLoss, head: nn.Module) -> None:
         self._state, self._head = state, head
         self._is_tokenwise: bool | None = None
@@ -163,7 +167,9 @@ class _DeferLogits(torch.autograd.Function):
         return None, None, *ctx.tiles.gradients([_plain(ctx.hidden)], ctx.needs_input_grad[2:3], gradient)
 
 
-class _Loss(Wrapper):
+class _Loss(Link):
+    order = Order.CHUNKED_LOSS
+
     def __init__(self, state: ChunkedLoss) -> None:
         self._state = state
         # The verdict holds while the keywords' names and their coefficients and switches stay as they were.

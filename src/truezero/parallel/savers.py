@@ -17,7 +17,6 @@ from truezero.parallel.tiled_mlp import TiledForward, find_tileable
 from truezero.params.storage import return_freed_memory
 from truezero.plan.long_sequences import Savers, Transformer
 from truezero.sharding.model import ShardedModel
-from truezero.sharding.wrapping import below_wrappers
 
 
 class MemorySavers:
@@ -85,7 +84,7 @@ class MemorySavers:
                 "each token alone. That part is computed whole."
             )
         for module in modules:
-            TiledForward(module, tokens).install(self._cleanup, *below_wrappers(module, "forward"))
+            TiledForward(module, tokens).install(self._cleanup, module)
 
 
 @torch_private.never_compiled

@@ -12,13 +12,14 @@ from truezero.parallel import survey
 from truezero.parallel.anatomy import Anatomy
 from truezero.parallel.script_hooks import script_hooks_off
 from truezero.parallel.tiles import in_tiles
-from truezero.sharding.wrapping import Wrapper, breaks_graphs
+from truezero.sharding.chain import Link, Order, breaks_graphs
 
 _ATTRIBUTES = re.compile("mlp|feed_forward|ffn|experts")
 _CLASSES = re.compile(".*(MLP|Mlp|FeedForward|Norm)")
 
 
-class TiledForward(Wrapper):
+class TiledForward(Link):
+    order = Order.TILES
     as_method = True
 
     def __init__(self, module: nn.Module, tokens: int) -> None:

@@ -32,14 +32,15 @@ from truezero.params.fingerprint import Fingerprint
 from truezero.params.sharded_parameter import raw_data
 from truezero.params.writes import find_writes, has_write
 from truezero.plan.experts import tokens_in_a_wave
-from truezero.sharding.wrapping import Wrapper
+from truezero.sharding.chain import Link, Order
 
 _Result = TypeVar("_Result")
 
 
-class SpreadForward(Wrapper):
+class SpreadForward(Link):
     """Replaces `forward` of an experts module, or of peft's outermost wrapper around one."""
 
+    order = Order.EXPERTS
     as_method = breaks_graphs = True
 
     def __init__(self, dispatcher: Dispatcher, layer: Layer, module: nn.Module, load: ExpertLoad) -> None:
@@ -56,6 +57,10 @@ class SpreadForward(Wrapper):
             if (obstacle := self._obstacle(given)) is None:
                 return repeated.apply(_Call(self, given[0].device), given)
             _warn_of_gathering(obstacle)
+        return self.run_plain(*args, **kwargs)
+
+    @torch_private.never_compiled
+    def run_plain(self, /, *args: Any, **kwargs: Any) -> Any:
         with repeated.weights_of(self.module, spread_too=True):
             return self.inner(*args, **kwargs)
 

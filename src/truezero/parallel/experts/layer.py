@@ -11,7 +11,7 @@ from truezero import torch_private
 from truezero.execution.runtime import info_of
 from truezero.params.flat_param import ParamInfo
 from truezero.plan.experts import Experts
-from truezero.sharding.wrapping import below_wrappers
+from truezero.sharding.chain import own_method
 
 
 class Adapter(NamedTuple):
@@ -43,7 +43,7 @@ class Layer:
         self.path, self.module, self.wrappers = experts
         self.count: int = self.module.num_experts
         self.outermost: nn.Module = (*self.wrappers, self.module)[0]
-        self.own_forward: Callable[..., Tensor] = getattr(*below_wrappers(self.module, "forward"))
+        self.own_forward: Callable[..., Tensor] = own_method(self.module)
         self.params, self._own_params = list(self.outermost.parameters()), list(self.module.parameters())
         self._infos = {param: info for param in self.params if (info := info_of(param))}
         # The weights that have a row for each expert.

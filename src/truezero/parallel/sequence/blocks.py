@@ -9,12 +9,14 @@ from truezero.parallel.anatomy import argument_names, by_name, replace_arguments
 from truezero.parallel.deferred import Deferred
 from truezero.parallel.sequence.slices import KEYWORD, Sliced, Slicing, slice_arguments, token_dim
 from truezero.parallel.survey import Call, first_of, with_first
-from truezero.sharding.wrapping import Wrapper
+from truezero.sharding.chain import Link, Order
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "layer_past")
 
 
-class SplitBlock(Wrapper):
+class SplitBlock(Link):
+    order = Order.TOKEN_LAYOUT
+
     def __init__(self, block: nn.Module) -> None:
         self._names = argument_names(type(block).forward)
 
@@ -40,8 +42,10 @@ class SplitBlock(Wrapper):
         return *replace_arguments(self._names, args, kwargs, new), dim
 
 
-class WholeBlock(Wrapper):
+class WholeBlock(Link):
     """For a block that cannot be split. Every rank of the group computes all of it."""
+
+    order = Order.TOKEN_LAYOUT
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         kwargs.pop(KEYWORD, None)
@@ -53,17 +57,17 @@ def _whole(value: Any) -> Any:
     return value.whole() if isinstance(value, Deferred) else value
 
 
-class CheckpointOfSlice(Wrapper):
+class CheckpointOfSlice(Link):
     """Older releases of transformers, 5.17 among them, checkpoint a block's whole call and not its `forward`. The
     checkpoint must still save only this rank's slice."""
+
+    order = Order.TOKEN_LAYOUT
 
     @staticmethod
     def is_needed(block: nn.Module) -> bool:
         function = vars(block).get("_gradient_checkpointing_func")
         return (
-            function is not None
-            and not isinstance(function, Wrapper)
-            and type(block).__call__ is not nn.Module.__call__
+            function is not None and not isinstance(function, Link) and type(block).__call__ is not nn.Module.__call__
         )
 
     def run(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -79,9 +83,10 @@ class CheckpointOfSlice(Wrapper):
         return with_first(output, slicing.as_whole(first_of(output), dim))
 
 
-class GatheredMixer(Wrapper):
+class GatheredMixer(Link):
     """For a layer inside a split block that mixes tokens without attention, such as a state-space layer."""
 
+    order = Order.TOKEN_LAYOUT
     as_method = True
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -94,8 +99,10 @@ class GatheredMixer(Wrapper):
         return with_first(output, slicing.own(first_of(output), 1).contiguous())
 
 
-class OnSlice(Wrapper):
+class OnSlice(Link):
     """For a module between the blocks that treats each token alone, such as the last norm."""
+
+    order = Order.TOKEN_LAYOUT
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != 1 or not isinstance(hidden := args[0], Sliced) or not hidden.is_untouched:
@@ -104,7 +111,8 @@ class OnSlice(Wrapper):
             return hidden.slicing.as_whole(self.inner(hidden.local), hidden.along)
 
 
-class SplitEmbedding(Wrapper):
+class SplitEmbedding(Link):
+    order = Order.TOKEN_LAYOUT
     # Set while the decoder runs on tokens that are to be split.
     tokens: Tensor | None = None
     slicing: Slicing

@@ -28,7 +28,7 @@ from truezero.parallel.sequence.losses import SHARE_OF_LABELS
 from truezero.parallel.sequence.other_models import other_models
 from truezero.parallel.sequence.planning import SplitPlan
 from truezero.parallel.sequence.slices import KEYWORD, Sliced, Slicing
-from truezero.sharding.wrapping import Wrapper
+from truezero.sharding.chain import Link, Order
 
 # transformers collects other outputs inside the blocks, where we could not make them whole.
 _GATHERED_OUTPUTS = ("output_hidden_states", "output_router_logits")
@@ -232,7 +232,9 @@ def _whole_router_logits(logits: Tensor, slicing: Slicing, rows: int) -> Tensor:
     return whole.flatten(0, 1) if logits.ndim == 2 else whole
 
 
-class _Entry(Wrapper):
+class _Entry(Link):
+    order = Order.TOKEN_LAYOUT
+
     def __init__(self, split: SequenceSplit, module: nn.Module) -> None:
         self._split, self._module, self._names = split, module, argument_names(type(module).forward)
 
@@ -241,8 +243,10 @@ class _Entry(Wrapper):
         return self._split.run(ForwardCall(self._module, self.inner, self._names, args, kwargs))
 
 
-class _Generate(Wrapper):
+class _Generate(Link):
     """Each rank generates for itself."""
+
+    order = Order.TOKEN_LAYOUT
 
     def __init__(self, split: SequenceSplit) -> None:
         self._split = split
