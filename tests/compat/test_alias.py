@@ -15,7 +15,7 @@ import torch
 
 import truezero
 from support.ranks import run_ranks
-from truezero.compat import alias, modules
+from truezero.compat import alias, modules, on_import
 from truezero.errors import UsageError
 
 # What transformers, accelerate, peft, trl and lightning reach for.
@@ -240,3 +240,8 @@ def test_a_plain_tensor_has_a_status_in_an_engines_backward_or_if_given_one():
             del tensor.ds_status
 
     with_alias(check)
+
+
+def test_a_library_too_old_to_adapt_is_named():
+    with pytest.raises(UsageError, match=r"this release of transformers .* 5\.6 or later"):
+        on_import._adapt(types.ModuleType("transformers.trainer_utils"))

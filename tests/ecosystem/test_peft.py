@@ -22,9 +22,7 @@ def training(path, adapter, resume=None, callbacks=None, **changes):
         trainer = transformers.Trainer(model, args, train_dataset=jobs.token_rows(), callbacks=callbacks)
         trainer.train(resume_from_checkpoint=resume and str(resume))
         result = jobs.outcome(trainer, output) | {"counts": counts}
-        if deepspeed:  # what the save kept whole is let go again
-            with torch.no_grad():
-                trainer.model_wrapped(input_ids=torch.ones(1, 2, dtype=torch.long))
+        if deepspeed:  # Rank 0 has saved alone, and nothing stays gathered for that.
             statuses = {param.ds_status.name for param in model.parameters() if hasattr(param, "ds_id")}
             assert "AVAILABLE" not in statuses
         return result

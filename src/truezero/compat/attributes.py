@@ -7,8 +7,6 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from truezero.compat.adapter_saving import keeping_adapters_whole
-from truezero.compat.engine import DeepSpeedEngine
 from truezero.compat.partition import PartitionSource, partition_numel
 from truezero.execution.runtime import info_of, runtime
 from truezero.intercept.install import add_patches
@@ -106,5 +104,3 @@ def add_attributes() -> None:
     on_parameters = {(nn.Parameter, name): _PartitionedAttribute(name) for name in _READERS}
     on_parameters[nn.Parameter, "ds_tensor"] = _Partition("ds_tensor")
     add_patches({**on_parameters, (Tensor, "ds_status"): _SavedWeightStatus()})
-    consolidate = keeping_adapters_whole(DeepSpeedEngine._zero3_consolidated_16bit_state_dict)
-    DeepSpeedEngine._zero3_consolidated_16bit_state_dict = consolidate  # type: ignore[method-assign]

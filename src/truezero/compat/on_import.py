@@ -11,6 +11,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from truezero.errors import UsageError
+
 # For each watched module: the functions in `truezero.compat` that are called with it.
 _ADAPTERS = {
     "accelerate.accelerator": (
@@ -50,7 +52,15 @@ def watch_for_accelerate() -> None:
 def _adapt(module: ModuleType) -> None:
     for adapter in _ADAPTERS[module.__name__]:
         file, function = adapter.split(".")
-        getattr(importlib.import_module(f"truezero.compat.{file}"), function)(module)
+        adapt = getattr(importlib.import_module(f"truezero.compat.{file}"), function)
+        try:
+            adapt(module)
+        except AttributeError as error:
+            library = module.__name__.partition(".")[0]
+            raise UsageError(
+                f"truezero does not work with this release of {library} ({error}). Upgrade both. "
+                "truezero needs transformers 5.6 or later."
+            ) from error
 
 
 class _Watcher:

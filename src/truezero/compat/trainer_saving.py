@@ -47,13 +47,7 @@ def delete_only_after_commit(module: Any) -> None:
         finish_save(trainer)
         if not any(isinstance(each, FinishSave) for each in trainer.callback_handler.callbacks):
             trainer.callback_handler.callbacks.insert(0, FinishSave(trainer))
-        # Early releases of transformers 5 rotate checkpoints in a method of Trainer.
-        owner, name = (
-            (module, "rotate_checkpoints")
-            if hasattr(module, "rotate_checkpoints")
-            else (trainer, "_rotate_checkpoints")
-        )
-        rotate, push = getattr(owner, name), trainer._push_from_checkpoint
+        rotate, push = module.rotate_checkpoints, trainer._push_from_checkpoint
 
         def rotate_later(*args: Any, **kwargs: Any) -> None:
             _rotations[trainer] = functools.partial(rotate, *args, **kwargs)
@@ -63,7 +57,10 @@ def delete_only_after_commit(module: Any) -> None:
                 trainer.model_wrapped.wait_for_checkpoint()
             push(folder)
 
-        with patched(owner, name, rotate_later), patched(trainer, "_push_from_checkpoint", push_when_whole):
+        with (
+            patched(module, "rotate_checkpoints", rotate_later),
+            patched(trainer, "_push_from_checkpoint", push_when_whole),
+        ):
             return plain(trainer, *args, **kwargs)
 
     module.Trainer._save_checkpoint = save_checkpoint
@@ -111,8 +108,7 @@ def resume_from_whole_checkpoints(module: Any) -> None:
         return None
 
     module.get_last_checkpoint = get_last_checkpoint
-    if hasattr(module, "sort_checkpoints"):  # Importing an older transformers must not fail.
-        module.sort_checkpoints = functools.partial(sort_checkpoints, module.sort_checkpoints)
+    module.sort_checkpoints = functools.partial(sort_checkpoints, module.sort_checkpoints)
 
 
 def _numbered(paths: Iterable[Path]) -> list[Path]:
