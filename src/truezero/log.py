@@ -8,8 +8,6 @@ import logging
 import os
 import sys
 
-import torch.distributed as dist
-
 
 class _StderrHandler(logging.Handler):
     """Looks `sys.stderr` up for each record, so that progress bars and test capture can redirect it."""
@@ -48,7 +46,8 @@ _warned: set[str] = set()
 
 
 def _is_first_rank() -> bool:
-    return dist.get_rank() == 0 if dist.is_initialized() else os.environ.get("RANK", "0") == "0"
+    dist = sys.modules.get("torch.distributed")  # The commands that need no torch log too.
+    return dist.get_rank() == 0 if dist and dist.is_initialized() else os.environ.get("RANK", "0") == "0"
 
 
 def inform(message: str) -> None:

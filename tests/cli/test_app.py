@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -87,3 +88,32 @@ def test_report_names_versions_and_devices():
 
 def test_help_lists_the_commands():
     assert all(name in truezero("--help") for name in ("run", "export", "enable", "disable", "report"))
+
+
+def test_help_and_check_import_no_torch(tmp_path):
+    config = {
+        "bf16": {"enabled": True},
+        "data_types": {"param_dtype": "bf16"},
+        "torch_autocast": {"enabled": True},
+        "zero_optimization": {"stage": 3},
+        "optimizer": {"type": "rmsprop"},
+        "scheduler": {"type": "StepLR", "params": {"step_size": 2}},
+        "truezero": {"memory_budget": "90%"},
+    }
+    accepted = write(tmp_path / "accepted.json", json.dumps(config))
+    refused = write(tmp_path / "refused.json", json.dumps(config | {"optimizer": {"type": "RMSpropp"}}))
+    commands = [["--help"], ["plan", "--help"], ["check", str(accepted)], ["check", str(refused)]]
+    script = f"""
+import sys
+from truezero.cli import main
+statuses = []
+for sys.argv[1:] in {commands}:
+    try:
+        main()
+    except SystemExit as exit:
+        statuses.append(exit.code)
+print(statuses, sorted({{"torch", "numpy", "transformers"}} & set(sys.modules)))
+"""
+    output = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert output.splitlines()[-1] == "[0, 0, 0, 1] []"
+    assert "Did you mean RMSprop?" in output

@@ -1,6 +1,7 @@
 import copy
 import math
 import pickle
+import sys
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from truezero import log
 from truezero.config import Settings, load_settings
 from truezero.config.auto import check_filled_in
 from truezero.config.keys import Verdict
+from truezero.config.recipes import OptimizerRecipe, ScheduleRecipe
 from truezero.config.review import all_keys, review
 from truezero.errors import ConfigError
 
@@ -298,3 +300,10 @@ def test_an_argument_beside_params_is_refused():
 @pytest.mark.parametrize(("block", "enabled"), [({}, True), ({"every": 5}, True), ({"enabled": False}, False)])
 def test_an_audit_block_switches_the_audit_on(block, enabled):
     assert load_settings({"audit": block}).audit.enabled == enabled
+
+
+@pytest.mark.parametrize("recipe", [OptimizerRecipe, ScheduleRecipe])
+def test_the_same_types_are_known_before_torch_is_imported(recipe, monkeypatch):
+    with_torch = recipe._types()
+    monkeypatch.delitem(sys.modules, recipe.torch_module)
+    assert recipe._types() == with_torch

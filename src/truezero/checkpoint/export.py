@@ -15,7 +15,7 @@ from truezero.checkpoint import disk, export_target, permissions
 from truezero.checkpoint.contents import WEIGHT, Checkpoint, TensorInfo
 from truezero.checkpoint.export_target import CONFIG
 from truezero.checkpoint.tensor_file import TensorFile, byte_view
-from truezero.config.blocks import DTYPES, short_dtype_name
+from truezero.config.blocks import TORCH_NAMES, short_dtype_name, torch_dtype
 from truezero.errors import CheckpointError, UsageError
 
 _PUBLISH_LOCK = ".truezero-export.lock"
@@ -26,9 +26,9 @@ _ADAPTED = re.compile(r"(^|\.)(base_model|base_layer|lora_A)\.")
 
 def parse_dtype(dtype: str | torch.dtype) -> torch.dtype:
     name = short_dtype_name(dtype)
-    if name not in DTYPES:
+    if name not in TORCH_NAMES:
         raise UsageError(f"Cannot export as {dtype!r}. Choose float32, bfloat16 or float16.")
-    return DTYPES[name]
+    return torch_dtype(name)
 
 
 def parse_size(size: str | int) -> int:
@@ -151,7 +151,7 @@ def model_config(model: ModelView, out: Path) -> bytes | None:
         source = checkpoint.folder if checkpoint.run.model_config_json else beside[0]
         raise CheckpointError(f"The model's config in {source} is not a JSON object: {error}") from error
     floats = {info.dtype for name, info in model.infos.items() if model.keys[name].startswith(WEIGHT)}
-    if floats := floats & set(DTYPES.values()):
+    if floats := floats & set(map(torch_dtype, TORCH_NAMES)):
         # from_pretrained casts to this, so it must not be narrower than what the files hold.
         _set_dtype(config, str(floats.pop() if len(floats) == 1 else torch.float32).removeprefix("torch."))
     return (json.dumps(config, indent=2) + "\n").encode()

@@ -1,8 +1,8 @@
-"""The commands of `truezero`."""
+"""The commands of `truezero`. Each imports what it needs when it runs, so that `--help` loads no torch."""
 
 import typer
 
-from truezero.cli import check, export, launch, plan, report, switch
+from truezero.cli import check, export, plan, report, switch
 from truezero.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -24,6 +24,8 @@ def overview(
 @app.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def run(context: typer.Context) -> None:
     """Start a script on every rank, in place of deepspeed or torchrun."""
+    from truezero.cli import launch
+
     raise typer.Exit(launch.run(context.args))
 
 

@@ -5,20 +5,22 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
 
-from truezero.config import read_config
-from truezero.config.keys import Verdict
-from truezero.config.review import review
 from truezero.errors import ConfigError
 
-_COLOURS = {Verdict.WORKS: "green", Verdict.NO_EFFECT: "dim", Verdict.IGNORED: "yellow", Verdict.REFUSED: "bold red"}
+_COLOURS = {"works": "green", "no effect": "dim", "ignored": "yellow", "refused": "bold red"}
 
 
 def check(config: Annotated[Path, typer.Argument(help="A DeepSpeed config file.")]) -> None:
     """Say what each key of a config does here. Exits with 1 if one is refused."""
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    from truezero.config import read_config
+    from truezero.config.keys import Verdict
+    from truezero.config.review import review
+
     try:
         settings, findings = review(read_config(config))
     except ConfigError as error:

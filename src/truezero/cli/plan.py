@@ -8,14 +8,12 @@ import typer
 from rich.console import Console
 from rich.table import Column, Table
 
-from truezero.config import Settings, load_settings, read_config
-from truezero.config.limits import path_fault
-from truezero.config.memory import USABLE_SHARE, parse_amount, parse_size
 from truezero.errors import UsageError
 
 if TYPE_CHECKING:
     from torch import nn
 
+    from truezero.config import Settings
     from truezero.estimator.choices import Choice
 
 _PARTS = ("weights", "gradients", "optimizer", "buffers", "activations", "peak")
@@ -31,6 +29,9 @@ def plan(
     link: Annotated[str, typer.Option(help="What one GPU sends in a second, for the budget.")] = "350GB",
 ) -> None:
     """Estimate memory and traffic per rank, and recommend a config. Exits with 1 if none fits."""
+    from truezero.config import load_settings, read_config
+    from truezero.config.limits import path_fault
+    from truezero.config.memory import USABLE_SHARE
     from truezero.estimator import long_sequences
     from truezero.estimator.choices import Spreading, choices, fastest_that_fits, traffic_by_expert_ranks
     from truezero.estimator.experts import without_experts
@@ -88,7 +89,7 @@ def plan(
     typer.echo(json.dumps(_recommended(best, settings, dict.fromkeys(saving, True) | (raw.get("truezero") or {}))))
 
 
-def _recommended(best: "Choice", given: Settings, ours: dict[str, Any]) -> dict[str, Any]:
+def _recommended(best: "Choice", given: "Settings", ours: dict[str, Any]) -> dict[str, Any]:
     """The blocks to put in place of those that are `given`."""
     zero, size = dict(best.block), best.settings.expert_ranks
     if not given.zero.gather_16bit_weights_on_model_save and best.settings.zero.stage == 3:
@@ -115,6 +116,8 @@ def _spending(module: "nn.Module", found: "list[Choice]", budget: int, ranks: in
 
 
 def _parse_budget(text: str | None, capacity: int) -> int:
+    from truezero.config.memory import USABLE_SHARE, parse_amount
+
     try:
         return min(parse_amount(text).in_bytes(capacity), int(USABLE_SHARE * capacity)) if text else 0
     except ValueError as error:
@@ -122,6 +125,8 @@ def _parse_budget(text: str | None, capacity: int) -> int:
 
 
 def _parse_bytes(text: str, option: str) -> int:
+    from truezero.config.memory import parse_size
+
     if not (nbytes := parse_size(text)):
         raise UsageError(f"{option} is {text!r}. Give a size with its unit, such as 80GB or 24GiB.")
     return nbytes

@@ -4,15 +4,11 @@ import os
 import platform
 import shutil
 from collections.abc import Iterator
-from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
-import torch
-import torch.distributed as dist
 import typer
 
-from truezero.cli import cluster
 from truezero.compat import alias
 from truezero.cores import usable_cores
 from truezero.errors import UsageError
@@ -23,6 +19,10 @@ _SETTINGS = ("TRUEZERO_", "NCCL_", "GLOO_", "TORCH_NCCL_", "PYTORCH_", "OMP_", "
 
 
 def _software() -> Iterator[tuple[str, str]]:
+    from importlib import metadata
+
+    import torch
+
     yield "truezero", __version__
     yield "python", platform.python_version()
     yield "torch", torch.__version__
@@ -33,6 +33,9 @@ def _software() -> Iterator[tuple[str, str]]:
 
 
 def _machine() -> Iterator[tuple[str, str]]:
+    import torch
+    import torch.distributed as dist
+
     yield "system", platform.platform()
     yield "cpu", f"{usable_cores()} usable cores, {torch.backends.cpu.get_cpu_capability()}"
     yield "memory", f"{os.sysconf('SC_PHYS_PAGES') * os.sysconf('SC_PAGE_SIZE') / 2**30:.1f} GiB"
@@ -61,6 +64,8 @@ def report(
 ) -> None:
     """Print versions and devices, to paste into a bug report."""
     if check:
+        from truezero.cli import cluster
+
         cluster.check(folder)
         return
     if folder is not None:

@@ -1,4 +1,4 @@
-"""Typed settings, read from DeepSpeed's config format."""
+"""Typed settings, read from DeepSpeed's config format. Reading them imports no torch, so `truezero check` is quick."""
 
 from truezero.config.reading import ConfigSource, read_config
 from truezero.config.review import load_settings

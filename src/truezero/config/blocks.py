@@ -3,9 +3,8 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-import torch
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from truezero.config.keys import (
@@ -25,14 +24,24 @@ from truezero.config.limits import NEVER_SECONDS
 from truezero.config.memory import parse_amount
 from truezero.errors import ConfigError
 
+if TYPE_CHECKING:
+    import torch
+
 DEFAULT_TIMEOUT_SECONDS = 1800.0
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+# What torch calls the dtypes that a config can name.
+TORCH_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _LONG_NAMES = {"float32": "fp32", "float": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
 
 
 def short_dtype_name(dtype: Any) -> str:
     name = str(dtype).lower().removeprefix("torch.")
     return _LONG_NAMES.get(name, name)
+
+
+def torch_dtype(name: str) -> "torch.dtype":
+    import torch
+
+    return getattr(torch, TORCH_NAMES[name])
 
 
 DtypeName = Annotated[Literal["fp32", "fp16", "bf16"], BeforeValidator(short_dtype_name)]

@@ -5,11 +5,11 @@ Only the params that the config gives are passed on. Their defaults belong to th
 
 import contextlib
 import difflib
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
-import torch
 from pydantic import Field, field_validator
 
 from truezero.config.keys import (
@@ -173,17 +173,18 @@ class Recipe(Block):
 
     params_of: ClassVar[dict[str, Any]]
     lacking: ClassVar[dict[str, str]] = {}
-    torch_base: ClassVar[Any]
-    torch_module: ClassVar[Any]
+    torch_module: ClassVar[str]
+    torch_base: ClassVar[str]
+    # The subclasses of `torch_base`, for a process that has not imported torch.
+    torch_classes: ClassVar[str]
 
     @classmethod
     def _types(cls) -> dict[str, str]:
         """All types by their lower-case names. torch's classes take torch's arguments, checked when they are built."""
-        in_torch = [
-            name
-            for name, value in vars(cls.torch_module).items()
-            if isinstance(value, type) and issubclass(value, cls.torch_base) and value is not cls.torch_base
-        ]
+        in_torch = cls.torch_classes.split()
+        if base := getattr(module := sys.modules.get(cls.torch_module), cls.torch_base, None):
+            classes = ((name, value) for name, value in vars(module).items() if isinstance(value, type))
+            in_torch = [name for name, value in classes if issubclass(value, base) and value is not base]
         return {name.lower(): name for name in (*in_torch, *cls.params_of) if not name.startswith("_")}
 
     @classmethod
@@ -202,7 +203,7 @@ class Recipe(Block):
                 raise ValueError(reason)
         close = difflib.get_close_matches(name.lower(), types, n=1, cutoff=0.7)
         hint = f"Did you mean {types[close[0]]}? " if close else ""
-        raise ValueError(f"is unknown. {hint}Use {', '.join(cls.params_of)} or a class of {cls.torch_module.__name__}")
+        raise ValueError(f"is unknown. {hint}Use {', '.join(cls.params_of)} or a class of {cls.torch_module}")
 
     @field_validator("params", mode="before")
     @classmethod
@@ -233,8 +234,9 @@ class OptimizerRecipe(Recipe):
         "MuAdam MuAdamW MuSGD": "is not built from a config. Build it with the mup package and pass it to initialize",
         "DeepSpeed_Adam": "is a name that DeepSpeed itself has dropped. Write Adam",
     }
-    torch_base: ClassVar[Any] = torch.optim.Optimizer
-    torch_module: ClassVar[Any] = torch.optim
+    torch_module, torch_base = "torch.optim", "Optimizer"
+    torch_classes = """Adadelta Adafactor Adagrad Adam AdamW Adamax ASGD LBFGS Muon NAdam RAdam RMSprop Rprop SGD
+        SparseAdam"""
 
 
 class ScheduleRecipe(Recipe):
@@ -247,8 +249,9 @@ class ScheduleRecipe(Recipe):
         "OneCycle": _OneCycleParams,
         "LRRangeTest": _LRRangeTestParams,
     }
-    torch_base: ClassVar[Any] = torch.optim.lr_scheduler.LRScheduler
-    torch_module: ClassVar[Any] = torch.optim.lr_scheduler
+    torch_module, torch_base = "torch.optim.lr_scheduler", "LRScheduler"
+    torch_classes = """ChainedScheduler ConstantLR CosineAnnealingLR CosineAnnealingWarmRestarts CyclicLR ExponentialLR
+        LambdaLR LinearLR MultiplicativeLR MultiStepLR OneCycleLR PolynomialLR ReduceLROnPlateau SequentialLR StepLR"""
 
     @field_validator("params")
     @classmethod

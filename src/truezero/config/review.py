@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from truezero.config.auto import HARMLESS, is_auto, judge_auto, precision_is_auto
-from truezero.config.blocks import DTYPES
+from truezero.config.blocks import TORCH_NAMES
 from truezero.config.keys import Block, Key, Verdict, switched_on
 from truezero.config.reading import ConfigSource, read_config
 from truezero.config.settings import Settings
@@ -75,8 +75,9 @@ def review(config: Mapping[str, Any]) -> tuple[Settings | None, list[Finding]]:
     findings: dict[str, Finding] = {}
     settings = _review_block(Settings, config, "", findings)
     asked = settings.data_types.param_dtype if settings else None
-    if settings and asked and DTYPES[asked] != settings.dtype and not precision_is_auto(config, settings):
-        note = f"The fp16 and bf16 blocks make the weights {settings.dtype}. Change those, or remove this key."
+    if settings and asked and asked != settings.dtype_name and not precision_is_auto(config, settings):
+        dtype = TORCH_NAMES[settings.dtype_name]
+        note = f"The fp16 and bf16 blocks make the weights torch.{dtype}. Change those, or remove this key."
         findings["data_types.param_dtype"] = Finding("data_types.param_dtype", asked, Verdict.REFUSED, note)
     refused = any(finding.verdict is Verdict.REFUSED for finding in findings.values())
     return None if refused else settings, list(findings.values())

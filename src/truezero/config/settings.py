@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-import torch
 from pydantic import field_validator, model_validator
 
 from truezero.config import blocks
@@ -13,6 +12,9 @@ from truezero.config.keys import Amount, Block, Count, Positive, ignored, no_eff
 from truezero.config.recipes import OptimizerRecipe, ScheduleRecipe
 from truezero.config.zero import Zero
 from truezero.errors import ConfigError
+
+if TYPE_CHECKING:
+    import torch
 
 
 class Batch(NamedTuple):
@@ -158,9 +160,13 @@ class Settings(Block):
         return self
 
     @property
-    def dtype(self) -> torch.dtype:
+    def dtype_name(self) -> str:
+        return "bf16" if self.bf16.enabled else "fp16" if self.fp16.enabled else "fp32"
+
+    @property
+    def dtype(self) -> "torch.dtype":
         """The dtype of the weights that the model computes with."""
-        return torch.bfloat16 if self.bf16.enabled else torch.float16 if self.fp16.enabled else torch.float32
+        return blocks.torch_dtype(self.dtype_name)
 
     @property
     def has_16_bit_masters(self) -> bool:
@@ -172,9 +178,9 @@ class Settings(Block):
         return self.bf16.enabled and self.bf16.bf16_optimizer_states
 
     @property
-    def communication_dtype(self) -> torch.dtype | None:
+    def communication_dtype(self) -> "torch.dtype | None":
         name = (self.sequence_ranks > 1 and self.seq_parallel_communication_data_type) or self.communication_data_type
-        return blocks.DTYPES[name] if name else None
+        return blocks.torch_dtype(name) if name else None
 
     @property
     def sequence_ranks(self) -> int:
@@ -187,19 +193,21 @@ class Settings(Block):
         return self.expert_parallel.autoep_size if self.expert_parallel.enabled else 1
 
     @property
-    def buffer_dtype(self) -> torch.dtype | None:
-        return blocks.DTYPES[self.data_types.buffer_dtype] if self.data_types.buffer_dtype else None
+    def buffer_dtype(self) -> "torch.dtype | None":
+        return blocks.torch_dtype(self.data_types.buffer_dtype) if self.data_types.buffer_dtype else None
 
     @property
     def scales_loss(self) -> bool:
-        return self.fp16.enabled or self.autocast_dtype == torch.float16
+        return self.fp16.enabled or self.autocast_dtype == blocks.torch_dtype("fp16")
 
     @property
-    def autocast_dtype(self) -> torch.dtype | None:
+    def autocast_dtype(self) -> "torch.dtype | None":
         if not self.torch_autocast.enabled:
             return None
         if self.torch_autocast.dtype:
-            return blocks.DTYPES[self.torch_autocast.dtype]
+            return blocks.torch_dtype(self.torch_autocast.dtype)
+        import torch
+
         device = torch.accelerator.current_accelerator(check_available=True)
         return torch.get_autocast_dtype(device.type if device else "cpu")
 
