@@ -17,12 +17,12 @@ from truezero.data import DistributedLoader
 from truezero.data.exchange import Exchange
 from truezero.errors import UsageError
 from truezero.execution.backward import LossScaling
+from truezero.execution.extension import StepPhase, nested
 from truezero.execution.runtime import runtime
+from truezero.monitor import Monitor
 from truezero.optim.build import advance_schedule
 from truezero.optim.other_optimizers import note_cleared
 from truezero.optim.sharded import ENGINE_STEP, ShardedOptimizer
-from truezero.preemption import Preemption
-from truezero.progress import Progress
 from truezero.sharding import hooks
 from truezero.sharding.model import ShardedModel
 
@@ -33,6 +33,9 @@ class Engine(CheckpointMethods, nn.Module):
     Gathering and reducing happen in hooks on the model, so `forward` and `backward` here add little. `initialize`
     returns the subclass `compat.engine.DeepSpeedEngine`, which has the rest of DeepSpeed's methods.
     """
+
+    # Set by `initialize`.
+    monitor: Monitor
 
     def __init__(self, sharded: ShardedModel, optimizer: ShardedOptimizer, config: dict[str, Any]) -> None:
         super().__init__()
@@ -46,16 +49,13 @@ class Engine(CheckpointMethods, nn.Module):
         self.device, self.global_rank, self.world_size = world.device, world.rank, world.size
         self.local_rank = int(os.environ.get("LOCAL_RANK", "0"))
         self._sharded, self._optimizer, self._accumulation = sharded, optimizer, sharded.accumulation
-        self._progress = Progress(sharded)
+        self._extensions = sharded.extensions
         self._regions: list[Region] = []
         # Whether the last `step` ended an update's micro-batches.
         self._was_boundary = False
         self._collate_fn: Callable[..., Any] | None = None  # What the script gave to `initialize`.
-        self._before_forward: Callable[[], None] | None = None  # Set by the auditor.
-        self._preemption: Preemption | None = None
         # Gives the `client_state` for a save after a notice of preemption.
         self.preemption_state: Callable[[], Mapping[str, Any]] | None = None
-        self.monitor = self._progress.monitor
 
     @property
     def _batch(self) -> Batch:
@@ -80,9 +80,7 @@ class Engine(CheckpointMethods, nn.Module):
                 return self.module(*args, **kwargs)
         autocast = torch.autocast(self.device.type, dtype) if dtype else contextlib.nullcontext()
         self._sharded.before_forward()
-        if self._before_forward:
-            self._before_forward()
-        with self._progress.phase("forward"), autocast, hooks.unwinding(self.module):
+        with self._phase("forward"), autocast, hooks.unwinding(self.module):
             return self.module(*args, **kwargs)
 
     @torch_private.never_compiled
@@ -93,8 +91,9 @@ class Engine(CheckpointMethods, nn.Module):
         self._sharded.check_open()
         share = 1 / self._accumulation.length if scale_wrt_gas else 1.0
         scaling = LossScaling(by_backward=share * self._accumulation.loss_scale, wants_average=scale_wrt_gas)
-        self._progress.note_loss(loss, is_share=not scale_wrt_gas)
-        with self._progress.phase("backward"), runtime.backward.run(scaling, self._sharded.grads.after_backward):
+        for extension in self._extensions:
+            extension.before_backward(loss, is_share=not scale_wrt_gas)
+        with self._phase("backward"), runtime.backward.run(scaling, self._sharded.grads.after_backward):
             scaled = loss if scaling.applied == 1 else _widened(loss) * scaling.applied
             scaled.backward(retain_graph=retain_graph or create_graph, create_graph=create_graph)
         return loss.detach() * share
@@ -125,7 +124,7 @@ class Engine(CheckpointMethods, nn.Module):
             self._was_boundary, is_boundary = False, self._accumulation.is_boundary
             learning_rate = float(next(iter(self.get_lr()), 0.0)) if is_boundary else 0.0
             if is_boundary:
-                with self._progress.phase("step"):
+                with self._phase("step"):
                     self._optimizer.step()
                 self._was_boundary = True
                 self.global_samples += self._batch.train_batch_size
@@ -133,10 +132,13 @@ class Engine(CheckpointMethods, nn.Module):
             self._accumulation.micro_steps += 1
             if self.lr_scheduler is not None and self.was_step_applied():
                 advance_schedule(self.lr_scheduler, lr_kwargs or {})
-            if is_boundary:
-                self._progress.after_step(self._optimizer, self.global_samples, learning_rate)
-        if is_boundary and self._preemption:
-            self._preemption.after_update(self)
+            for extension in self._extensions if is_boundary else ():
+                extension.after_step(learning_rate, self.global_samples)
+        for extension in self._extensions if is_boundary else ():
+            extension.between_steps()
+
+    def _phase(self, phase: StepPhase) -> contextlib.AbstractContextManager[None]:
+        return nested(extension.around_phase(phase) for extension in self._extensions)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._optimizer.zero_grad(set_to_none)

@@ -6,6 +6,7 @@ The handler only sets a flag. The ranks compare their flags after each update, s
 import os
 import signal
 import threading
+import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,6 +16,7 @@ from truezero.checkpoint import folder, mount, salvage, writer
 from truezero.config import Settings
 from truezero.distributed.preemption_protocol import LISTENERS_VARIABLE, SAVED, SIGNALS, STATUS
 from truezero.errors import CheckpointError, ConfigError, UsageError
+from truezero.execution.extension import Extension
 from truezero.execution.runtime import runtime
 
 
@@ -137,15 +139,16 @@ def _client_state(engine: Any) -> Mapping[str, Any] | None:
     return state
 
 
-class Preemption:
+class Preemption(Extension):
     """Saves an engine and ends the process. Of several engines, the newest takes over from the others."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._root = checked_folder(settings)
+    def __init__(self, engine: Any) -> None:
+        self._root, self._engine = checked_folder(engine.settings), weakref.ref(engine)
         self._listener = Listener.open()
         self._listener.newest_user = self
 
-    def after_update(self, engine: Any) -> None:
+    def between_steps(self) -> None:
+        engine = self._engine()
         if self._listener.any_rank_has_heard():
             save_what_can_be_saved(self._root, lambda: self._save(engine))
             self._listener.note_saved()

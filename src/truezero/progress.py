@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from truezero import log
+from truezero.execution.extension import Extension, StepPhase
 from truezero.execution.runtime import runtime
 from truezero.monitor import Monitor, StepRecord
 from truezero.monitor.memory import memory_in_use
@@ -59,13 +61,13 @@ def _size(nbytes: int) -> str:
     return f"{nbytes} bytes"
 
 
-class Progress:
+class Progress(Extension):
     """Touches the device only for steps that the monitor reports."""
 
-    def __init__(self, model: ShardedModel) -> None:
+    def __init__(self, model: ShardedModel, optimizer: ShardedOptimizer) -> None:
+        self._optimizer: ShardedOptimizer = weakref.proxy(optimizer)
         self.monitor = Monitor(model.settings, model.world.rank)
         self._world, self._accumulation = model.world, model.accumulation
-        self._reporters = model.reporters
         self._timed = model.settings.wall_clock_breakdown
         self._losses: list[Tensor] = []
         self._restart()
@@ -75,24 +77,24 @@ class Progress:
         self._phase_seconds: dict[str, float] = defaultdict(float)
 
     @contextlib.contextmanager
-    def phase(self, name: str) -> Iterator[None]:
+    def around_phase(self, phase: StepPhase) -> Iterator[None]:
         start = self._now() if self._timed else 0.0
         yield
         if self._timed:
-            self._phase_seconds[name] += self._now() - start
+            self._phase_seconds[phase] += self._now() - start
 
-    def note_loss(self, loss: Tensor, *, is_share: bool) -> None:
-        """`is_share` says that the script has divided the loss by the accumulation count."""
+    def before_backward(self, loss: Tensor, *, is_share: bool) -> None:
         if self.monitor.due(self._accumulation.steps + 1):
             self._losses.append(loss.detach().float().mean() / (1 if is_share else self._accumulation.length))
 
-    def after_step(self, optimizer: ShardedOptimizer, samples: int, learning_rate: float) -> None:
+    def after_step(self, learning_rate: float, samples: int) -> None:
+        optimizer = self._optimizer
         self._steps += 1
         if not self.monitor.due(self._accumulation.steps):
             return
         mine, self._losses = float(sum(self._losses)) if self._losses else None, []
         losses = [loss for loss in runtime.all_gather_object("reporting a step", mine) if loss is not None]
-        further = {name: value for report in self._reporters for name, value in report().items()}
+        further = {name: value for each in optimizer.model.extensions for name, value in each.metrics().items()}
         seconds = (self._now() - self._since) / self._steps
         record = StepRecord(
             step=self._accumulation.steps,

@@ -1,5 +1,6 @@
 """`initialize`: from a model and a config to an engine."""
 
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -27,7 +28,7 @@ from truezero.optim.sharded import ShardedOptimizer
 from truezero.parallel.apply import apply_long_sequences, check_applicable
 from truezero.parallel.experts.setup import check_experts, spread_experts
 from truezero.preemption import Preemption
-from truezero.progress import announce
+from truezero.progress import Progress, announce
 from truezero.sharding.model import ShardedModel
 from truezero.tuning.tuner import Tuner
 from truezero.utils.leaves import apply_zero_leaf_module_config
@@ -86,34 +87,40 @@ def initialize(
         sharded_optimizer = BY_STAGE[settings.zero.stage](sharded, optimizer)
         with runtime.failing_together("initializing an engine"):
             engine = DeepSpeedEngine(sharded, sharded_optimizer, raw)
-        spread_experts(sharded)
-        room = room_for_activations(sharded) if settings.truezero.memory_budget and optimizer is not None else None
-        split = apply_long_sequences(sharded, room)
-    engine.lr_scheduler = lr_scheduler
-    vars(engine).update(_mpu=mpu, _collate_fn=collate_fn)  # Never as submodules.
+            progress = Progress(sharded, sharded_optimizer)
+        engine.lr_scheduler, engine.monitor = lr_scheduler, progress.monitor
+        vars(engine).update(_mpu=mpu, _collate_fn=collate_fn)  # Never as submodules.
+        _add_features(engine, progress)
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data)
-    if budget := runtime.budget():
-        budget.watch_other(model)
-    if optimizer is not None:
-        watch_gradient_hooks(sharded)
-        _prepare_for_preemption(engine, sharded)
-        sharded_optimizer.tuner = Tuner(sharded, sharded_optimizer.updater.state)
-    announce(sharded, sharded_optimizer)
-    if settings.audit.enabled and optimizer is not None:
-        from truezero.audit.auditor import Auditor  # Not loaded while it is off.
-
-        auditor = Auditor(sharded, split, scheduled=lr_scheduler is not None)
-        engine._before_forward, sharded_optimizer.around_update = auditor.before_forward, auditor.updating
     return engine, engine.optimizer, engine.training_dataloader, lr_scheduler
 
 
-def _prepare_for_preemption(engine: DeepSpeedEngine, sharded: ShardedModel) -> None:
-    if trainer := trainer_preemption.calling_trainer():
+def _add_features(engine: DeepSpeedEngine, progress: Progress) -> None:
+    """Every feature, in order. First come the transforms of the model, and then the extensions of the engine."""
+    sharded, optimizer, settings = engine._sharded, engine._optimizer, engine.settings
+    trains = optimizer.optimizer is not None
+
+    spread_experts(sharded)
+    room = room_for_activations(sharded) if settings.truezero.memory_budget and trains else None
+    split = apply_long_sequences(sharded, room)
+
+    if trains:
+        watch_gradient_hooks(sharded)
+        sharded.extend(Tuner(weakref.proxy(sharded), optimizer.updater.state))
+    sharded.extend(progress)
+    if trains and (trainer := trainer_preemption.calling_trainer()):
         trainer_preemption.attach(trainer, sharded)
-    elif sharded.settings.checkpoint.preemption_dir is not None:
-        engine._preemption = Preemption(sharded.settings)
-        sharded.on_close(engine._preemption.close)
+    elif trains and settings.checkpoint.preemption_dir is not None:
+        sharded.extend(Preemption(engine))
+    announce(sharded, optimizer)
+    if trains and settings.audit.enabled:
+        from truezero.audit.auditor import Auditor  # Not loaded while it is off.
+
+        sharded.extend(Auditor(optimizer, split, scheduled=engine.lr_scheduler is not None))
+
+    for extension in runtime.each_extension():
+        extension.engine_started(sharded.module)
 
 
 def _checked_model(model: Any) -> nn.Module:

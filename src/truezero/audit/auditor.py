@@ -1,6 +1,7 @@
 """Decides which steps are audited, and brings the ranks to one verdict on each."""
 
 import contextlib
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -16,20 +17,21 @@ from truezero.audit.step import AuditedStep
 from truezero.audit.update import UpdateCheck
 from truezero.distributed import receipts
 from truezero.errors import AuditError
+from truezero.execution.extension import Extension
 from truezero.execution.runtime import runtime
 from truezero.optim.sharded import ShardedOptimizer
 from truezero.parallel.sequence.model import SequenceSplit
 from truezero.params.flat_param import ParamInfo
 from truezero.params.observer import Observer
 from truezero.params.writes import find_writes
-from truezero.sharding.model import ShardedModel
 
 
-class Auditor(Observer[ParamInfo]):
+class Auditor(Extension, Observer[ParamInfo]):
     """Audits one engine's steps. It holds neither the engine nor its `ShardedModel`, so deleting those ends it."""
 
-    def __init__(self, model: ShardedModel, split: SequenceSplit | None, *, scheduled: bool) -> None:
+    def __init__(self, optimizer: ShardedOptimizer, split: SequenceSplit | None, *, scheduled: bool) -> None:
         """`scheduled` says that the engine has a learning-rate schedule."""
+        model, self._optimizer = optimizer.model, weakref.proxy(optimizer)
         self._settings, self._world, self._accumulation = model.settings, model.world, model.accumulation
         self._mesh, self._split = model.mesh, split
         self._units, self._flats, self._gradients = model.units, model.flats, model.grads
@@ -43,10 +45,9 @@ class Auditor(Observer[ParamInfo]):
         self._updating = self._edited_meanwhile = False
         for flat in self._flats:
             flat.set_observer(self)
-        model.on_close(self._close)
         self._begin_if_due()
 
-    def _close(self) -> None:
+    def close(self) -> None:
         self._end()
         for flat in self._flats:
             flat.set_observer(Observer())
@@ -81,8 +82,9 @@ class Auditor(Observer[ParamInfo]):
     # The update.
 
     @contextlib.contextmanager
-    def updating(self, optimizer: ShardedOptimizer) -> Iterator[None]:
+    def around_update(self) -> Iterator[None]:
         """Wraps the optimizer update, after writes and gradients are in. A failure found before it prevents it."""
+        optimizer = self._optimizer
         stands = runtime.all_gather_object("auditing a step", (self._step is not None, self._owed))
         step = self._step if all(begun for begun, _ in stands) else None
         number, self._owed = self._accumulation.steps + 1, max(max(owed, begun and not step) for begun, owed in stands)

@@ -242,8 +242,8 @@ class _Load:
         try:
             self._apply_weights()
             together(_DOING, self._apply_rest)
-            if self.optimizer and self.same_ranks:
-                self.engine._optimizer.tuner.wire.resume(self.run.narrow_wire)
+            for extension in self.engine._sharded.extensions if self.optimizer and self.same_ranks else ():
+                extension.load_state_dict(vars(self.run))
             if self.optimizer:
                 self.engine._optimizer.after_load()
             loader = self.engine.training_dataloader

@@ -229,7 +229,7 @@ class _Snapshot:
             loader=salvage.optional(partial(_position, loader)),
             overrides=model.overrides,
             earlier_saves=engine._save_history.identities(),
-            narrow_wire=optimizer.tuner.wire.is_narrow if optimizer.tuner else None,
+            **{name: value for each in model.extensions for name, value in each.state_dict().items()},
         )
 
     def _optimizer_record(self, states: dict[str, StateRecord]) -> OptimizerRecord | None:

@@ -112,8 +112,8 @@ def get_state_devices(model: Any, state: OffloadStateTypeEnum) -> set[torch.devi
 
 
 def _tell_budget() -> None:
-    if budget := runtime.budget():
-        budget.before_making_room()
+    for extension in runtime.each_extension():
+        extension.release_memory()
 
 
 def _empty_cache(model: ShardedModel) -> None:

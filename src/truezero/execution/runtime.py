@@ -2,13 +2,14 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any, Literal
 
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from truezero.config.blocks import DEFAULT_TIMEOUT_SECONDS
 from truezero.distributed import shared_memory
@@ -20,6 +21,7 @@ from truezero.errors import TruezeroError, UsageError
 from truezero.execution import signals
 from truezero.execution.backward import BackwardTracker
 from truezero.execution.executor import Executor
+from truezero.execution.extension import Extension
 from truezero.execution.gather_scheduler import GatherScheduler
 from truezero.execution.grad_edits import GradEdits
 from truezero.execution.script_waits import ScriptWaits
@@ -51,6 +53,11 @@ class Runtime:
         self.grad_edits: dict[FlatParam, GradEdits] = {}
         # Each hooked module's unit, with the handles of its hooks.
         self.units: weakref.WeakKeyDictionary[nn.Module, tuple[Unit, list[Any]]] = weakref.WeakKeyDictionary()
+        # The extensions of all open engines, each with the model that keeps it.
+        self.extensions: dict[Extension, weakref.ref[object]] = {}
+        # For `sharding.hooks.follow`: who follows each module's calls, and whether its computation too; and the hooks.
+        self.followers: weakref.WeakKeyDictionary[nn.Module, tuple[dict[Extension, bool], list[RemovableHandle]]]
+        self.followers = weakref.WeakKeyDictionary()
         # For `sharding.hooks.outlive`: what keeps each sharded model's parameters, and all such objects still alive.
         self.outliving: weakref.WeakKeyDictionary[nn.Module, object] = weakref.WeakKeyDictionary()
         self.shard_keepers: weakref.WeakSet[object] = weakref.WeakSet()
@@ -132,10 +139,18 @@ class Runtime:
         self.connect()
         return self.executor.all_gather_object(doing, value)
 
+    def each_extension(self, among: Iterable[Extension] | None = None) -> Iterator[Extension]:
+        """The open extensions, for a hook that their engine does not call itself."""
+        for extension in tuple(self.extensions if among is None else among):
+            # `owner` keeps the garbage collector from closing a deleted engine in the middle of the hook.
+            if (reference := self.extensions.get(extension)) and (owner := reference()):
+                yield extension
+                del owner
+
     def may_need_memory(self, doing: str, elements: int = 1) -> None:
-        """Call this before work other than a training step, so that a memory budget can first give memory back."""
-        if budget := self.budget():
-            budget.before_other_work(doing, elements)
+        """Call this before work other than a training step, so that extensions can first give memory back."""
+        for extension in self.each_extension():
+            extension.before_other_work(doing, elements)
 
     @contextlib.contextmanager
     def transaction(self, doing: str, *, within: str | None = None, is_step: bool = False) -> Iterator[None]:

@@ -14,6 +14,7 @@ from truezero import log, torch_private
 from truezero.cores import usable_cores
 from truezero.errors import UsageError
 from truezero.execution.build import check_disk, reserve_disk
+from truezero.execution.extension import nested
 from truezero.execution.grad_collector import UNSCALED_LOSS
 from truezero.execution.runtime import info_of, runtime
 from truezero.optim import checks, clipping
@@ -60,10 +61,6 @@ class ShardedOptimizer(Optimizer):
         self.model, self.optimizer = model, optimizer
         self._outcomes = StepOutcomes(LossScaler(model.settings, model.accumulation))
         weakref.finalize(self, self._outcomes.take_arrivals)  # Tells of a skipped last step, if it has arrived.
-        # Set by the auditor, to wrap each update.
-        self.around_update: Callable[[ShardedOptimizer], contextlib.AbstractContextManager[None]] | None = None
-        # The `Tuner`, which `initialize` sets. It is in a higher layer.
-        self.tuner: Any = None
         self._updater: Updater | None = None
         # Closes the present updater when the model closes.
         self._closing = contextlib.ExitStack()
@@ -198,11 +195,11 @@ class ShardedOptimizer(Optimizer):
             check_disk(self.model.storage)
             clipping.follow_edits(self.model)
             others = [info for info in self.model.grads.present() if info not in members]
-            with self.around_update(self) if self.around_update else contextlib.nullcontext():
+            with nested(extension.around_update() for extension in self.model.extensions):
                 self._update(members)
             runtime.world.coordinator.forecast.end_step()
-            if self.tuner:
-                self.tuner.after_update()
+            for extension in self.model.extensions:
+                extension.after_update()
         self._cleared.watch(self.model.infos.values(), members, others)
         return loss
 
@@ -288,7 +285,11 @@ class ShardedOptimizer(Optimizer):
 
     def _can_decide_on_device(self, with_grads: Members) -> bool:
         """All ranks call this. True only if each of them can clip and skip inside a fused Adam."""
-        if self.model.world.device.type == "cpu" or self.around_update or not isinstance(self.updater, PieceUpdater):
+        if (
+            self.model.world.device.type == "cpu"
+            or self.model.settings.audit.enabled
+            or not isinstance(self.updater, PieceUpdater)
+        ):
             return False
         mine = self.updater.can_skip_on_device(with_grads) and self._outcomes.may_conclude_later
         return all(runtime.all_gather_object(_DOING, mine))

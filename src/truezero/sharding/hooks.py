@@ -9,9 +9,10 @@ from typing import Any
 from torch import nn
 
 from truezero.distributed.coordinator import Phase
+from truezero.execution.extension import Extension
 from truezero.execution.runtime import runtime
 from truezero.execution.unit_calls import Unit
-from truezero.sharding.wrapping import Wrapper
+from truezero.sharding.chain import Link, Order
 from truezero.torch_private import calls_under_way, never_compiled
 
 
@@ -44,6 +45,64 @@ def _enter(module: nn.Module, args: Any) -> None:
 def _leave(module: nn.Module, args: Any, output: Any) -> None:
     if unit := unit_of(module):
         runtime.calls.leave(unit, sys.exc_info()[1] if output is None else None)
+
+
+def follow(module: nn.Module, extension: Extension, *, compute: bool = False) -> None:
+    """Run the extension's `before_module` and `after_module` around each call of `module`, until its engine closes.
+
+    With `compute`, also run `before_compute` and `after_compute`, inside a unit's own hooks.
+    """
+    if module not in runtime.followers:
+        runtime.followers[module] = (
+            {},
+            [
+                nn.Module.register_forward_pre_hook(module, _before_module, prepend=True, with_kwargs=True),
+                nn.Module.register_forward_hook(module, _after_module, always_call=True),
+            ],
+        )
+    extensions, handles = runtime.followers[module]
+    if compute and len(handles) == 2:
+        handles.append(nn.Module.register_forward_pre_hook(module, _before_compute))
+        handles.append(nn.Module.register_forward_hook(module, _after_compute, prepend=True))
+    extensions[extension] = compute or extensions.get(extension, False)
+
+
+def unfollow(extension: Extension) -> None:
+    for module, (extensions, handles) in list(runtime.followers.items()):
+        extensions.pop(extension, None)
+        if not extensions:
+            del runtime.followers[module]
+            for handle in handles:
+                handle.remove()
+
+
+def _followers(module: nn.Module, *, compute: bool = False) -> list[Extension]:
+    extensions, _ = runtime.followers.get(module, ({}, None))
+    return [each for each, wants_compute in extensions.items() if wants_compute or not compute]
+
+
+@never_compiled
+def _before_module(module: nn.Module, args: Any, kwargs: Any) -> None:
+    for extension in runtime.each_extension(_followers(module)):
+        extension.before_module(module, args, kwargs)
+
+
+@never_compiled
+def _before_compute(module: nn.Module, args: Any) -> None:
+    for extension in runtime.each_extension(_followers(module, compute=True)):
+        extension.before_compute(module)
+
+
+@never_compiled
+def _after_compute(module: nn.Module, args: Any, output: Any) -> None:
+    for extension in runtime.each_extension(reversed(_followers(module, compute=True))):
+        extension.after_compute(module)
+
+
+@never_compiled
+def _after_module(module: nn.Module, args: Any, output: Any) -> None:
+    for extension in runtime.each_extension(reversed(_followers(module))):
+        extension.after_module(module)
 
 
 @contextlib.contextmanager
@@ -98,13 +157,13 @@ def scope_generation(model: nn.Module) -> None:
     """A rank that has finished generating goes on helping with all-gathers until the others have finished too."""
     for module in model.modules():
         if callable(getattr(type(module), "generate", None)) and "generate" not in vars(module):
-            _ScopedGenerate(module).install(contextlib.ExitStack(), module, "generate")
+            _ScopedGenerate().install(None, module, "generate")
 
 
-class _ScopedGenerate(Wrapper):
-    def __init__(self, module: Any) -> None:
-        self._module = module
+class _ScopedGenerate(Link):
+    order = Order.OBSERVER
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        module: Any = self.module
         with runtime.calls.scope(Phase.AFTER_FORWARD, "generating"):
-            return type(self._module).generate(self._module, *args, **kwargs)
+            return type(module).generate(module, *args, **kwargs)

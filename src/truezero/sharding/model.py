@@ -1,6 +1,7 @@
 """A model as one engine holds it: its units, its flats and their gradients."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -13,6 +14,7 @@ from truezero.config import Batch, Settings
 from truezero.distributed.mesh import Mesh, SequenceRanks
 from truezero.errors import UsageError
 from truezero.execution.build import open_context, reserve_disk
+from truezero.execution.extension import Extension
 from truezero.execution.gather_scheduler import GatherLimits, GatherScheduler, Needs
 from truezero.execution.grad_collector import GradCollector
 from truezero.execution.runtime import info_of, runtime
@@ -76,8 +78,8 @@ class ShardedModel:
         self.accumulation.is_first_step = trains
         # Why the weights are in no defined state: an update has raised halfway.
         self.failure: str | None = None
-        # Each gives further figures for the monitor. All ranks call them in step.
-        self.reporters: list[Callable[[], dict[str, float]]] = []
+        # The engine's features, in the order in which their hooks run.
+        self.extensions: list[Extension] = []
         self._hook_units()
         self._cleanup = contextlib.ExitStack()
         self._cleanup.callback(self.grads.close)
@@ -112,6 +114,17 @@ class ShardedModel:
         self.buffer_backup.before_forward()
         for flat in self.flats:
             note_interim(flat)
+        for extension in self.extensions:
+            extension.before_forward()
+
+    def extend(self, extension: Extension) -> None:
+        """Run the hooks of `extension`, after those of the earlier ones, until this model closes."""
+        self.on_close(extension.close)
+        self.on_close(functools.partial(hooks.unfollow, extension))
+        self.extensions.append(extension)
+        runtime.extensions[extension] = weakref.ref(self)
+        self.on_close(functools.partial(self.extensions.remove, extension))
+        self.on_close(functools.partial(runtime.extensions.pop, extension))
 
     def on_close(self, action: Callable[[], object]) -> None:
         """`action` must not refer to this object, since it also runs when this object is deleted."""

@@ -1,10 +1,15 @@
 """Runs an engine's tuning after each update."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
+from torch import nn
 
 from truezero import log
 from truezero.config.memory import parse_amount
 from truezero.distributed import receipts
+from truezero.execution.extension import Extension
 from truezero.execution.runtime import runtime
 from truezero.optim.state import ShardedState
 from truezero.plan.placement import ON_DEVICE
@@ -18,7 +23,7 @@ from truezero.tuning.wire import Wire
 _IDLE_SHARE = 0.35
 
 
-class Tuner:
+class Tuner(Extension):
     def __init__(self, model: ShardedModel, state: ShardedState) -> None:
         self._model, self.wire, self._updates = model, Wire(model), 0
         self._budget: MemoryBudget | None = None
@@ -40,6 +45,24 @@ class Tuner:
             self._budget.after_update()
         elif self._updates == 3 and self._model.world.device.type != "cpu" and not runtime.budget():
             self._suggest_budget()
+
+    def before_other_work(self, work: str, elements: int) -> None:
+        if self._budget:
+            self._budget.before_other_work(work, elements)
+
+    def release_memory(self) -> None:
+        if self._budget:
+            self._budget.before_making_room()
+
+    def engine_started(self, module: nn.Module) -> None:
+        if self._budget:
+            self._budget.watch_other(module)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"narrow_wire": self.wire.is_narrow}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.wire.resume(state["narrow_wire"])
 
     def _suggest_budget(self) -> None:
         model = self._model

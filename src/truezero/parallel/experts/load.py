@@ -3,11 +3,12 @@
 import numpy as np
 import torch
 
+from truezero.execution.extension import Extension
 from truezero.execution.runtime import runtime
 from truezero.parallel.experts.layer import Layer
 
 
-class ExpertLoad:
+class ExpertLoad(Extension):
     """Counts each expert's tokens in training. The routes have them on the host anyway."""
 
     def __init__(self, layers: list[Layer], owners: int) -> None:
@@ -16,7 +17,7 @@ class ExpertLoad:
     def add(self, layer: Layer, tokens: np.ndarray) -> None:
         self._tokens[layer.number] += tokens
 
-    def report(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         """Over all ranks, since the last report. A load is a multiple of the mean, in the layer where it is largest."""
         total = torch.from_numpy(np.concatenate(self._tokens))
         runtime.world.control.all_reduce(total)()

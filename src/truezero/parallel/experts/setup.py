@@ -76,7 +76,7 @@ def spread_experts(model: ShardedModel) -> None:
         return
     layers = [Layer(number, experts) for number, experts in enumerate(chosen)]
     dispatcher, load = Dispatcher(model, layers), ExpertLoad(layers, settings.expert_ranks)
-    model.reporters.append(load.report)
+    model.extend(load)
     for layer in layers:
         # The module itself too, since `merge_and_unload` takes peft's wrappers away.
         for module in dict.fromkeys((layer.module, layer.outermost)):
