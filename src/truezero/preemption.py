@@ -146,6 +146,8 @@ class Preemption(Extension):
         self._root, self._engine = checked_folder(engine.settings), weakref.ref(engine)
         self._listener = Listener.open()
         self._listener.newest_user = self
+        # How many updates each engine of the process had taken at this one's last.
+        self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
     def between_steps(self) -> None:
         engine = self._engine()
@@ -154,6 +156,7 @@ class Preemption(Extension):
             self._listener.note_saved()
             leave(self._root)
         self._check(engine)
+        self._steps.update({model: model.accumulation.steps for model in runtime.models})
 
     def _save(self, engine: Any) -> None:
         salvage.optional(lambda: self._check(engine))
@@ -174,6 +177,11 @@ class Preemption(Extension):
                 "preemption can keep the schedule."
             )
         if engine.preemption_state is None:
+            if any(model is not engine._sharded and model.accumulation.steps > n for model, n in self._steps.items()):
+                raise UsageError(
+                    "Another engine trains beside the one with checkpoint.preemption_dir, and a save on preemption "
+                    "would lose it. Call its save_checkpoint in engine.preemption_state."
+                )
             if engine.lr_scheduler is None and any("initial_lr" in group for group in engine.optimizer.param_groups):
                 raise UsageError(
                     "The optimizer has a schedule that the engine does not know, and that a save on preemption would "
