@@ -340,7 +340,9 @@ def test_hooks_and_parameters_can_be_listed_and_replaced():
     layer.weight.register_hook(hooks[1])
     layer.weight.register_post_accumulate_grad_hook(hooks[2])
     assert [hook for table in torch_private.hooks_of(layer) for hook in table.values()] == hooks[:1]
-    assert torch_private.gradient_hooks_of(layer.weight) == hooks[1:]
+    assert [hook for table in torch_private.gradient_hooks_of(layer.weight) for hook in table.values()] == hooks[1:]
+    with nn.modules.module.register_module_forward_hook(print):
+        assert [hook for table in torch_private.global_module_hooks() for hook in table.values()] == [print]
     torch_private.parameter_table(layer)["weight"] = stand_in = torch.ones(1, 1)
     assert layer.weight is stand_in
 

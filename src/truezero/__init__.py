@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from truezero import recompute as checkpointing
     from truezero.compat.engine import DeepSpeedEngine
     from truezero.execution.init_distributed import init_distributed
+    from truezero.parallel.script_hooks import tokenwise
     from truezero.start import initialize
 
 __all__ = [
@@ -24,12 +25,18 @@ __all__ = [
     "errors",
     "init_distributed",
     "initialize",
+    "tokenwise",
     "utils",
     "zero",
 ]
 
 _MODULES = {"checkpointing": "recompute", "errors": "errors", "utils": "utils", "zero": "zero"}
-_NAMES = {"DeepSpeedEngine": "compat.engine", "initialize": "start", "init_distributed": "execution.init_distributed"}
+_NAMES = {
+    "DeepSpeedEngine": "compat.engine",
+    "initialize": "start",
+    "init_distributed": "execution.init_distributed",
+    "tokenwise": "parallel.script_hooks",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -532,9 +532,16 @@ def tensor_hooks_of(param: Any) -> dict[int, Callable[..., Any]]:
         return getattr(param, "_backward_hooks", None) or {}
 
 
-def gradient_hooks_of(param: Any) -> list[Callable[..., Any]]:
+def global_module_hooks() -> list[dict[int, Callable[..., Any]]]:
+    """The tables of the hooks that run when any module is called."""
+    kinds = ("forward_pre", "forward", "backward_pre", "backward")
+    return [getattr(torch.nn.modules.module, f"_global_{kind}_hooks") for kind in kinds]
+
+
+def gradient_hooks_of(tensor: Any) -> list[dict[int, Callable[..., Any]]]:
+    """The tables of the hooks that run before and after a tensor's gradient is accumulated."""
     with subclasses_off():
-        return [*(param._backward_hooks or {}).values(), *(param._post_accumulate_grad_hooks or {}).values()]
+        return [tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}]
 
 
 def fate_of_gradient(leaf: Tensor) -> Literal["accumulated", "returned", "unused"]:

@@ -24,6 +24,9 @@ class Order(enum.IntEnum):
 
     # Changes no result, and so is never bypassed.
     OBSERVER = enum.auto()
+    # Compares or gathers the batch of a sequence group, so that the proof gets whole inputs.
+    BATCH = enum.auto()
+    PROOF = enum.auto()
     TOKEN_LAYOUT = enum.auto()
     CHUNKED_LOSS = enum.auto()
     EXPERTS = enum.auto()
