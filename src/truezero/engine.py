@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -51,8 +51,6 @@ class Engine(CheckpointMethods, nn.Module):
         self._sharded, self._optimizer, self._accumulation = sharded, optimizer, sharded.accumulation
         self._extensions = sharded.extensions
         self._regions: list[Region] = []
-        # Whether the last `step` ended an update's micro-batches.
-        self._was_boundary = False
         self._collate_fn: Callable[..., Any] | None = None  # What the script gave to `initialize`.
         # Gives the `client_state` for a save after a notice of preemption.
         self.preemption_state: Callable[[], Mapping[str, Any]] | None = None
@@ -114,22 +112,18 @@ class Engine(CheckpointMethods, nn.Module):
     @torch_private.never_compiled
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """End a micro-batch. If it is the last of an update: clip, update, clear and advance the schedule."""
-        if self._accumulation.no_sync:
-            raise UsageError("step() was called inside no_sync() or coalesce_grad_reduction(). Leave the block first.")
-        self._sharded.check_intact()
+        self._accumulation.begin_step()
         if isinstance(self.training_dataloader, DistributedLoader):
             self.training_dataloader.check_resumed()
         with runtime.transaction(ENGINE_STEP, is_step=True):
             self._accumulation.apply_postponed_clears()
-            self._was_boundary, is_boundary = False, self._accumulation.is_boundary
+            is_boundary = self._accumulation.is_boundary
             learning_rate = float(next(iter(self.get_lr()), 0.0)) if is_boundary else 0.0
             if is_boundary:
                 with self._phase("step"):
                     self._optimizer.step()
-                self._was_boundary = True
                 self.global_samples += self._batch.train_batch_size
-            self._accumulation.note_step()
-            self._accumulation.micro_steps += 1
+            self._accumulation.end_step(updated=is_boundary)
             if self.lr_scheduler is not None and self.was_step_applied():
                 advance_schedule(self.lr_scheduler, lr_kwargs or {})
             for extension in self._extensions if is_boundary else ():
@@ -144,14 +138,9 @@ class Engine(CheckpointMethods, nn.Module):
         self._optimizer.zero_grad(set_to_none)
         note_cleared(self.module)
 
-    @contextlib.contextmanager
-    def no_sync(self) -> Iterator[None]:
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """At stages 0 and 1, keep gradients on their rank inside. The result is the same at every stage."""
-        outer, self._accumulation.no_sync = self._accumulation.no_sync, True
-        try:
-            yield
-        finally:
-            self._accumulation.no_sync = outer
+        return self._accumulation.syncing(False)
 
     def compile(self, backend: Any = "inductor", compile_kwargs: dict[str, Any] | None = None, **options: Any) -> None:  # type: ignore[override]
         """Compile the model's blocks and its loss. The options are those of `torch.compile`."""
@@ -199,7 +188,7 @@ class Engine(CheckpointMethods, nn.Module):
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
         """Decide whether the next `step` updates. From now on the engine no longer counts micro-batches for this."""
-        self._accumulation.forced_boundary = is_boundary
+        self._accumulation.force_boundary(is_boundary)
 
     # Where the run stands.
 
@@ -214,7 +203,7 @@ class Engine(CheckpointMethods, nn.Module):
 
     @global_steps.setter
     def global_steps(self, steps: int) -> None:
-        self._accumulation.steps = steps
+        self._accumulation.set_steps(steps)
 
     @property
     def micro_steps(self) -> int:
@@ -222,7 +211,7 @@ class Engine(CheckpointMethods, nn.Module):
 
     @micro_steps.setter
     def micro_steps(self, steps: int) -> None:
-        self._accumulation.micro_steps, self._accumulation.first_micro_step = steps, 0
+        self._accumulation.set_micro_steps(steps)
 
     @property
     def skipped_steps(self) -> int:
@@ -233,7 +222,7 @@ class Engine(CheckpointMethods, nn.Module):
         return bool(self._regions)
 
     def was_step_applied(self) -> bool:
-        return self._was_boundary and not self._optimizer.overflow
+        return self._accumulation.last_step_updated and not self._optimizer.overflow
 
     def get_global_grad_norm(self) -> float | None:
         """The norm of the last step's gradients, before clipping."""

@@ -10,6 +10,7 @@ from truezero.distributed.mesh import DATA_PARALLEL
 from truezero.execution.runtime import info_of
 from truezero.params.flat_param import FlatState
 from truezero.params.unsharded import Precision
+from truezero.params.writes import writes_of
 from truezero.sharding import model as sharding
 
 
@@ -68,3 +69,10 @@ def test_each_flat_follows_its_own_placement(monkeypatch):
 
     monkeypatch.setattr(sharding, "make_plan", mixed_plan)
     on_ranks(run, 4)
+
+
+@pooled
+def test_a_buffer_cannot_be_dropped_while_a_block_is_being_committed():
+    _engine, flat = gathering_flat()
+    with writes_of(flat).declaring(flat.infos), pytest.raises(AssertionError, match="is DECLARED, not"):
+        flat.drop_buffer()

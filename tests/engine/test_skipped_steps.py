@@ -12,12 +12,12 @@ from support.training import Stack, batch, close, config, seeded, squared, start
 from truezero.config import load_settings
 from truezero.errors import NonFiniteError
 from truezero.optim.scaler import LossScaler
-from truezero.params.accumulation import GradAccumulation
+from truezero.params.step_state import StepState
 
 
 def count(pattern, **fp16):
     """Feeds a scaler with steps, of which "x" is skipped."""
-    scaler = LossScaler(load_settings({"fp16": {"enabled": bool(fp16), **fp16}}), GradAccumulation(1))
+    scaler = LossScaler(load_settings({"fp16": {"enabled": bool(fp16), **fp16}}), StepState(1))
     for step, outcome in enumerate(pattern):
         if outcome == "x":
             scaler.after_skipped_step(step, "a weight")

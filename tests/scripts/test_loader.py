@@ -16,7 +16,7 @@ from support.pool import pooled
 from support.training import config, seeded, sgd
 from truezero.data import DistributedLoader, RepeatingLoader
 from truezero.errors import UsageError
-from truezero.params.accumulation import GradAccumulation
+from truezero.params.step_state import StepState
 
 
 def begin(data, folder=None):
@@ -221,7 +221,7 @@ LOOPS = {
 @pytest.mark.parametrize("passes", [1, 2])
 @pytest.mark.parametrize("loop", LOOPS)
 def test_a_save_at_any_point_is_at_the_first_batch_that_was_not_trained_on(loop, passes):
-    accumulation, trained = GradAccumulation(1), 0
+    accumulation, trained = StepState(1), 0
     loader = DistributedLoader(range(10), batch_size=1, rank=0, world_size=1, accumulation=accumulation)
 
     def saved():
@@ -230,8 +230,9 @@ def test_a_save_at_any_point_is_at_the_first_batch_that_was_not_trained_on(loop,
 
     for batches in LOOPS[loop](loader):
         assert saved() == trained or (not trained and loop != "one by one")
-        accumulation.passes += passes
-        accumulation.micro_steps += 1
+        for _ in range(passes):
+            accumulation.end_backward()
+        accumulation.end_step(updated=False)
         trained += len(batches)
         # After one step, two batches in a pass look like one that was drawn ahead.
         assert saved() == trained - ((loop, trained) == ("in pairs", 2))

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 from weights.twins import noise
 
+from support.auditing import audited
 from support.pool import pooled
 from support.training import (
     Stack,
@@ -186,12 +187,40 @@ def test_a_write_through_a_view_that_begins_in_a_later_forward_reaches_the_maste
     close(masters(model), want, 0)
 
 
+SHARING = {
+    "data": lambda other, gradient: setattr(other, "data", gradient),
+    "storage": lambda other, gradient: other.set_(gradient.untyped_storage()).sum(),
+}
+
+
+@pytest.mark.parametrize("way", SHARING)
 @pooled
-def test_sharing_the_memory_of_a_gradient_is_refused():
+def test_sharing_the_memory_of_a_gradient_is_refused(way):
     engine = start(seeded(Stack), config(2))
     engine.backward(squared(engine, dist.get_rank(), 0))
     with pytest.raises(UsageError, match=r"gradient of head\.weight, which is partitioned"):
-        torch.zeros(3, 11).data = engine.module.head.weight.grad
+        SHARING[way](torch.zeros(3, 11), engine.module.head.weight.grad)
+
+
+@pooled
+def test_a_reference_model_follows_the_policy_under_an_audit_and_a_budget(tmp_path):
+    """As trl's `sync_ref_model`. The first commit starts an audit, for which the budget drops the buffers it kept."""
+    settings = audited(config(3), tmp_path, first_steps=1) | {"truezero": {"memory_budget": "90%"}}
+    policy, reference, plain, plain_reference = (seeded(Stack, seed) for seed in (0, 1, 0, 1))
+    engine, _frozen = start(policy, settings), start(reference, config(3), None)
+    train(engine, range(4))
+    with GatheredParameters([*policy.parameters(), *reference.parameters()], modifier_rank=0):
+        if dist.get_rank() == 0:
+            mix(policy, reference)
+    train_plain(plain, sgd(plain), range(4))
+    mix(plain, plain_reference)
+    same_weights(reference, plain_reference)
+    same_weights(policy, plain)
+
+
+def mix(policy, reference):
+    for own, other in zip(policy.parameters(), reference.parameters(), strict=True):
+        other.data.mul_(0.4).add_(own.data, alpha=0.6)
 
 
 @pooled

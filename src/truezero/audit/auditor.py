@@ -23,7 +23,6 @@ from truezero.optim.sharded import ShardedOptimizer
 from truezero.parallel.sequence.model import SequenceSplit
 from truezero.params.flat_param import ParamInfo
 from truezero.params.observer import Observer
-from truezero.params.writes import find_writes
 
 
 class Auditor(Extension, Observer[ParamInfo]):
@@ -60,7 +59,7 @@ class Auditor(Extension, Observer[ParamInfo]):
             self._step.refresh()
         elif self._is_between_steps():
             # Below stage 3 an edit reaches the masters only with the next update.
-            self._begin_if_due(edited=any(find_writes(flat) for flat in self._flats))
+            self._begin_if_due(edited=any(flat.writes.find() for flat in self._flats))
 
     def _is_between_steps(self) -> bool:
         return not self._gradients.has_grads and not runtime.calls.in_pass()

@@ -24,9 +24,9 @@ from truezero.distributed import quantize
 from truezero.distributed.mesh import DATA_PARALLEL, Mesh
 from truezero.execution.grad_collector import GradCollector
 from truezero.execution.runtime import runtime
-from truezero.params.accumulation import GradAccumulation
 from truezero.params.flat_param import ParamInfo
 from truezero.params.pieces import cut_stripe
+from truezero.params.step_state import StepState
 
 _STRETCHES = 4096
 _ELEMENTS_AT_ONCE = 1 << 17
@@ -86,7 +86,7 @@ def _in_rows(values: Tensor, length: int) -> Tensor:
 
 class GradientCheck:
     def __init__(
-        self, infos: Sequence[ParamInfo], settings: Settings, mesh: Mesh, accumulation: GradAccumulation, tally: Tally
+        self, infos: Sequence[ParamInfo], settings: Settings, mesh: Mesh, accumulation: StepState, tally: Tally
     ) -> None:
         self._infos = [info for info in infos if info.flat.takes_grads and info.shape.numel()]
         self._settings, self._world, self._accumulation, self._tally = settings, mesh.world, accumulation, tally

@@ -20,8 +20,8 @@ from truezero.compile import Region
 from truezero.config import Settings
 from truezero.distributed.mesh import Mesh
 from truezero.execution.runtime import info_of
-from truezero.params.accumulation import GradAccumulation
 from truezero.params.flat_param import ParamInfo
+from truezero.params.step_state import StepState
 
 # A replay holds a module's weights and two sets of gradients, which only a unit is sure to have room for.
 _LARGEST_OF_SEVERAL_UNITS = 2 * 10**8
@@ -34,7 +34,7 @@ class AuditedStep:
         infos: Sequence[ParamInfo],
         settings: Settings,
         mesh: Mesh,
-        accumulation: GradAccumulation,
+        accumulation: StepState,
         history: History,
     ) -> None:
         """The first of the `units` is the model."""

@@ -22,6 +22,7 @@ from truezero.params.flat_param import ParamInfo
 from truezero.params.pieces import cut, cut_stripe
 from truezero.params.sharded_parameter import raw_data
 from truezero.params.unsharded import Precision
+from truezero.params.writes import writes_of
 
 _MOST_SUMS, _SHORTEST_STRETCH = 16, 1 << 16
 
@@ -74,7 +75,8 @@ class WeightCheck:
             return
         with torch_private.unobserved():
             pieces = cut(info, raw_data.__get__(param).to(info.flat.dtype).reshape(-1))
-        self._note_use(info, dict(enumerate(pieces)), buffer.precision is Precision.EXACT, lambda: _edited(info))
+        is_exact, writes = buffer.precision is Precision.EXACT, writes_of(info.flat)
+        self._note_use(info, dict(enumerate(pieces)), is_exact, lambda: writes.has_write(info))
 
     def stripe_in_use(self, info: ParamInfo, values: Tensor) -> None:
         if info in self._uses:
@@ -221,15 +223,6 @@ def _gap(use: Use, seen: Seen, masters: list[Master]) -> tuple[int, float] | Non
         if used.digest != wanted.digest:
             return owner, used.distance(wanted)
     return None
-
-
-def _edited(info: ParamInfo) -> bool:
-    """Whether the script has written to the unsharded weight in a way that the engine will find."""
-    buffer, param = info.flat.bound_buffer, info.param
-    assert param is not None
-    before = buffer.fingerprints.get(info.index)
-    in_place = torch_private.version_of(param) != info.writes.committed_version
-    return in_place or (before is not None and before.digest != digest(buffer.views[info.index]))
 
 
 def _suspect(info: ParamInfo) -> tuple[str, str]:

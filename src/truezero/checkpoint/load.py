@@ -22,7 +22,9 @@ from truezero.execution.runtime import runtime
 from truezero.log import warn
 from truezero.params.flat_param import ParamInfo
 from truezero.params.rewrite import rewrite
+from truezero.params.step_state import SavedStep, UpdatePhase
 from truezero.params.subclasses import inner_tensors, is_wrapper
+from truezero.params.writes import writes_of
 
 _DOING = "loading a checkpoint"
 
@@ -42,11 +44,8 @@ def load(
     engine: live.Engine, root: Any, tag: Any, options: Options, custom: CustomLoad | None = None
 ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
     model = engine._sharded
-    failure, model.failure = model.failure, None
-    try:
+    with model.accumulation.despite_failure():
         everyone = live.synchronize(model, _DOING, options)
-    finally:
-        model.failure = failure
     if any(other != options for other in everyone):
         raise CheckpointError("The ranks passed different options to load_checkpoint. Pass the same on all.")
     writer.finish_background_save()
@@ -253,7 +252,7 @@ class _Load:
                 loader.resume(self.run.loader, self.engine._sharded.accumulation.length)  # It communicates.
             self._mend()
         except CheckpointError as error:
-            self.engine._sharded.failure = "a load failed halfway"
+            self.engine._sharded.accumulation.fail("a load failed halfway")
             raise CheckpointError(
                 f"{error} This happened after the files had been verified, so the engine is partly loaded. "
                 "Load a checkpoint again before you train."
@@ -262,29 +261,27 @@ class _Load:
     def _run_custom(self, custom: CustomLoad) -> None:
         model, problem = self.engine._sharded, None
         state = together(_DOING, ModelView(self.checkpoint).state_dict) | self.run.extra_state
-        before = {info: _traces(info) for info in self.sharded}
+        before = {info: writes_of(info.flat).activity(info) for info in self.sharded}
         try:
             with torch_private.as_in_a_script():
                 custom(src=state, dst=model.module)
         except Exception as error:
             problem = error
-        self._untouched = {info for info in self.sharded if all(map(_is_same, _traces(info), before[info]))}
+        self._untouched = {info for info in self.sharded if writes_of(info.flat).activity(info) == before[info]}
         if reports := [report for report in gathered(_DOING, lambda: problem and repr(problem)) if report]:
-            model.failure = "custom_load_fn raised halfway"
+            model.accumulation.fail("custom_load_fn raised halfway")
             raise CheckpointError(
                 f"custom_load_fn raised {reports[0]}, so the engine is partly loaded. Load a checkpoint again."
             ) from problem
-        failure, model.failure = model.failure, None
-        try:
+        with model.accumulation.despite_failure():
             live.synchronize(model, _DOING)
-        finally:
-            model.failure = failure
 
     def _mend(self) -> None:
         """A load repairs a failed update if it has replaced all that the update had touched."""
         model, optimizer = self.engine._sharded, self.engine._optimizer
-        if model.failure and all(info in self.sharded for info in model.infos.values() if info.was_trained):
-            model.failure = None
+        has_failed = model.accumulation.phase is UpdatePhase.FAILED
+        if has_failed and all(info in self.sharded for info in model.infos.values() if info.was_trained):
+            model.accumulation.recover()
             if self.optimizer is None and optimizer.optimizer is not None:
                 model.grads.clear()
                 optimizer.updater.state.forget()
@@ -346,23 +343,18 @@ class _Load:
         if self.is_resume:
             overrides.restore(engine, self.overrides)
             engine._save_history.note_resume([*run.earlier_saves, self.checkpoint.identity])
-        accumulation.steps, engine.global_samples = run.global_steps, run.global_samples
+        engine.global_samples = run.global_samples
         engine._optimizer.skipped_steps, engine._optimizer.overflow = run.skipped_steps, False
-        accumulation.micro_steps = (
-            (run.micro_steps or 0) if self.keeps_accumulation else run.global_steps * accumulation.length
-        )
-        accumulation.first_micro_step = run.first_micro_step if self.keeps_accumulation else 0
         engine._sharded.grads.clear()
-        accumulation.note_step()
-        accumulation.postponed_clears.clear()
+        saved = SavedStep(*(getattr(run, name) for name in SavedStep._fields))
+        saved = saved if self.optimizer else saved._replace(owed_step=None)
+        accumulation.resume(saved, keeps_window=self.keeps_accumulation, has_gradients=bool(self.gradients))
         if self.gradients and not accumulation.is_managed:
-            accumulation.passes_at_step -= run.pending_passes
             warn(
                 f"{self.checkpoint.folder} holds the gradients of {run.pending_passes} backward pass(es). Further "
                 "passes add to them. If an update was next, call engine.step() first."
             )
-        elif run.owed_step is not None and self.optimizer and self.keeps_accumulation and accumulation.is_managed:
-            accumulation.owed_step = run.owed_step
+        if accumulation.owed_step is not None:
             owed_step.take_before_forward(engine)
         frozen = set(run.frozen)
         for info, key in self.sharded.items():
@@ -376,16 +368,6 @@ class _Load:
             loader.load_state_dict(run.loader)  # type: ignore[attr-defined]
         if self.random_state is not None:
             live.set_random_state(self.random_state, self.world.device)
-
-
-def _traces(info: ParamInfo) -> tuple[int, object]:
-    """Changes when a script writes to the parameter, or takes an alias through which it could."""
-    assert info.param is not None
-    return torch_private.version_of(info.param), info.writes.aliases
-
-
-def _is_same(now: object, before: object) -> bool:
-    return now == before if isinstance(now, int) else now is before  # The list of aliases is replaced when it grows.
 
 
 def _overwrite(tensor: Tensor, checkpoint: Checkpoint, key: str) -> None:

@@ -35,9 +35,7 @@ def take_before_forward(engine: live.Engine) -> None:
 
 def _take(engine: live.Engine, saved_groups: list[dict[str, Any]], saved_settings: list[dict[str, str]]) -> None:
     """Set aside what the script has prepared for its next step, take the owed one, and put that back."""
-    accumulation, optimizer = engine._sharded.accumulation, engine._optimizer.updater.optimizer
-    prepared = accumulation.forced_boundary, accumulation.no_sync, accumulation.postponed_clears
-    accumulation.forced_boundary, accumulation.no_sync, accumulation.postponed_clears = None, False, []
+    model, optimizer = engine._sharded, engine._optimizer.updater.optimizer
     changes = []
     for group, now, old, before in zip(
         all_groups(optimizer), settings_of(optimizer), saved_groups, saved_settings, strict=False
@@ -46,10 +44,8 @@ def _take(engine: live.Engine, saved_groups: list[dict[str, Any]], saved_setting
         changes.append((group, changed))
         group.update({key: old[key] for key in changed})
     try:
-        with torch.autocast(engine._sharded.world.device.type, enabled=False):
+        with model.accumulation.taking_owed_step(), torch.autocast(model.world.device.type, enabled=False):
             engine.step()
     finally:
-        accumulation.forced_boundary, accumulation.no_sync, accumulation.postponed_clears = prepared
         for group, changed in changes:
             group.update(changed)
-    accumulation.apply_postponed_clears()

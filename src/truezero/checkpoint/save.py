@@ -208,15 +208,10 @@ class _Snapshot:
         clipping.follow_edits(model)
         return RunRecord(
             stage=model.settings.zero.stage,
-            global_steps=int(model.accumulation.steps),
+            **model.accumulation.saved()._asdict(),
             global_samples=int(engine.global_samples),
             skipped_steps=optimizer.skipped_steps,
-            micro_steps=int(model.accumulation.micro_steps),
-            accumulation=model.accumulation.length,
-            first_micro_step=model.accumulation.first_micro_step,
-            pending_passes=model.accumulation.pending_passes,
             gradient_divisor=float(model.mesh.gradient_divisor(model.accumulation.loss_scale)),
-            owed_step=model.accumulation.is_boundary if model.accumulation.step_is_next else None,
             frozen=[entry.name for entry in self.frozen],
             excluded=[name for entry in self.excluded for name in entry.names],
             extra_state=self.inventory.extra_state,

@@ -20,8 +20,6 @@ from truezero.data import DistributedLoader
 from truezero.engine import Engine
 from truezero.errors import ArgumentError, UsageError
 from truezero.execution.runtime import runtime
-from truezero.optim.sharded import ShardedOptimizer
-from truezero.sharding.model import ShardedModel
 
 # Looked up last, so that a script can assign these and a model's own attributes of these names stay visible.
 _ATTRIBUTES: dict[str, Callable[[Any], Any]] = {
@@ -54,11 +52,6 @@ class DeepSpeedEngine(SettingsGetters, Engine):
     # Under accelerate: `global_steps` when an update became due, and its norm before the script's clipping.
     _early_norm: tuple[int, Tensor] | None = None
 
-    def __init__(self, sharded: ShardedModel, optimizer: ShardedOptimizer, config: dict[str, Any]) -> None:
-        super().__init__(sharded, optimizer, config)
-        if not self.settings.managed_gradient_accumulation:
-            self._accumulation.forced_boundary = self._accumulation.is_managed = False
-
     def __getattr__(self, name: str) -> Any:
         try:
             return super().__getattr__(name)
@@ -79,11 +72,11 @@ class DeepSpeedEngine(SettingsGetters, Engine):
         # The update counts one whole batch, but the script has chosen how many micro-batches it had.
         surplus = (accumulation.pending_passes or batch.accumulation) - batch.accumulation
         self.global_samples += surplus * batch.train_batch_size // batch.accumulation
-        accumulation.forced_boundary = True
+        accumulation.force_boundary(True)
         try:
             super().step(lr_kwargs)
         finally:
-            accumulation.forced_boundary = False
+            accumulation.force_boundary(False)
 
     def get_global_grad_norm(self) -> float | None:
         if self._early_norm and self.global_steps - self._early_norm[0] in (0, 1):
@@ -101,13 +94,9 @@ class DeepSpeedEngine(SettingsGetters, Engine):
     @contextlib.contextmanager
     def coalesce_grad_reduction(self) -> Iterator[None]:
         """Keep whole gradients on their rank inside, at every stage, and reduce them once at the end."""
-        outer, self._accumulation.is_coalescing = self._accumulation.is_coalescing, True
-        try:
-            with self.no_sync():
-                yield
-        finally:
-            self._accumulation.is_coalescing = outer
-        if not outer:
+        with self._accumulation.syncing(False, coalesce=True):
+            yield
+        if not self._accumulation.is_coalescing:
             self.allreduce_gradients()
 
     def allreduce_gradients(self, bucket_size: int | None = None) -> None:
@@ -117,7 +106,7 @@ class DeepSpeedEngine(SettingsGetters, Engine):
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
         """Change the number of micro-batches in an update. All ranks call this, directly after an update."""
-        batch, accumulation = self._batch, self._accumulation
+        batch = self._batch
         per_micro_step = batch.train_batch_size // batch.accumulation
         length, rest = divmod(_positive(train_batch_size, "train_batch_size"), per_micro_step)
         if rest:
@@ -129,7 +118,6 @@ class DeepSpeedEngine(SettingsGetters, Engine):
         if length != batch.accumulation:
             if has_grads:
                 raise UsageError("The gradients so far are averaged for the old batch. Set it right after an update.")
-            accumulation.first_micro_step = accumulation.micro_steps
             self._sharded.set_batch(Batch(length * per_micro_step, batch.micro_batch_size, length))
         self._sharded.overrides["train_batch_size"] = length * per_micro_step
 

@@ -11,9 +11,7 @@ from truezero.execution.reads import Read
 from truezero.execution.runtime import runtime
 from truezero.intercept.proxy import Source, fetch_whole
 from truezero.params.flat_param import ParamInfo
-from truezero.params.rewrite import rewrite
-from truezero.params.undo import write_wide_piece
-from truezero.params.writes import find_writes
+from truezero.params.writes import writes_of
 from truezero.torch_private import unobserved
 
 
@@ -51,7 +49,7 @@ class PartitionSource(Source):
     def read(self) -> Tensor:
         flat, size = self.info.flat, partition_numel(self.info)
         with runtime.executor.guard.held(f"reading {self.name}"):
-            if find_writes(flat):
+            if flat.writes.find():
                 with runtime.calls.scope(Phase.AFTER_USE, f"reading {self.name}"):
                     runtime.executor.request(RequestKind.COMMIT_WRITES, flat)
             whole = fetch_whole(self.info, Read(self.info.index, "master"), self.name).view(-1)
@@ -66,11 +64,4 @@ class PartitionSource(Source):
             whole = values.to(info.flat.device).repeat(group.size)
             group.all_gather(whole)()
             replicas.broadcast(whole, replicas.ranks[0])()
-            original = None
-            for _, master in rewrite([info]):
-                piece, new = master[info.piece.in_shard], whole[info.piece.in_tensor]
-                if master.dtype == info.flat.dtype:
-                    piece.copy_(new)
-                else:
-                    original = write_wide_piece(info, piece, new)
-            info.writes.original = original
+            writes_of(info.flat).write_master(info, whole[info.piece.in_tensor])

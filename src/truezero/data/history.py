@@ -9,7 +9,7 @@ import math
 from collections import deque
 from typing import Any, NamedTuple
 
-from truezero.params.accumulation import GradAccumulation
+from truezero.params.step_state import StepState
 
 # A loader's state before one draw.
 Place = dict[str, Any]
@@ -28,7 +28,7 @@ class DrawHistory:
     The loader calls `note_draw` for each draw, also for one that finds the epoch over.
     """
 
-    def __init__(self, accumulation: GradAccumulation) -> None:
+    def __init__(self, accumulation: StepState) -> None:
         self._accumulation = accumulation
         self.restart(None)
 

@@ -16,7 +16,7 @@ from truezero.data.history import DrawHistory, Place
 from truezero.data.passes import GoBack, Pass, Passes
 from truezero.data.skipping import SkipWatch
 from truezero.errors import UsageError
-from truezero.params.accumulation import GradAccumulation
+from truezero.params.step_state import StepState
 
 
 class DistributedLoader:
@@ -39,7 +39,7 @@ class DistributedLoader:
         pin_memory: bool = False,
         num_workers: int = 0,
         sampler: Iterable[Any] | None = None,
-        accumulation: GradAccumulation | None = None,
+        accumulation: StepState | None = None,
         all_gather: Callable[[Any], list[Any]] = lambda value: [value],
     ) -> None:
         """The engine's `accumulation` tells which batches were trained on. All ranks call `all_gather`."""
@@ -62,7 +62,7 @@ class DistributedLoader:
         self._start = 0  # Where the current pass began, and
         self._position = 0  # how far it has come, in samples over all ranks.
         self._batches: Iterator[Any] | None = None
-        self._accumulation = accumulation or GradAccumulation(1)
+        self._accumulation = accumulation or StepState(1)
         self._history = DrawHistory(self._accumulation)
         self._passes = Passes(self._accumulation, self._bookmark)
         # What an indexed data set was last identified as, and the identity of the stream that a loaded position is in.

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from weakref import WeakSet
 
-from truezero.params.accumulation import GradAccumulation
+from truezero.params.step_state import StepState
 
 # Puts the loader back where it was.
 GoBack = Callable[[], None]
@@ -25,7 +25,7 @@ class Pass:
 class Passes:
     """The loader has one place, that of the running pass. Passes that it has interrupted keep theirs here."""
 
-    def __init__(self, accumulation: GradAccumulation, bookmark: Callable[[], GoBack]) -> None:
+    def __init__(self, accumulation: StepState, bookmark: Callable[[], GoBack]) -> None:
         self._accumulation, self._bookmark = accumulation, bookmark
         self._running = Pass(is_open=False)
         self._waiting: WeakSet[Pass] = WeakSet()

@@ -14,6 +14,7 @@ from truezero.params.flat_param import FlatContext, FlatParam
 from truezero.params.pieces import whole_master
 from truezero.params.sharded_parameter import ShardedParameter
 from truezero.params.storage import Storage, StorageTier
+from truezero.params.writes import WriteTracker
 from truezero.plan.placement import TierSpec
 from truezero.plan.shard_plan import FlatPlan
 
@@ -24,7 +25,7 @@ def open_context(mesh: Mesh, tiers: Iterable[TierSpec], sharded_mixin: type[Shar
     """All ranks call this and the next two."""
     with runtime.failing_together("opening the offload folders"):
         storage = Storage(mesh.world.device, tiers)
-    return FlatContext(mesh, storage, sharded_mixin, runtime.registry.bound_views)
+    return FlatContext(mesh, storage, sharded_mixin, runtime.registry.bound_views, WriteTracker)
 
 
 def reserve_disk(storage: Storage, wanted: Iterable[tuple[StorageTier | None, int]]) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
@@ -18,9 +18,8 @@ from truezero.execution.launch_queue import LaunchQueue, ScriptCall
 from truezero.execution.reads import Read, read_whole
 from truezero.execution.thread_guard import ThreadGuard
 from truezero.execution.tracing import traced
-from truezero.params.flat_param import FlatParam, FlatState, ParamInfo
+from truezero.params.flat_param import FlatParam, FlatState
 from truezero.params.unsharded import Precision
-from truezero.params.writes import commit_writes, find_writes
 from truezero.torch_private import unobserved
 
 ALL_GATHER_KINDS = {Precision.EXACT: RequestKind.ALL_GATHER, Precision.QUANTIZED: RequestKind.ALL_GATHER_QUANTIZED}
@@ -112,7 +111,7 @@ class Executor:
             case RequestKind.MARK_PRESENT:
                 flat.grad.mark_present(request.details)
             case RequestKind.COMMIT_WRITES:
-                commit_writes(flat)
+                flat.writes.commit()
             case RequestKind.READ:
                 self._deliver(flat, request.details)
             case RequestKind.SERVE:
@@ -329,18 +328,16 @@ class Executor:
                 elif self._refused:
                     self._wait(Phase.AFTER_USE)
 
-    def synchronize(
-        self, flats: Iterable[FlatParam], doing: str, value: Any = None, declared: Collection[ParamInfo] = ()
-    ) -> list[Any]:
+    def synchronize(self, flats: Iterable[FlatParam], doing: str, value: Any = None) -> list[Any]:
         """`all_gather_object`, and then commit all writes to `flats`. Afterwards the masters are the weights."""
         with self.guard.held(doing):
-            pending = {info.flat.number for info in declared} | {flat.number for flat in flats if find_writes(flat)}
+            pending = {flat.number for flat in flats if flat.writes.find()}
             reports = self.all_gather_object(doing, (sorted(pending), value))
             refusal = None
             for flat in map(self._flat, sorted({number for numbers, _ in reports for number in numbers})):
                 try:
                     with unobserved():
-                        commit_writes(flat, [info.index for info in declared if info.flat is flat])
+                        flat.writes.commit()
                 except UsageError as error:
                     refusal = refusal or error
         if refusal:

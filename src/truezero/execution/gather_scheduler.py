@@ -10,7 +10,6 @@ from truezero.distributed.coordinator import RequestKind
 from truezero.execution.executor import ALL_GATHER_KINDS, Executor
 from truezero.params.flat_param import FlatParam, FlatState
 from truezero.params.unsharded import Precision
-from truezero.params.writes import find_writes
 
 # The flats that some code computes with, and how precise each must be.
 Needs = Mapping[FlatParam, Precision]
@@ -180,7 +179,7 @@ class GatherScheduler:
                 live -= flat.layout.numel
 
     def _evict(self, flat: FlatParam) -> None:
-        if find_writes(flat):
+        if flat.writes.find():
             self._executor.request(RequestKind.COMMIT_WRITES, flat)
             self._executor.flush()
         if flat.buffer:

@@ -18,11 +18,10 @@ from truezero.distributed.reducers import choose_reducer, choose_replica_sum, ex
 from truezero.errors import UsageError
 from truezero.execution.grad_edits import EditSummary, GradEdits
 from truezero.execution.runtime import runtime
-from truezero.params.accumulation import GradAccumulation
 from truezero.params.flat_param import FlatParam, ParamInfo
 from truezero.params.grad_shard import GradShard, Reduction
 from truezero.params.sharded_parameter import raw_grad
-from truezero.params.undo import note_interim
+from truezero.params.step_state import StepState
 from truezero.plan.shard_plan import can_train
 
 # In elements. A larger bucket would only start the reduction later.
@@ -38,7 +37,7 @@ UNSCALED_LOSS = (
 class GradCollector:
     """Gives each of an engine's flats a `GradShard`, and hooks their parameters until `close`."""
 
-    def __init__(self, flats: list[FlatParam], settings: Settings, accumulation: GradAccumulation) -> None:
+    def __init__(self, flats: list[FlatParam], settings: Settings, accumulation: StepState) -> None:
         self.flats = [flat for flat in flats if can_train(flat.dtype)]
         self._accumulation, self._executor = accumulation, runtime.executor
         self._bucket = min(settings.zero.reduce_bucket_size, LARGEST_BUCKET)
@@ -108,12 +107,7 @@ class GradCollector:
     def note_gradient(self) -> tuple[float, bool]:
         """Note that this pass gives gradients. Returns their factor, and whether they are provisional."""
         accumulation, scaling = self._accumulation, runtime.backward.scaling
-        if accumulation.owed_step is not None:
-            raise UsageError(
-                "The loaded checkpoint was saved between backward and step, and that step is still to be taken. "
-                "Call engine.step() directly after load_checkpoint()."
-            )
-        accumulation.last_gradient_at = accumulation.position
+        accumulation.note_gradient()
         if scaling.is_inside_loss and accumulation.length > 1:
             return accumulation.loss_scale / scaling.applied, True
         return self._scale_correction(), False
@@ -174,10 +168,11 @@ class GradCollector:
     def after_backward(self) -> None:
         scaling = runtime.backward.scaling
         for flat in self.flats:
-            note_interim(flat)  # The script may have called the model and not the engine.
+            if flat.placement.persistent:
+                flat.writes.note_pass()  # The script may have called the model and not the engine.
         if not scaling.is_inside_loss:
             self.adopt_provisional(average=scaling.wants_average)
-            self._accumulation.passes += 1
+            self._accumulation.end_backward()
         self.awaits_scaled_pass = scaling.is_inside_loss and self._needs_scaled_loss and scaling.by_scale is None
         if self._reduces_now:
             self._executor.mark_needed()
@@ -242,7 +237,8 @@ class GradCollector:
     def zero_grad(self, *, set_to_none: bool = True) -> None:
         """The script's `zero_grad`. It keeps the gradients that faster ranks have already reduced."""
         self._executor.catch_up()
-        self._accumulation.passes_at_step, self.awaits_scaled_pass = self._accumulation.passes, False
+        self._accumulation.note_zero_grad()
+        self.awaits_scaled_pass = False
         for flat, edits in self._edits.items():
             clears = [edits.discard_all] if set_to_none else [functools.partial(edits.zero, i) for i in flat.infos]
             for clear in clears:
@@ -250,7 +246,7 @@ class GradCollector:
 
     def clear(self) -> None:
         """After a step or a load, when all ranks are in step."""
-        self._accumulation.last_gradient_at = None
+        self._accumulation.forget_gradients()
         for flat, edits in self._edits.items():
             edits.clear()
             flat.observer.gradients_dropped(flat.infos)

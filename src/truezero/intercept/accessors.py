@@ -7,7 +7,6 @@ patched onto that class. For any other parameter they do what torch's own do.
 import contextlib
 import dataclasses
 import functools
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -24,7 +23,7 @@ from truezero.intercept.proxy import Proxy
 from truezero.intercept.views import set_data
 from truezero.params.flat_param import ParamInfo
 from truezero.params.sharded_parameter import ShardedParameter, raw_data, raw_grad
-from truezero.params.writes import probe_once, track_alias
+from truezero.params.writes import writes_of
 from truezero.plan.shard_plan import FlatPlan
 
 # Their results can be written through `.data`, NumPy or an address, which the parameter's version does not count.
@@ -45,16 +44,10 @@ def _alias(info: ParamInfo, make: Callable[[Any], Tensor]) -> Tensor:
             stack.enter_context(guard.held(f"using the partitioned parameter {info.name}"))
         if not info.flat.is_unsharded:
             stack.enter_context(unsharded([info]))
-        track_alias(info)
+        writes_of(info.flat).track_alias(info)
         alias = make(info.param)
-    _remember(info, alias)
+    writes_of(info.flat).remember_alias(info, alias)
     return alias
-
-
-def _remember(info: ParamInfo, alias: Tensor) -> None:
-    writes = info.writes
-    writes.handed_out = True
-    writes.aliases = [*(earlier for earlier in writes.aliases if earlier() is not None), weakref.ref(alias)]
 
 
 def _tracking(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -68,9 +61,9 @@ def _tracking(method: Callable[..., Any]) -> Callable[..., Any]:
     def track_and_call(param: nn.Parameter, *args: Any, **kwargs: Any) -> Any:
         info = None if torch.compiler.is_compiling() else info_of(param)
         if info and info.flat.placement.persistent and not _in_pass():
-            track_alias(info)
+            writes_of(info.flat).track_alias(info)
         elif info:
-            probe_once(info, method.__name__)
+            writes_of(info.flat).probe_once(info, method.__name__)
         return method(param, *args, **kwargs)
 
     return track_and_call
@@ -82,7 +75,7 @@ def _data_ptr(param: nn.Parameter) -> int:
     info = info_of(param)
     if info is None or (info.flat.is_unsharded and (info.flat.open_blocks or _in_pass())):
         if info:
-            probe_once(info, "data_ptr")
+            writes_of(info.flat).probe_once(info, "data_ptr")
         return Tensor.data_ptr(param)
     alias = _alias(info, raw_data.__get__)
     if not info.flat.placement.persistent:
@@ -110,7 +103,7 @@ def _detach(param: nn.Parameter) -> Tensor:
 @torch_private.starts_no_graph
 def _numpy(param: nn.Parameter, *, force: bool = False) -> Any:
     if (info := info_of(param)) and info.flat.is_unsharded:
-        track_alias(info)
+        writes_of(info.flat).track_alias(info)
     return Tensor.numpy(param, force=force)
 
 
@@ -127,8 +120,8 @@ def _set_data(param: nn.Parameter, values: Tensor) -> None:
     if (values.shape, values.dtype, values.device) == (info.shape, info.flat.dtype, info.flat.device):
         _assign(info, values)
     elif _widens_in_forward(info, values) or _parks_on_host(info, values):
-        track_alias(info)
-        raw_data.__set__(param, values)  # Until `find_writes` next looks.
+        writes_of(info.flat).track_alias(info)
+        raw_data.__set__(param, values)  # Until the tracker next looks.
     else:
         _leave_flat(info, values)
 
@@ -148,13 +141,12 @@ def _parks_on_host(info: ParamInfo, values: Tensor) -> bool:
 
 
 def _assign(info: ParamInfo, values: Tensor) -> None:
-    flat, param = info.flat, info.param
+    flat, param, writes = info.flat, info.param, writes_of(info.flat)
     values = values.clone() if isinstance(values, Proxy) else values
-    info.writes.tied_to = None
-    info.writes.assignments += 1
+    writes.note_assignment(info)
     if flat.is_unsharded and _in_pass():
         # What autograd saves of the new values must outlive the next assignment, as in fake quantisation.
-        track_alias(info)
+        writes.track_alias(info)
         raw_data.__set__(param, values)  # Until `undo_rebinding`.
         return
     with unsharded([info]), torch_private.unobserved():
@@ -162,12 +154,12 @@ def _assign(info: ParamInfo, values: Tensor) -> None:
         raw_data.__set__(param, view)
         if torch_private.views_alike(values, view):
             return
-        flat.overwrite(info, values)
+        writes.overwrite(info, values)
         if (source := _source_of(values)) and source is not info:
-            info.writes.tied_to = source, source.writes.assignments
+            writes.note_tie(info, source)
         elif _can_follow(values):
             raw_data.__set__(values, view)  # In torch the two now share their memory.
-            _remember(info, values)
+            writes.remember_alias(info, values)
 
 
 def _source_of(values: Tensor) -> ParamInfo | None:

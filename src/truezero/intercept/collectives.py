@@ -30,7 +30,7 @@ from truezero.intercept.patching import patched
 from truezero.intercept.proxy import Proxy
 from truezero.intercept.work import ScriptWork, poll_future, wait_for_future
 from truezero.params.sharded_parameter import ShardedParameter, raw_data
-from truezero.params.writes import track_alias
+from truezero.params.writes import writes_of
 from truezero.torch_private import instances_in
 
 _COLLECTIVE_METHOD = re.compile(
@@ -74,7 +74,7 @@ def _on_collective(name: str, arguments: dict[str, Any], launch: Callable[[dict[
     infos = [info for tensor in instances_in(Tensor, arguments) if (info := runtime.registry.owner_of(tensor))]
     with unsharded(infos):
         for info in infos:
-            track_alias(info)  # These operators do not mark what they write.
+            writes_of(info.flat).track_alias(info)  # These operators do not mark what they write.
         # gloo may copy again when the script waits, by when a parameter could be resharded. So it gets an alias.
         lists = {key: value for key, value in arguments.items() if infos and isinstance(value, Tensor | list)}
         aliases = torch_private.map_instances(nn.Parameter, raw_data.__get__, lists)

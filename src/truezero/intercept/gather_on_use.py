@@ -12,7 +12,7 @@ from truezero.execution.runtime import info_of, runtime
 from truezero.params.flat_param import ParamInfo
 from truezero.params.sharded_parameter import ShardedParameter
 from truezero.params.unsharded import Precision
-from truezero.params.writes import track_alias
+from truezero.params.writes import writes_of
 from truezero.torch_private import map_instances
 
 # The placeholder answers these truthfully.
@@ -86,11 +86,11 @@ def unsharded(infos: Sequence[ParamInfo]) -> Iterator[None]:
         if needs:
             stack.enter_context(runtime.calls.using(needs, f"using the partitioned parameter {infos[0].name}"))
         for info in () if in_pass else infos:
-            track_alias(info)
+            writes_of(info.flat).track_alias(info)
         yield
         for info in infos:
             if info.flat.is_unsharded and info.flat.is_aliased(info.index):
-                track_alias(info)
+                writes_of(info.flat).track_alias(info)
 
 
 @torch_private.never_compiled

@@ -141,10 +141,11 @@ class Proxy(Tensor):
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         self._refuse("There is no address for")
 
-    def _in_python(self, *args: Any) -> Any:
+    def _needs_memory(self, *args: Any) -> Any:
         self._refuse("This method needs the memory of")
 
-    apply_ = map_ = map2_ = share_memory_ = _in_python  # type: ignore[assignment]
+    # A tensor that is `set_` to the storage would crash the process when it is read.
+    apply_ = map_ = map2_ = share_memory_ = untyped_storage = _needs_memory  # type: ignore[assignment]
 
     def numpy(self, *, force: bool = False) -> Any:
         values = self.clone().numpy(force=force)

@@ -17,7 +17,7 @@ from truezero.errors import UsageError
 from truezero.execution.runtime import runtime
 from truezero.intercept.proxy import Proxy
 from truezero.params.sharded_parameter import ShardedParameter, raw_data
-from truezero.params.writes import track_view
+from truezero.params.writes import writes_of
 
 
 def _track(tensor: Tensor) -> bool:
@@ -27,7 +27,7 @@ def _track(tensor: Tensor) -> bool:
     with torch_private.subclasses_off():
         storage, registry = torch_private.storage_id(tensor), runtime.registry
         info = registry.bound_views.get(storage) or registry.owner_of(tensor)
-        return info is None or track_view(info, storage)
+        return info is None or writes_of(info.flat).track_view(info, storage)
 
 
 @torch_private.starts_no_graph

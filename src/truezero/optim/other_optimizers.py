@@ -18,8 +18,8 @@ from truezero.errors import UsageError
 from truezero.execution.runtime import info_of, runtime
 from truezero.intercept.patching import patched
 from truezero.optim.updates import Members
-from truezero.params.accumulation import GradAccumulation
 from truezero.params.flat_param import ParamInfo
+from truezero.params.step_state import StepState
 
 
 class ClearedGradients:
@@ -28,7 +28,7 @@ class ClearedGradients:
     Once one of those is trainable, a global step hook watches every optimizer. It must not keep the engine alive.
     """
 
-    def __init__(self, accumulation: GradAccumulation) -> None:
+    def __init__(self, accumulation: StepState) -> None:
         self._accumulation = accumulation
         self._watching: contextlib.ExitStack | None = None
         self._outside: set[ParamInfo] = set()

@@ -249,19 +249,16 @@ class ShardedOptimizer(Optimizer):
 
     def _update(self, members: Members) -> None:
         model, culprit = self.model, None
-        with torch_private.unobserved():
+        with model.accumulation.update(), torch_private.unobserved():
             used = model.grads.keep_only(members)
             with_grads = {info: group for info, group in members.items() if info in used}
             divisor = model.mesh.gradient_divisor(model.accumulation.loss_scale)
-            model.accumulation.is_first_step = False
             if self._can_decide_on_device(with_grads):
                 self._update_unless_skipped(members, with_grads, divisor)
             else:
                 culprit = self._measure_and_update(members, with_grads, divisor)
         model.buffer_backup.after_step()
         model.grads.clear()
-        model.accumulation.steps += 1
-        model.accumulation.note_step()
         if culprit is not None:
             self._outcomes.conclude(model.accumulation.steps, culprit)
 
@@ -276,7 +273,10 @@ class ShardedOptimizer(Optimizer):
             shrunk_by = max(1.0, (self.grad_norm + 1e-6) / limit) if limit else 1.0
             divisor *= shrunk_by
             yielding = clipping.yielding_to_step(self.model, shrunk_by)
-            with self._marking_failure(), yielding if self.updater.replicated else contextlib.nullcontext():
+            with (
+                self.model.accumulation.changing_masters(),
+                yielding if self.updater.replicated else contextlib.nullcontext(),
+            ):
                 for info in with_grads:
                     info.flat.widen_master()
                     info.was_trained = True
@@ -301,17 +301,8 @@ class ShardedOptimizer(Optimizer):
         self._outcomes.conclude_later(self.model.accumulation.steps + 1, [f.name for f in flats], squares, divisor)
         scaling = DeviceScaling.of(squares.sum(), divisor, self.model.settings.gradient_clipping)
         self.model.buffer_backup.restore(scaling.found_inf)
-        with self._marking_failure():
+        with self.model.accumulation.changing_masters():
             self._publish_or_raise(members, cast(PieceUpdater, self.updater).update(members, with_grads, scaling))
-
-    @contextlib.contextmanager
-    def _marking_failure(self) -> Iterator[None]:
-        """Masters change in place, so after an error there is no old state to return to."""
-        try:
-            yield
-        except BaseException as error:
-            self.model.failure = self.model.failure or f"of {type(error).__name__}: {error}".rstrip(".")
-            raise
 
     def _publish_or_raise(self, members: Members, failure: BaseException | None) -> None:
         state, problem = self.updater.state, failure and f"{type(failure).__name__}: {failure}".rstrip(".")
@@ -319,10 +310,10 @@ class ShardedOptimizer(Optimizer):
         state.publish(members, [changes for _, changes in reports])
         for rank, (problem, _) in enumerate(reports):
             if problem:
-                self.model.failure = f"rank {rank} raised {problem}"
+                self.model.accumulation.fail(f"rank {rank} raised {problem}")
                 if failure:
                     raise failure
-                self.model.check_intact()
+                self.model.accumulation.check_intact()
 
     def _switch_mode(self, name: str, *args: Any, **kwargs: Any) -> Any:
         """Run `train` or `eval` on the fp32 masters. A repeat, as Trainer makes many, skips the collectives."""
@@ -333,7 +324,7 @@ class ShardedOptimizer(Optimizer):
             return method()
         with runtime.transaction(doing := f"calling the optimizer's {name}()"), self.unguarded():
             members = self.synchronize(doing)
-            with torch_private.unobserved(), self._marking_failure():
+            with torch_private.unobserved(), self.model.accumulation.changing_masters():
                 result = updater.run(method, trainable(members))
                 self._publish_or_raise(members, None)
         self._last_mode = mode

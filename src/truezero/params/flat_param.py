@@ -4,7 +4,8 @@ import dataclasses
 import enum
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -13,12 +14,11 @@ from truezero import torch_private
 from truezero.distributed.mesh import Mesh
 from truezero.distributed.transfer import Transfer
 from truezero.params.all_gather import choose_all_gathers, pass_precision
-from truezero.params.fingerprint import Fingerprint
 from truezero.params.grad_shard import GradShard
 from truezero.params.master import MasterShard
 from truezero.params.observer import Observer
 from truezero.params.optimizer_state import OptimizerState
-from truezero.params.sharded_parameter import ShardedParameter, bind, new_placeholder, raw_data, unbind
+from truezero.params.sharded_parameter import ShardedParameter, bind, new_placeholder, unbind
 from truezero.params.storage import Storage, fetch
 from truezero.params.unsharded import Precision, UnshardedBuffer
 from truezero.plan.shard_plan import FlatPlan
@@ -42,6 +42,38 @@ class FlatState(enum.Enum):
     FREED = enum.auto()
 
 
+class Writes(Protocol):
+    """All that the core knows of a script's writes to one flat. `WriteTracker` implements it."""
+
+    def find(self) -> set[int]:
+        """The indexes of the parameters that this rank has written to since the last commit."""
+
+    def commit(self) -> None:
+        """Carry every rank's writes into the masters, or undo them and raise. All ranks call this in step."""
+
+    @property
+    def needs_buffer(self) -> bool:
+        """Whether the script has an alias of the buffer, or a commit is about to read it."""
+
+    def watch(self) -> None:
+        """The parameters have just been unsharded."""
+
+    def undo_rebinding(self) -> None:
+        """The parameters are about to be resharded, and must view the buffer."""
+
+    def forget_buffer(self) -> None:
+        """The buffer is dropped or replaced."""
+
+    def note_pass(self) -> None:
+        """A pass uses a persistent flat, whose writes are committed only at the step."""
+
+    def after_rewrite(self, infos: Sequence["ParamInfo"]) -> None:
+        """The masters of `infos` have changed, and the buffer, if one is left, equals them."""
+
+    def accept_version(self, info: "ParamInfo") -> None:
+        """The engine itself has raised the parameter's version."""
+
+
 @dataclass(frozen=True)
 class FlatContext:
     """What the flats of one engine share."""
@@ -52,6 +84,7 @@ class FlatContext:
     sharded_mixin: type[ShardedParameter]
     # The registry's table from the storage of a gathered weight to its parameter. Flats keep it current.
     bound_views: dict[int, "ParamInfo"]
+    track_writes: Callable[["FlatParam"], Writes]
 
 
 class FlatParam:
@@ -75,6 +108,7 @@ class FlatParam:
         self.pass_precision = pass_precision(self.placement)
         self.infos = [ParamInfo(self, index, name, params[index]) for index, name in enumerate(plan.shapes)]
         self.observer: Observer[ParamInfo] = Observer()
+        self.writes = context.track_writes(self)
         self.state = FlatState.SHARDED
         self.buffer: UnshardedBuffer | None = None
         # The all-gather that this rank has asked the others for.
@@ -119,7 +153,7 @@ class FlatParam:
     @property
     def in_use(self) -> bool:
         """Whether anything outside the flat can still reach the buffer."""
-        return self.buffer is not None and (self.users > 0 or any(map(self.is_aliased, [*self.buffer.fingerprints])))
+        return self.buffer is not None and (self.users > 0 or self.writes.needs_buffer)
 
     def is_aliased(self, index: int) -> bool:
         """Whether a tensor other than the parameter itself views its part of the buffer."""
@@ -145,6 +179,7 @@ class FlatParam:
         if self.is_unsharded:  # The script asks for exact weights while a pass computes with quantised ones.
             buffer.wait()
             self._forget_views()
+            self.writes.forget_buffer()
             self.buffer = buffer
             self._bind()
         else:
@@ -178,8 +213,7 @@ class FlatParam:
         self.users -= 1
         if not self.users:
             self.observer.weights_in_use(self.infos)
-            for info in self.infos:
-                self.undo_rebinding(info)
+            self.writes.undo_rebinding()
             self._unbind()
             self._forget_views()
             self.state = FlatState.CACHED
@@ -188,6 +222,7 @@ class FlatParam:
         """The memory goes back to the allocator once no view of it is left."""
         self.wait()
         self._expect(FlatState.SHARDED, FlatState.CACHED)
+        self.writes.forget_buffer()
         self.buffer, self.state = None, FlatState.SHARDED
 
     def drop_caches(self) -> None:
@@ -221,17 +256,8 @@ class FlatParam:
                 if (param := info.param) is not None:
                     bind(param, view)
                     self.context.bound_views[torch_private.storage_id(view)] = info
-        self.watch(everything=self._grad is not None and self._grad.accumulation.is_first_step)
+        self.writes.watch()
         self.observer.weights_in_use(self.infos)
-
-    def watch(self, *, everything: bool = False) -> None:
-        """Fingerprint the unsharded parameters that may be written in a way that leaves no other trace."""
-        buffer = self.bound_buffer
-        for info in self.infos:
-            if (everything or info.writes.always_watched) and info.index not in buffer.fingerprints:
-                with torch_private.unobserved():
-                    buffer.fingerprints[info.index] = Fingerprint(buffer.views[info.index])
-                info.writes.is_probed = True
 
     def _unbind(self) -> None:
         with torch_private.unprofiled():
@@ -243,45 +269,12 @@ class FlatParam:
         for view in self.buffer.views if self.buffer else ():
             self.context.bound_views.pop(torch_private.storage_id(view), None)
 
-    def undo_rebinding(self, info: "ParamInfo") -> None:
-        """If the parameter has been given other memory, by `.data =` or `set_`, bring it and its values back."""
-        if not self.is_unsharded or (param := info.param) is None:
-            return
-        view = self.bound_buffer.views[info.index]
-        if torch_private.views_alike(param, view):
-            return
-        with torch_private.unobserved():
-            values = raw_data.__get__(param)
-            bind(param, view)
-            # After `as_strided_`, elements may share memory, which a copy of the values would not keep.
-            overlaps = values.data_ptr() == view.data_ptr() and not values.permute(values.dim_order()).is_contiguous()
-            if values.shape != view.shape or overlaps:
-                info.writes.reshaped_to = values.shape
-            else:
-                self.overwrite(info, values)
-
-    def overwrite(self, info: "ParamInfo", values: Tensor) -> None:
-        """As `p.data = values`: earlier aliases keep the old values, as in `old = p.data; p.data = x; p.data = old`."""
-        buffer = self.bound_buffer
-        view = buffer.views[info.index]
-        if info.index not in buffer.fingerprints:
-            buffer.fingerprints[info.index] = Fingerprint(view)
-        before, storage = view.clone(), torch_private.storage_id(view)
-        values = values.clone() if torch_private.storage_id(values) == storage else values
-        for alias in (reference() for reference in info.writes.aliases):
-            if alias is not None and torch_private.storage_id(alias) == storage:
-                alias.data = before.as_strided(alias.shape, alias.stride(), alias.storage_offset())
-        info.writes.aliases, info.writes.handed_out = [], True
-        view.copy_(values)
-
-    def undo_moves(self) -> None:
-        """Bring back every parameter and view that no longer lies in the buffer."""
+    def restore_moved_views(self) -> None:
+        """Bring back the views that `share_memory_` has taken out of the buffer."""
         bound_views = self.context.bound_views
         for index, moved in self.buffer.replace_moved_views().items() if self.buffer else ():
             if bound_views.pop(torch_private.storage_id(moved), None):
                 bound_views[torch_private.storage_id(self.bound_buffer.views[index])] = self.infos[index]
-        for info in self.infos:
-            self.undo_rebinding(info)
 
     # The gradient, which exists while an engine owns the flat.
 
@@ -293,6 +286,11 @@ class FlatParam:
     def grad(self) -> GradShard:
         assert self._grad is not None, f"no engine collects the gradients of {self.name}"
         return self._grad
+
+    @property
+    def is_in_first_step(self) -> bool:
+        """Whether an engine trains it that has not updated yet."""
+        return self._grad is not None and self._grad.accumulation.is_first_step
 
     def set_grad(self, grad: GradShard | None) -> None:
         self._grad = grad
@@ -327,36 +325,7 @@ class FlatParam:
         self.master.free()
         self.drop_caches()
         self.buffer, self.state = None, FlatState.FREED
-
-
-@dataclass
-class WriteRecord:
-    """What `params.writes` knows about a script's writes to one parameter."""
-
-    # The parameter's version counter when its writes were last committed.
-    committed_version: int
-    # The rank whose writes count, inside `GatheredParameters(modifier_rank=...)`.
-    modifier_rank: int | None = None
-    # Whether `.data` was used inside that block. A write through it may leave the values as they were.
-    handed_out: bool = False
-    # What `.data` and `detach()` have returned. These must keep their values when `.data` is assigned.
-    aliases: list[weakref.ref[Tensor]] = field(default_factory=list)
-    # Set once a write has shown only in the fingerprint, with no alias handed out. It is then compared at every step.
-    always_watched: bool = False
-    # Whether its fingerprint was taken only by `FlatParam.watch` or `probe_once`.
-    is_probed: bool = False
-    # The methods by which a pass has taken a view or the address of it.
-    lent_by: set[str] = field(default_factory=set)
-    # How often the script has assigned to `.data`.
-    assignments: int = 0
-    # If it last assigned another parameter's memory: that parameter, and its `assignments` then.
-    tied_to: "tuple[ParamInfo, int] | None" = None
-    # The shape that an in-place operation such as `t_` gave the parameter, until that write has been refused.
-    reshaped_to: torch.Size | None = None
-    # For `params.undo`: this rank's piece of the master before the writes since the last update, and of the weights
-    # when a forward pass last used a write that was not yet committed.
-    original: Tensor | None = None
-    interim: Tensor | None = None
+        self.writes.forget_buffer()
 
 
 class ParamInfo:
@@ -367,7 +336,6 @@ class ParamInfo:
         # Sorts parameters alike on all ranks.
         self.order = flat.number, index
         self.piece = flat.layout.piece(index, flat.shard_group.index)
-        self.writes = WriteRecord(torch_private.version_of(param))
         self.state = OptimizerState()
         # Whether an optimizer has ever changed it. If so it is saved, frozen or not.
         self.was_trained = False

@@ -12,7 +12,7 @@ from torch import Tensor
 from truezero.distributed.mesh import Mesh
 from truezero.distributed.reducers import LocalGrad, Reducer, ReplicaSum
 from truezero.distributed.transfer import Transfer
-from truezero.params.accumulation import GradAccumulation
+from truezero.params.step_state import StepState
 from truezero.params.storage import Storage, StorageTier, StoredTensor, fetch, move_to
 from truezero.params.sums import Sum, sum_of_squares
 from truezero.plan.layout import ALIGNMENT, Layout, StripedLayout
@@ -46,7 +46,7 @@ class GradShard:
     """
 
     def __init__(
-        self, plan: FlatPlan, mesh: Mesh, storage: Storage, reduction: Reduction, accumulation: GradAccumulation
+        self, plan: FlatPlan, mesh: Mesh, storage: Storage, reduction: Reduction, accumulation: StepState
     ) -> None:
         self.accumulation = accumulation
         self.dtype = plan.placement.grad_dtype

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from truezero.params.flat_param import FlatParam, FlatState, ParamInfo
 from truezero.params.sharded_parameter import bind, raw_data, raw_grad
-from truezero.torch_private import subclasses_off, version_of, view_base
+from truezero.torch_private import subclasses_off, view_base
 
 
 class Registry:
@@ -70,7 +70,7 @@ class Registry:
             raw_grad.__set__(param, None)
             bind(param, own_values)
             param.__class__, self._infos[id(param)] = own_class, info
-            info.writes.committed_version = version_of(param)
+            info.flat.writes.accept_version(info)
 
     def _on_deleted(self, key: int, _: object, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         if not exiting():  # At exit, the globals of any module may be gone already.

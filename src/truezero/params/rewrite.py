@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from truezero import torch_private
-from truezero.params.fingerprint import Fingerprint
 from truezero.params.flat_param import FlatParam, ParamInfo
 from truezero.params.storage import fetch, prefetch
 from truezero.params.unsharded import Precision
@@ -36,8 +35,6 @@ def rewrite(infos: Iterable[ParamInfo], *, from_buffer: bool = False) -> Iterato
         flat.wait()
         yield grouped[flat], fetch(flat.master.stored)
         if not from_buffer:
-            for info in grouped[flat]:
-                info.writes.original = info.writes.interim = None
             torch.autograd.graph.increment_version([info.param for info in grouped[flat] if info.param is not None])
         with torch_private.unobserved():
             flat.master.mark_written()
@@ -48,7 +45,7 @@ def rewrite(infos: Iterable[ParamInfo], *, from_buffer: bool = False) -> Iterato
         _refresh_or_drop(gathered)
     for flat in flats:
         flat.wait()
-        _mark_committed(flat)
+        flat.writes.after_rewrite(grouped[flat])
 
 
 def _refresh_or_drop(flats: list[FlatParam]) -> None:
@@ -62,16 +59,3 @@ def _refresh_or_drop(flats: list[FlatParam]) -> None:
                     flat.refresh_buffer(precision, in_place=(flat.number, precision) in in_use).finish()
         if flat.buffer and not flat.current_buffer:
             flat.drop_buffer()
-
-
-def _mark_committed(flat: FlatParam) -> None:
-    for info in flat.infos:
-        if (param := info.param) is not None:
-            info.writes.committed_version = torch_private.version_of(param)
-        if not flat.open_blocks:
-            info.writes.handed_out = any(alias() is not None for alias in info.writes.aliases)
-    if buffer := flat.buffer:
-        watched = [index for index in [*buffer.fingerprints] if flat.open_blocks or flat.is_aliased(index)]
-        buffer.fingerprints = {index: Fingerprint(buffer.views[index]) for index in watched}
-    if flat.is_unsharded:
-        flat.watch(everything=flat.takes_grads and flat.grad.accumulation.is_first_step)

@@ -9,7 +9,6 @@ from torch import Tensor
 from truezero import torch_private
 from truezero.distributed import quantize
 from truezero.distributed.transfer import Transfer
-from truezero.params.fingerprint import Fingerprint
 from truezero.plan.layout import Layout
 
 
@@ -28,8 +27,6 @@ class UnshardedBuffer:
         # The master's version that the values come from.
         self.version = 0
         self.views: list[Tensor] = []
-        # By index: the contents of each view when a script got an alias of it, through which it may write unseen.
-        self.fingerprints: dict[int, Fingerprint] = {}
         self._layout, self._shapes = layout, shapes
         self._transfer: Transfer | None = None
 

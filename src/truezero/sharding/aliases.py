@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import weakref
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -12,7 +11,7 @@ from truezero import torch_private
 from truezero.execution.runtime import info_of
 from truezero.intercept.gather_on_use import unsharded
 from truezero.params.sharded_parameter import raw_data
-from truezero.params.writes import track_alias
+from truezero.params.writes import writes_of
 
 
 @contextlib.contextmanager
@@ -27,10 +26,10 @@ def following(params: Mapping[str, nn.Parameter]) -> Iterator[None]:
         info = info_of(param)
         if info and not info_of(alias) and (alias.dtype, alias.device) == (info.flat.dtype, info.flat.device):
             with unsharded([info]), torch_private.unobserved():
-                track_alias(info)
+                writes_of(info.flat).track_alias(info)
                 view = info.flat.bound_buffer.views[info.index]
                 raw_data.__set__(alias, view.as_strided(alias.shape, alias.stride(), offset))
-                info.writes.aliases.append(weakref.ref(alias))
+                writes_of(info.flat).remember_alias(info, alias)
 
 
 def _aliases(params: list[nn.Parameter]) -> Iterator[tuple[nn.Parameter, Tensor, int]]:

@@ -21,11 +21,11 @@ from truezero.execution.runtime import info_of, runtime
 from truezero.execution.unit_calls import Unit
 from truezero.intercept.gather_on_use import GatherOnUse
 from truezero.intercept.install import manage
-from truezero.params.accumulation import GradAccumulation
 from truezero.params.flat_param import FlatContext, FlatParam, ParamInfo
 from truezero.params.sharded_parameter import raw_grad
+from truezero.params.step_state import StepState
 from truezero.params.subclasses import inner_tensors
-from truezero.params.undo import note_interim
+from truezero.params.writes import writes_of
 from truezero.plan.footprint import memory_footprint
 from truezero.plan.placement import mesh_shape
 from truezero.plan.shard_plan import CAST_DTYPES, ShardPlan, make_plan
@@ -46,7 +46,9 @@ class ShardedModel:
         sequence = SequenceRanks(settings.sequence_ranks, share_the_loss=settings.sequence_parallel_size > 1)
         self.mesh = runtime.new_mesh(mesh_shape(settings, self.world.size), sequence)
         self.batch = settings.batch(self.world.size)
-        self.accumulation = GradAccumulation(self.batch.accumulation)
+        self.accumulation = StepState(
+            self.batch.accumulation, is_managed=settings.managed_gradient_accumulation, trains=trains
+        )
         # What the script has set since, in place of the config's values. Checkpoints keep it.
         self.overrides: dict[str, float] = {}
         # Whether any rank had clipped or rescaled a gradient by itself at the last `synchronize`.
@@ -74,10 +76,7 @@ class ShardedModel:
         self.grads = GradCollector(self.flats, settings, self.accumulation)
         for flat in self.flats:
             if flat.is_unsharded:
-                flat.watch(everything=trains)
-        self.accumulation.is_first_step = trains
-        # Why the weights are in no defined state: an update has raised halfway.
-        self.failure: str | None = None
+                writes_of(flat).watch(everything=trains)
         # The engine's features, in the order in which their hooks run.
         self.extensions: list[Extension] = []
         self._hook_units()
@@ -92,28 +91,22 @@ class ShardedModel:
         return not self._close.alive
 
     def set_batch(self, batch: Batch) -> None:
-        self.batch, self.accumulation.length = batch, batch.accumulation
+        self.batch = batch
+        self.accumulation.set_length(batch.accumulation)
         sizes = {"train_batch_size": batch.train_batch_size, "micro_batch_size": batch.micro_batch_size}
         self.overrides |= {name: size for name, size in sizes.items() if name in self.overrides}
 
     def check_open(self) -> None:
         if self.closed:
             raise UsageError("This engine was destroyed, or its model was initialized again. Use the newer engine.")
-        self.check_intact()
-
-    def check_intact(self) -> None:
-        if self.failure:
-            raise UsageError(
-                f"An update was left half done, because {self.failure}. The engine will not compute, step or save with "
-                "these weights. Load a checkpoint, or start again."
-            )
+        self.accumulation.check_intact()
 
     def before_forward(self) -> None:
-        self.check_intact()
-        self.accumulation.forward_passes += 1
+        self.accumulation.begin_forward()
         self.buffer_backup.before_forward()
         for flat in self.flats:
-            note_interim(flat)
+            if flat.placement.persistent:
+                flat.writes.note_pass()
         for extension in self.extensions:
             extension.before_forward()
 
@@ -164,11 +157,11 @@ class ShardedModel:
 
     def _new_tie(self) -> str | None:
         """Names a parameter that one process would have sharing memory with another, if either trains. Told once."""
-        for info in runtime.registry:
-            if info.writes.tied_to:
-                (source, assignments), info.writes.tied_to = info.writes.tied_to, None
-                trains = any(getattr(each.param, "requires_grad", False) for each in (info, source))
-                if trains and source.param is not None and source.writes.assignments == assignments:
+        for flat in dict.fromkeys(info.flat for info in runtime.registry):
+            for info, source in writes_of(flat).take_ties():
+                if info.param is not None and any(
+                    getattr(each.param, "requires_grad", False) for each in (info, source)
+                ):
                     return f"The .data of {info.name} was set to that of {source.name}"
         return None
 

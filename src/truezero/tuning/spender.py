@@ -8,7 +8,6 @@ from truezero.execution.runtime import runtime
 from truezero.optim.state import ShardedState
 from truezero.params.flat_param import FlatParam
 from truezero.params.storage import MemoryTier, StorageTier, is_bulky, is_plain
-from truezero.params.writes import find_writes
 from truezero.plan.spending import Spending, sums_exactly
 from truezero.sharding.model import ShardedModel
 from truezero.tuning.activations import KeptActivations
@@ -67,7 +66,7 @@ class Spender:
         self._backlog.finish()
         retained, self._scheduler.retained = self._scheduler.retained, set()
         for flat in retained:
-            if flat.buffer and not flat.in_use and not find_writes(flat):
+            if flat.buffer and not flat.in_use and not flat.writes.find():
                 flat.drop_buffer()
         self.return_state()
 

@@ -11,9 +11,10 @@ from truezero.distributed.coordinator import Phase, RequestKind
 from truezero.errors import RankError, UsageError
 from truezero.execution.gather_scheduler import Pass
 from truezero.execution.runtime import info_of, runtime
-from truezero.params.flat_param import FlatState, ParamInfo
+from truezero.params.flat_param import FlatState
+from truezero.params.rewrite import by_flat
 from truezero.params.unsharded import Precision
-from truezero.params.writes import find_writes, track_alias
+from truezero.params.writes import OuterModifiers, writes_of
 from truezero.zero.init import partition_early
 
 
@@ -35,10 +36,11 @@ class GatheredParameters(contextlib.AbstractContextManager[None]):
         if modifier_rank:  # What is still whole under `Init` would later take rank 0's values.
             partition_early(listed)
         self._infos = sorted({info for param in listed if (info := info_of(param))}, key=lambda info: info.order)
-        self._flats = list(dict.fromkeys(info.flat for info in self._infos))
+        self._flats = by_flat(self._infos)
         self._gathered = [flat for flat in self._flats if not flat.placement.persistent]
         self._modifier = modifier_rank
-        self._outer_modifiers: list[dict[ParamInfo, int | None]] = []
+        # For each time that this object is entered, and each flat.
+        self._outer_modifiers: list[list[OuterModifiers]] = []
         if self._infos and modifier_rank is not None and not 0 <= modifier_rank < runtime.world.size:
             raise UsageError(f"modifier_rank is {modifier_rank}, but the ranks are 0 to {runtime.world.size - 1}.")
 
@@ -56,12 +58,9 @@ class GatheredParameters(contextlib.AbstractContextManager[None]):
                 runtime.calls.unshard(dict.fromkeys(self._gathered, Precision.EXACT))
         for flat in self._flats:
             flat.count_open_block(+1)
-        self._outer_modifiers.append({info: info.writes.modifier_rank for info in self._infos})
-        for info in self._infos:
-            if info.param is not None:
-                track_alias(info)
-            if self._modifier is not None:
-                info.writes.modifier_rank, info.writes.handed_out = self._modifier, False
+        self._outer_modifiers.append(
+            [writes_of(flat).begin_block(infos, self._modifier) for flat, infos in self._flats.items()]
+        )
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: TracebackType | None) -> None:
         if not self._infos:
@@ -73,20 +72,22 @@ class GatheredParameters(contextlib.AbstractContextManager[None]):
             if error is None or (isinstance(error, Exception) and not isinstance(error, RankError)):
                 self._commit_writes()
         finally:
-            for info, modifier in self._outer_modifiers.pop().items():
-                info.writes.modifier_rank = modifier
+            for flat, outer in zip(self._flats, self._outer_modifiers.pop(), strict=True):
+                writes_of(flat).end_block(outer)
 
     def _commit_writes(self) -> None:
         doing, executor = "leaving GatheredParameters", runtime.executor
-        with runtime.calls.scope(Phase.AFTER_USE, doing):
+        with runtime.calls.scope(Phase.AFTER_USE, doing), contextlib.ExitStack() as declared:
             if self._modifier is not None:
-                executor.synchronize([], doing, declared=[info for info in self._infos if info.param is not None])
+                for flat, infos in self._flats.items():
+                    declared.enter_context(writes_of(flat).declaring(infos))
+                executor.synchronize(self._flats, doing)
                 return
             # Below stage 3 one rank may read by itself, so there a write is committed at the next step.
             for flat in self._flats:
                 if flat.placement.is_stage3 and not flat.open_blocks and flat.state is not FlatState.FREED:
                     executor.mark_needed()
-                    if find_writes(flat):
+                    if flat.writes.find():
                         executor.request(RequestKind.COMMIT_WRITES, flat)
 
 

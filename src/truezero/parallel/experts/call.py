@@ -30,7 +30,7 @@ from truezero.parallel.experts.routes import Routes
 from truezero.parallel.script_hooks import has_gradient_hooks, has_inner_hooks
 from truezero.params.fingerprint import Fingerprint
 from truezero.params.sharded_parameter import raw_data
-from truezero.params.writes import find_writes, has_write
+from truezero.params.writes import writes_of
 from truezero.plan.experts import tokens_in_a_wave
 from truezero.sharding.chain import Link, Order
 
@@ -144,11 +144,12 @@ class _Call:
 
     def _meet(self, tokens: Tokens, gradients: GradientRequest | None) -> Meeting:
         # Owners compute from the masters, which a script's latest writes have yet to reach.
-        if written := [flat for flat in self._layer.flats if find_writes(flat)]:
+        if written := [flat for flat in self._layer.flats if flat.writes.find()]:
             for flat in written:
                 runtime.executor.request(RequestKind.COMMIT_WRITES, flat)
             runtime.executor.flush()
-        edited = ((info.name, raw_data.__get__(param)) for param, info in self._dense.items() if has_write(info))
+        dense = self._dense.items()
+        edited = ((info.name, raw_data.__get__(param)) for param, info in dense if writes_of(info.flat).has_write(info))
         task = Task(
             model=self._dispatcher.layers[0].flats[0].number,
             layer=self._layer.number,

@@ -19,7 +19,7 @@ from truezero.parallel.experts.meeting import Meeting, Task
 from truezero.parallel.experts.routes import Routes
 from truezero.parallel.experts.stripe_cache import StripeCache
 from truezero.params.sharded_parameter import raw_data
-from truezero.params.writes import has_write
+from truezero.params.writes import writes_of
 from truezero.sharding.model import ShardedModel
 
 
@@ -105,7 +105,9 @@ class Dispatcher:
     def _callers_dense(self, meeting: Meeting) -> dict[Any, Tensor]:
         """A rank that only serves may not have gathered the adapters, or its script may have put others there."""
         infos, world = self.layers[meeting.task.layer].dense_in(meeting.task.mode), runtime.world
-        is_clean = all(info.flat.placement.persistent and not has_write(info) for info in infos.values())
+        is_clean = all(
+            info.flat.placement.persistent and not writes_of(info.flat).has_write(info) for info in infos.values()
+        )
         if not infos or all(world.coordinator.all_gather_in_step(is_clean)):
             return self._own_dense(meeting.task)
         values = {}
