@@ -1,5 +1,7 @@
-"""The examples in the README and the docs run, and their links lead somewhere."""
+"""The examples in the README and the docs run, their configs work, and their links lead somewhere."""
 
+import ast
+import json
 import os
 import re
 from pathlib import Path
@@ -10,10 +12,21 @@ from torch import nn
 
 import truezero
 from support.training import config, on_ranks
+from truezero.config import read_config
+from truezero.config.keys import Verdict
+from truezero.config.review import review
 
 ROOT = Path(__file__).parent.parent
-PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
-EXAMPLES = {name: re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M) for name, page in PAGES.items()}
+PAGES = {str(page.relative_to(ROOT)): page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])}
+
+
+def blocks(language):
+    """The code blocks of each page that has any in this language."""
+    pattern = re.compile(rf"^```{language}\n(.*?)^```", re.S | re.M)
+    return {name: found for name, page in PAGES.items() if (found := pattern.findall(page.read_text()))}
+
+
+EXAMPLES, FRAGMENTS, CONFIGS = blocks("python"), blocks("py"), blocks("json")
 
 
 class MyModel(nn.Module):
@@ -27,7 +40,7 @@ class MyModel(nn.Module):
         return self.lm_head(self.head(x))
 
 
-@pytest.mark.parametrize("name", [name for name, blocks in EXAMPLES.items() if blocks])
+@pytest.mark.parametrize("name", EXAMPLES)
 def test_examples_run(name, tmp_path):
     def run():
         os.chdir(tmp_path)
@@ -39,6 +52,25 @@ def test_examples_run(name, tmp_path):
         assert all(param.isfinite().all() for param in names["engine"].parameters())
 
     on_ranks(run)
+
+
+@pytest.mark.parametrize("name", FRAGMENTS)
+def test_fragments_are_python(name):
+    assert all(ast.parse(fragment).body for fragment in FRAGMENTS[name])
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_every_key_of_the_configs_works(name):
+    for text in CONFIGS[name]:
+        given = json.loads(text, object_hook=lambda block: {k: v for k, v in block.items() if v != "auto"})
+        assert {finding.verdict for finding in review(read_config(given))[1]} == {Verdict.WORKS}
+
+
+def test_pages_that_the_code_names_exist():
+    files = [path for folder in ("src", "tests", "benchmarks", "examples") for path in (ROOT / folder).rglob("*.py")]
+    named = {page for path in files for page in re.findall(r"\bdocs/[\w/-]+\.md", path.read_text())}
+    assert named
+    assert named <= PAGES.keys()
 
 
 @pytest.mark.parametrize("name", PAGES)

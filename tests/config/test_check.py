@@ -7,9 +7,7 @@ import typer
 from typer.testing import CliRunner
 
 from truezero.cli.check import check
-from truezero.config import read_config
-from truezero.config.keys import Verdict
-from truezero.config.review import all_keys, review
+from truezero.config.review import all_keys
 from truezero.config.tables import with_current_tables
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -47,14 +45,7 @@ def test_unreadable_file_exits_with_1(run_check):
     assert "ds.json, line 1" in result.output
 
 
-def test_migration_page_is_current_and_complete():
-    page = (DOCS / "migration.md").read_text(encoding="utf-8")
-    assert page == with_current_tables(page), "Run: python -m truezero.config.tables docs/migration.md"
+def test_page_of_keys_is_current_and_complete():
+    page = (DOCS / "reference" / "keys.md").read_text(encoding="utf-8")
+    assert page == with_current_tables(page), "Run: python -m truezero.config.tables docs/reference/keys.md"
     assert all(f"{name}`" in page for _, key in all_keys() if not key.block for name in key.names)
-
-
-def test_examples_of_the_configuration_page_work():
-    examples = re.findall(r"(?s)```json\n(.*?)```", (DOCS / "configuration.md").read_text(encoding="utf-8"))
-    assert examples
-    for example in examples:
-        assert {finding.verdict for finding in review(read_config(example))[1]} == {Verdict.WORKS}

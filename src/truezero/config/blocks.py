@@ -97,7 +97,7 @@ class DataTypes(Block):
     )
 
     other_keys = (
-        no_effect("grad_accum_dtype", "Gradients are always summed in fp32."),
+        no_effect("grad_accum_dtype", "Gradients accumulate in fp32."),
         refused("keep_in_fp32_modules", "Choosing fp32 weights by name is not supported. Use `torch_autocast`."),
     )
 

@@ -1,4 +1,4 @@
-"""How a config key is declared. Validation, `truezero check` and the migration page all read these declarations."""
+"""How a config key is declared. Validation, `truezero check` and the manual's tables all read these declarations."""
 
 import os
 from collections.abc import Callable, Mapping

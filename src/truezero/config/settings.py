@@ -59,7 +59,9 @@ class Settings(Block):
     gradient_clipping: Amount = works(
         1.0, "The largest gradient norm; 0 or `null` is off. The default yields to the script."
     )
-    communication_data_type: blocks.DtypeName | None = works(None, "Gradients travel as `fp32`, `bf16` or `fp16`.")
+    communication_data_type: blocks.DtypeName | None = works(
+        None, "Gradients travel as `fp32`, `bf16` or `fp16`, and the sum over ranks may round to it."
+    )
     dataloader_drop_last: bool = works(False, "The loader made from `training_data` drops a short last batch.")
     steps_per_print: Positive | None = works(None, "Print a line of progress every this many steps.")
     wall_clock_breakdown: bool = works(False, "Report the time of each phase of a step.")
@@ -87,7 +89,7 @@ class Settings(Block):
 
     other_keys = (
         no_effect("zero_allow_untested_optimizer zero_force_ds_cpu_optimizer", "Any optimizer works, offloaded too."),
-        no_effect("prescale_gradients gradient_predivide_factor", "Gradients are summed in fp32 and scaled once."),
+        no_effect("prescale_gradients gradient_predivide_factor", "Gradients are scaled once, in the update."),
         no_effect("sparse_gradients", "Sparse gradients need no setting."),
         no_effect(
             "aio disable_allgather allgather_size disable_python_gc graph_harvesting timers vocabulary_size",

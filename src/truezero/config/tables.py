@@ -1,4 +1,4 @@
-"""Writes the key tables of the migration page: `python -m truezero.config.tables docs/migration.md`."""
+"""Writes the manual's tables of keys: `python -m truezero.config.tables docs/reference/keys.md`."""
 
 import json
 import sys
@@ -10,7 +10,7 @@ from truezero.config.recipes import OptimizerRecipe, Recipe, ScheduleRecipe
 from truezero.config.review import all_keys
 from truezero.config.settings import Settings
 
-MARKER = "<!-- The rest is generated: python -m truezero.config.tables docs/migration.md -->"
+MARKER = "<!-- The rest is generated: python -m truezero.config.tables docs/reference/keys.md -->"
 
 _RECIPES: dict[str, type[Recipe]] = {"optimizer": OptimizerRecipe, "scheduler": ScheduleRecipe}
 
