@@ -87,7 +87,7 @@ class OptimizerRecord(Record):
 
 
 class RunRecord(Record):
-    """All that is not a large tensor and is the same on every rank."""
+    """The counters, optimizer groups, schedule and other small state that is the same on every rank."""
 
     stage: NonNegativeInt = 0
     global_steps: NonNegativeInt = 0
@@ -95,15 +95,15 @@ class RunRecord(Record):
     skipped_steps: NonNegativeInt = 0
     micro_steps: NonNegativeInt | None = None
     accumulation: NonNegativeInt | None = None
-    first_micro_step: NonNegativeInt = 0  # from which windows of that length are counted
+    first_micro_step: NonNegativeInt = 0  # the micro-step from which accumulation windows are counted
     pending_passes: NonNegativeInt = 0  # backward passes since the last `step()`
     gradient_divisor: PositiveFloat = 1.0  # what turns saved gradients into those of one process
     owed_step: bool | None = None  # after backward and before `step()`: whether that step is a boundary
-    frozen: list[str] = []  # and never trained
+    frozen: list[str] = []  # weights that are frozen and were never trained
     excluded: list[str] = []  # frozen weights that were left out
     extra_state: dict[str, Any] = {}  # entries of `state_dict()` that are neither parameters nor buffers
     model_config_json: str | None = None
-    adapters: dict[str, Any] = {}  # of a peft model, by name: see `checkpoint.adapters`
+    adapters: dict[str, Any] = {}  # a peft model's adapters, by name: see `checkpoint.adapters`
     optimizer: OptimizerRecord | None = None
     scheduler_kind: str | None = None
     scheduler: Any = None

@@ -212,7 +212,7 @@ def sweep_staged(folder: Path) -> None:
 
 
 def renamed(source: Path, target: Path) -> bool:
-    """False on a mount that has no renames."""
+    """Rename `source` over `target`. Returns False on a mount that has no renames."""
     try:
         os.replace(source, target)
     except OSError as error:
@@ -223,7 +223,7 @@ def renamed(source: Path, target: Path) -> bool:
 
 
 def copy_over(source: Path, target: Path) -> None:
-    """A bucket mount may allow removing a file, or overwriting it, or neither."""
+    """Replace `target` with a copy of `source`. A bucket mount may allow removing, overwriting, or neither."""
     remove(target)
     with source.open("rb") as old:
         new = permissions.create(target, like=source)
@@ -258,7 +258,7 @@ def save_pickle(state: object, file: BinaryIO) -> None:
 
 
 def remove(path: Path) -> bool:
-    """For tidying up, which must not hide the outcome of what came before. Returns whether the file is gone."""
+    """Remove a file and return whether it is gone. Never raises, so that tidying up hides no earlier error."""
     with contextlib.suppress(OSError):
         path.unlink(missing_ok=True)
         return True

@@ -46,7 +46,7 @@ def write_adapters(model: ModelView, out: Path) -> list[Path]:
 
 
 def refuse_other_adapter(model: ModelView, out: Path) -> None:
-    """transformers takes a folder with an adapter's config for that adapter, and would ignore the new weights."""
+    """Raise if `out` holds an adapter, which transformers would load in place of the new weights."""
     if "default" not in model.checkpoint.run.adapters and os.path.lexists(out / "adapter_config.json"):
         if model.has_peft_names:  # An older checkpoint of a peft run.
             return

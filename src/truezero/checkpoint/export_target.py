@@ -25,7 +25,7 @@ def model_files(out: Path, *, safetensors: bool) -> list[Path]:
 
 
 def refuse_to_lose_weights(out: Path, names: Collection[str], *, safetensors: bool) -> None:
-    """For an export that cannot stand in for a whole model. New safetensors would also hide old pickles."""
+    """Raise if `out` has weights that a partial export lacks. New safetensors would also hide old pickles."""
     affected = model_files(out, safetensors=False) + (model_files(out, safetensors=True) if safetensors else [])
     for path in (path for path in affected if path.suffix != ".json"):
         if lost := [name for name in _tensor_names(path) if name not in names]:
@@ -36,7 +36,7 @@ def refuse_to_lose_weights(out: Path, names: Collection[str], *, safetensors: bo
 
 
 def refuse_other_names(out: Path, names: Collection[str], *, safetensors: bool) -> None:
-    """A model that wraps the one in `out` has a prefix on every name, so `from_pretrained` would find no weight."""
+    """Raise if the export shares no name with the model in `out`, as when a wrapper has prefixed every name."""
     old: list[str] = []
     for path in model_files(out, safetensors=safetensors) if is_model_config(out / CONFIG) else ():
         with contextlib.suppress(CheckpointError):

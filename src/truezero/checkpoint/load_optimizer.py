@@ -92,7 +92,7 @@ class OptimizerLoad:
                     raise CheckpointError(f"{key} in {self.checkpoint.folder} does not fit its weight. {_ADVICE}")
 
     def _match_groups(self, groups: list[GroupRecord], saved: dict[ParamInfo, str]) -> None:
-        """By their parameters, not their order: DeepSpeed drops empty groups."""
+        """Match saved groups to the optimizer's by their parameters, not their order: DeepSpeed drops empty groups."""
         group_of = {name: group for group in groups for name in group.parameters}
         first: dict[int, str] = {}
         for info, name in saved.items():

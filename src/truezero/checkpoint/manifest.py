@@ -215,7 +215,7 @@ def _validated(body: Any, path: Path) -> Manifest:
 
 
 def _fault(manifest: Manifest) -> str | None:
-    """Pieces must tile each tensor and each file, so that a manifest cannot ask for more memory than its files hold."""
+    """What is wrong with the manifest, or None. Pieces must tile each tensor and file, which bounds their memory."""
     if len({file.name for file in manifest.files}) != len(manifest.files):
         return "it lists a file twice"
     spans: list[list[tuple[int, int]]] = [[(0, file.header_size)] for file in manifest.files]

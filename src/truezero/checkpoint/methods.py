@@ -141,7 +141,7 @@ class CheckpointMethods:
 
 
 def on_host(state: dict[str, Any]) -> dict[str, Any]:
-    """Copies that belong to no flat buffer. Tied weights still share one. Sharded ones are gathered in turn."""
+    """Copy the tensors to the host, out of their flat buffers. Tied weights stay tied; sharded ones are gathered."""
     copies: dict[object, Tensor] = {}
     for name, value in state.items():
         if is_wrapper(value):

@@ -104,7 +104,7 @@ class Trusted:
 
 
 def _is_pure_python(kind: type) -> bool:
-    """A subclass of a C type, such as `deque`, has contents that its attributes do not show."""
+    """False for a subclass of a C type, such as `deque`, whose contents are not among its attributes."""
     try:
         object.__new__(kind)
     except TypeError:

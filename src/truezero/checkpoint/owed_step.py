@@ -17,7 +17,7 @@ from truezero.optim.wrapped import all_groups
 
 
 def take_before_forward(engine: live.Engine) -> None:
-    """Unless the script calls `step()` itself first."""
+    """Take the owed step before the next training forward pass, unless the script calls `step()` first."""
     reference, optimizer = weakref.ref(engine), engine._optimizer.updater.optimizer
     saved = [dict(group) for group in all_groups(optimizer)], settings_of(optimizer)
 

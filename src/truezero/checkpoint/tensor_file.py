@@ -76,7 +76,7 @@ class TensorFile:
 
 
 def write_tensors(target: BinaryIO, tensors: Mapping[str, torch.Tensor]) -> None:
-    """Unlike the safetensors library, this takes tensors that share memory, and writes each in full."""
+    """Write a safetensors file. Unlike that library, this takes tensors that share memory, and writes each in full."""
     if others := [name for name, value in tensors.items() if not isinstance(value, torch.Tensor)]:
         raise CheckpointError(f"{others[0]} is not a tensor, so safetensors cannot hold it. Save to a .bin file.")
     file = TensorFile(target, {name: TensorInfo(tuple(t.shape), t.dtype) for name, t in tensors.items()})

@@ -57,7 +57,7 @@ def _describe(device: torch.device) -> str:
 
 
 def _all_gather_speed(group: Group, device: torch.device) -> float:
-    """In bytes a second, the best of a few."""
+    """The best speed of a few all-gathers, in bytes a second."""
     total = 1 << 24 if device.type == "cpu" else 1 << 28
     parts = torch.full((group.size, total // 4 // group.size), -1.0, device=device)
     parts[group.index] = group.index

@@ -21,7 +21,7 @@ from truezero.intercept.patching import patched
 
 
 def adapt_accelerate(module: Any) -> None:
-    """`module` is `accelerate.accelerator`."""
+    """Patch `accelerate.accelerator` so that its loaders, counts and gathers see a sequence group as one process."""
     utils: Any = sys.modules["accelerate.utils"]
     accelerator, operations = module.Accelerator, utils.operations
     accelerator.num_processes = property(lambda self: self.state.num_processes // _group_size())
@@ -36,7 +36,7 @@ def adapt_accelerate(module: Any) -> None:
 
 
 def adapt_trainer(module: Any) -> None:
-    """`module` is `transformers.trainer`."""
+    """Patch `transformers.trainer` to count a sequence group's samples once."""
     # Trainer counts samples and operations without accelerate.
     for name in ("get_total_train_batch_size", "floating_point_ops"):
         if hasattr(module.Trainer, name):

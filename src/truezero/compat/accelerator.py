@@ -85,10 +85,10 @@ class CpuAccelerator(DeviceAccelerator):
         return tensor
 
     def empty_cache(self) -> None:
-        """torch caches no CPU memory."""
+        """Do nothing: torch caches no CPU memory."""
 
     def reset_peak_memory_stats(self, device_index: int | None = None) -> None:
-        """The peak is that of the whole life of the process, which others read too."""
+        """Do nothing: the peak is that of the process's whole life, and other code reads it too."""
 
     reset_max_memory_allocated = reset_peak_memory_stats
 

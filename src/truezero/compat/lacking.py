@@ -69,5 +69,5 @@ def missing_attribute(owner: str, wrapped: object, name: str, lacking: Mapping[s
     nor = "" if wrapped is None else f", and nor has the {type(wrapped).__name__} inside it"
     return AttributeError(
         f"truezero's {owner} has no attribute {name!r}{nor}. If that is one of DeepSpeed's internals, see the "
-        "migration page for what truezero offers."
+        "manual (docs/reference/engine.md) for what truezero offers."
     )

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def remove_only_after_commit(module: Any) -> None:
-    """`module` is Lightning's `strategies.deepspeed`. Nothing changes without `async_save`."""
+    """Patch Lightning's `strategies.deepspeed` to wait for an `async_save` before it removes a checkpoint."""
     strategy_class = module.DeepSpeedStrategy
     plain = strategy_class.remove_checkpoint
 

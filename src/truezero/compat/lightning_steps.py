@@ -18,7 +18,7 @@ _KEY = "gradient_clipping"
 
 
 def adapt_strategy(module: Any) -> None:
-    """`module` is `strategies.deepspeed`, of `lightning.pytorch` or of `pytorch_lightning`."""
+    """Patch `strategies.deepspeed`, of `lightning.pytorch` or of `pytorch_lightning`."""
     strategy = module.DeepSpeedStrategy
     strategy.handles_gradient_accumulation = property(lambda _: not alias.is_in_use())
 
@@ -39,7 +39,7 @@ def adapt_strategy(module: Any) -> None:
 
 
 def adapt_precision(module: Any) -> None:
-    """`module` is `plugins.precision.deepspeed`, whose class makes the engine's calls."""
+    """Patch `plugins.precision.deepspeed`, whose class makes the engine's calls."""
     _wrap(module.DeepSpeedPrecision, "backward", _backward)
     _wrap(module.DeepSpeedPrecision, "optimizer_step", _optimizer_step)
     _wrap(module.DeepSpeedPrecision, "clip_gradients", _clip_gradients)

@@ -93,7 +93,7 @@ def empty_partition_cache(optimizer: ShardedOptimizer) -> None:
 
 
 def drop_gathered(flat: FlatParam) -> None:
-    """All ranks call this, once writes are committed."""
+    """Free the gathered weights that are kept for reuse. All ranks call this, once writes are committed."""
     flat.drop_caches()
     if flat.buffer and not flat.in_use:
         flat.drop_buffer()

@@ -57,7 +57,7 @@ class PartitionSource(Source):
         return torch.cat([own, own.new_zeros(size - len(own))])
 
     def write(self, values: Tensor) -> None:
-        """All ranks call this."""
+        """Write each rank's partition into the weight. All ranks call this."""
         info, group, replicas = self.info, self.info.flat.shard_group, self.info.flat.replica_group
         with runtime.executor.guard.held(f"writing to {self.name}"), unobserved():
             runtime.executor.synchronize([info.flat], f"writing to {self.name}")

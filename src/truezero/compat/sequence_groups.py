@@ -84,7 +84,7 @@ def settle_sequence_size(settings: Settings, ranks: int, mpu: Any, mesh_param: A
 
 
 def open_group(settings: Settings, mpu: Any) -> None:
-    """For the script's own collectives. All ranks call this."""
+    """Open a process group for the script's own collectives. All ranks call this."""
     data_parallel_group(settings.sequence_ranks)
     if settings.sequence_parallel_size > 1:
         if hasattr(mpu, "get_sequence_parallel_group"):

@@ -69,7 +69,7 @@ class ZeROOptimizer(ShardedOptimizer):
         self.model.settings.gradient_clipping = self.model.overrides["clip_grad"] = float(limit)
 
     def get_lr(self, *args: Any) -> Any:
-        """The first group's. An optimizer that has such a method of its own keeps it."""
+        """The first group's learning rate. An optimizer that has such a method of its own keeps it."""
         own = getattr(self.optimizer, "get_lr", None)
         return own(*args) if own else self.updater.optimizer.param_groups[0]["lr"]
 

@@ -17,7 +17,7 @@ _DEFERRING = ("adamw_torch", "adamw_torch_fused", "linear", "constant", "constan
 
 
 def adapt_trainer(module: Any) -> None:
-    """`module` is `transformers.trainer`."""
+    """Patch `transformers.trainer` to pass the script's optimizer, schedule and clipping on to the engine."""
     integration = sys.modules["transformers.integrations.deepspeed"]
     plain_init, plain_choice = integration.deepspeed_init, integration.deepspeed_optim_sched
 

@@ -22,7 +22,7 @@ _rotations: weakref.WeakKeyDictionary[Any, Callable[[], None]] = weakref.WeakKey
 
 
 def delete_only_after_commit(module: Any) -> None:
-    """`module` is `transformers.trainer`. Nothing changes without `async_save`."""
+    """Patch `transformers.trainer` to delete older checkpoints only once an `async_save` has been committed."""
     plain = module.Trainer._save_checkpoint
     module.get_last_checkpoint = sys.modules["transformers.trainer_utils"].get_last_checkpoint
 
@@ -85,7 +85,7 @@ def forget_rotation(trainer: Any) -> None:
 
 
 def resume_from_whole_checkpoints(module: Any) -> None:
-    """`module` is `transformers.trainer_utils`. Nothing changes for a folder that no engine has saved to."""
+    """Patch `transformers.trainer_utils` to pass over an engine's unfinished checkpoints."""
     plain = module.get_last_checkpoint
 
     def sort_checkpoints(plain_sort: Callable[..., list[str]], *args: Any, **kwargs: Any) -> list[str]:

@@ -14,7 +14,7 @@ _FEWEST_BARE_BYTES = 1 << 20
 
 class MemoryAmount(NamedTuple):
     nbytes: int = 0
-    # Of the device's memory, from 0 to 1.
+    # The share of the device's memory, from 0 to 1.
     share: float = 0.0
 
     def in_bytes(self, total: int) -> int:

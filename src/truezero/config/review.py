@@ -18,7 +18,7 @@ from truezero.errors import ConfigError
 from truezero.log import warn_once
 
 _NEAR_MISS = 0.8  # difflib's ratio for two swapped letters in "stage".
-_MOST_UNKNOWN_KEYS = 500  # In one block. Looking for each one's near misses is slow.
+_MOST_UNKNOWN_KEYS = 500  # Per block, since the search for near misses is slow.
 _ABSENT = object()
 _AnyBlock = TypeVar("_AnyBlock", bound=Block)
 
@@ -144,7 +144,7 @@ def _review_block(
     try:
         return block.model_validate(values)
     except ValidationError as invalid:
-        for error in reversed(invalid.errors()):  # Of several errors for one key, the first is the plainest.
+        for error in reversed(invalid.errors()):  # The first error for a key is the plainest.
             field = str(error["loc"][0]) if error["loc"] else ""
             message = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
             message = "Is missing. Add it" if error["type"] == "missing" and len(error["loc"]) == 1 else message

@@ -40,7 +40,7 @@ class DrawHistory:
         # The shortest later cycle.
         self._usual: _Cycle | None = None
         self._places: deque[Place] = deque(maxlen=_MOST_PLACES)
-        # Of the current cycle: its draws, whether the last found the epoch over, and the counters at that draw.
+        # The current cycle's draws, whether the last found the epoch over, and the counters at that draw.
         self._draws, self._has_ended = 0, False
         self._passes_at_draw, self._steps_at_draw = self._accumulation.passes, self._accumulation.micro_steps
 

@@ -59,8 +59,8 @@ class DistributedLoader:
         self.data_sampler: Any = DistributedSampler(dataset, num_replicas=1, rank=0) if own_order else sampler
 
         self._epoch = getattr(self.data_sampler, "epoch", 0)
-        self._start = 0  # Where the current pass began, and
-        self._position = 0  # how far it has come, in samples over all ranks.
+        # Where the current pass began and how far it has come, in samples over all ranks.
+        self._start = self._position = 0
         self._batches: Iterator[Any] | None = None
         self._accumulation = accumulation or StepState(1)
         self._history = DrawHistory(self._accumulation)
@@ -121,7 +121,7 @@ class DistributedLoader:
         self._saved_stream = state.get("data") if self._is_stream else None
 
     def state_for_checkpoint(self) -> dict[str, Any]:
-        """Without the batches that have been drawn but not yet trained on, which the resumed run must get again."""
+        """The loader's state before the first batch that was not trained on, which the resumed run must get again."""
         self._passes.return_to_training()
         return self._with_identity(self._history.first_untrained() or self._place()) | {"lead": self._history.lead}
 

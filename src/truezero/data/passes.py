@@ -37,7 +37,7 @@ class Passes:
         return self._running
 
     def resume(self, wanted: Pass) -> None:
-        """Call this before each draw."""
+        """Make `wanted` the running pass. Call this before each draw."""
         if wanted is not self._running:
             self._hand_over(wanted, keeps_place=wanted.go_back is not None)
 

@@ -41,7 +41,7 @@ class _Batch:
         self._held = None if self.tensors else batch
 
     def _note_text(self, text: str) -> None:
-        """A script may use only the text of a batch, which leaves no trace."""
+        """Note that a batch has text. A script may use only that, which leaves no trace on its tensors."""
         self.has_text = True
 
     def _watch(self, tensor: Tensor) -> None:
@@ -74,7 +74,7 @@ class SkipWatch:
             self._batches.append(_Batch(batch))
 
     def restart(self) -> None:
-        """The loader will give the same batches again."""
+        """Forget the watched batches, since the loader will give them again."""
         self.close()
         self._batches, self._has_ended = [], False
 
@@ -88,7 +88,7 @@ class SkipWatch:
             self._refuse()
 
     def check_at_end(self, *, has_evaluated: bool) -> None:
-        """The epoch is over before the script has trained, so it may have had fewer batches left than it skips."""
+        """Check for skipping when the epoch ends before any training: it may be shorter than the skip."""
         self.check()
         self._has_ended = bool(self._batches)
         if self._lead and len(self._batches) >= self._lead:

@@ -127,14 +127,14 @@ def _set_data(param: nn.Parameter, values: Tensor) -> None:
 
 
 def _widens_in_forward(info: ParamInfo, values: Tensor) -> bool:
-    """As routers do that call `self.classifier.to(torch.float32)` each time they run."""
+    """Whether a module casts its weight to fp32 in a pass, as routers do with `self.classifier.to(torch.float32)`."""
     flat = info.flat
     wider = values.dtype == torch.float32 and flat.dtype in (torch.float16, torch.bfloat16)
     return wider and flat.is_unsharded and (values.shape, values.device) == (info.shape, flat.device) and _in_pass()
 
 
 def _parks_on_host(info: ParamInfo, values: Tensor) -> bool:
-    """As RL frameworks do below stage 3 while they generate. The flat stays on the device, as DeepSpeed's does."""
+    """Whether a script moves a weight to the host below stage 3, as RL frameworks do. The flat stays on the device."""
     flat = info.flat
     fits = (values.shape, values.dtype) == (info.shape, flat.dtype)
     return fits and values.is_cpu and flat.takes_grads and not flat.placement.is_stage3
@@ -177,7 +177,7 @@ def _can_follow(values: Tensor) -> bool:
 
 
 def _leave_flat(info: ParamInfo, values: Tensor) -> None:
-    """Another dtype, shape or device does not fit the flat. A sharded parameter gets a flat of its own."""
+    """Move a parameter out of its flat for another dtype, shape or device. A sharded one gets a flat of its own."""
     flat, param = info.flat, info.param
     assert param is not None
     if flat.takes_grads:

@@ -44,7 +44,7 @@ SUMMED_OVER = "truezero summed over"
 
 
 def watch_collectives() -> None:
-    """All ranks call this in step."""
+    """Install the kernels and patches that see the script's collectives. All ranks call this in step."""
     if runtime.script_waits.patches is not None or runtime.world.default_group is not dist.group.WORLD:
         return
     runtime.script_waits.patches = patches = contextlib.ExitStack()
@@ -138,7 +138,7 @@ def _can_return_early(name: str, series: Series, arguments: dict[str, Any]) -> b
 
 
 def _held(tensor: Tensor) -> Tensor:
-    """What an asynchronous call works on. An alias of a weight keeps it gathered, and has its writes found."""
+    """The tensor for an asynchronous call to use. An alias of a weight keeps it gathered, and has its writes found."""
     if isinstance(tensor, Proxy):
         return tensor.clone()
     return tensor.data if runtime.registry.owner_of(tensor) else tensor
@@ -235,7 +235,7 @@ def _launching_first(synchronize: Callable[..., None]) -> Callable[..., None]:
 
 
 def _timeout(group: Any, milliseconds: int) -> timedelta | None:
-    """The one that the script has chosen for this call, or for its group if that is longer than the engine's."""
+    """The timeout that the script chose for this call, or for its group if that is longer than the engine's."""
     if milliseconds > 0:
         return timedelta(milliseconds=milliseconds)
     chosen = torch_private.chosen_timeout(group)
@@ -270,7 +270,7 @@ def _leaving(shutdown: Callable[[dist.ProcessGroup], None]) -> Callable[[dist.Pr
 
 
 def noting_status(exit_process: Callable[..., Any]) -> Callable[..., Any]:
-    """For `sys.exit`. Python does not tell `atexit` the status, and a rank that fails must end at once."""
+    """Wrap `sys.exit` to note a failure: a failed rank must end at once, and `atexit` is not told the status."""
 
     @functools.wraps(exit_process)
     def note_and_exit(status: Any = None, /) -> Any:

@@ -16,7 +16,7 @@ from truezero.intercept.patching import patched
 
 @contextlib.contextmanager
 def watching_construction(on_parameter: Callable[..., None], on_module: Callable[..., None]) -> Iterator[None]:
-    """Both get the parent module, the name and the new member, from the calling thread only. A copy has no parent."""
+    """Inside, report each new parameter and module of this thread, with its parent and name. A copy has no parent."""
     thread, set_state = threading.get_ident(), nn.Module.__setstate__
 
     def on_this_thread(action: Callable[..., None]) -> Callable[..., None]:

@@ -27,7 +27,7 @@ _DRAWS = {
 
 @contextlib.contextmanager
 def building_on(device: torch.device, is_on: Callable[[], bool]) -> Iterator[None]:
-    """It applies on this thread, while `is_on()` and the script has chosen no default device of its own."""
+    """Make this thread's new tensors on the device, while `is_on()` and the script has set no default device."""
     thread, plain_new = threading.get_ident(), Tensor.__new__
 
     def applies() -> bool:

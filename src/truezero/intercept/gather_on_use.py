@@ -141,7 +141,7 @@ def _converts_nothing(func: Callable[..., Any], args: tuple[Any, ...], kwargs: d
 
 
 def _gradients_of(outputs: Any, inputs: Any, **options: Any) -> tuple[Tensor | None, ...]:
-    """`torch.autograd.grad` needs only the parameters' places in the graph."""
+    """`torch.autograd.grad` for sharded parameters. It needs only their places in the graph, so it gathers nothing."""
     with torch_private.subclasses_off():
         edges = map_instances(ShardedParameter, torch.autograd.graph.get_gradient_edge, tuple(inputs))
     materialize = options.pop("materialize_grads", False)

@@ -60,7 +60,7 @@ def _for_managed_parameters() -> Patches:
 
 
 def _watching_backward(run: Callable[..., Any]) -> Callable[..., Any]:
-    """Torch has a callback for the end of a backward pass, but none for one that fails."""
+    """Wrap autograd's entry point to see a backward pass fail. torch's callback runs only after a success."""
 
     @functools.wraps(run)
     def run_watched(*args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,7 @@ _INHERITED = object()
 
 @contextlib.contextmanager
 def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
-    """If another library has since patched over the replacement, both stay: removing ours would remove theirs."""
+    """Replace an attribute inside the block. If another library has since patched over it, both patches stay."""
     original = vars(owner).get(name, _INHERITED)
     setattr(owner, name, replacement)
     try:

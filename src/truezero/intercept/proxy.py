@@ -27,7 +27,7 @@ class Source(abc.ABC):
     @property
     @abc.abstractmethod
     def name(self) -> str:
-        """For messages, such as "the gradient of head.weight"."""
+        """The tensor's name in messages, such as "the gradient of head.weight"."""
 
     @abc.abstractmethod
     def metadata(self) -> tuple[torch.Size, torch.dtype, torch.device]: ...

@@ -10,7 +10,7 @@ from truezero.errors import ConfigError
 
 # What transformers' `use_experts_implementation` gives a module.
 _MARKS = ("num_experts", "is_transposed", "_apply_gate")
-# Of the hidden states in all slots of a wave.
+# The most elements of hidden states in one wave, over all its slots.
 _WAVE_ELEMENTS = 1 << 27
 
 
@@ -23,7 +23,7 @@ class Experts(NamedTuple):
 
     @property
     def stacked(self) -> dict[str, nn.Parameter]:
-        """By their names in the module: the weights whose first dimension is the expert."""
+        """The weights whose first dimension is the expert, by their names in the module."""
         count = self.module.num_experts
         return {name: param for name, param in self.module.named_parameters() if param.shape[:1] == (count,)}
 

@@ -15,7 +15,7 @@ class Allocation(NamedTuple):
 
 
 def memory_footprint(flat: FlatPlan, mesh: MeshShape, *, trains: bool = True) -> Iterator[Allocation]:
-    """On an accelerator, and without the optimizer's state."""
+    """The bytes that a flat keeps on each tier of a rank with an accelerator, without the optimizer's state."""
     layout, placement = flat.layout(mesh), flat.placement
     tier, itemsize = placement.master_tier, placement.dtype.itemsize
     master_bytes = layout.shard_numel * placement.master_dtype.itemsize

@@ -70,7 +70,7 @@ class StripedLayout(Layout):
     def __init__(self, numels: Sequence[int], ranks: int, stripes: int) -> None:
         super().__init__(numels, ranks)
         self.stripes, self._ranks = stripes, ranks
-        # Of one stripe of each tensor, over the ranks that share it.
+        # The layout of one stripe of each tensor, over the ranks that share it.
         self.stripe = Layout([numel // stripes for numel in numels], ranks // stripes)
         self.shard_numel, self.numel = self.stripe.shard_numel, self.stripe.numel * stripes
 

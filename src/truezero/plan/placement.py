@@ -73,7 +73,7 @@ class Placement:
 
     @property
     def grad_dtype(self) -> torch.dtype:
-        """Gradients are summed in this, and updates are computed in it."""
+        """The dtype in which gradients accumulate and updates are computed."""
         return torch.promote_types(self.dtype, torch.float32)
 
     @property

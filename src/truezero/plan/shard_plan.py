@@ -82,12 +82,12 @@ def make_plan(
 
 
 def can_train(dtype: torch.dtype) -> bool:
-    """Integers cannot, and torch has no arithmetic for the gradients of eight-bit floats."""
+    """Whether a parameter can have a gradient. Integers cannot, and torch has no arithmetic for eight-bit floats."""
     return (dtype.is_floating_point or dtype.is_complex) and dtype.itemsize > 1
 
 
 def is_quantized(param: nn.Parameter) -> bool:
-    """Weights such as bitsandbytes' carry state that we cannot see, so they stay unmanaged: whole, and as they are."""
+    """Whether a weight has state that we cannot see, as bitsandbytes' do. Such weights stay whole and unmanaged."""
     own_dispatch = type(param).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     return own_dispatch or hasattr(param, "quant_state") or hasattr(param, "SCB") or param.layout != torch.strided
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from truezero.config import Settings
 
-# In elements. A block is split when it is most of the model or huge, and what is outside the blocks sooner.
+# Limits in elements. A block, or the rest of the model, is split above its limit, but never below `_SMALLEST_SPLIT`.
 _LARGEST_BLOCK, _LARGEST_REST, _SMALLEST_SPLIT = 10**9, 2 * 10**8, 1 << 16
 
 
@@ -29,7 +29,7 @@ class UnitPlan:
         return self.path or "model"
 
     def lineage(self) -> list["UnitPlan"]:
-        """From the root down to this unit."""
+        """The units from the root down to this one."""
         return [*(self.parent.lineage() if self.parent else []), self]
 
 
@@ -138,11 +138,11 @@ class _Chooser:
                     yield from self._parts(child)
 
     def _own_size(self, module: nn.Module) -> int:
-        """Elements that are in no unit below, nor tied, so that splitting could move them."""
+        """The number of elements that splitting the module could move: neither tied nor in a unit below."""
         direct = sum(param.numel() for param in module.parameters(recurse=False) if self._uses[param] == 1)
         return direct + sum(self._own_size(child) for child in module.children() if child not in self._chosen)
 
 
 def _is_called(module: nn.Module) -> bool:
-    """False where hooks may never run: for containers, and in TorchScript."""
+    """Whether the module's hooks are sure to run. They are not for containers, or in TorchScript."""
     return not isinstance(module, torch.jit.ScriptModule) and type(module).forward is not nn.Module.forward

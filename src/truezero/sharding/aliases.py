@@ -16,7 +16,7 @@ from truezero.params.writes import writes_of
 
 @contextlib.contextmanager
 def following(params: Mapping[str, nn.Parameter]) -> Iterator[None]:
-    """Around moving `params` into flats. A cast or a change of device separates an alias, as it does in torch."""
+    """Point aliases at `params` again after the block has moved them into flats. A cast or move separates them."""
     plain = (param for param in params.values() if type(param) is nn.Parameter and not info_of(param))
     dense = (param for param in plain if param.layout == torch.strided and param.is_contiguous() and param.numel())
     shared = [param for param in dense if torch_private.other_users_of_storage(param)]
@@ -33,7 +33,7 @@ def following(params: Mapping[str, nn.Parameter]) -> Iterator[None]:
 
 
 def _aliases(params: list[nn.Parameter]) -> Iterator[tuple[nn.Parameter, Tensor, int]]:
-    """Each with its offset in the parameter. Torch lists no views, so this looks through all objects."""
+    """Each tensor that views one of `params`, with its offset. torch lists no views, so this scans all objects."""
     by_storage: dict[int, list[nn.Parameter]] = {}
     for param in params:
         if Tensor.untyped_storage(param).resizable():  # If not, NumPy or a mapped file shares it, and cannot follow.

@@ -107,7 +107,7 @@ def _after_module(module: nn.Module, args: Any, output: Any) -> None:
 
 @contextlib.contextmanager
 def running(module: nn.Module | None) -> Iterator[None]:
-    """For code that enters a unit without its hooks, such as a direct call of its compiled `forward`."""
+    """Enter the module's unit for code that bypasses its hooks, such as a direct call of its compiled `forward`."""
     unit = None if module is None else unit_of(module)
     if unit is None or runtime.calls.is_running(unit):
         yield
@@ -123,7 +123,7 @@ def running(module: nn.Module | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def unwinding(module: nn.Module) -> Iterator[None]:
-    """torch skips a module's closing hooks on an interrupt, such as Ctrl-C in a notebook."""
+    """Leave the module's unit on an interrupt such as Ctrl-C, when torch skips the module's closing hooks."""
     try:
         yield
     except BaseException as error:

@@ -46,7 +46,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def _exclusive(function: _Function) -> _Function:
-    """No other thread may start a round while the ranks are in step."""
+    """Decorate a function so that no other thread starts a round while it has the ranks in step."""
 
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -172,7 +172,7 @@ def _set_gradient(info: ParamInfo, piece: Tensor) -> None:
 
 
 def _state(info: ParamInfo) -> dict[str, Any]:
-    """As the script sees it: the same on all ranks, with a proxy for each tensor."""
+    """A parameter's optimizer state as the script sees it: the same on all ranks, with a proxy for each tensor."""
     optimizer = optimizer_of(info)
     return optimizer.updater.state.visible(info) if optimizer else {}
 
@@ -192,7 +192,7 @@ def _entry(info: ParamInfo, key: str) -> Any:
 
 @_exclusive
 def safe_get_full_optimizer_state(param: nn.Parameter, optim_state_key: str) -> Tensor | None:
-    """None until the optimizer has made state for the parameter."""
+    """One whole entry of the parameter's optimizer state. None until the optimizer has made its state."""
     info = _committed(param, "reading the optimizer state")
     if not _state(info):
         return None
@@ -201,7 +201,7 @@ def safe_get_full_optimizer_state(param: nn.Parameter, optim_state_key: str) -> 
 
 @_exclusive
 def safe_get_local_optimizer_state(param: nn.Parameter, optim_state_key: str) -> Tensor | None:
-    """State that has not one value for each element, such as `step`, comes whole."""
+    """This rank's piece of one entry of optimizer state. An entry that is not per element, such as `step`, is whole."""
     info, whole = (
         _committed(param, "reading the optimizer state"),
         safe_get_full_optimizer_state(param, optim_state_key),

@@ -55,7 +55,7 @@ def recorded(folder: Path) -> dict[int, Failure]:
 
 
 def unexplained(rank: int, host: str, exit_code: int, time: float) -> Failure:
-    """A rank that ended with no Python error."""
+    """The failure of a rank that ended with no Python error."""
     if exit_code > 0:
         return Failure(Blame.DIED, time, exit_code, f"Rank {rank} on {host} exited with status {exit_code}.")
     number = -exit_code
@@ -71,7 +71,7 @@ def preempted() -> Failure:
 
 
 def unused(what: str) -> Failure:
-    """A job that ended well, but without doing what an option asked for."""
+    """The failure of a job that ended well, but without doing what an option asked for."""
     fix = "Give Trainer or accelerate a DeepSpeed config, or train through deepspeed.initialize()."
     return Failure(Blame.WAS_STOPPED, float("inf"), 1, f"{what}. {fix}")
 

@@ -124,7 +124,7 @@ def _declared_local_rank(source: Path | None) -> str | None:
 
 
 def _local_rank_option(args: argparse.Namespace) -> str | None:
-    """The `deepspeed` command always passes `--local_rank`, torchrun never, and a script suits one of the two."""
+    """The spelling of `--local_rank` to pass, or None. `deepspeed` always passes it, and torchrun never."""
     if args.local_rank is False:
         return None
     asked = args.local_rank or any(getattr(args, name) for name in _DEEPSPEED_PLACEMENT)

@@ -22,7 +22,7 @@ _SECONDS_TO_REPORT = 5
 
 
 def _stop_on_hang_up(channel: BinaryIO) -> None:
-    """Each further line is a signal that the job's launcher has received."""
+    """Raise each signal that the job's launcher sends as a line, and end the job when the channel closes."""
     for line in iter(channel.readline, b""):
         os.kill(os.getpid(), int(line))
     if listeners := os.environ.get(

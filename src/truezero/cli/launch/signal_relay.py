@@ -22,7 +22,7 @@ _LISTENERS = "listeners"
 
 @contextlib.contextmanager
 def relaying(args: argparse.Namespace, folder: Path) -> Iterator[None]:
-    """While no rank listens, the signals end the job as any other does."""
+    """Inside, pass SIGTERM and SIGUSR1 to the ranks that listen for them. While none does, they end the job."""
     (listeners := folder / _LISTENERS).mkdir()
     os.environ[preemption_protocol.LISTENERS_VARIABLE] = str(listeners)
     args.signals_to_handle += ",SIGUSR1"
