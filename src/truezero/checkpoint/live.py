@@ -1,11 +1,9 @@
 """The running side of a checkpoint: what a model, an optimizer and a process hold that must be saved."""
 
 import inspect
-import random
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -110,19 +108,3 @@ def optimizer_kind(optimizer: torch.optim.Optimizer) -> str:
 def without_functions(state: Any) -> Any:
     """Schedules and groups may keep functions, which the script supplies again when it builds them."""
     return {key: value for key, value in state.items() if not callable(value)} if isinstance(state, dict) else state
-
-
-def random_state(device: torch.device) -> dict[str, Any]:
-    state = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False), "cpu": torch.get_rng_state()}
-    if device.type != "cpu":
-        state[device.type] = torch.get_device_module(device).get_rng_state(device)
-    return state
-
-
-def set_random_state(state: dict[str, Any], device: torch.device) -> None:
-    random.setstate(state["python"])
-    if state["numpy"]["bit_generator"] == np.random.get_state(legacy=False)["bit_generator"]:
-        np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["cpu"])
-    if device.type != "cpu" and device.type in state:
-        torch.get_device_module(device).set_rng_state(state[device.type], device)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truezero import torch_private
+from truezero import generators, torch_private
 from truezero.checkpoint import folder, live, overrides, owed_step, writer
 from truezero.checkpoint.contents import GRADIENT, INNER, WEIGHT, Checkpoint, TensorInfo, rank_key
 from truezero.checkpoint.export import ModelView
@@ -367,7 +367,7 @@ class _Load:
         if run.loader is not None and hasattr(loader, "load_state_dict") and not isinstance(loader, DistributedLoader):
             loader.load_state_dict(run.loader)  # type: ignore[attr-defined]
         if self.random_state is not None:
-            live.set_random_state(self.random_state, self.world.device)
+            generators.restore(self.random_state, self.world.device)
 
 
 def _overwrite(tensor: Tensor, checkpoint: Checkpoint, key: str) -> None:

@@ -12,7 +12,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from truezero import torch_private
+from truezero import generators, torch_private
 from truezero.checkpoint import adapters, codec, folder, live, salvage, writer
 from truezero.checkpoint.contents import (
     BUFFER,
@@ -133,7 +133,7 @@ class _Snapshot:
             raise CheckpointError(f"client_state is a {type(client_state).__name__}. Pass a dict.")
         for entry in self.weights:
             self._pieces += self._weight_pieces(entry)
-        random_state = _encoded(live.random_state(self.world.device), "the random state")
+        random_state = _encoded(generators.capture(self.world.device), "the random state")
         self._pieces.append(Piece.whole(rank_key(self.world.rank, RANDOM_STATE), random_state))
         self._per_rank = {BUFFER + entry.name: _dense(entry) for entry in self.inventory.buffers + self.scales}
         for entry in self.inventory.buffers:

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from truezero import log
-from truezero.data.digests import digest, generator_states, generators_at, seeded
+from truezero import generators, log
+from truezero.data.digests import digest
 from truezero.errors import UsageError
 
 
@@ -38,23 +38,23 @@ class _Opening:
 
     def __init__(self, samples: Iterable[Any], count: int, *, in_workers: bool) -> None:
         self.samples, self._count, self._in_workers = samples, count, in_workers
-        self._states = generator_states()
+        self._states = generators.capture()
         self.rest = iter(samples)
         self.first = list(islice(self.rest, count))
         self.digest = ""
-        pairs = ((digest(old), digest(new)) for old, new in zip(self._states, generator_states(), strict=True))
+        pairs = ((digest(self._states[name]), digest(new)) for name, new in generators.capture().items())
         # What the samples' randomness came from: torch's seed in workers, or else each generator that the read used.
         self.seeds = [torch.initial_seed()] if in_workers else [old for old, new in pairs if old != new]
 
     def digest_under_a_fixed_seed(self) -> str | None:
         """Read the first samples again. None if the stream does not repeat itself even under its own seeds."""
         if not self._in_workers:  # They have a copy of the data set, from which a read takes nothing away.
-            with generators_at(self._states):
+            with generators.starting_from(self._states):
                 again = list(islice(self.samples, self._count))
             if digest(again) != self.digest:
                 self.rest = chain(again, self.rest)  # It may be readable only once.
                 return None
-        with seeded(0):
+        with generators.seeded(0):
             return digest(list(islice(self.samples, self._count)))
 
 

@@ -1,8 +1,6 @@
 """Digests of samples, which tell one data set from another, between runs and between ranks."""
 
-import contextlib
 import numbers
-import random
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,10 +9,10 @@ import torch
 import xxhash
 from torch import Tensor
 
+from truezero import generators
+
 _SAMPLES_TO_READ = 8
 _MOST_DEPTH = 8
-
-GeneratorStates = tuple[Any, Any, Tensor]
 
 
 def digest(sample: Any) -> str:
@@ -52,40 +50,8 @@ def content_digest(dataset: Any) -> str | None:
         indexes = sorted({at * (len(dataset) - 1) // (_SAMPLES_TO_READ - 1) for at in range(_SAMPLES_TO_READ)})
         found = set()
         for seed in range(2):
-            with seeded(seed):
+            with generators.seeded(seed):
                 found.add(digest([dataset[index] for index in indexes]))
     except Exception:  # Its keys may be no integers, or it may be readable only in a worker. That must not stop a save.
         return None
     return found.pop() if len(found) == 1 else None
-
-
-def generator_states() -> GeneratorStates:
-    """The states of the host's global generators."""
-    return random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
-
-
-def _set_generators(states: GeneratorStates) -> None:
-    random.setstate(states[0])
-    np.random.set_state(states[1])
-    torch.set_rng_state(states[2])
-
-
-@contextlib.contextmanager
-def generators_at(states: GeneratorStates) -> Iterator[None]:
-    """Inside, the host's global generators start from `states`. Afterwards they are as before."""
-    before = generator_states()
-    try:
-        _set_generators(states)
-        yield
-    finally:
-        _set_generators(before)
-
-
-@contextlib.contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Inside, the host's global generators start from `seed`."""
-    with generators_at(generator_states()):
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.default_generator.manual_seed(seed)
-        yield

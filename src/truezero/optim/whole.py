@@ -15,12 +15,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from truezero import torch_private
+from truezero import generators, torch_private
 from truezero.errors import UsageError
 from truezero.execution.runtime import info_of, runtime
 from truezero.optim.holders import Holders, from_holders, in_batches, to_holders
 from truezero.optim.kinds import ELEMENT_WISE, KNOWN_WHOLE, steps_like
-from truezero.optim.shared_random import drawing_like_rank_zero
 from truezero.optim.state import ShardedState
 from truezero.optim.updates import Members, Updater, for_update, written_back
 from truezero.optim.wrapped import all_groups, family, seeing_only
@@ -102,7 +101,7 @@ class WholeUpdater(Updater):
         """Call a method of the optimizer on the whole masters of `infos`. All ranks call this in step."""
         batches = list(in_batches({info: self.holder_of(info) for info in infos}))
         held = self._assemble(batches, with_grads, divisor)
-        same_draws = drawing_like_rank_zero(_DOING) if self.replicated else contextlib.nullcontext()
+        same_draws = _drawing_like_rank_zero() if self.replicated else contextlib.nullcontext()
         with same_draws, runtime.failing_together(_DOING):
             result, weights = self._call(method, held)
         held.clear()
@@ -209,6 +208,15 @@ def trainable(members: Members, also: Container[ParamInfo] = ()) -> list[ParamIn
     for info in infos:
         info.flat.widen_master()
     return infos
+
+
+def _drawing_like_rank_zero() -> contextlib.AbstractContextManager[None]:
+    """All ranks call this, to make the same update. One whose generators differ gets its own back afterwards."""
+    own = generators.capture(runtime.world.device)
+    first = runtime.all_gather_object(_DOING, own if runtime.world.rank == 0 else None)[0]
+    if generators.are_equal(first, own):
+        return contextlib.nullcontext()
+    return generators.starting_from(first, runtime.world.device)
 
 
 def _keeping_rows(gradient: Tensor) -> Tensor:
