@@ -6,20 +6,27 @@ from truezero.params.grad_shard import GradShard
 
 
 class Backlog:
-    """A queue of launched reductions whose wait is put off. Only the memory budget gives it `room`."""
+    """A queue of launched reductions whose wait is put off. It stays empty until an extension gives it `room`."""
 
     def __init__(self) -> None:
         # Bytes for the buffers of reductions in flight.
         self.room = 0
         self._waiting: deque[tuple[GradShard, int]] = deque()
+        self._nbytes = 0
 
     def add(self, grad: GradShard, nbytes: int) -> None:
         self._waiting.append((grad, nbytes))
+        self._nbytes += nbytes
 
     def make_room(self, nbytes: int) -> None:
-        while self._waiting and sum(size for _, size in self._waiting) + nbytes > self.room:
-            self._waiting.popleft()[0].finish_reduce()
+        while self._waiting and self._nbytes + nbytes > self.room:
+            self._finish_oldest()
 
     def finish(self) -> None:
         while self._waiting:
-            self._waiting.popleft()[0].finish_reduce()
+            self._finish_oldest()
+
+    def _finish_oldest(self) -> None:
+        grad, nbytes = self._waiting.popleft()
+        self._nbytes -= nbytes
+        grad.finish_reduce()

@@ -42,7 +42,8 @@ class Spender:
         weights = _first_that_fit(self._weights(), spending.weights)
         sums = _evenly_spread(self._sums(), spending.gradients)
         state = _first_that_fit(self._offloaded(), spending.state)
-        self._scheduler.retained, self._grads.summed_locally = set(weights), set(sums)
+        self._scheduler.retain(weights)
+        self._grads.summed_locally = set(sums)
         self.activations.allowance, self._backlog.room = spending.activations, spending.backlog
         for flat in state:
             self._homes[flat] = flat.master.tier, flat.grad.tier if flat.takes_grads else None
@@ -64,8 +65,7 @@ class Spender:
         self.activations.drop()
         self._backlog.room = 0
         self._backlog.finish()
-        retained, self._scheduler.retained = self._scheduler.retained, set()
-        for flat in retained:
+        for flat in self._scheduler.retain(()):
             if flat.buffer and not flat.in_use and not flat.writes.find():
                 flat.drop_buffer()
         self.return_state()
