@@ -208,8 +208,12 @@ def test_a_reference_model_follows_the_policy_under_an_audit_and_a_budget(tmp_pa
     settings = audited(config(3), tmp_path, first_steps=1) | {"truezero": {"memory_budget": "90%"}}
     policy, reference, plain, plain_reference = (seeded(Stack, seed) for seed in (0, 1, 0, 1))
     engine, _frozen = start(policy, settings), start(reference, config(3), None)
-    train(engine, range(4))
-    with GatheredParameters([*policy.parameters(), *reference.parameters()], modifier_rank=0):
+    both = [*policy.parameters(), *reference.parameters()]
+    for step in range(4):
+        with GatheredParameters(both):  # As for generation, so the budget leaves room for it.
+            pass
+        train(engine, [step])
+    with GatheredParameters(both, modifier_rank=0):
         if dist.get_rank() == 0:
             mix(policy, reference)
     train_plain(plain, sgd(plain), range(4))
