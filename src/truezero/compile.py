@@ -10,6 +10,7 @@ from torch import nn
 
 from truezero import log, torch_private
 from truezero.errors import UsageError
+from truezero.execution.runtime import runtime
 from truezero.sharding import hooks
 from truezero.sharding.chain import Link, Order, breaks_graphs, links, own_method
 from truezero.sharding.model import ShardedModel
@@ -25,8 +26,6 @@ class Region(Link):
     def __init__(self, name: str, eager: Callable[..., Any], unit: nn.Module | None, options: dict[str, Any]) -> None:
         self.name, self._unit = name, unit
         self.compiled: Callable[..., Any] | None = torch.compile(eager, **options)
-        # During an audited step this is called instead, and calls `compiled`.
-        self.observer: Callable[..., Any] | None = None
 
     __call__ = torch_private.never_compiled(Link.__call__)
 
@@ -38,8 +37,11 @@ class Region(Link):
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.compiled is not None:
             try:
+                call = self.compiled
+                for extension in runtime.each_extension():
+                    call = extension.wrap_compiled(self.module, self.method, self.name, call)
                 with torch_private.tolerant_checkpoints():
-                    return (self.observer or self.compiled)(*args, **kwargs)
+                    return call(*args, **kwargs)
             except Exception as error:
                 if not torch_private.is_compiler_failure(error) or torch_private.in_backward():
                     raise

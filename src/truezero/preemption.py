@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 from truezero import log
 from truezero.checkpoint import folder, mount, salvage, writer
@@ -18,6 +18,7 @@ from truezero.distributed.preemption_protocol import LISTENERS_VARIABLE, SAVED, 
 from truezero.errors import CheckpointError, ConfigError, UsageError
 from truezero.execution.extension import Extension
 from truezero.execution.runtime import runtime
+from truezero.sharding.model import ShardedModel
 
 
 class Preempted(SystemExit):
@@ -26,8 +27,10 @@ class Preempted(SystemExit):
     is_preemption = True
 
 
-class Listener:
+class SignalListener:
     """The one handler of the signals, for as long as any engine uses it. The script's own handlers still run."""
+
+    _shared: "ClassVar[SignalListener | None]" = None
 
     def __init__(self) -> None:
         self.has_heard = False
@@ -38,11 +41,11 @@ class Listener:
         self._mark = Path(listeners, str(self._process)) if listeners and os.path.isdir(listeners) else None
 
     @classmethod
-    def open(cls) -> "Listener":
+    def open(cls) -> "SignalListener":
         """Each call needs a `close`."""
         if not _on_main_thread():
             raise UsageError("Only the main thread can handle preemption. Call initialize() there.")
-        listener = runtime.preemption_listener = runtime.preemption_listener or cls()
+        listener = cls._shared = cls._shared or cls()
         listener._users += 1
         listener._install()
         if listener._mark:
@@ -144,7 +147,7 @@ class Preemption(Extension):
 
     def __init__(self, engine: Any) -> None:
         self._root, self._engine = checked_folder(engine.settings), weakref.ref(engine)
-        self._listener = Listener.open()
+        self._listener = SignalListener.open()
         self._listener.newest_user = self
         # How many updates each engine of the process had taken at this one's last.
         self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -156,7 +159,7 @@ class Preemption(Extension):
             self._listener.note_saved()
             leave(self._root)
         self._check(engine)
-        self._steps.update({model: model.accumulation.steps for model in runtime.models})
+        self._steps.update({model: model.accumulation.steps for model in ShardedModel.instances})
 
     def _save(self, engine: Any) -> None:
         salvage.optional(lambda: self._check(engine))

@@ -88,8 +88,7 @@ def all_match(folder):
 def not_checked(folder, reason):
     for step in report(folder)["steps"]:
         assert step["checks"]["update"]["result"] == "-"
-        assert all(reason in what for what in step["checks"]["update"]["counts"]), step
-        assert step["checks"]["update"]["counts"]
+        assert {reason in why for why in step["checks"]["update"]["not_checked"]} == {True}, step
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -143,9 +142,9 @@ def test_sparse_gradients(tmp_path):
 def test_sample_of_a_larger_model(tmp_path, name):
     with mock.patch.object(update, "_MOST_ELEMENTS", 150):
         passes_unnoticed(Net, config(3), tmp_path, optimizer=OPTIMIZERS[name])
-    for counts in update_counts(tmp_path):
-        assert counts.pop("parameters not checked (too large)") == 6
-        assert list(counts) == [MATCH]
+    for check in (step["checks"]["update"] for step in report(tmp_path)["steps"]):
+        assert (check["result"], list(check["counts"])) == ("partial", [MATCH, "not checked"])
+        assert len(check["not_checked"]["too large"]) == 6
 
 
 @pooled

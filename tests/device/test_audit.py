@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,9 @@ from torch.utils.checkpoint import checkpoint
 
 import truezero
 from device.cases import HOST, case, variants
+from device.test_no_waits import fused, spoiled_in
 from support.training import Stack, close, config, masters, seeded, start, train
+from truezero.optim.norm import DeviceScaling
 
 AUDIT = {"audit": {"enabled": True, "output": "audit.json"}}
 
@@ -54,6 +57,31 @@ def test_a_sound_run_passes_the_audit_with_the_same_bits(settings):
     assert [step["findings"] for step in steps] == [[], []], steps
     for check in ("weights", "recomputation", "gradients"):
         assert steps[0]["checks"][check]["result"] == "ok", steps[0]
+
+
+def clipped_on_the_device():
+    return start(seeded(Stack), config(3, clip=0.3) | {"audit": AUDIT["audit"] | {"first_steps": 3}}, fused)
+
+
+@case
+def test_audited_steps_clip_and_skip_on_the_device_too():
+    with mock.patch.object(DeviceScaling, "of", wraps=DeviceScaling.of) as scaling:
+        train(clipped_on_the_device(), range(3), spoiled_in(2))
+    assert scaling.call_count == 2  # The host decides on the first update, which makes the state.
+    dist.barrier()
+    steps = json.loads(Path("audit.json").read_text())["steps"]
+    assert [(step["checks"]["update"]["result"], step["findings"]) for step in steps] == [("ok", [])] * 3, steps
+
+
+@variants("field", {"no skip": "found_inf", "a wrong clip": "grad_scale"})
+@case
+def test_the_audit_finds_a_fault_of_the_update_on_the_device(field):
+    def faulty(*args, right=DeviceScaling.of):
+        scaling = right(*args)
+        return scaling._replace(**{field: getattr(scaling, field) * {"found_inf": 0, "grad_scale": 2}[field]})
+
+    with mock.patch.object(DeviceScaling, "of", faulty), pytest.raises(truezero.errors.AuditError, match="step 2"):
+        train(clipped_on_the_device(), range(2), spoiled_in(1) if field == "found_inf" else spoiled_in())
 
 
 @case

@@ -2,16 +2,16 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from truezero import log, torch_private
 from truezero.audit import findings
 from truezero.audit.compilation import History
 from truezero.audit.findings import Tally
-from truezero.audit.recomputation import watch
 from truezero.audit.splitting import compare_with_whole
 from truezero.audit.step import AuditedStep
 from truezero.audit.update import UpdateCheck
@@ -22,11 +22,12 @@ from truezero.execution.runtime import runtime
 from truezero.optim.sharded import ShardedOptimizer
 from truezero.parallel.sequence.model import SequenceSplit
 from truezero.params.flat_param import ParamInfo
-from truezero.params.observer import Observer
 
 
-class Auditor(Extension, Observer[ParamInfo]):
-    """Audits one engine's steps. It holds neither the engine nor its `ShardedModel`, so deleting those ends it."""
+class Auditor(Extension):
+    """Audits one engine's steps. It passes the engine's hooks on to the `AuditedStep`, while there is one."""
+
+    observes_parameters = True
 
     def __init__(self, optimizer: ShardedOptimizer, split: SequenceSplit | None, *, scheduled: bool) -> None:
         """`scheduled` says that the engine has a learning-rate schedule."""
@@ -42,14 +43,7 @@ class Auditor(Extension, Observer[ParamInfo]):
         # How many of the next steps are to be audited.
         self._owed = model.settings.audit.first_steps
         self._updating = self._edited_meanwhile = False
-        for flat in self._flats:
-            flat.set_observer(self)
         self._begin_if_due()
-
-    def close(self) -> None:
-        self._end()
-        for flat in self._flats:
-            flat.set_observer(Observer())
 
     # Which steps.
 
@@ -71,9 +65,8 @@ class Auditor(Extension, Observer[ParamInfo]):
             self._step = AuditedStep(
                 self._units, self._infos, self._settings, self._mesh, self._accumulation, self._history
             )
-            self._step.gradients.follow_passes(self._gradients)
 
-    def _end(self) -> None:
+    def close(self) -> None:
         if self._step:
             self._step.close()
         self._step = None
@@ -91,7 +84,7 @@ class Auditor(Extension, Observer[ParamInfo]):
         self._updating = True
         try:
             if step is None:
-                self._end()
+                self.close()
                 yield
             else:
                 if self._split:
@@ -106,12 +99,12 @@ class Auditor(Extension, Observer[ParamInfo]):
                 self._owed = max(self._owed - 1, 0) + int(optimizer.overflow)
         finally:
             self._updating, self._owed = False, max(self._owed, owed_later)
-            self._end()
+            self.close()
             self._begin_if_due()
 
     def _before_update(self, step: AuditedStep, optimizer: ShardedOptimizer, number: int) -> None:
         step.weights.conclude()
-        watch.conclude(step.tally)
+        step.conclude_passes()
         step.learning.before_update(step.weights, step.gradients)
         step.gradients.conclude()
         step.gradients.expect_update(optimizer.members())
@@ -120,7 +113,11 @@ class Auditor(Extension, Observer[ParamInfo]):
             self._report(step, number)
 
     def _after_update(self, step: AuditedStep, update: UpdateCheck, optimizer: ShardedOptimizer, number: int) -> None:
-        if not optimizer.overflow:
+        if optimizer.overflow:
+            update.conclude(None)
+            step.tally.skip("learning", "the gradients have overflowed", ["model"])
+        else:
+            step.gradients.conclude_update()
             members, groups = optimizer.members(), optimizer.param_groups
             step.weights.conclude(members)
             update.conclude(step.gradients.divisor(optimizer.grad_norm))
@@ -150,7 +147,14 @@ class Auditor(Extension, Observer[ParamInfo]):
                 f"The whole report is in {self._output}."
             )
 
-    # The events of `Observer`.
+    # What happens in the passes.
+
+    def wrap_compiled(self, module: nn.Module, method: str, name: str, call: Callable[..., Any]) -> Callable[..., Any]:
+        return self._step.wrap_compiled(module, method, name, call) if self._step else call
+
+    def backward_ending(self) -> None:
+        if self._step:
+            self._step.gradients.backward_ending()
 
     def weights_in_use(self, infos: Iterable[ParamInfo]) -> None:
         for info in infos if self._step else ():

@@ -17,10 +17,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from truezero import log, torch_private
+from truezero import torch_private
 from truezero.audit.findings import Finding, Tally
 from truezero.audit.probes import Ending
-from truezero.audit.replay import Call, Outcome, Unreplayable
+from truezero.audit.replay import Outcome, RecordedCall, Unreplayable
 from truezero.audit.sketch import relative_difference
 from truezero.errors import RankError
 from truezero.execution.runtime import runtime
@@ -29,6 +29,7 @@ from truezero.execution.runtime import runtime
 _SHAKES = 3
 # A unit of so few parameters is cheap enough to be replayed in full even if another shares its graph.
 _SMALL = 1 << 18
+IN_A_TRANSFORM = "it runs inside a torch.func transform"
 
 
 @dataclass
@@ -76,12 +77,19 @@ class CompilationCheck:
     def called(self, subject: Subject, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Ending]:
         key = subject.name, torch.is_grad_enabled()
         repeats = torch_private.in_backward() or not torch.is_grad_enabled()
-        if (repeats and key in self._seen) or not torch_private.saved_hooks_allowed():
+        if repeats and key in self._seen:
+            return []
+        if not torch_private.saved_hooks_allowed():
+            self.skip(subject.name, IN_A_TRANSFORM)
             return []
         self._seen.add(key)
         source = subject.compiled and torch_private.compiled_from(subject.compiled)
         with self._harmless(subject):
-            return [functools.partial(self._check, subject, Call(subject.module, source and source[0], args, kwargs))]
+            return [
+                functools.partial(
+                    self._check, subject, RecordedCall(subject.module, source and source[0], args, kwargs)
+                )
+            ]
         return []
 
     @contextlib.contextmanager
@@ -95,13 +103,19 @@ class CompilationCheck:
             self.skip(subject.name, str(error) if isinstance(error, Unreplayable) else f"a replay raised {error!r}")
 
     def skip(self, name: str, reason: str) -> None:
-        self._tally.counts["compilation", "not checked"] += 1
-        log.warn_once(f"The audit cannot compare {name} with eager execution, because {reason}.", any_rank=True)
+        self._tally.skip("compilation", reason, [name])
 
-    def _check(self, subject: Subject, call: Call, result: Any) -> None:
+    def has_seen(self, name: str) -> bool:
+        return (name, True) in self._seen
+
+    def _check(self, subject: Subject, call: RecordedCall, result: Any) -> None:
         actual = call.outcome(result)
         graph: Any = actual.signature, type(subject.module), tuple(output.shape for output in actual.outputs)
-        in_full = self._takes_turn((graph, _is_small(subject.module) and subject.name), subject.name)
+        if any(output.detach().any() for output in actual.outputs):
+            in_full = self._takes_turn((graph, _is_small(subject.module) and subject.name), subject.name)
+        else:  # Zeros, as from a chunk of the loss with no labels, must not stand for the later calls.
+            in_full = True
+            self._seen.discard((subject.name, torch.is_grad_enabled()))
         if graph in self._history.draws_otherwise and not in_full:
             self._tally.counts["compilation", "with random draws were judged by their graph"] += 1
             return
@@ -117,7 +131,7 @@ class CompilationCheck:
         turns[name] += 1
         return True
 
-    def _compare(self, subject: Subject, call: Call, actual: Outcome, graph: Hashable, in_full: bool) -> None:
+    def _compare(self, subject: Subject, call: RecordedCall, actual: Outcome, graph: Hashable, in_full: bool) -> None:
         gradients = in_full and bool(actual.signature)
         eager = call.eagerly(subject.call, gradients=gradients)
         suspects = _beyond(_differences(actual, eager), call.bound)
@@ -136,7 +150,7 @@ class CompilationCheck:
             self._tally.counts["compilation", "calls match eager execution"] += 1
             self._tally.counts["compilation", "in their gradients too"] += gradients
 
-    def _with_eager_draws(self, subject: Subject, call: Call, eager: Outcome, gradients: bool) -> Outcome:
+    def _with_eager_draws(self, subject: Subject, call: RecordedCall, eager: Outcome, gradients: bool) -> Outcome:
         with torch_private.eager_draws(), torch_private.tolerant_checkpoints():
             outcome = call.compiled(self._history.twin(subject), gradients=gradients)
         if outcome.draws not in (eager.draws, call.draws_before):
@@ -144,7 +158,7 @@ class CompilationCheck:
         return outcome
 
     def _unexplained(
-        self, subject: Subject, call: Call, eager: Outcome, suspects: dict[str, float]
+        self, subject: Subject, call: RecordedCall, eager: Outcome, suspects: dict[str, float]
     ) -> tuple[str, float, float] | None:
         """The first difference, with its bound, that rounding cannot explain.
 

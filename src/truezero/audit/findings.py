@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -50,10 +50,18 @@ class Tally:
     findings: list[Finding] = field(default_factory=list)
     # By check and by what was counted.
     counts: Counter[tuple[str, str]] = field(default_factory=Counter)
+    # The names of what could not be checked, by check and by reason.
+    skipped: dict[tuple[str, str], set[str]] = field(default_factory=dict)
+
+    def skip(self, check: str, reason: str, names: Iterable[str]) -> None:
+        for name in names:
+            self.skipped.setdefault((check, reason), set()).add(name)
 
     def add(self, other: "Tally") -> None:
         self.findings += other.findings
         self.counts.update(other.counts)
+        for key, names in other.skipped.items():
+            self.skip(*key, names)
 
     def of(self, severity: str) -> list[Finding]:
         chosen = (finding for finding in self.findings if finding.severity == severity)
@@ -63,24 +71,37 @@ class Tally:
         severities = {finding.severity for finding in self.findings if finding.check == check}
         if severities:
             return "FAILED" if "failure" in severities else "warning"
-        return "ok" if any("not checked" not in what for what in self.counted(check)) else "-"
+        if not any(name == check and count for (name, _), count in self.counts.items()):
+            return "-"
+        return "partial" if self.not_checked(check) else "ok"
 
     @property
     def checks(self) -> list[str]:
         """Those to report. Only an engine that splits sequences has the check of that."""
-        return [check for check in CHECKS if check != "splitting" or self.result(check) != "-"]
+        return [check for check in CHECKS if check != "splitting" or self.counted(check) or self.result(check) != "-"]
 
     def counted(self, check: str) -> dict[str, int]:
-        return {what: count for (name, what), count in self.counts.items() if name == check and count}
+        counts = {what: count for (name, what), count in self.counts.items() if name == check}
+        counts["not checked"] = len({name for names in self.not_checked(check).values() for name in names})
+        return {what: count for what, count in counts.items() if count}
+
+    def not_checked(self, check: str) -> dict[str, list[str]]:
+        return {reason: sorted(names) for (name, reason), names in self.skipped.items() if name == check}
 
 
 def table(step: int, tally: Tally) -> str:
-    lines = [f"Audit of step {step}: {'FAILED' if tally.of('failure') else 'passed'}"]
+    verdict = "FAILED" if tally.of("failure") else "passed" + ", as far as it could be checked" * bool(tally.skipped)
+    lines = [f"Audit of step {step}: {verdict}"]
     for check in tally.checks:
         counts = tally.counted(check) | dict(Counter("found" for each in tally.findings if each.check == check))
         counted = ", ".join(f"{count:,} {what}" for what, count in counts.items())
         lines.append(f"  {check:<14} {tally.result(check):<8} {counted or 'nothing to check'}")
+        lines += [f"    not checked ({why}): {_first_of(names)}" for why, names in tally.not_checked(check).items()]
     return "\n".join(lines)
+
+
+def _first_of(names: Sequence[str]) -> str:
+    return ", ".join(names[:_MOST_SHOWN]) + ", ..." * (len(names) > _MOST_SHOWN)
 
 
 def summarize(step: int, findings: Sequence[Finding]) -> str:
@@ -89,7 +110,7 @@ def summarize(step: int, findings: Sequence[Finding]) -> str:
     shown = sorted(shown, key=findings.index)[:_MOST_SHOWN]
     others = [finding for finding in findings if finding not in shown]
     names = list(dict.fromkeys(finding.parameter or finding.module for finding in others))
-    more = f"{len(others)} more like this: {', '.join(names[:_MOST_SHOWN])}{', ...' * (len(names) > _MOST_SHOWN)}"
+    more = f"{len(others)} more like this: {_first_of(names)}"
     return "\n".join([finding.describe(step) for finding in shown] + [more] * bool(others))
 
 
@@ -98,7 +119,14 @@ def write(path: Path, step: int, tally: Tally) -> None:
     record = {
         "step": step,
         "passed": not tally.of("failure"),
-        "checks": {check: {"result": tally.result(check), "counts": tally.counted(check)} for check in tally.checks},
+        "checks": {
+            check: {
+                "result": tally.result(check),
+                "counts": tally.counted(check),
+                "not_checked": tally.not_checked(check),
+            }
+            for check in tally.checks
+        },
         "findings": [{"step": step, **dataclasses.asdict(each)} for each in tally.of("failure") + tally.of("warning")],
     }
     # JSON has no infinity.

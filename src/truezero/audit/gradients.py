@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +22,6 @@ from truezero.audit.sketch import digest, real, signs
 from truezero.config import Settings
 from truezero.distributed import quantize
 from truezero.distributed.mesh import DATA_PARALLEL, Mesh
-from truezero.execution.grad_collector import GradCollector
 from truezero.execution.runtime import runtime
 from truezero.params.flat_param import ParamInfo
 from truezero.params.pieces import cut_stripe
@@ -95,7 +94,6 @@ class GradientCheck:
         self._accounts: dict[ParamInfo, Tensor] = {}
         # Of backward passes inside a loss. They wait for the factor of the pass that follows.
         self._provisional: dict[ParamInfo, Tensor] = {}
-        self._collector: GradCollector | None = None
         self._dropped: Counter[str] = Counter()
         # The digests of what autograd has produced and the engine has yet to take.
         self._on_the_way: dict[ParamInfo, int] = {}
@@ -105,6 +103,8 @@ class GradientCheck:
         self._expected: dict[ParamInfo, tuple[Tensor, Tensor]] = {}
         self._divisor = self._unclipped_divisor = 1.0
         self._norm = 0.0
+        # Failures for `conclude_update` to report. A device hands gradients over even if it then skips the update.
+        self._wrongly_handed: list[Callable[[], None]] = []
         self._hooks: dict[object, Any] = {}
         for info in self._infos:
             if (param := info.param) is not None:
@@ -116,21 +116,12 @@ class GradientCheck:
     def close(self) -> None:
         while self._hooks:
             self._hooks.popitem()[1].remove()
-        if self._collector:
-            vars(self._collector).pop("after_backward", None)
 
-    def follow_passes(self, collector: GradCollector) -> None:
-        """Learn of the end of each backward pass. No hook would: a pass may reach no parameter at all."""
-        after_backward, self._collector = collector.after_backward, collector
-
-        def ending() -> None:
-            if not runtime.backward.scaling.is_inside_loss:
-                self._adopt_early(self._infos)
-                for info in list(self._provisional):
-                    self._adopt(info, average=runtime.backward.scaling.wants_average)
-            after_backward()
-
-        vars(collector)["after_backward"] = ending
+    def backward_ending(self) -> None:
+        if not runtime.backward.scaling.is_inside_loss:
+            self._adopt_early(self._infos)
+            for info in list(self._provisional):
+                self._adopt(info, average=runtime.backward.scaling.wants_average)
 
     # Recording this rank's gradients.
 
@@ -293,7 +284,7 @@ class GradientCheck:
         got = stretches.of_piece(info.flat.grad.piece(info.index))[0].to(want.device)
         wire = self._settings.communication_dtype or info.flat.grad.dtype
         if not account[_SIZES].max() < torch.finfo(wire).max:  # The engine deals with an overflow.
-            self._tally.counts["gradients", "not finite"] += 1
+            self._tally.skip("gradients", "not finite", [info.name])
             return
         agrees = bool(((got - want).abs() <= bound).all())
         if agrees and (hops := self._quantized_hops(info)):
@@ -364,7 +355,13 @@ class GradientCheck:
             problem = _diagnose(got, want, bound, stretches.length, None)[0]
             cause = "the sum was right, but it was averaged, unscaled or clipped wrongly, or damaged on the last way."
             advice = "resume from the last checkpoint, since this update has been made. Test this device."
-            self._fail(info, f"As the optimizer got it: {problem}", cause, advice, got, want, self._world.rank)
+            failure = info, f"As the optimizer got it: {problem}", cause, advice, got, want, self._world.rank
+            self._wrongly_handed.append(lambda: self._fail(*failure))
+
+    def conclude_update(self) -> None:
+        """Call this after an update that was not skipped."""
+        for fail in self._wrongly_handed:
+            fail()
 
     def _fail(
         self, info: ParamInfo, problem: str, cause: str, advice: str, got: Tensor, want: Tensor, rank: int

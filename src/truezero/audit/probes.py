@@ -4,7 +4,7 @@ Module hooks would change the graphs: the compiler traces and guards on them, so
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,20 +12,18 @@ from torch import nn
 from truezero import torch_private
 from truezero.audit import replay
 from truezero.compile import Region
+from truezero.sharding.chain import links, own_method
 
 Ending = Callable[[Any], None]
+# Gets a call's arguments, and returns the callbacks that get its result. They are skipped if the module raises.
+OnCall = Callable[["Probe", tuple[Any, ...], dict[str, Any]], list[Ending]]
 # The modules that are running, outermost first.
 running: list["Probe"] = []
 
 
-class Listener(Protocol):
-    def module_called(self, probe: "Probe", args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Ending]:
-        """Return the callbacks that get the module's result. They are skipped if the module raises."""
-
-
 class Probe:
-    def __init__(self, module: nn.Module, name: str, listener: Listener) -> None:
-        self.module, self.name, self._listener = module, name, listener
+    def __init__(self, module: nn.Module, name: str, on_call: OnCall) -> None:
+        self.module, self.name, self._on_call = module, name, on_call
         self.replaced = torch_private.calls_through(module)
         self.call = self.replaced or torch_private.uncompiled_call(module)
 
@@ -44,7 +42,7 @@ class Probe:
     @torch_private.never_compiled
     def _begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Ending]:
         running.append(self)
-        return self._listener.module_called(self, args, kwargs)
+        return self._on_call(self, args, kwargs)
 
     @torch_private.never_compiled
     def _end(self, endings: list[Ending], result: Any) -> None:
@@ -58,10 +56,10 @@ class Probe:
 class Probes:
     """Attaches a `Probe` to each module of one model, down to the compiled modules but not inside them."""
 
-    def __init__(self, model: nn.Module, listener: Listener) -> None:
+    def __init__(self, model: nn.Module, on_call: OnCall) -> None:
         for function in (Probe.__call__, replay.under_way):
             torch_private.transparent(function)
-        self._model, self._listener = model, listener
+        self._model, self._on_call = model, on_call
         self._attached: dict[nn.Module, Probe] = {}
 
     def refresh(self) -> None:
@@ -72,7 +70,7 @@ class Probes:
                 self._detach(module)
         for module, name in wanted.items():
             if not isinstance(torch_private.calls_through(module), Probe):
-                self._attached[module] = Probe(module, name.removesuffix(".") or "model", self._listener)
+                self._attached[module] = Probe(module, name.removesuffix(".") or "model", self._on_call)
                 torch_private.route_calls(module, self._attached[module])
 
     def close(self) -> None:
@@ -86,7 +84,7 @@ class Probes:
 
     def _walk(self, module: nn.Module, path: str) -> Iterator[tuple[nn.Module, str]]:
         yield module, path
-        if not isinstance(vars(module).get("forward"), Region) and compiled_entry(module) is None:
+        if not any(isinstance(link, Region) for link in links(module)) and compiled_entry(module) is None:
             for name, child in module.named_children():
                 yield from self._walk(child, f"{path}{name}.")
 
@@ -94,5 +92,5 @@ class Probes:
 def compiled_entry(module: nn.Module) -> Callable[..., Any] | None:
     """The module's call or its `forward`, if the script passed it to `torch.compile`. Otherwise None."""
     through = torch_private.calls_through(module)
-    entries = (through.replaced if isinstance(through, Probe) else through, getattr(module, "forward", None))
+    entries = (through.replaced if isinstance(through, Probe) else through, own_method(module))
     return next((entry for entry in entries if entry and torch_private.compiled_from(entry)), None)

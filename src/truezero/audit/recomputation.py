@@ -24,10 +24,10 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from truezero import torch_private
 from truezero.audit import probes, replay
+from truezero.audit.autograd_patches import around_autograd
 from truezero.audit.findings import Finding, Tally
 from truezero.audit.sketch import Sketch, has_values, rounding_bound, tensors_in
 from truezero.execution.runtime import runtime
-from truezero.intercept.audited_autograd import around_autograd
 
 # These kernels save workspaces that they fill only in part, or running statistics.
 _WITH_WORKSPACE = re.compile("BatchNorm|Rnn|Lstm|Ctc|EmbeddingBag|Attention|Rrelu|Cudnn|Miopen")
@@ -114,6 +114,8 @@ class Watch:
             found = span.differences + [each for each in span.passes if each and len(span.passes) == 1]
             if found:
                 firsts.append(min(found))
+            elif any(span.passes):
+                tally.skip("recomputation", "its backward starts several passes", [span.module])
             else:
                 tally.counts["recomputation", "reproduced their forward"] += 1
         tally.findings += map(_finding, sorted(firsts))

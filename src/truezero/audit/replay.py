@@ -51,7 +51,7 @@ class Outcome:
     gradients: dict[str, Tensor] = field(default_factory=dict)
 
 
-class Call:
+class RecordedCall:
     """Records a call's inputs and reachable state just before it runs, so that it can be replayed afterwards."""
 
     def __init__(self, module: nn.Module | None, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -10,21 +10,22 @@ from torch import nn
 
 from truezero import torch_private
 from truezero.audit import probes, replay
-from truezero.audit.compilation import CompilationCheck, History, Subject
+from truezero.audit.compilation import IN_A_TRANSFORM, CompilationCheck, History, Subject
 from truezero.audit.findings import Tally
 from truezero.audit.gradients import GradientCheck
 from truezero.audit.learning import LearningCheck
 from truezero.audit.recomputation import watch
 from truezero.audit.weights import WeightCheck
-from truezero.compile import Region
 from truezero.config import Settings
 from truezero.distributed.mesh import Mesh
 from truezero.execution.runtime import info_of
 from truezero.params.flat_param import ParamInfo
 from truezero.params.step_state import StepState
+from truezero.sharding.chain import links_in
 
 # A replay holds a module's weights and two sets of gradients, which only a unit is sure to have room for.
 _LARGEST_OF_SEVERAL_UNITS = 2 * 10**8
+_OUTSIDE = "compiled code outside the model's blocks"
 
 
 class AuditedStep:
@@ -40,14 +41,18 @@ class AuditedStep:
         """The first of the `units` is the model."""
         world, self._model, blocks = mesh.world, next(iter(units)), set(units)
         self._above_units = {each for each in self._model.modules() if len(blocks.intersection(each.modules())) > 1}
-        self.tally = Tally()
+        self.tally, own = Tally(), set(infos)
         self.weights = WeightCheck(infos, world, self.tally)
         self.gradients = GradientCheck(infos, settings, mesh, accumulation, self.tally)
         self.learning = LearningCheck(self._model, infos, mesh, self.tally)
+        unmanaged = (name for name, param in self._model.named_parameters() if info_of(param) not in own)
+        self.tally.skip("weights", "quantised, or another engine's", unmanaged)
         self._compilation = CompilationCheck(history, self.tally)
         self._history = history
-        self._probes = probes.Probes(self._model, self)
-        self._regions: list[Region] = []
+        self._probes = probes.Probes(self._model, self._module_called)
+        self._modules: set[nn.Module] = set()
+        # The modules in which compiled code has turned up in the middle of a call.
+        self._met_late: set[str] = set()
         # How many compiled calls that will be compared are running.
         self._comparing = 0
         self._cleanup = contextlib.ExitStack()
@@ -61,20 +66,26 @@ class AuditedStep:
 
     def close(self) -> None:
         self._cleanup.close()
-        for region in self._regions:
-            region.observer = None
 
     def refresh(self) -> None:
         self._probes.refresh()
-        for module in self._model.modules():
-            for key, region in vars(module).items():
-                if isinstance(region, Region) and region.observer is None:
-                    region.observer = functools.partial(self._run_region, region, module if key == "forward" else None)
-                    self._regions.append(region)
+        self._modules = set(self._model.modules())
 
-    def module_called(self, probe: probes.Probe, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[probes.Ending]:
+    def conclude_passes(self) -> None:
+        """Add the recomputations to the tally, and the compiled code that nothing was compared with."""
+        watch.conclude(self.tally)
+        for name in self._met_late:
+            if not self._compilation.has_seen(name):
+                self._compilation.skip(name, "its compiled function was found only during the call")
+        for link in links_in(self._model):
+            if link.method != "forward" and torch_private.compiled_from(link.inner):
+                self._compilation.skip(link.method, _OUTSIDE)
+
+    def _module_called(self, probe: probes.Probe, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[probes.Ending]:
         module = probe.module
         if not torch_private.saved_hooks_allowed():  # Inside a `torch.func` transform.
+            if probes.compiled_entry(module):
+                self._compilation.skip(probe.name, IN_A_TRANSFORM)
             return []
         if len(probes.running) == 1 and not torch_private.in_backward():
             if module is self._model:
@@ -92,14 +103,19 @@ class AuditedStep:
             endings += self._compilation.called(Subject(probe.name, module, probe.call, entry), args, kwargs)
         return endings
 
-    def _run_region(self, region: Region, module: nn.Module | None, *args: Any, **kwargs: Any) -> Any:
-        compiled = region.compiled
-        assert compiled is not None
+    def wrap_compiled(self, module: nn.Module, method: str, name: str, call: Callable[..., Any]) -> Callable[..., Any]:
+        if module not in self._modules:
+            return call
+        return functools.partial(self._run_region, name, module if method == "forward" else None, call)
+
+    def _run_region(
+        self, name: str, module: nn.Module | None, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
         if replay.under_way():
             return compiled(*args, **kwargs)
         if module is not None:
             self._see_weights(module, whole=True)
-        endings = self._compilation.called(Subject(region.name, module, compiled, compiled), args, kwargs)
+        endings = self._compilation.called(Subject(name, module, compiled, compiled), args, kwargs)
         self._comparing += 1
         try:
             result = compiled(*args, **kwargs)
@@ -120,8 +136,9 @@ class AuditedStep:
             return
         if probes.running and probes.running[-1].module not in self._above_units:
             self._history.with_compiled_parts.add(type(probes.running[-1].module))
+            self._met_late.add(probes.running[-1].name)
         elif not torch_private.in_backward():
-            self.tally.counts["compilation", "compiled outside the model's blocks and not checked"] += 1
+            self._compilation.skip(probes.running[-1].name if probes.running else "the script", _OUTSIDE)
 
 
 def _size(module: nn.Module) -> int:

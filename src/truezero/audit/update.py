@@ -6,7 +6,7 @@ Afterwards the copy takes a step on those plain tensors, and each rank compares 
 
 import contextlib
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -83,19 +83,22 @@ class UpdateCheck:
                 self._reference = _Reference(self._updater, optimizer.module, weights, summed, states)
 
     def _choose(self, members: Members, step: int) -> list[ParamInfo]:
+        trained = {info: at for info, at in members.items() if _has_gradient(info) or info.was_trained}
         if any(info.flat.placement.narrow_master for info in members):
-            left_out, reason, sample = len(members), "16-bit masters round the update", list[ParamInfo]()
+            reason, sample = "16-bit masters round the update", list[ParamInfo]()
         elif self._updater.replicated:
-            if sum(info.shape.numel() for info in members) <= _MOST_ELEMENTS:
-                return list(members)
-            left_out, reason, sample = len(members), "the optimizer needs all at once", []
+            fits = sum(info.shape.numel() for info in members) <= _MOST_ELEMENTS
+            reason, sample = "the optimizer needs all at once", list(members) if fits else []
         else:
-            trained = {info: at for info, at in members.items() if _has_gradient(info) or info.was_trained}
-            left_out = sum(info.shape.numel() > _MOST_ELEMENTS for info in trained)
-            reason, sample = "too large", choose_sample(trained, step)
-        if runtime.world.rank == 0:
-            self._tally.counts["update", f"parameters not checked ({reason})"] += left_out
+            too_large = [info for info in trained if info.shape.numel() > _MOST_ELEMENTS]
+            self._skip("too large", too_large)
+            trained = {info: at for info, at in trained.items() if info.shape.numel() <= _MOST_ELEMENTS}
+            reason, sample = "outside this step's sample", choose_sample(trained, step)
+        self._skip(reason, trained.keys() - sample)
         return sample
+
+    def _skip(self, reason: str, infos: Iterable[ParamInfo]) -> None:
+        self._tally.skip("update", reason, (info.name for info in infos))
 
     def _device(self, info: ParamInfo) -> torch.device:
         """Where the engine's update runs, since another device rounds otherwise."""
@@ -117,14 +120,25 @@ class UpdateCheck:
             yield
         except Exception as error:
             reason = error if isinstance(error, _UncheckableError) else f"raised {type(error).__name__} as a copy"
-            self._tally.counts["update", f"pieces not checked (the optimizer {reason})"] += len(self._kept)
+            self._skip(f"the optimizer {reason}", self._kept)
 
-    def conclude(self, divisor: float) -> None:
-        """`divisor` turns the summed gradients into those of one process, clipped."""
+    def conclude(self, divisor: float | None) -> None:
+        """`divisor` turns the summed gradients into those of one process, clipped. None is for a skipped update."""
         masters = {info: whole_master(info) for info in self._sample}
         if self._reference:
             with self._harmless():
-                self._compare(self._reference, masters, divisor)
+                if divisor is None:
+                    self._compare_skipped(self._reference.before, masters)
+                else:
+                    self._compare(self._reference, masters, divisor)
+
+    def _compare_skipped(self, before: _Values, masters: Mapping[ParamInfo, Tensor]) -> None:
+        """On a device the optimizer runs even after an overflow, and its kernel must change nothing."""
+        for info in self._kept:
+            if wrong := self._differences(info, self._found(info, masters[info]), before[info], before[info], []):
+                self._fail(info, wrong)
+            else:
+                self._tally.counts["update", "sampled pieces are unchanged after an overflow"] += 1
 
     def _compare(self, reference: "_Reference", masters: Mapping[ParamInfo, Tensor], divisor: float) -> None:
         want = reference.step(divisor)

@@ -20,6 +20,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 
@@ -64,14 +65,14 @@ def write(destination: Destination, pieces: Sequence[Piece], ties: dict[str, str
             save.abandon()
         raise
     if background:
-        runtime.background_save = _BackgroundSave(save, copies)
+        _BackgroundSave.running = _BackgroundSave(save, copies)
     else:
         on_first_rank("committing a checkpoint", save.commit)
 
 
 def finish_background_save() -> None:
     """Wait until the save that runs in the background, if any, is committed. All ranks call, and get its error."""
-    running, runtime.background_save = runtime.background_save, None
+    running, _BackgroundSave.running = _BackgroundSave.running, None
     if running:
         running.finish()
 
@@ -81,7 +82,7 @@ def wait_for_commit() -> bool:
 
     Only on rank 0, which commits, does True mean that the checkpoint is whole.
     """
-    running = runtime.background_save
+    running = _BackgroundSave.running
     return not running or running.committed.exception() is None
 
 
@@ -248,6 +249,10 @@ def _write_piece(file: TensorFile, piece: Piece) -> str:
 
 
 class _BackgroundSave:
+    """A checkpoint that a thread is writing. There is at most one, since engines may share a folder."""
+
+    running: "ClassVar[_BackgroundSave | None]" = None
+
     def __init__(self, save: _Save, pieces: Sequence[Piece]) -> None:
         self.save, self.process = save, os.getpid()
         self.written: Future[None] = Future()
@@ -303,7 +308,7 @@ class _BackgroundSave:
 
 @atexit.register
 def _fail_at_exit() -> None:
-    save = runtime.background_save
+    save = _BackgroundSave.running
     if save and save.process == os.getpid() and (error := save.committed.exception()):
         logger.error(f"The last checkpoint, {save.save.folder}, was not saved: {error}")
         sys.stdout.flush()

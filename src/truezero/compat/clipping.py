@@ -80,4 +80,4 @@ def _watched(hook: Callable[..., Any], param: Any) -> Callable[..., Any]:
 
 def _models_of(params: list[Tensor]) -> list[ShardedModel]:
     flats = {info.flat for param in params if (info := info_of(param))}
-    return [model for model in runtime.models if not flats.isdisjoint(model.grads.flats)]
+    return [model for model in ShardedModel.instances if not flats.isdisjoint(model.grads.flats)]

@@ -4,7 +4,7 @@ from typing import Any
 
 from truezero.compat import sequence_groups
 from truezero.compat.comm import get_rank, get_world_group, get_world_size
-from truezero.execution.runtime import runtime
+from truezero.sharding.model import ShardedModel
 
 _PARTS = ("group", "rank", "world_size")
 __all__ = [f"{prefix}_parallel_{part}" for prefix in ("get_data", "_get_data") for part in _PARTS]
@@ -13,7 +13,7 @@ __all__ += [f"_get_{kind}_parallel_{part}" for kind in ("sequence", "sequence_da
 
 def _ranks_per_batch() -> int:
     """The size of the open engines' sequence groups, or of those that the script has made before its engine."""
-    sizes = [model.mesh.sequence.size for model in runtime.models if not model.closed]
+    sizes = [model.mesh.sequence.size for model in ShardedModel.instances if not model.closed]
     return max([sequence_groups.get_sequence_parallel_world_size(), *sizes])
 
 

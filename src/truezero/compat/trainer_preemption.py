@@ -53,7 +53,7 @@ def attach(trainer: Any, model: ShardedModel) -> None:
     for own in replaced:
         for event in ("on_pre_optimizer_step", "on_step_begin", "on_step_end", "on_epoch_end"):
             setattr(own, event, lambda *args, **kwargs: None)
-    listener, listening = preemption.Listener.open(), contextlib.ExitStack()
+    listener, listening = preemption.SignalListener.open(), contextlib.ExitStack()
     listening.callback(listener.close)
     model.on_close(listening.close)
 

@@ -1,22 +1,28 @@
 """The one interface through which a feature reaches the engine."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
+
+from truezero.params.flat_param import ParamInfo
+from truezero.params.observer import Observer
 
 StepPhase = Literal["forward", "backward", "step"]
 
 
-class Extension:
+class Extension(Observer[ParamInfo]):
     """A feature's hooks into one engine. Each does nothing until a subclass overrides it.
 
     `initialize` adds the features with `ShardedModel.extend`, and their hooks run in that order. The model keeps them
     until it closes, which deleting the engine also does. So an extension must hold the engine, its `ShardedOptimizer`
     and its `ShardedModel` only through `weakref.proxy`, and must not use those in `close`.
     """
+
+    # Set this to get the hooks of `Observer` too, which run for every parameter.
+    observes_parameters: ClassVar[bool] = False
 
     # The engine's own calls. One rank may make them alone.
 
@@ -43,6 +49,10 @@ class Extension:
 
     def after_module(self, module: nn.Module) -> None:
         """Runs after a unit is resharded, also if the call has raised."""
+
+    def wrap_compiled(self, module: nn.Module, method: str, name: str, call: Callable[..., Any]) -> Callable[..., Any]:
+        """What to run for this call of a method that any engine has compiled. The unit's weights are unsharded."""
+        return call
 
     # A step. All ranks run these together, so they may communicate.
 

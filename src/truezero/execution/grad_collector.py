@@ -20,6 +20,7 @@ from truezero.execution.grad_edits import EditSummary, GradEdits
 from truezero.execution.runtime import runtime
 from truezero.params.flat_param import FlatParam, ParamInfo
 from truezero.params.grad_shard import GradShard, Reduction
+from truezero.params.observer import Observer
 from truezero.params.sharded_parameter import raw_grad
 from truezero.params.step_state import StepState
 from truezero.plan.shard_plan import can_train
@@ -57,6 +58,7 @@ class GradCollector:
             reduction = _choose_reduction(flat, settings)
             flat.set_grad(GradShard(flat.plan, flat.mesh, flat.context.storage, reduction, accumulation))
             runtime.grad_edits[flat] = self._edits[flat] = GradEdits(flat, runtime.backward)
+        self.observers: list[Observer[ParamInfo]] = []
         self._hooks = [self._hook(info) for flat in self.flats for info in flat.infos]
 
     def _hook(self, info: ParamInfo) -> RemovableHandle:
@@ -93,7 +95,8 @@ class GradCollector:
             self._collect(info, values)
 
     def _collect(self, info: ParamInfo, values: Tensor | None) -> None:
-        info.flat.observer.gradient_arrived(info, values)
+        for observer in info.flat.observers:
+            observer.gradient_arrived(info, values)
         factor, is_provisional = self.note_gradient()
         if values is not None:
             if values.requires_grad:
@@ -116,7 +119,8 @@ class GradCollector:
         """All ranks call this in step, inside a backward pass. It reduces at once, at every stage."""
         runtime.backward.join(self.after_backward)
         for index, values in stripes.items():
-            flat.observer.stripe_gradient_produced(flat.infos[index], values)
+            for observer in flat.observers:
+                observer.stripe_gradient_produced(flat.infos[index], values)
         self._executor.finish_later(flat.grad.start_reduce_stripes(stripes, factor))
 
     def _is_postponed(self, flat: FlatParam) -> bool:
@@ -166,6 +170,8 @@ class GradCollector:
                 self._executor.request(RequestKind.REDUCE, flat, flat.grad.request())
 
     def after_backward(self) -> None:
+        for observer in self.observers:
+            observer.backward_ending()
         scaling = runtime.backward.scaling
         for flat in self.flats:
             if flat.placement.persistent:
@@ -249,7 +255,8 @@ class GradCollector:
         self._accumulation.forget_gradients()
         for flat, edits in self._edits.items():
             edits.clear()
-            flat.observer.gradients_dropped(flat.infos)
+            for observer in flat.observers:
+                observer.gradients_dropped(flat.infos)
 
 
 def _choose_reduction(flat: FlatParam, settings: Settings) -> Reduction:

@@ -80,7 +80,8 @@ class GradEdits:
 
     def discard_all(self) -> None:
         """`zero_grad(set_to_none=True)`."""
-        self._flat.observer.gradients_dropped(self._flat.infos)
+        for observer in self._flat.observers:
+            observer.gradients_dropped(self._flat.infos)
         self._drops[None] += 1
         if self._is_behind:
             self._grad.unreduced_grads.clear()
@@ -101,7 +102,8 @@ class GradEdits:
             self._count_edit()
 
     def zero(self, info: ParamInfo) -> None:
-        self._flat.observer.gradients_dropped([info])
+        for observer in self._flat.observers:
+            observer.gradients_dropped([info])
         self.lost.discard(info.index)
         self._grad.adopt_provisional()
         if (unreduced := self._grad.unreduced_grads.get(info.index)) is not None:
@@ -112,7 +114,8 @@ class GradEdits:
     def assign(self, info: ParamInfo, values: Tensor | None) -> None:
         """`param.grad = values`, which counts as this rank's own gradient."""
         values = None if values is None else values.detach().clone().to(self._flat.device, self._grad.dtype)
-        self._flat.observer.gradient_assigned(info, values)
+        for observer in self._flat.observers:
+            observer.gradient_assigned(info, values)
         self.was_rescaled |= values is not None and self._is_reduced(info)
         self.discard(info)
         if values is not None:
@@ -125,7 +128,8 @@ class GradEdits:
 
     def set_piece(self, info: ParamInfo, values: Tensor) -> None:
         """Make `values` this rank's piece of the gradient that one process would have."""
-        self._flat.observer.gradient_piece_set(info, values)
+        for observer in self._flat.observers:
+            observer.gradient_piece_set(info, values)
         self._grad.unreduced_grads.pop(info.index, None)
         self._grad.provisional.pop(info.index, None)
         with torch_private.unobserved():

@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 import torch.distributed as dist
 from torch import nn
-from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from truezero.config.blocks import DEFAULT_TIMEOUT_SECONDS
@@ -86,20 +85,9 @@ class Runtime:
         self._rings: shared_memory.SharedMemoryRings | None = None
 
         # The rest belongs to higher layers, whose types this file cannot import.
-        # Each engine's `ShardedModel` and `ShardedOptimizer`.
-        self.models: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
-        # For each optimizer whose state is sharded, also after its engine has gone: this rank's share by parameter id.
-        self.state_shares: weakref.WeakKeyDictionary[Optimizer, dict[int, slice | None]] = weakref.WeakKeyDictionary()
-        # The builders of the open `zero.Init` blocks, and None for each block that suspends them.
-        self.zero_inits: list[Any] = []
         # By hooked module: its `ActivationOffload`, and what chooses the memory-saving settings before it runs.
         self.offloaders: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
         self.savers: weakref.WeakKeyDictionary[nn.Module, Callable[..., None]] = weakref.WeakKeyDictionary()
-        # The checkpoint that is being written in the background. At most one, since engines may share a folder.
-        self.background_save: Any = None
-        # The `Listener` for notices of preemption, once an engine has needed one.
-        self.preemption_listener: Any = None
         # A weak reference to the `MemoryBudget`. Engines share the device, so there is at most one.
         self.budget: Callable[[], Any] = lambda: None
 

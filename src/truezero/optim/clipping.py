@@ -21,8 +21,6 @@ from truezero.sharding.model import ShardedModel
 _DOING = "measuring the gradient's norm"
 # The key in `model.overrides` by which a checkpoint records that the default has lapsed.
 DEFAULT_LIMIT = "default_clipping"
-# While an optimizer steps on gradients that the default has clipped: its model, and what they were divided by.
-_clipped_by_default: list[tuple[ShardedModel, float]] = []
 
 
 def drop_default(model: ShardedModel) -> None:
@@ -42,23 +40,24 @@ def follow_edits(model: ShardedModel) -> None:
 def yielding_to_step(model: ShardedModel, shrunk_by: float) -> Iterator[None]:
     """Wrap an update that runs the optimizer on all parameters, since its `step` may clip them by itself."""
     if model.settings.gradient_clipping and "gradient_clipping" not in model.settings.model_fields_set:
-        _clipped_by_default.append((model, shrunk_by))
+        model.default_clip_divisor = shrunk_by
     try:
         yield
     finally:
-        _clipped_by_default.clear()
+        model.default_clip_divisor = None
 
 
 def undo_default(norm: Tensor) -> Tensor:
     """If torch's clipping is called in such an update, restore the gradients first. Returns their `norm` after that."""
-    if not _clipped_by_default:
-        return norm
-    model, shrunk_by = _clipped_by_default.pop()
-    drop_default(model)
-    for info in model.infos.values():
-        if info.param is not None and not info_of(info.param) and info.param.grad is not None:
-            info.param.grad.mul_(shrunk_by)
-    return norm * shrunk_by
+    for model in ShardedModel.instances:
+        if (shrunk_by := model.default_clip_divisor) is not None:
+            model.default_clip_divisor = None
+            drop_default(model)
+            for info in model.infos.values():
+                if info.param is not None and not info_of(info.param) and info.param.grad is not None:
+                    info.param.grad.mul_(shrunk_by)
+            return norm * shrunk_by
+    return norm
 
 
 def check_limit(model: ShardedModel, params: Iterable[Tensor], limit: float, source: str) -> None:

@@ -109,7 +109,8 @@ class PieceUpdater(Updater):
         optimizer = self.optimizer
         for info, stand_in in stand_ins.items():
             if stand_in.grad is not None:
-                info.flat.observer.gradient_handed_over(info, stand_in.grad, getattr(optimizer, "grad_scale", None))
+                for observer in info.flat.observers:
+                    observer.gradient_handed_over(info, stand_in.grad, getattr(optimizer, "grad_scale", None))
             groups[members[info]]["params"].append(stand_in)
             optimizer.state[stand_in] = {
                 name: for_update(info, name, value, stand_in.device)

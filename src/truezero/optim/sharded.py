@@ -4,7 +4,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import nn
@@ -56,6 +56,9 @@ class ShardedOptimizer(Optimizer):
     At stage 3 there is one even without an optimizer, because libraries look for the model through it.
     """
 
+    # All that are alive and have an optimizer of the user's.
+    instances: ClassVar[weakref.WeakSet["ShardedOptimizer"]] = weakref.WeakSet()
+
     def __init__(self, model: ShardedModel, optimizer: Optimizer | None) -> None:
         # Not `super().__init__`: it would make groups and state of our own.
         self.model, self.optimizer = model, optimizer
@@ -97,7 +100,7 @@ class ShardedOptimizer(Optimizer):
         reserve_disk(model.storage, self._updater.room_for_state(members))
         model.on_close(optimizer.register_step_pre_hook(self._step_guard).remove)
         model.on_close(optimizer.register_load_state_dict_pre_hook(self._step_guard.refuse_load).remove)
-        runtime.optimizers.add(self)
+        ShardedOptimizer.instances.add(self)
         if any(flat.grad.tier.device != flat.device for flat in model.grads.flats):
             _use_host_cores(model.world.node_size)
 
@@ -285,11 +288,7 @@ class ShardedOptimizer(Optimizer):
 
     def _can_decide_on_device(self, with_grads: Members) -> bool:
         """All ranks call this. True only if each of them can clip and skip inside a fused Adam."""
-        if (
-            self.model.world.device.type == "cpu"
-            or self.model.settings.audit.enabled
-            or not isinstance(self.updater, PieceUpdater)
-        ):
+        if self.model.world.device.type == "cpu" or not isinstance(self.updater, PieceUpdater):
             return False
         mine = self.updater.can_skip_on_device(with_grads) and self._outcomes.may_conclude_later
         return all(runtime.all_gather_object(_DOING, mine))
@@ -361,7 +360,7 @@ class ShardedOptimizer(Optimizer):
 
 def optimizer_of(info: ParamInfo) -> ShardedOptimizer | None:
     """The one that keeps the state of a parameter."""
-    return next((each for each in runtime.optimizers if each.model.infos.get(info.name) is info), None)
+    return next((each for each in ShardedOptimizer.instances if each.model.infos.get(info.name) is info), None)
 
 
 def _switch_mode(sharded: "weakref.ref[ShardedOptimizer]", name: str, *args: Any, **kwargs: Any) -> Any:

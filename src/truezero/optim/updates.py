@@ -3,6 +3,7 @@
 Between updates, the optimizer's groups and state name the model's own parameters.
 """
 
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -22,11 +23,13 @@ from truezero.params.storage import StorageTier, StoredTensor, fetch, is_bulky
 Members = Mapping[ParamInfo, int]
 # In the groups of a `state_dict()` of release 0.1, which held one rank's share.
 SHARD_MARK = "truezero_shard"
+# For each optimizer whose engine has gone: the share of its state that this rank was left with, by parameter id.
+_shares_left: weakref.WeakKeyDictionary[Optimizer, dict[int, slice | None]] = weakref.WeakKeyDictionary()
 
 
 def _refuse_a_share(optimizer: Optimizer) -> None:
     """A `state_dict` hook. After the engine has gone, the optimizer holds this rank's share."""
-    if optimizer in runtime.state_shares and any(optimizer.state.values()):
+    if optimizer in _shares_left and any(optimizer.state.values()):
         raise UsageError(
             "This optimizer's engine is gone, and only this rank's share of its state is left. Keep the engine until "
             "you have saved the state, or use its save_checkpoint."
@@ -67,7 +70,7 @@ class Updater:
 
     def adopt_state(self, members: Members) -> None:
         """Cut down whatever state the optimizer came with to this rank's share."""
-        earlier, doing = runtime.state_shares.get(self.optimizer, {}), "sharding the optimizer"
+        earlier, doing = _shares_left.get(self.optimizer, {}), "sharding the optimizer"
         with runtime.failing_together(doing):
             if any(SHARD_MARK in group for group in self.optimizer.param_groups):
                 raise UsageError(
@@ -80,7 +83,7 @@ class Updater:
                         f"The optimizer's state of {info.name} was sharded in another way by an earlier initialize(). "
                         "Pass a new optimizer. To carry state over, use save_checkpoint and load_checkpoint."
                     )
-        runtime.state_shares.pop(self.optimizer, None)
+        _shares_left.pop(self.optimizer, None)
         for info in members:
             if id(info.param) in earlier:
                 self.state.take_share(info)
@@ -93,7 +96,7 @@ class Updater:
     def close(self) -> None:
         self.state.hand_back()
         if self._shares:
-            runtime.state_shares[self.optimizer] = self._shares
+            _shares_left[self.optimizer] = self._shares
 
     def room_for_state(self, members: Members) -> Iterator[tuple[StorageTier, int]]:
         """The tier and the bytes of each tensor that the first update will add."""

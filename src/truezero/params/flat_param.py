@@ -107,7 +107,7 @@ class FlatParam:
         self.replica_group = self.mesh.group(self.placement.replica_axes, "reduce")
         self.pass_precision = pass_precision(self.placement)
         self.infos = [ParamInfo(self, index, name, params[index]) for index, name in enumerate(plan.shapes)]
-        self.observer: Observer[ParamInfo] = Observer()
+        self.observers: list[Observer[ParamInfo]] = []
         self.writes = context.track_writes(self)
         self.state = FlatState.SHARDED
         self.buffer: UnshardedBuffer | None = None
@@ -212,7 +212,8 @@ class FlatParam:
         self._expect(FlatState.UNSHARDED)
         self.users -= 1
         if not self.users:
-            self.observer.weights_in_use(self.infos)
+            for observer in self.observers:
+                observer.weights_in_use(self.infos)
             self.writes.undo_rebinding()
             self._unbind()
             self._forget_views()
@@ -257,7 +258,8 @@ class FlatParam:
                     bind(param, view)
                     self.context.bound_views[torch_private.storage_id(view)] = info
         self.writes.watch()
-        self.observer.weights_in_use(self.infos)
+        for observer in self.observers:
+            observer.weights_in_use(self.infos)
 
     def _unbind(self) -> None:
         with torch_private.unprofiled():
@@ -296,9 +298,6 @@ class FlatParam:
         self._grad = grad
 
     # Rare changes.
-
-    def set_observer(self, observer: "Observer[ParamInfo]") -> None:
-        self.observer = observer
 
     def count_open_block(self, change: int) -> None:
         self.open_blocks += change

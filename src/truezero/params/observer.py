@@ -1,4 +1,4 @@
-"""The one interface through which the audit watches the engine."""
+"""The hooks of an `Extension` that follow single weights and gradients."""
 
 from collections.abc import Iterable, Sequence
 from typing import Generic, TypeVar
@@ -10,7 +10,7 @@ Info = TypeVar("Info")
 
 
 class Observer(Generic[Info]):
-    """Ignores every event. Each flat has one, and the audit swaps in a subclass for the steps that it checks."""
+    """The base of `Extension`, in a layer that flats can import. These hooks must not communicate."""
 
     def weights_in_use(self, infos: Iterable[Info]) -> None:
         """The parameters have just been unsharded, or are about to be resharded."""
@@ -26,6 +26,9 @@ class Observer(Generic[Info]):
 
     def stripe_gradient_produced(self, info: Info, values: Tensor) -> None:
         """Autograd has made the gradient of this rank's stripe, which goes past the parameter's hooks."""
+
+    def backward_ending(self) -> None:
+        """A backward pass that has reached the engine is over, and its remaining gradients are about to be reduced."""
 
     def gradients_dropped(self, infos: Iterable[Info]) -> None:
         """These gradients are cleared or zeroed."""

@@ -40,7 +40,8 @@ def rewrite(infos: Iterable[ParamInfo], *, from_buffer: bool = False) -> Iterato
             flat.master.mark_written()
             if flat.placement.persistent:
                 flat.refresh_buffer(Precision.EXACT, in_place=True)
-        flat.observer.weights_rewritten(grouped[flat], from_buffer=from_buffer)
+        for observer in flat.observers:
+            observer.weights_rewritten(grouped[flat], from_buffer=from_buffer)
     if gathered := [flat for flat in flats if not flat.placement.persistent]:
         _refresh_or_drop(gathered)
     for flat in flats:

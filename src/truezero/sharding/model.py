@@ -4,7 +4,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -38,6 +38,9 @@ from truezero.sharding.checks import DOING, check_model
 class ShardedModel:
     """Shards a module in place, and collects its gradients until it is closed. The engine is a thin layer over it."""
 
+    # All that are alive, closed ones too.
+    instances: ClassVar[weakref.WeakSet["ShardedModel"]] = weakref.WeakSet()
+
     def __init__(self, module: nn.Module, settings: Settings, *, trains: bool) -> None:
         """All ranks call this. 16-bit weights get fp32 masters only if the engine `trains`."""
         self.module, self.settings, self.world = module, settings, runtime.connect()
@@ -53,6 +56,8 @@ class ShardedModel:
         self.overrides: dict[str, float] = {}
         # Whether any rank had clipped or rescaled a gradient by itself at the last `synchronize`.
         self.script_rescales_gradients = False
+        # While an optimizer steps on gradients that the default limit has clipped: what they were divided by.
+        self.default_clip_divisor: float | None = None
         self.is_stage3 = settings.zero.stage == 3
         borrowed = self._take_over()
         self.plan = make_plan(
@@ -84,7 +89,7 @@ class ShardedModel:
         self._cleanup.callback(self.grads.close)
         self._close = weakref.finalize(self, self._cleanup.close)
         self._close.atexit = False
-        runtime.models.add(self)
+        ShardedModel.instances.add(self)
 
     @property
     def closed(self) -> bool:
@@ -114,10 +119,14 @@ class ShardedModel:
         """Run the hooks of `extension`, after those of the earlier ones, until this model closes."""
         self.on_close(extension.close)
         self.on_close(functools.partial(hooks.unfollow, extension))
-        self.extensions.append(extension)
         runtime.extensions[extension] = weakref.ref(self)
-        self.on_close(functools.partial(self.extensions.remove, extension))
         self.on_close(functools.partial(runtime.extensions.pop, extension))
+        lists: list[list[Any]] = [self.extensions]
+        if extension.observes_parameters:
+            lists += [self.grads.observers, *(flat.observers for flat in self.flats)]
+        for each in lists:
+            each.append(extension)
+            self.on_close(functools.partial(each.remove, extension))
 
     def on_close(self, action: Callable[[], object]) -> None:
         """`action` must not refer to this object, since it also runs when this object is deleted."""
@@ -175,7 +184,7 @@ class ShardedModel:
         runtime.executor.synchronize({info.flat for info in mine}, DOING)
         runtime.calls.reshard_saved_directly()
         borrowed: set[ParamInfo] = set()
-        for earlier in [model for model in runtime.models if not model.closed]:
+        for earlier in [model for model in ShardedModel.instances if not model.closed]:
             theirs = {info for info in earlier.infos.values() if info.param is not None}
             if theirs and (theirs <= mine.keys() or earlier.module is self.module):
                 earlier._close()

@@ -34,7 +34,7 @@ class Tuner(Extension):
         elif amount:
             self._budget = MemoryBudget(model, state, parse_amount(amount), self.wire)
             receipts.confirm("memory-budget")
-            for other in runtime.models:
+            for other in ShardedModel.instances:
                 self._budget.watch_other(other.module)
 
     def after_update(self) -> None:

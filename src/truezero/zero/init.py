@@ -9,7 +9,7 @@ import contextlib
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import TracebackType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -32,6 +32,8 @@ from truezero.plan.placement import Placement, TierSpec, mesh_shape
 from truezero.plan.shard_plan import CAST_DTYPES, FlatPlan, is_quantized, kept_in_fp32
 
 _DOING = "building a model under zero.Init"
+# The builders of the open `Init` blocks, and None for each block that suspends them.
+_open_builders: "list[_Builder | None]" = []
 
 
 class Init(contextlib.ContextDecorator):
@@ -70,19 +72,19 @@ class Init(contextlib.ContextDecorator):
         self._entered: list[_Builder | None] = []
         if module is not None and enabled:
             with self:
-                runtime.zero_inits[-1].note_module(None, "", module)
+                cast(_Builder, _open_builders[-1]).note_module(None, "", module)
 
     def __enter__(self) -> None:
         runtime.may_need_memory("building a model")
-        nested = bool(runtime.zero_inits) and runtime.zero_inits[-1] is not None
+        nested = bool(_open_builders) and _open_builders[-1] is not None
         builder = _Builder(self._settings, self._offload, self._dtype) if self._enabled and not nested else None
         self._entered.append(builder)
         if builder:
-            runtime.zero_inits.append(builder)
+            _open_builders.append(builder)
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: TracebackType | None) -> None:
         if builder := self._entered.pop():
-            runtime.zero_inits.remove(builder)
+            _open_builders.remove(builder)
             builder.watching.close()
             if error is None:
                 builder.finish()
@@ -91,20 +93,20 @@ class Init(contextlib.ContextDecorator):
 @contextlib.contextmanager
 def suspended() -> Iterator[None]:
     """Whatever is built inside stays whole, also under an enclosing `Init`."""
-    if runtime.zero_inits and runtime.zero_inits[-1]:
-        runtime.zero_inits[-1].partition_waiting()
-    runtime.zero_inits.append(None)
+    if _open_builders and _open_builders[-1]:
+        _open_builders[-1].partition_waiting()
+    _open_builders.append(None)
     try:
         yield
     finally:
-        runtime.zero_inits.pop()
+        _open_builders.pop()
 
 
 def partition_early(params: Iterable[object]) -> None:
     """Partition those of `params` that an enclosing `Init` has left whole so far."""
-    if runtime.zero_inits and runtime.zero_inits[-1]:
+    if _open_builders and _open_builders[-1]:
         wanted = set(map(id, params))
-        runtime.zero_inits[-1].partition_waiting(lambda param, module: id(param) in wanted)
+        _open_builders[-1].partition_waiting(lambda param, module: id(param) in wanted)
 
 
 class _Builder:
@@ -127,17 +129,17 @@ class _Builder:
         self.watching = contextlib.ExitStack()
         self.watching.enter_context(watching_construction(self._note_parameter, self.note_module))
         if (device := runtime.world.device).type != "cpu":
-            self.watching.enter_context(building_on(device, lambda: runtime.zero_inits[-1:] == [self]))
+            self.watching.enter_context(building_on(device, lambda: _open_builders[-1:] == [self]))
 
     def _note_parameter(self, module: nn.Module, name: str, param: nn.Parameter | None) -> None:
-        if runtime.zero_inits[-1] is self and param is not None:
+        if _open_builders[-1] is self and param is not None:
             self._partition_finished(building=module)
             self._wait(module, name, param)
             self._parents.add(module)
 
     def note_module(self, parent: nn.Module | None, name: str, child: nn.Module | None) -> None:
         """A module that joins its parent is finished, and so is a copy."""
-        if runtime.zero_inits[-1] is self and child is not None:
+        if _open_builders[-1] is self and child is not None:
             self._parents.add(child if parent is None else parent)
             for module in child.modules():
                 for key, param in module.named_parameters(recurse=False):

@@ -123,7 +123,8 @@ class Dispatcher:
         self._prefetch(task)
         stripes = {param: self._caches[info.flat].values(info) for param, info in layer.spread.items()}
         for param, info in layer.spread.items():
-            info.flat.observer.stripe_in_use(info, stripes[param])
+            for observer in info.flat.observers:
+                observer.stripe_in_use(info, stripes[param])
         trained = [layer.params[at] for at in task.gradients.trained] if task.gradients else []
         size, index = layer.count // self.owners, self._group.index
         return LocalExperts(layer, range(index * size, (index + 1) * size), {**stripes, **dense}, task.mode, trained)
