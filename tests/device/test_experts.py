@@ -10,9 +10,9 @@ import torch.distributed as dist
 import simulator
 import truezero
 from device.cases import HOST, case, device, variants
-from support.experts import choosing, mixture, spread, tokens_travelling
+from support.experts import choosing, mixture, next_token, spread, tokens_travelling
 from support.language import equals_one_process, text
-from support.training import seeded, start, train
+from support.training import close, seeded, sgd, start, train, train_plain
 from truezero.config import load_settings
 from truezero.estimator.estimate import estimate
 from truezero.execution.runtime import runtime
@@ -32,6 +32,18 @@ def test_equals_one_process(layout):
         equals_one_process(
             QWEN, spread(min(2, dist.get_world_size()), accumulation=2, clip=0.5, **layout), tolerance=1e-4
         )
+
+
+@variants("stage", {"3": 3}, {"2": 2})
+@case
+def test_one_loss_over_two_forward_passes(stage):
+    def preference(model, rank, step):
+        return next_token(model, rank, step) - 0.3 * next_token(model, rank, step + 9)
+
+    engine, plain = start(seeded(mixture()), spread(dist.get_world_size(), stage)), seeded(mixture()).to(device())
+    with tokens_travelling():
+        losses = train(engine, range(2), preference)
+    close(losses, train_plain(plain, sgd(plain), range(2), preference))
 
 
 @pytest.mark.slow

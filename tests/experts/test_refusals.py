@@ -26,12 +26,6 @@ REFUSED = {
     "does not divide the 5 experts of model.layers.0.mlp.experts": (mixture(num_experts=5), spread(2)),
     "1 ranks of mics_shard_size": (QWEN, spread(2, mics_shard_size=1)),
     "finds no module with transformers' experts interface in LlamaForCausalLM": (LLAMA, spread(2)),
-    "its limits has an entry": (changed(lambda each: setattr(each, "limits", [1.0] * 8)), spread(2)),
-    "its norms has an entry": (
-        changed(lambda each: each.add_module("norms", torch.nn.ModuleList(torch.nn.RMSNorm(32) for _ in range(8)))),
-        spread(2),
-    ),
-    "its scale has an entry": (changed(lambda each: each.register_buffer("scale", torch.ones(8))), spread(2)),
     "a parametrization": (
         changed(lambda each: torch.nn.utils.parametrizations.weight_norm(each, "down_proj")),
         spread(2),
@@ -51,13 +45,6 @@ def test_at_the_start(message):
 @pooled(ranks=2)
 def test_a_reward_model_without_experts_may_have_the_same_config():
     assert next_token(start(LLAMA(), spread(2), None), 0, 0).isfinite()
-
-
-@pooled(ranks=2)
-def test_dropout_inside_the_experts():
-    engine = start(changed(lambda each: setattr(each, "act_fn", torch.nn.Dropout(0.5)))(), spread(2))
-    with pytest.raises(UsageError, match=r"layers\.0\.mlp\.experts draws random numbers"):
-        next_token(engine, 0, 0)
 
 
 @pooled(ranks=2)

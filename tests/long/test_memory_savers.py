@@ -79,10 +79,10 @@ def test_no_operation_returns_all_logits_or_a_whole_intermediate():
 @pooled
 def test_inside_a_checkpoint_the_mlp_runs_twice_as_it_does_without_tiles():
     engine = start(seeded(language_model(reentrant=False)), settings(tiled_mlp=36))
-    layer, tokens = engine.module.model.layers[0].mlp.up_proj, []
-    layer.forward = lambda x, inner=layer.forward: (tokens.append(x.shape[1]), inner(x))[1]
+    layer = engine.module.model.layers[0].mlp.up_proj
+    layer.forward = mock.Mock(wraps=layer.forward)
     engine.backward(engine(**text(0, 0)).loss)
-    assert tokens == [12] * 4
+    assert [call.args[0].shape[1] for call in layer.forward.call_args_list] == [12] * 4
 
 
 @pooled

@@ -9,6 +9,7 @@ from transformers import Qwen3MoeForCausalLM  # noqa: F401  Loaded before ranks 
 from support.language import language_model, text
 from support.training import config
 from truezero.parallel.experts import call
+from truezero.parallel.transform import is_proving
 
 SIZES = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 
@@ -34,7 +35,11 @@ def experts_of(model, layer=0):
 @contextlib.contextmanager
 def reasons_for_gathering():
     """A list that gets the reason of each call whose tokens could not travel."""
-    with mock.patch.object(call, "_warn_of_gathering", (reasons := []).append):
+    reasons = []
+    with (
+        mock.patch.object(call, "_warn_of_gathering", lambda reason: is_proving() or reasons.append(reason)),
+        mock.patch.object(call.ExpertParallel, "note_hooks", lambda *_: reasons.append("a hook runs inside")),
+    ):
         yield reasons
 
 

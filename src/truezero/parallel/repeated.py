@@ -13,7 +13,9 @@ from truezero.execution.runtime import info_of
 from truezero.intercept.gather_on_use import unsharded
 
 
-class Repeated(Protocol):
+class Recomputable(Protocol):
+    """Work that `apply` runs without a graph, and that computes its own gradients from its inputs."""
+
     module: nn.Module
     # Those of the module's parameters that train.
     params: list[nn.Parameter]
@@ -40,11 +42,11 @@ def plain_graph() -> Iterator[None]:
 
 
 @torch_private.never_compiled
-def apply(work: Repeated, inputs: Sequence[Tensor]) -> Tensor:
+def apply(work: Recomputable, inputs: Sequence[Tensor]) -> Tensor:
     if not torch.is_grad_enabled() or not (work.params or any(each.requires_grad for each in inputs)):
         return work.compute(inputs)
     anchor = torch.empty(0, device=inputs[0].device, requires_grad=True)
-    return _Repeat.apply(work, _Save.apply(anchor, *(each.detach() for each in inputs)), *inputs, *work.params)
+    return _Recompute.apply(work, _Save.apply(anchor, *(each.detach() for each in inputs)), *inputs, *work.params)
 
 
 class _Save(torch.autograd.Function):
@@ -61,9 +63,9 @@ class _Save(torch.autograd.Function):
         return (None,) * len(ctx.needs_input_grad)
 
 
-class _Repeat(torch.autograd.Function):
+class _Recompute(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, work: Repeated, saver: Tensor, *tensors: Tensor) -> Tensor:
+    def forward(ctx: Any, work: Recomputable, saver: Tensor, *tensors: Tensor) -> Tensor:
         ctx.work, ctx.saver, ctx.versions = work, saver.grad_fn, _versions(work)
         return work.compute(tensors[: len(tensors) - len(work.params)])
 
@@ -78,5 +80,5 @@ class _Repeat(torch.autograd.Function):
         return None, None, *ctx.work.gradients(inputs, ctx.needs_input_grad[2 : 2 + len(inputs)], gradient)
 
 
-def _versions(work: Repeated) -> list[int]:
+def _versions(work: Recomputable) -> list[int]:
     return [torch_private.version_of(param) for param in work.watched]

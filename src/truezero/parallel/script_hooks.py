@@ -61,11 +61,14 @@ def _comes_from(hook: Callable[..., Any], packages: tuple[str, ...]) -> bool:
     return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(packages)
 
 
-def script_hooks_off(model: nn.Module) -> contextlib.AbstractContextManager[None]:
-    """Inside, none of the script's module hooks runs, global and declared ones included."""
+def script_hooks_off(model: nn.Module, *, declared_too: bool = True) -> contextlib.AbstractContextManager[None]:
+    """Inside, none of the script's module hooks runs, global ones included."""
     tables = [table for module in model.modules() for table in torch_private.hooks_of(module)]
     kept = (*_KNOWN_PACKAGES, _PARTS_OF_THE_MODEL)
-    return hooks_off([*torch_private.global_module_hooks(), *tables], keep=lambda hook: _comes_from(hook, kept))
+    return hooks_off(
+        [*torch_private.global_module_hooks(), *tables],
+        keep=lambda hook: _comes_from(hook, kept) or (not declared_too and is_declared_tokenwise(hook)),
+    )
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from truezero import torch_private
 from truezero.parallel import survey
 from truezero.parallel.anatomy import Anatomy
-from truezero.parallel.script_hooks import script_hooks_off
+from truezero.parallel.script_hooks import has_inner_hooks, script_hooks_off
 from truezero.parallel.tiles import in_tiles
 from truezero.sharding.chain import Link, Order, breaks_graphs
 
@@ -33,7 +33,7 @@ class TiledForward(Link):
         dim = args[0].ndim - 2
         size = max(self._tokens // max(args[0].shape[0], 1), 1) if dim else self._tokens
         is_earlier = not torch.compiler.is_compiling() and torch_private.is_in_node_before(self._since)
-        if args[0].shape[dim] <= size or is_earlier:
+        if args[0].shape[dim] <= size or is_earlier or has_inner_hooks(self._module):
             return self.inner(*args)
         return in_tiles(self._module, self.inner, args, dim, size)
 

@@ -2,7 +2,8 @@
 
 `setup.py` wraps each experts module, which `layer.py` describes. One call of it then goes through these files:
 
-    call.py           one call, forward or backward: decides whether its tokens can travel
+    call.py           one call, forward or backward
+    obstacles.py      whether its tokens can travel. If not, the rank gathers the layer and computes alone
     routes.py         which token goes to which owner, in waves of bounded size
     meeting.py        finds the ranks that are at the same call
     dispatch.py       runs the exchange on all ranks, also on those that only lend their experts

@@ -22,12 +22,15 @@ from truezero.parallel.anatomy import argument_names, by_name
 from truezero.parallel.experts import exchange
 from truezero.parallel.experts.dispatch import Dispatcher
 from truezero.parallel.experts.exchange import Gradients, Tokens
-from truezero.parallel.experts.layer import Layer
+from truezero.parallel.experts.layer import Layer, Mode
 from truezero.parallel.experts.load import ExpertLoad
 from truezero.parallel.experts.local_experts import LocalExperts
 from truezero.parallel.experts.meeting import GradientRequest, Meeting, Task, meet
+from truezero.parallel.experts.obstacles import Obstacles
 from truezero.parallel.experts.routes import Routes
-from truezero.parallel.script_hooks import has_gradient_hooks, has_inner_hooks
+from truezero.parallel.module_state import ModuleState
+from truezero.parallel.script_hooks import has_gradient_hooks
+from truezero.parallel.transform import Transform, is_proving
 from truezero.params.fingerprint import Fingerprint
 from truezero.params.sharded_parameter import raw_data
 from truezero.params.writes import writes_of
@@ -37,25 +40,39 @@ from truezero.sharding.chain import Link, Order
 _Result = TypeVar("_Result")
 
 
-class SpreadForward(Link):
+class ExpertParallel(Transform):
+    """What the links of one model's experts share."""
+
+    setting, cost = "expert_parallel", "gathers whole layers of experts there, as plain ZeRO-3 does"
+    depends_on_length = False
+
+    def __init__(self, dispatcher: Dispatcher, load: ExpertLoad) -> None:
+        super().__init__()
+        self.dispatcher, self.load = dispatcher, load
+        self.frozen = [param for layer in dispatcher.layers for param in layer.params]
+
+
+class ExpertsForward(Link):
     """Replaces `forward` of an experts module, or of peft's outermost wrapper around one."""
 
     order = Order.EXPERTS
     as_method = breaks_graphs = True
 
-    def __init__(self, dispatcher: Dispatcher, layer: Layer, module: nn.Module, load: ExpertLoad) -> None:
-        self.dispatcher, self.layer, self.module, self.load = dispatcher, layer, module, load
+    def __init__(self, transform: ExpertParallel, layer: Layer) -> None:
+        self.transform, self.layer, self._obstacles = transform, layer, Obstacles(layer)
         self._names = argument_names(type(layer.module).forward)[:3]
 
     @torch_private.never_compiled
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.layer.is_managed and (torch.is_grad_enabled() or not _is_gathered(self.layer)):
+        layer = self.layer
+        is_needed = layer.is_managed and (torch.is_grad_enabled() or not _is_gathered(layer))
+        if is_needed and self.transform.allows(self.module):
             named = by_name(self._names, args, kwargs)
-            given: list[Any] = (
-                [named.get(name) for name in self._names] if len(args) + len(kwargs) == len(self._names) else []
-            )
-            if (obstacle := self._obstacle(given)) is None:
-                return repeated.apply(_Call(self, given[0].device), given)
+            given: list[Any] = [named.get(name) for name in self._names] if len(args) + len(kwargs) == 3 else []
+            state = ModuleState(layer.module, layer.device)
+            mode = layer.mode_in(state, with_adapters=self.module is not layer.module)
+            if (obstacle := self._obstacles.find(given, state, mode)) is None:
+                return repeated.apply(_ExpertsRun(self, state, mode), given)
             _warn_of_gathering(obstacle)
         return self.run_plain(*args, **kwargs)
 
@@ -64,27 +81,13 @@ class SpreadForward(Link):
         with repeated.weights_of(self.module, spread_too=True):
             return self.inner(*args, **kwargs)
 
-    def _obstacle(self, args: list[Any]) -> str | None:
-        is_usual = len(args) == 3 and all(type(each) is Tensor and each.ndim == 2 for each in args)
-        if not is_usual or args[1].shape != args[2].shape or len(args[0]) != len(args[1]):
-            return "the experts are not called with just hidden states, expert indexes and routing weights"
-        if self.layer.has_stand_ins:
-            return "other tensors stand in for the experts' parameters"
-        if has_inner_hooks(self.module):
-            return "a module inside the experts has a hook, which would see other ranks' tokens"
-        if not torch_private.saved_hooks_allowed():
-            return "the experts run inside a torch.func transform"
-        if any(wrapper.disable_adapters and wrapper.merged for wrapper in self.layer.wrappers):
-            return "peft is about to take a merged adapter out of the weights"
-        return None
 
+class _ExpertsRun:
+    """The `Recomputable` work of one call. Its inputs are those of `Tokens`."""
 
-class _Call:
-    """The `Repeated` work of one call. Its inputs are those of `Tokens`."""
-
-    def __init__(self, entry: SpreadForward, device: torch.device) -> None:
-        self._layer, self._dispatcher, self._load, self.module = entry.layer, entry.dispatcher, entry.load, entry.module
-        self._mode = self._layer.present_mode(device, with_adapters=self.module is not self._layer.module)
+    def __init__(self, link: ExpertsForward, state: ModuleState, mode: Mode) -> None:
+        self.module, self._layer, self._state, self._mode = link.module, link.layer, state, mode
+        self._dispatcher, self._load = link.transform.dispatcher, link.transform.load
         self._dense = self._layer.dense_in(self._mode)
         self.watched = self._layer.used_in(self._mode)
         with torch_private.subclasses_off():
@@ -95,7 +98,7 @@ class _Call:
     def compute(self, inputs: Sequence[Tensor]) -> Tensor:
         with self._as_engine_work(inputs) as results:
             self._routes = self._route(inputs[0], inputs[1], self._dispatcher.owners)
-            if self._mode.training and not torch_private.in_backward():
+            if self.module.training and not torch_private.in_backward() and not is_proving():
                 self._load.add(self._layer, self._routes.load)
             tokens = self._tokens(inputs)
             if _is_gathered(self._layer):
@@ -112,7 +115,7 @@ class _Call:
             )
         fates = {param: torch_private.fate_of_gradient(param) for param in self.params}
         trained = [param for param in self.params if fates[param] != "unused"]
-        with self._as_engine_work([*inputs, gradient]) as results:
+        with self._as_engine_work([*inputs, gradient]) as results, self._state.replayed():
             tokens, gradient = self._tokens(inputs), gradient.to(inputs[0].dtype)
             found: Gradients
             if meeting := self._meet_for_backward(tokens, trained, is_returned="returned" in fates.values()):
@@ -201,6 +204,8 @@ def _is_gathered(layer: Layer) -> bool:
 
 
 def _warn_of_gathering(reason: str) -> None:
+    if is_proving():
+        return
     log.warn_once(
         f"expert_parallel gathers whole layers of experts, since {reason}. The numbers are right, but it takes the "
         "time and memory of plain ZeRO-3.",

@@ -32,7 +32,6 @@ def forward(group: Group, waves: Iterable[Wave], experts: LocalExperts, tokens: 
         at, rows = _own_slots(experts, chosen, slots)
         return [sum_rows(experts.compute(hidden[rows], chosen.view(-1)[at], routing.view(-1)[at]), rows, len(hidden))]
 
-    experts.check_repeatable(tokens.hidden, tokens.routing)
     return _in_waves(group, waves, tokens, [tokens.hidden], work)[0]
 
 

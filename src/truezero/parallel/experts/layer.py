@@ -1,7 +1,7 @@
 """One experts module with its adapters: which parameters it has, and which of them a call uses."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from truezero import torch_private
 from truezero.execution.runtime import info_of
+from truezero.parallel.module_state import ModuleState
+from truezero.parallel.snapshot import Snapshot
 from truezero.params.flat_param import ParamInfo
 from truezero.plan.experts import Experts
 from truezero.sharding.chain import own_method
@@ -26,14 +28,10 @@ class Adapter(NamedTuple):
 class Mode(NamedTuple):
     """All that the experts' result depends on, beside weights and tokens. An owner computes in its caller's mode."""
 
-    # `training` and all other numbers and flags of the modules in `Layer.modules`: position, name and value.
-    attributes: tuple[tuple[int, str, Any], ...]
+    # `ModuleState.plain_values` of the experts module.
+    attributes: bytes
     autocast: torch.dtype | None
     adapters: tuple[Adapter, ...]
-
-    @property
-    def training(self) -> bool:
-        return (0, "training", True) in self.attributes
 
 
 class Layer:
@@ -50,10 +48,14 @@ class Layer:
         self.spread = {param: self._infos[param] for param in experts.stacked.values()}
         self.flats = list(dict.fromkeys(info.flat for info in self.spread.values()))
         self._targets = [wrapper.get_param() for wrapper in self.wrappers]
-        self._entries = [(table, dict(table)) for table in map(torch_private.parameter_table, self.outermost.modules())]
-        self.modules = list(self.module.modules())
-        # The last `Mode.attributes` in training with which a trial has drawn no random numbers.
-        self.repeatable_with: object = None
+        self.device = self.flats[0].device
+        self._tables = Snapshot((), list(map(torch_private.parameter_table, self.outermost.modules())), None)
+        # Its other tensors, such as buffers, as they were at the start. Owners compute with these.
+        self.constants = {
+            path: value.detach().clone()
+            for path, value in ModuleState(self.module, self.device).values().items()
+            if isinstance(value, Tensor) and not isinstance(value, nn.Parameter)
+        }
 
     @property
     def is_managed(self) -> bool:
@@ -63,9 +65,9 @@ class Layer:
     @property
     def has_stand_ins(self) -> bool:
         """Whether other tensors have replaced its parameters, as under `functional_call`."""
-        return any(table.get(name) is not param for table, then in self._entries for name, param in then.items())
+        return self._tables.has_changed()
 
-    def present_mode(self, device: torch.device, *, with_adapters: bool) -> Mode:
+    def mode_in(self, state: ModuleState, *, with_adapters: bool) -> Mode:
         adapters = (
             Adapter(position, name, wrapper.scaling[name])
             for position, wrapper in enumerate(self.wrappers)
@@ -73,20 +75,13 @@ class Layer:
             for name in wrapper.active_adapters
             if name in wrapper.lora_A
         )
-        autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
-        attributes = (
-            (position, name, value)
-            for position, module in enumerate(self.modules)
-            for name, value in vars(module).items()
-            if isinstance(value, int | float | str) and not name.startswith("_")
-        )
-        return Mode(tuple(attributes), autocast, tuple(adapters))
+        return Mode(state.plain_values(), state.autocast_dtype, tuple(adapters))
 
     def used_in(self, mode: Mode) -> list[nn.Parameter]:
         """The module's parameters, and those of the adapters that are on."""
         used = set(self._own_params)
-        with self.computing_with({}):
-            for position, name, _ in mode.adapters:
+        for position, name, _ in mode.adapters:
+            with self.computing_with({}):
                 used |= {self.wrappers[position].lora_A[name].weight, self.wrappers[position].lora_B[name].weight}
         return [param for param in self.params if param in used]
 
@@ -104,15 +99,6 @@ class Layer:
             weights[target] = torch.baddbmm(weights[target], left[rows], right[rows], alpha=scaling)
         return weights
 
-    @contextlib.contextmanager
-    def computing_with(self, values: Mapping[Any, Tensor]) -> Iterator[None]:
+    def computing_with(self, values: Mapping[Any, Tensor]) -> contextlib.AbstractContextManager[None]:
         """Put `values` in the place of their parameters. A rank that serves another may have stand-ins of its own."""
-        present = [dict(table) for table, _ in self._entries]
-        for table, params in self._entries:
-            table.update({name: values.get(param, param) for name, param in params.items()})
-        try:
-            yield
-        finally:
-            for (table, _), entries in zip(self._entries, present, strict=True):
-                table.clear()
-                table.update(entries)
+        return self._tables.replayed(values)

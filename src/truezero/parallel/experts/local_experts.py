@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from truezero import torch_private
-from truezero.errors import UsageError
 from truezero.parallel.experts.layer import Layer, Mode
+from truezero.parallel.module_state import ModuleState, autocast_to
 from truezero.parallel.repeated import plain_graph
 from truezero.parallel.script_hooks import script_hooks_off
 
@@ -22,7 +21,7 @@ class LocalExperts:
     ) -> None:
         """`values` has the rows of these `experts` for each spread parameter, and all of each other one."""
         self._layer, self.indexes, self._mode = layer, experts, mode
-        self._device = layer.flats[0].device
+        self._device, self._state = layer.device, ModuleState(layer.module, layer.device)
         self._leaves = {param: values[param].detach().requires_grad_() for param in trained}
         with plain_graph(), torch.autocast(self._device.type, enabled=False):
             self._adapted = layer.with_adapters({**values, **self._leaves}, mode, experts)
@@ -30,27 +29,10 @@ class LocalExperts:
         self._weights = {at: each.detach().requires_grad_(each.requires_grad) for at, each in self._adapted.items()}
         self._sums: dict[Any, Tensor] = {}
 
-    def check_repeatable(self, hidden: Tensor, routing: Tensor) -> None:
-        """Try one slot in the layer's first training call. Backward could not draw the same random numbers again."""
-
-        def run(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            if torch.Tag.nondeterministic_seeded in operator.tags:
-                raise UsageError(
-                    f"{self._layer.path} draws random numbers, which expert_parallel cannot repeat in backward. Turn "
-                    "the dropout inside the experts off, or remove the expert_parallel block."
-                )
-            return operator(*args, **kwargs)
-
-        if self._mode.training and self._mode.attributes != self._layer.repeatable_with:
-            first = torch.full((1,), self.indexes.start, device=self._device)
-            with torch_private.as_in_a_script(), torch_private.dispatch_mode(run), self._as_only_experts():
-                self._forward(hidden.new_zeros(1, hidden.shape[1]), first, routing.new_zeros(1))
-            self._layer.repeatable_with = self._mode.attributes
-
     def compute(self, hidden: Tensor, chosen: Tensor, routing: Tensor) -> Tensor:
         """Each row is one slot, so no kernel sees an expert of another rank or a slot that is switched off."""
-        with self._as_only_experts():
-            return self._forward(hidden, chosen, routing)
+        with self.as_only_experts():
+            return self.forward(hidden, chosen, routing)
 
     def gradients(self, hidden: Tensor, chosen: Tensor, routing: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
         """Those of `hidden` and `routing`."""
@@ -75,22 +57,23 @@ class LocalExperts:
             found = torch.autograd.grad(outputs, list(self._leaves.values()), sums, materialize_grads=True)
         return dict(zip(self._leaves, found, strict=True))
 
-    def _forward(self, hidden: Tensor, chosen: Tensor, routing: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, chosen: Tensor, routing: Tensor) -> Tensor:
+        """Call this inside `as_only_experts`."""
         chosen = chosen.long()[:, None] - self.indexes.start
         return self._layer.own_forward(hidden, chosen, routing[:, None]).to(hidden.dtype)
 
     @contextlib.contextmanager
-    def _as_only_experts(self) -> Iterator[None]:
-        module, mode, tables = self._layer.module, self._mode, [each.__dict__ for each in self._layer.modules]
-        present = [(at, name, tables[at][name]) for at, name, _ in mode.attributes if name in tables[at]]
-        try:
-            for at, name, value in mode.attributes:
-                tables[at][name] = value
-            module.num_experts = len(self.indexes)
-            autocast = torch.autocast(self._device.type, mode.autocast, mode.autocast is not None, cache_enabled=False)
+    def as_only_experts(self) -> Iterator[None]:
+        """Make the module one that has only these experts, and its caller's attributes."""
+        layer, state = self._layer, self._state
+        present = state.values() if layer.constants else {}
+        constants = {
+            present[path]: value for path, value in layer.constants.items() if torch.is_tensor(present.get(path))
+        }
+        with state.replayed(constants), layer.computing_with(self._weights):
+            if self._mode.attributes != state.plain_values():
+                state.assign(self._mode.attributes)
+            layer.module.num_experts = len(self.indexes)
             # A rank with hooks computes its own tokens whole, but still serves the others.
-            with self._layer.computing_with(self._weights), script_hooks_off(module), autocast:
+            with script_hooks_off(layer.module, declared_too=False), autocast_to(self._mode.autocast, self._device):
                 yield
-        finally:
-            for at, name, value in present:
-                tables[at][name] = value

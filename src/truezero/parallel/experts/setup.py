@@ -1,16 +1,12 @@
 """Checks that a model's experts can be spread, and wraps them."""
 
-import contextlib
-from collections.abc import Iterator, Sized
-from typing import Any
-
 from torch import nn
 
 from truezero import log
 from truezero.config import Settings
 from truezero.errors import ConfigError
 from truezero.execution.runtime import info_of
-from truezero.parallel.experts.call import SpreadForward
+from truezero.parallel.experts.call import ExpertParallel, ExpertsForward
 from truezero.parallel.experts.dispatch import Dispatcher
 from truezero.parallel.experts.layer import Layer
 from truezero.parallel.experts.load import ExpertLoad
@@ -45,25 +41,12 @@ def _obstacle(experts: Experts) -> str | None:
         return "its weights are quantised, or do not have one row for each expert"
     if any(map(nn.utils.parametrize.is_parametrized, module.modules())):
         return "a parametrization computes its weights"
-    if name := next(_other_state_by_expert(module), None):
-        return f"its {name} has an entry for each expert, and only stacked parameters are spread"
     for wrapper in experts.wrappers:
         if not hasattr(wrapper, "get_delta_factors"):
             return f"it is wrapped in {type(wrapper).__name__}, and only LoRA's target_parameters from peft 0.22 works"
         if wrapper.get_param() not in stacked or wrapper.get_param().ndim != 3 or wrapper.get_param().itemsize < 2:
             return f"LoRA targets {wrapper.parameter_name}, which is no stack of matrices with 16 bits or more"
     return None
-
-
-def _other_state_by_expert(experts: Any) -> Iterator[str]:
-    """An owner numbers its experts from 0, and would read the wrong entries of these."""
-    usual = vars(nn.Module())
-    for prefix, module in experts.named_modules():
-        attributes = {name: value for name, value in vars(module).items() if name not in usual}
-        for name, value in (*attributes.items(), *module.named_children(), *module.named_buffers(recurse=False)):
-            is_sized = isinstance(value, Sized) and not isinstance(value, str) and getattr(value, "ndim", None) != 0
-            if is_sized and len(value) == experts.num_experts:
-                yield f"{prefix}.{name}".lstrip(".")
 
 
 def spread_experts(model: ShardedModel) -> None:
@@ -77,10 +60,12 @@ def spread_experts(model: ShardedModel) -> None:
     layers = [Layer(number, experts) for number, experts in enumerate(chosen)]
     dispatcher, load = Dispatcher(model, layers), ExpertLoad(layers, settings.expert_ranks)
     model.extend(load)
+    transform = ExpertParallel(dispatcher, load)
     for layer in layers:
         # The module itself too, since `merge_and_unload` takes peft's wrappers away.
         for module in dict.fromkeys((layer.module, layer.outermost)):
-            SpreadForward(dispatcher, layer, module, load).install(contextlib.ExitStack(), module)
+            ExpertsForward(transform, layer).install(None, module)
+            transform.switch(module)
     zero = settings.zero
     quantizes = zero.quantized_weights or zero.quantized_nontrainable_weights or zero.quantized_gradients
     log.inform(
