@@ -193,7 +193,8 @@ class _ExpertsRun:
         home, results = runtime.executor.home_stream, list[Tensor]()
         scope = runtime.calls.scope(Phase.AFTER_FORWARD, "sending tokens to their experts")
         with scope, unsharded(list(self._dense.values())):
-            with home.entered(), torch_private.unobserved():
+            # `unobserved` turns autograd's threads back on, and the owner's backward would wait for a busy one.
+            with home.entered(), torch_private.unobserved(), torch.autograd.set_multithreading_enabled(False):
                 yield results
             home.share([*inputs, *results])
 
