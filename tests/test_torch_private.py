@@ -334,6 +334,14 @@ def test_autograd_grad_names_its_targets():
     assert seen == [[id(weight)], []]
 
 
+@pytest.mark.parametrize("retained", [False, True])
+def test_a_backward_pass_knows_whether_it_keeps_its_graph(retained):
+    seen, weight = [], torch.ones(1, requires_grad=True)
+    weight.register_hook(lambda gradient: seen.append(torch_private.keeps_graph()))
+    weight.sum().backward(retain_graph=retained)
+    assert seen == [retained]
+
+
 def test_hooks_and_parameters_can_be_listed_and_replaced():
     layer, hooks = nn.Linear(1, 1), [print, repr, len]
     layer.register_forward_hook(hooks[0])

@@ -231,6 +231,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def keeps_graph() -> bool:
+    """Whether the running backward pass has `retain_graph` set."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
+
+
 def next_node_number() -> int:
     """Autograd numbers the nodes that each thread makes."""
     return torch.autograd._get_sequence_nr()

@@ -2,12 +2,14 @@
 
 import copy
 import pickle
+import weakref
 from unittest import mock
 
 import peft
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from torch import nn
 
 import truezero
@@ -70,6 +72,7 @@ def test_the_keywords_of_the_loss_count(keyword):
 @pooled
 def test_no_operation_returns_all_logits_or_a_whole_intermediate():
     engine, shapes = start(seeded(LLAMA), settings(**BOTH)), set()
+    engine(**text(0, 0, length=40))  # The proof has a plain pass.
     with torch_private.watching_results(lambda result: shapes.add(result.shape)):
         engine.backward(engine(**text(0, 0, length=40)).loss)
     rows = {width: max(shape[:-1].numel() for shape in shapes if shape[-1:] == (width,)) for width in (61, 48)}
@@ -81,6 +84,8 @@ def test_inside_a_checkpoint_the_mlp_runs_twice_as_it_does_without_tiles():
     engine = start(seeded(language_model(reentrant=False)), settings(tiled_mlp=36))
     layer = engine.module.model.layers[0].mlp.up_proj
     layer.forward = mock.Mock(wraps=layer.forward)
+    engine(**text(0, 0))  # The proof has passes of its own.
+    layer.forward.reset_mock()
     engine.backward(engine(**text(0, 0)).loss)
     assert [call.args[0].shape[1] for call in layer.forward.call_args_list] == [12] * 4
 
@@ -240,19 +245,97 @@ def test_a_model_that_does_something_else_falls_back_with_a_warning(build):
     assert "chunked_loss cannot help" in warn.call_args.args[0]
 
 
+def weighted_loss(logits, labels, vocab_size, num_items_in_batch=None, shift_labels=None, **rest):
+    """Chunks would each divide by their number of labels, and not by the sum of the weights."""
+    targets = nn.functional.pad(labels[:, 1:], (0, 1), value=-100) if shift_labels is None else shift_labels
+    how = "mean" if num_items_in_batch is None else "sum"
+    weights = 1 + 4.0 * (torch.arange(vocab_size) % 7 == 1)
+    loss = nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), weights, reduction=how)
+    return loss / (num_items_in_batch or 1)
+
+
+@pytest.mark.parametrize("ours", [BOTH, pytest.param({"sequence_parallel": 2}, marks=slow)])
 @pooled
-def test_the_loss_function_is_checked_again_when_a_coefficient_changes():
-    def build():
-        usual = (model := LLAMA()).loss_function
-        model.loss_function = lambda logits, *args, z=0.0, **rest: (
-            usual(logits, *args, **rest) + z * logits.square().mean()
-        )
-        return model
+def test_a_loss_function_that_is_set_later_gets_whole_logits(ours):
+    def checked(logits, *args, **rest):
+        assert type(logits) is torch.Tensor
+        return weighted_loss(logits, *args, **rest)
 
     def loss(model, given):
-        return sum(model(**given, z=z).loss for z in (0.0, 0.5))
+        first = model(**given).loss
+        usual, getattr(model, "module", model).loss_function = model.loss_function, checked
+        second = model(**given).loss
+        getattr(model, "module", model).loss_function = usual
+        return first + second
 
-    equals_one_process(build, settings(**BOTH), loss=loss, steps=1)
+    with warnings_given() as warn:
+        equals_one_process(LLAMA, settings(**ours), loss=loss, steps=1)
+    (told,) = (call.args[0] for call in warn.call_args_list)
+    assert "not transformers' own causal loss" in told and "holds the whole logits: 0.0 MB" in told
+
+
+@pooled
+def test_a_patch_of_transformers_own_loss_gets_whole_logits():
+    def patch(source, target, *args, **rest):
+        return weighted_loss(source[None], None, 61, *args[:1], shift_labels=target[None])
+
+    with mock.patch.object(transformers.loss.loss_utils, "fixed_cross_entropy", patch):
+        equals_one_process(LLAMA, settings(**BOTH), steps=1)
+
+
+@pooled
+def test_a_loss_function_that_is_declared_tokenwise_is_chunked():
+    @truezero.tokenwise
+    def declared(logits, *args, **rest):
+        lengths.append(logits.shape[1])
+        return weighted_loss(logits, *args, **rest)
+
+    def loss(model, given):
+        getattr(model, "module", model).loss_function = declared
+        return model(**given, num_items_in_batch=50).loss
+
+    lengths = []
+    equals_one_process(LLAMA, settings(**BOTH), loss=loss, steps=1)
+    assert lengths[:5] == [5, 5, 5, 5, 4]
+
+
+@pytest.mark.parametrize("ours", [BOTH, pytest.param({"sequence_parallel": 2}, marks=slow)])
+@pooled
+def test_a_hook_on_the_logits_changes_their_whole_gradient(ours):
+    def loss(model, given):
+        output = model(**given)
+        output.logits.register_hook(lambda gradient: (gradient * torch.linspace(0, 2, 24)[:, None]).relu())
+        return output.loss + 0.1 * output.logits.square().mean()
+
+    equals_one_process(MODELS["soft cap"], settings(**ours), loss=loss, steps=1)
+
+
+@pytest.mark.parametrize("how", ["retain_grad", "retain_grad before the cap", "autograd.grad"])
+@pooled
+def test_the_logits_gradient_can_be_read(how):
+    def gradient(model):
+        seen = []
+        model.lm_head.register_forward_hook(lambda module, args, logits: seen.append(logits))
+        output = model(**text(0, 0))
+        logits = seen[0] if "before" in how else output.logits
+        if how == "autograd.grad":
+            return torch.autograd.grad(output.loss, logits)[0]
+        logits.retain_grad()
+        output.loss.backward()
+        return logits.grad
+
+    close(gradient(start(seeded(MODELS["soft cap"]), settings(**BOTH))), gradient(seeded(MODELS["soft cap"])))
+
+
+@pooled
+def test_a_loss_that_the_script_keeps_holds_neither_hidden_states_nor_a_copy_of_the_head():
+    engine = start(seeded(LLAMA), settings(**BOTH))
+    output = engine(**text(0, 0))
+    loss, hidden, head = output.loss, weakref.ref(output.logits.hidden), weakref.ref(output.logits.tiles)
+    del output
+    assert head() is None
+    engine.backward(loss)
+    assert hidden() is None
 
 
 class ShiftingMLP(nn.Linear):

@@ -29,6 +29,7 @@ class Forecast:
         self._this_step: list[Post | None] = []
         self._matches_last_step = True
         self._repeats = self._repeats_needed = 0
+        self._is_skipped = False
 
     def note(self, post: Post | None) -> None:
         """None ends a sequence."""
@@ -59,11 +60,18 @@ class Forecast:
 
     def note_miss(self) -> None:
         self._matches_last_step = False
-        self._repeats_needed = min(2 * self._repeats_needed + 1, _MOST_REPEATS)
+        if not self._is_skipped:
+            self._repeats_needed = min(2 * self._repeats_needed + 1, _MOST_REPEATS)
+
+    def skip_step(self) -> None:
+        """This step has passes that the next will not have, so it is neither predicted nor learned from."""
+        self._is_skipped, self._matches_last_step = True, False
 
     def end_step(self) -> None:
-        self._repeats = self._repeats + 1 if self._this_step == self._last_step else 0
-        self._last_step, self._this_step, self._matches_last_step = self._this_step, [], True
+        if not self._is_skipped:
+            self._repeats = self._repeats + 1 if self._this_step == self._last_step else 0
+            self._last_step = self._this_step
+        self._this_step, self._matches_last_step, self._is_skipped = [], True, False
 
     def forget(self) -> None:
         """The last step says nothing about what comes, for instance because a model has been deleted."""

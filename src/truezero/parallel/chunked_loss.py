@@ -5,7 +5,9 @@ function then repeats that on each chunk. If the model does anything else with t
 """
 
 import contextlib
-from collections.abc import Callable
+import functools
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,76 +15,101 @@ from torch import Tensor, nn
 
 from truezero import log, torch_private
 from truezero.intercept.patching import patched
-from truezero.parallel import survey
 from truezero.parallel.anatomy import Anatomy, argument_names, by_name
-from truezero.parallel.deferred import Deferred, Operation
+from truezero.parallel.logits import Logits
+from truezero.parallel.proof import Proof, Subject
+from truezero.parallel.proof_batch import Batch
 from truezero.parallel.randomness import RandomState
-from truezero.parallel.script_hooks import script_hooks_off
+from truezero.parallel.script_hooks import has_gradient_hooks, is_declared_tokenwise
 from truezero.parallel.sequence.slices import Sliced
 from truezero.parallel.tiles import Tiles, in_tiles
-from truezero.sharding.chain import Link, Order
+from truezero.parallel.transform import Transform, is_proving
+from truezero.sharding.chain import Link, Order, own_method
 
 _LOSS_ARGUMENTS = ["logits", "labels", "vocab_size", "num_items_in_batch", "ignore_index", "shift_labels"]
-# In bytes. Hidden states up to this size are gathered at once, so that one rank of a group can read logits alone.
-_MOST_GATHERED = 1 << 30
+# The proof of a head computes this many logits at once, or two chunks if those are more.
+_LOGITS_IN_A_PROOF = 1 << 23
 
 
-class ChunkedLoss:
-    """The state that the wrappers of the model, its head and its loss function share."""
+class ChunkedLoss(Transform):
+    """The state that the links on the model and on its head share."""
 
-    def __init__(self, anatomy: Anatomy, cleanup: contextlib.ExitStack) -> None:
+    setting = "chunked_loss"
+    cost = "holds the whole logits"
+
+    def __init__(self, anatomy: Anatomy, proof: Proof, cleanup: contextlib.ExitStack) -> None:
+        super().__init__()
         # Tokens per chunk. 0 turns chunking off; under sequence parallelism each rank still takes only its own slice.
         self.tokens = 0
+        self.model, self.proof, self.vocabulary = anatomy.model, proof, anatomy.config.vocab_size
         self._has_warned = False
-        self.name = type(anatomy.model).__name__
         # While a forward pass with labels runs: the logits that it has made, each from the one before.
         self.deferred: list[Logits] | None = None
         assert anatomy.head is not None
         torch_private.hide_from_compiler(Logits)
+        self.switch(anatomy.head)
         _Model(self, argument_names(type(anatomy.model).forward)).install(cleanup, anatomy.model)
-        _Head(self, anatomy.head).install(cleanup, anatomy.head)
-        _Loss(self).install(cleanup, anatomy.model, "loss_function")
+        _Head(self).install(cleanup, anatomy.head)
 
-    def fall_back(self, reason: str) -> None:
-        if self.tokens and not self._has_warned:
+    def fall_back(self, reason: str, like: Tensor, advice: str = "") -> None:
+        if not self._has_warned:
             self._has_warned = True
-            log.warn_once(f"{self.name} {reason}, so chunked_loss cannot help, and the logits are held whole.")
+            size = 4 * like.shape[:2].numel() * self.vocabulary
+            log.warn_once(
+                f"{type(self.model).__name__} {reason}, so chunked_loss cannot help, and each rank holds the whole "
+                f"logits: {size / 1e6:,.1f} MB in fp32 for this batch, and twice that again in backward.{advice}"
+            )
 
 
 class _Model(Link):
     order = Order.CHUNKED_LOSS
 
     def __init__(self, state: ChunkedLoss, names: list[str]) -> None:
-        self._state, self._names = state, names
+        self._state, self._names, self._loss = state, names, _Loss()
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         if by_name(self._names, args, kwargs).get("labels") is None:
             return self.inner(*args, **kwargs)
-        outer, self._state.deferred = self._state.deferred, []
-        try:
-            output = self.inner(*args, **kwargs)
-            if self._state.deferred:
-                self._hand_over(self._state.deferred)
-            return output
-        finally:
-            self._state.deferred = outer
+        with self._deferring():
+            return self.inner(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _deferring(self) -> Iterator[None]:
+        """The loss function is looked up and wrapped for each call, since a script may replace it at any step."""
+        state, function = self._state, self._state.model.loss_function
+        with contextlib.ExitStack() as stack:
+            if _sums_over_tokens(own_method(self.module, "loss_function")) and function is not self._loss:
+                self._loss.inner = function
+                stack.enter_context(patched(self.module, "_loss_function", self._loss))
+            stack.callback(setattr, state, "deferred", state.deferred)
+            state.deferred = []
+            yield
+            if state.deferred:
+                self._hand_over(state.deferred)
 
     @torch_private.never_compiled
-    def _hand_over(self, deferred: "list[Logits]") -> None:
-        if not all(logits.is_untouched for logits in deferred):
-            self._state.fall_back("does more with its logits than to scale them, or its loss_function was replaced")
+    def _hand_over(self, deferred: list[Logits]) -> None:
+        if self._state.tokens and not all(logits.is_untouched for logits in deferred):
+            self._state.fall_back("does more with its logits than to scale them", deferred[0])
         for logits in deferred:
             logits.deferred = None
         if deferred[-1].is_untouched:
             deferred[-1].prepare_for_reading()
 
 
+def _sums_over_tokens(function: Any) -> bool:
+    """Whether this is transformers' causal loss, unpatched, or one that the script has declared to be like it."""
+    losses = vars(sys.modules["transformers.loss.loss_utils"])
+    own = (losses["ForCausalLMLoss"], losses["fixed_cross_entropy"])
+    is_own = function is own[0] and all(getattr(each, "__globals__", None) is losses for each in own)
+    return is_own or is_declared_tokenwise(function)
+
+
 class _Head(Link):
     order = Order.CHUNKED_LOSS
 
-    def __init__(self, state: ChunkedLoss, head: nn.Module) -> None:
-        self._state, self._head = state, head
-        self._is_tokenwise: bool | None = None
+    def __init__(self, state: ChunkedLoss) -> None:
+        self._state = state
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._state.deferred is None or kwargs or len(args) != 1 or args[0].ndim != 3:
@@ -91,92 +118,51 @@ class _Head(Link):
         positions = max(self._state.tokens // max(len(hidden), 1), 1) if self._state.tokens else hidden.shape[1]
         if positions >= hidden.shape[1] and not isinstance(hidden, Sliced):
             return self.inner(hidden)
-        return self._defer(hidden, positions)
+        return self._defer(hidden, positions) if self._may_defer(hidden, positions) else self.inner(hidden)
+
+    @torch_private.never_compiled
+    def _may_defer(self, hidden: Tensor, positions: int) -> bool:
+        state, head = self._state, self.module
+        if is_proving():
+            return False
+        if not isinstance(state.model.loss_function, _Loss):
+            advice = " If it is a sum over tokens divided by num_items_in_batch, wrap it in truezero.tokenwise."
+            state.fall_back("has a loss_function that is not transformers' own causal loss", hidden, advice)
+            return False
+        if isinstance(hidden, Sliced) and any(map(has_gradient_hooks, head.parameters())):
+            state.fall_back("has a gradient hook on a weight of its head, which would see only one slice", hidden)
+            return False
+        if getattr(own_method(head), "__func__", None) is not nn.Linear.forward:
+            most = max(2 * state.tokens, _LOGITS_IN_A_PROOF // state.vocabulary)
+            length = min(hidden.shape[1], most)
+            subject = Subject(head, functools.partial(self._in_a_proof, min(positions, -(-length // 2))))
+            state.proof.check(subject, [state], length, lambda: _part_of(hidden, most // length, length))
+        return state.allows(head)
+
+    def _in_a_proof(self, positions: int, hidden: Tensor) -> Tensor:
+        is_on = self._state.switch(self.module).is_on
+        return in_tiles(self.module, self.inner, [hidden], 1, positions) if is_on else self.inner(hidden)
 
     @torch_private.never_compiled
     def _defer(self, hidden: Tensor, positions: int) -> Tensor:
-        if self._is_tokenwise is None:
-            self._is_tokenwise = self._try_head(hidden)
-        if not self._is_tokenwise:
-            self._state.fall_back("has a head that mixes tokens")
-            return self.inner(hidden)
+        assert self._state.deferred is not None
         with RandomState(hidden.device).replayed(), torch.no_grad():
             sample = self.inner(torch.zeros(1, 1, hidden.shape[2], dtype=hidden.dtype, device=hidden.device))
-        return Logits.of(
-            hidden, Tiles(self._head, self.inner, hidden.device, 1, positions), sample, self._state.deferred
-        )
-
-    def _try_head(self, like: Tensor) -> bool:
-        length, width = survey.SHORTEST, like.shape[2]
-        autocast = torch.get_autocast_dtype(like.device.type) if torch.is_autocast_enabled(like.device.type) else None
-        with (
-            patched(self, "is_on", False),
-            survey.trial_runs(self._head, autocast),
-            script_hooks_off(self._head),
-        ):
-            hidden = torch.arange(length * width, device=like.device).sin().to(like.dtype).view(1, length, width)
-            return survey.is_tokenwise(self._head, survey.Call((hidden,), {}, self.inner(hidden)), length)
+        tiles = Tiles(self.module, self.inner, hidden.device, 1, positions)
+        return Logits.of(hidden, tiles, sample, self._state.deferred)
 
 
-class Logits(Deferred):
-    hidden: Tensor
-    # From hidden states to these logits.
-    tiles: Tiles
-    # The logits of one token, for their width and dtype.
-    sample: Tensor
-    # `ChunkedLoss.deferred`, until the forward pass ends.
-    deferred: "list[Logits] | None"
-
-    @staticmethod
-    def of(hidden: Tensor, tiles: Tiles, sample: Tensor, deferred: "list[Logits] | None") -> Tensor:
-        assert deferred is not None
-        deferred.append(logits := _DeferLogits.apply(tiles, sample, hidden, *tiles.params))
-        logits.hidden, logits.tiles, logits.sample, logits.deferred = hidden, tiles, sample, deferred
-        return logits
-
-    def compute(self) -> Tensor:
-        with self.tiles.as_at_first():
-            return self.tiles.compute([_plain(self.hidden)])
-
-    def then(self, operation: Operation) -> Tensor | None:
-        if self.deferred is None:
-            return None
-        before = self.tiles.function
-        tiles = Tiles(self.tiles.module, lambda hidden: operation(before(hidden)), self.device, 1, self.tiles.size)
-        return Logits.of(self.hidden, tiles, operation(self.sample), self.deferred)
-
-    def prepare_for_reading(self) -> None:
-        """Scripts read logits after the step, to report an accuracy, and on one rank only."""
-        self.tiles.keep_present_values()
-        if isinstance(self.hidden, Sliced) and self.hidden.numel() * self.hidden.dtype.itemsize <= _MOST_GATHERED:
-            self.hidden.plain_values()
+def _part_of(hidden: Tensor, rows: int, length: int) -> Batch:
+    values = hidden.plain_values() if isinstance(hidden, Sliced) else hidden
+    return Batch((values[:rows, :length].detach().requires_grad_(),), {})
 
 
-def _plain(hidden: Tensor) -> Tensor:
-    return hidden.plain_values() if isinstance(hidden, Deferred) else hidden
+class _Loss:
+    """Stands in for the model's `loss_function` during a forward pass."""
 
+    inner: Callable[..., Tensor]
 
-class _DeferLogits(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tiles: Tiles, sample: Tensor, hidden: Tensor, *params: Tensor) -> Tensor:
-        ctx.tiles, ctx.hidden = tiles, hidden
-        return Logits.like((*hidden.shape[:2], *sample.shape[2:]), sample.dtype, sample.device)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.tiles.gradients([_plain(ctx.hidden)], ctx.needs_input_grad[2:3], gradient)
-
-
-class _Loss(Link):
-    order = Order.CHUNKED_LOSS
-
-    def __init__(self, state: ChunkedLoss) -> None:
-        self._state = state
-        # The verdict holds while the keywords' names and their coefficients and switches stay as they were.
-        self._checked_for: dict[str, Any] | None = None
-        self._is_additive = False
-
-    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         logits = args[0] if args else kwargs.get("logits")
         if isinstance(logits, Logits) and logits.is_untouched and (loss := self._chunked(args, kwargs)) is not None:
             return loss
@@ -191,12 +177,7 @@ class _Loss(Link):
         given = keywords.get("shift_labels", labels)
         if not isinstance(given, Tensor) or given.shape != logits.shape[:2]:
             return None
-        options = {name: isinstance(value, float | bool | str) and value for name, value in keywords.items()}
-        if options != self._checked_for:
-            self._checked_for, self._is_additive = options, self._adds_up_over_tokens(logits, keywords)
-        if not self._is_additive:
-            return None
-        targets, loss_of = self._for_chunks(given.to(logits.device), keywords)
+        targets, loss_of = _for_chunks(self.inner, given.to(logits.device), keywords)
         tiles, hidden = logits.tiles, logits.hidden
         head = tiles.function
 
@@ -205,40 +186,22 @@ class _Loss(Link):
 
         if not (isinstance(hidden, Sliced) and hidden.is_untouched):
             whole = hidden.whole() if isinstance(hidden, Sliced) else hidden
-            return in_tiles(tiles.module, of_chunk, [whole, targets], 1, tiles.size)
-        slicing = hidden.slicing
-        with slicing.own_random_numbers():
-            share = in_tiles(tiles.module, of_chunk, [hidden.local, slicing.own(targets, 1)], 1, tiles.size)
-        return slicing.sum(share, "the loss").clone()  # Models add their auxiliary loss in place.
+            loss = in_tiles(tiles.module, of_chunk, [whole, targets], 1, tiles.size)
+        else:
+            slicing = hidden.slicing
+            with slicing.own_random_numbers():
+                share = in_tiles(tiles.module, of_chunk, [hidden.local, slicing.own(targets, 1)], 1, tiles.size)
+            loss = slicing.sum(share, "the loss")
+        return logits.behind(loss, lambda values: loss_of(values, targets.contiguous()))
 
-    def _for_chunks(self, labels: Tensor, keywords: dict[str, Any]) -> tuple[Tensor, Callable[..., Tensor]]:
-        """The shifted labels, and the function that gives a chunk's share of the loss."""
-        ignored = keywords.get("ignore_index", -100)
-        targets = labels if "shift_labels" in keywords else nn.functional.pad(labels[:, 1:], (0, 1), value=ignored)
-        keywords = {"num_items_in_batch": (targets != ignored).sum()} | keywords
 
-        def loss_of(logits: Tensor, chunk: Tensor) -> Tensor:
-            return self.inner(logits, chunk, **keywords | {"shift_labels": chunk})
+def _for_chunks(function: Callable[..., Tensor], labels: Tensor, keywords: dict[str, Any]) -> tuple[Tensor, Any]:
+    """The shifted labels, and the function that gives a chunk's share of the loss."""
+    ignored = keywords.get("ignore_index", -100)
+    targets = labels if "shift_labels" in keywords else nn.functional.pad(labels[:, 1:], (0, 1), value=ignored)
+    keywords = {"num_items_in_batch": (targets != ignored).sum()} | keywords
 
-        return targets, loss_of
+    def loss_of(logits: Tensor, chunk: Tensor) -> Tensor:
+        return function(logits, chunk, **keywords | {"shift_labels": chunk})
 
-    def _adds_up_over_tokens(self, like: Logits, keywords: dict[str, Any]) -> bool:
-        """Compares the function's own result on ten tokens with the sum over two chunks."""
-        width, device = like.shape[2], like.device
-        logits = (3 * torch.arange(10 * width, device=device).sin()).view(2, 5, width)
-        labels = (7 * torch.arange(10, device=device) % width).view(2, 5)
-        labels[0, 1:3] = keywords.get("ignore_index", -100)
-        made_up = {"shift_labels": labels, "num_items_in_batch": torch.full((), 7, device=device)}
-        keywords = {name: made_up.get(name, value) for name, value in keywords.items()}
-        try:
-            with torch.no_grad(), torch.compiler.set_stance("force_eager"), RandomState(device).replayed():
-                whole = self.inner(logits, labels, **keywords)
-                targets, loss_of = self._for_chunks(labels, keywords)
-                chunks = zip(logits.split(3, 1), targets.split(3, 1), strict=True)
-                summed = sum(loss_of(chunk.contiguous(), wanted.contiguous()) for chunk, wanted in chunks)
-                differs = bool(((summed - whole).abs() / whole.abs()).nan_to_num(1.0) > 1e-5)
-        except Exception:  # Whatever the function raises. If it is no fault of the chunks, it does so again.
-            differs = True
-        if differs:
-            self._state.fall_back("has a loss_function that is not a sum over tokens divided by num_items_in_batch")
-        return not differs
+    return targets, loss_of

@@ -26,6 +26,9 @@ _POINTWISE = frozenset(
     }
 )
 
+# These ask for the tensor's gradient.
+_WATCHING = ("register_hook", "retain_grad")
+
 Operation = Callable[[Tensor], Tensor]
 
 
@@ -52,6 +55,17 @@ class Deferred(Tensor):
         """The result of a pointwise operation, if that can be deferred too."""
         raise NotImplementedError
 
+    def holding(self, values: Tensor) -> Tensor:
+        """A tensor with other `values`, which the next module treats as it would treat this one."""
+        return values
+
+    def watch_gradient(self) -> bool:
+        """The script wants this tensor's gradient. True if all of it will now reach this tensor's own node.
+
+        Otherwise the script gets that of `whole()`, which every later use of this tensor must then go through.
+        """
+        return False
+
     @property
     def is_untouched(self) -> bool:
         return self._whole is None
@@ -72,8 +86,10 @@ class Deferred(Tensor):
     @torch_private.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if args and isinstance(first := args[0], Deferred) and first._whole is None:
-            if (func.__self__.__name__ if name == "__get__" else name) in _METADATA:
+        if func is torch.autograd.grad:
+            args = (args[0], torch_private.map_instances(Deferred, _as_target, args[1]), *args[2:])
+        if args and isinstance(first := args[0], Deferred):
+            if first._answers_itself(func.__self__.__name__ if name == "__get__" else name):
                 with torch_private.subclasses_off():
                     return func(*args, **kwargs)
             if name == "__getitem__" and _selects_all(args[1]):
@@ -89,6 +105,15 @@ class Deferred(Tensor):
                     return result
         args, kwargs = torch_private.map_instances(Deferred, Deferred.whole, (args, kwargs))
         return func(*args, **kwargs)
+
+    def _answers_itself(self, name: str) -> bool:
+        """Whether an attribute or a method needs no values."""
+        if name in ("grad", "retains_grad"):
+            with torch_private.subclasses_off():
+                return self.retains_grad
+        if name in _WATCHING:  # After a write, the script means the gradient of the new values.
+            return (self._whole is None or not torch_private.version_of(self._whole)) and self.watch_gradient()
+        return name in _METADATA and self._whole is None
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -110,6 +135,14 @@ class _Fill(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return gradient
+
+
+def _as_target(deferred: Deferred) -> Any:
+    """What `autograd.grad` is to differentiate by, in place of `deferred`."""
+    if not deferred._answers_itself("retain_grad"):
+        return deferred
+    with torch_private.subclasses_off():
+        return torch.autograd.graph.get_gradient_edge(deferred)
 
 
 def _selects_all(index: Any) -> bool:

@@ -13,6 +13,7 @@ from truezero.parallel import survey
 from truezero.parallel.anatomy import Anatomy
 from truezero.parallel.chunked_loss import ChunkedLoss
 from truezero.parallel.offload import ActivationOffload
+from truezero.parallel.proof import proof_of
 from truezero.parallel.tiled_mlp import TiledForward, find_tileable
 from truezero.params.storage import return_freed_memory
 from truezero.plan.long_sequences import Savers, Transformer
@@ -26,7 +27,7 @@ class MemorySavers:
     def __init__(self, model: ShardedModel, anatomy: Anatomy, cleanup: contextlib.ExitStack) -> None:
         self._anatomy, self._settings, self._cleanup = anatomy, model.settings, cleanup
         self._sizes = Transformer.from_config(anatomy.config, model.settings.dtype.itemsize)
-        self._loss = ChunkedLoss(anatomy, cleanup) if anatomy.head is not None else None
+        self._loss = ChunkedLoss(anatomy, proof_of(model), cleanup) if anatomy.head is not None else None
         self._offload = ActivationOffload(model.storage, model.units, cleanup)
         # Bytes that the budget leaves for activations.
         self._room = 0

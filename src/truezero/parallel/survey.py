@@ -1,4 +1,4 @@
-"""Finds out by experiment which modules treat each token alone, so that no family needs code of its own.
+"""Chooses by experiment which modules to transform, so that no family needs code of its own. `proof` checks the choice.
 
 The decoder runs once on a few tokens, and the calls of its modules are recorded. A call is then repeated with NaN in
 one token. If the NaN reaches another token, the module mixes tokens. That needs no tolerance, and it also finds a
@@ -14,20 +14,15 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from truezero import torch_private
-from truezero.distributed.coordinator import Phase
 from truezero.errors import RankError
 from truezero.execution.runtime import runtime
 from truezero.parallel.anatomy import Anatomy
-from truezero.parallel.randomness import RandomState
+from truezero.parallel.dry_run import dry_run
 from truezero.parallel.repeated import weights_of
-from truezero.params.storage import is_plain
 
 # Lengths to choose from. One that is no size of the model tells which dimensions run over the tokens.
 _LENGTHS = (11, 13, 17, 19, 23)
-SHORTEST = _LENGTHS[0]
 _POISONED = 5
-# In elements. A buffer up to this size may count tokens or calls, and gets its values back after the trials.
-_LARGEST_COUNTER = 4096
 # The suffix leaves this many tokens out.
 SKIPPED = 3
 # Relative. Well above the rounding of 16-bit numbers and of TF32, and below the effect of a wrong position.
@@ -66,26 +61,11 @@ def survey_length(anatomy: Anatomy) -> int:
 @contextlib.contextmanager
 def trial_runs(model: nn.Module, autocast: torch.dtype | None) -> Iterator[None]:
     """Forward passes that leave no trace: in eval mode, eager, without gradients or random draws."""
-    device, modes = runtime.world.device, {module: module.training for module in model.modules()}
-    small = (each for each in model.buffers() if is_plain(each) and each.numel() <= _LARGEST_COUNTER)
-    counters = {buffer: buffer.clone() for buffer in small if buffer.is_contiguous()}
-    with (
-        runtime.calls.scope(Phase.AFTER_FORWARD, "trying the model on a few tokens"),
-        RandomState(device).replayed(),
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch.autocast(device.type, autocast, enabled=autocast is not None),
-        torch.compiler.set_stance("force_eager"),
-    ):
-        try:
-            for module in modes:
-                module.training = False
-            yield
-        finally:
-            for module, training in modes.items():
-                module.training = training
-            for buffer, values in counters.items():
-                buffer.data.copy_(values)
+    kind = runtime.world.device.type
+    with dry_run(model), torch.no_grad(), torch.autocast(kind, autocast, enabled=autocast is not None):
+        for module in model.modules():
+            module.training = False
+        yield
 
 
 @contextlib.contextmanager
