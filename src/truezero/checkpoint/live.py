@@ -45,7 +45,7 @@ class Entry:
 
 
 def never_trained(param: Tensor) -> bool:
-    """What `exclude_frozen_parameters` may leave out."""
+    """Whether a parameter is frozen and always was, so that `exclude_frozen_parameters` may leave it out."""
     return not param.requires_grad and not getattr(info_of(param), "was_trained", False)
 
 
@@ -83,7 +83,7 @@ class Inventory:
 
 
 def plain_name(name: str) -> str:
-    """Without what `torch.compile` adds, so that compiled and eager models share their checkpoints."""
+    """The name without what `torch.compile` adds, so that compiled and eager models share their checkpoints."""
     return name.replace("_orig_mod.", "")
 
 
@@ -106,5 +106,5 @@ def optimizer_kind(optimizer: torch.optim.Optimizer) -> str:
 
 
 def without_functions(state: Any) -> Any:
-    """Schedules and groups may keep functions, which the script supplies again when it builds them."""
+    """A schedule's or group's state without its functions, which the script supplies again when it builds them."""
     return {key: value for key, value in state.items() if not callable(value)} if isinstance(state, dict) else state

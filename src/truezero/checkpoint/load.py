@@ -64,7 +64,7 @@ def load(
 
 
 def _find(root: Any, tag: Any) -> Path | None:
-    """Rank 0 reads `latest`, so that a save by another job cannot send the ranks to different tags."""
+    """The folder to load. Only rank 0 reads `latest`, so another job's save cannot send ranks to different tags."""
     own = together(_DOING, lambda: folder.checked_root(root))
     if len(set(gathered(_DOING, lambda: None if tag is None else str(tag)))) > 1:
         raise CheckpointError("The ranks passed different tags to load_checkpoint. Pass the same on all.")
@@ -277,7 +277,7 @@ class _Load:
             live.synchronize(model, _DOING)
 
     def _mend(self) -> None:
-        """A load repairs a failed update if it has replaced all that the update had touched."""
+        """Clear the failure of a half-done update, if this load has replaced all that the update touched."""
         model, optimizer = self.engine._sharded, self.engine._optimizer
         has_failed = model.accumulation.phase is UpdatePhase.FAILED
         if has_failed and all(info in self.sharded for info in model.infos.values() if info.was_trained):

@@ -89,7 +89,7 @@ def save(
 
 
 def _fetched(state: Any) -> Any:
-    """With values in place of proxies, such as `p.grad`. A later fetch would break into the save's collectives."""
+    """`state` with values in place of proxies such as `p.grad`. A later fetch would disturb the save's collectives."""
     proxies: list[Proxy] = []
     with contextlib.suppress(RecursionError):  # The codec names a value that contains itself.
         torch_private.map_instances(Proxy, proxies.append, state)
@@ -122,7 +122,7 @@ class _Snapshot:
         self._pieces: list[Piece] = []
 
     def pieces(self, client_state: Any) -> list[Piece]:
-        """Communicates. Each rank's errors reach all."""
+        """List the pieces that this rank writes. All ranks call this, and each rank's errors reach all."""
         reports = gathered(_DOING, lambda: self._list_own(client_state))
         together(_DOING, lambda: self._list_rest(reports))
         return self._pieces

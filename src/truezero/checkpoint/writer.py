@@ -184,7 +184,7 @@ class _Save:
         raise CheckpointError(f"The save to {self.folder} was given up because another rank failed.")
 
     def _has_receipt(self, rank: int, present: set[str]) -> bool:
-        """One that is still being written does not parse, or on a bucket mount does not open."""
+        """Whether `rank`'s receipt is complete. A partial one does not parse, or on a bucket mount does not open."""
         with contextlib.suppress(OSError, ValueError):
             return _receipt(self.files[rank]).name in present and bool(_read_receipt(self.files[rank]))
         return False
@@ -216,7 +216,7 @@ class _Save:
         commit.write(path, data)
 
     def abandon(self) -> None:
-        """Only for a save that cannot have been committed."""
+        """Remove this save's files. Call it only if the save cannot have been committed."""
         for path in self.files if self.rank == 0 else self.files[self.rank : self.rank + 1]:
             for each in (_marker(path), _receipt(path), path):
                 disk.remove(each)

@@ -37,7 +37,7 @@ def calling_trainer() -> Any:
 
 
 def attach(trainer: Any, model: ShardedModel) -> None:
-    """Does nothing unless Trainer's arguments or the config ask for a save on preemption."""
+    """Make Trainer save on preemption, if its arguments or the config ask for that."""
     root = None if model.settings.checkpoint.preemption_dir is None else preemption.checked_folder(model.settings)
     if root is None and not getattr(trainer.args, "enable_jit_checkpoint", False):
         return

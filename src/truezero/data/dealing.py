@@ -48,7 +48,7 @@ class _Opening:
 
     def digest_under_a_fixed_seed(self) -> str | None:
         """Read the first samples again. None if the stream does not repeat itself even under its own seeds."""
-        if not self._in_workers:  # They have a copy of the data set, from which a read takes nothing away.
+        if not self._in_workers:  # Workers read a copy of the data set, so their read consumed nothing.
             with generators.starting_from(self._states):
                 again = list(islice(self.samples, self._count))
             if digest(again) != self.digest:
