@@ -42,10 +42,9 @@ def before_side_copies(action):
     side_stream = Storage.side_stream
 
     @contextlib.contextmanager
-    def after_action(storage, direction, enabled=True):
-        with side_stream(storage, direction, enabled=enabled) as copy:
-            if enabled:
-                action()
+    def after_action(storage, direction):
+        with side_stream(storage, direction) as copy:
+            action()
             yield copy
 
     return mock.patch.object(Storage, "side_stream", after_action)

@@ -215,7 +215,7 @@ def test_a_state_that_does_not_fit_on_one_rank_is_refused_on_all_and_changes_not
 
 
 @pooled
-def test_groups_that_are_added_later_get_the_same_holders_whenever_a_rank_asks():
+def test_groups_that_are_added_later_get_the_same_owners_whenever_a_rank_asks():
     def build(model):
         return RowWise(model.head.parameters())
 

@@ -172,10 +172,10 @@ class UpdateCheck:
         """By key, each difference that rounding does not explain, as a share of the largest change."""
         wrong = dict.fromkeys(sorted(got.keys() ^ want.keys()), float("inf"))
         # Elsewhere this rank has computed only its own piece.
-        is_holder = self._updater.whole_tensors and not self._updater.replicated
+        is_owner = self._updater.whole_tensors and not self._updater.replicated
         for key in (key for key in want if key in got):
             is_cut = key in info.state.specs and info.state.specs[key].is_cut
-            part = info.piece.in_tensor if is_cut or (key == _WEIGHT and not is_holder) else slice(None)
+            part = info.piece.in_tensor if is_cut or (key == _WEIGHT and not is_owner) else slice(None)
             found = got[key] if is_cut else got[key].reshape(-1)[part]
             if size := _difference(found, part, want[key], before.get(key), [each.get(key) for each in shaken]):
                 wrong[key] = size

@@ -11,6 +11,7 @@ the axes are: weights are sharded over all ranks as before. Experts are spread o
 row. At stage 0 a row is one such run, and only the experts are sharded along it.
 """
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -67,7 +68,7 @@ class Mesh:
             self._ranks = np.array(self.device_mesh.mesh.tolist())
         self._groups: dict[tuple[Axes, int, bool, Purpose], Group] = {}
 
-    @property
+    @functools.cached_property
     def data_parallel_size(self) -> int:
         """How many different batches the ranks train on in one micro-step."""
         return size_along(self.shape, DATA_PARALLEL) // self.sequence.size

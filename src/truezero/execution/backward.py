@@ -82,8 +82,9 @@ class BackwardTracker:
         if torch_private.thread_local(_TOKEN) is not None:  # A pass inside another, as in a reentrant checkpoint.
             yield
             return
-        thread = threading.get_ident()
-        token = LossScaling(is_inside_loss=torch_private.inside_custom_forward() or torch_private.inside_module_call())
+        thread, token = threading.get_ident(), LossScaling()
+        if self._owner is None or not self._executor.guard.is_mine:  # Otherwise `run` has said how the loss is scaled.
+            token.is_inside_loss = torch_private.inside_custom_forward() or torch_private.inside_module_call()
         with (
             self._ending(token),
             torch_private.thread_local_set(_TOKEN, token),

@@ -108,12 +108,18 @@ class GradCollector:
             self._add_to_bucket(finished)
 
     def note_gradient(self) -> tuple[float, bool]:
-        """Note that this pass gives gradients. Returns their factor, and whether they are provisional."""
+        """Note that this pass gives gradients.
+
+        Returns the factor from its loss's scaling to that of the gradient shards, and whether they are provisional.
+        """
         accumulation, scaling = self._accumulation, runtime.backward.scaling
         accumulation.note_gradient()
         if scaling.is_inside_loss and accumulation.length > 1:
             return accumulation.loss_scale / scaling.applied, True
-        return self._scale_correction(), False
+        is_scaled = scaling.by_backward is not None or scaling.by_scale is not None
+        if self._needs_scaled_loss and not is_scaled and not scaling.is_inside_loss:
+            raise UsageError(UNSCALED_LOSS)
+        return accumulation.loss_scale / (accumulation.length if scaling.wants_average else 1) / scaling.applied, False
 
     def reduce_stripes(self, flat: FlatParam, stripes: Mapping[int, Tensor], factor: float) -> None:
         """All ranks call this in step, inside a backward pass. It reduces at once, at every stage."""
@@ -131,14 +137,6 @@ class GradCollector:
         accumulation = self._accumulation
         is_due = self._reduces_every_micro_batch or (accumulation.is_boundary and not accumulation.no_sync)
         return is_due and not accumulation.is_coalescing
-
-    def _scale_correction(self) -> float:
-        """The factor from the scaling that this pass's loss had to the one that the gradient shards have."""
-        scaling, accumulation = runtime.backward.scaling, self._accumulation
-        is_scaled = scaling.by_backward is not None or scaling.by_scale is not None
-        if self._needs_scaled_loss and not is_scaled and not scaling.is_inside_loss:
-            raise UsageError(UNSCALED_LOSS)
-        return accumulation.loss_scale / (accumulation.length if scaling.wants_average else 1) / scaling.applied
 
     def _finished_flat(self, arrived: ParamInfo) -> FlatParam | None:
         """A flat that now has all its gradients, or has waited long enough for those that it lacks."""
@@ -182,7 +180,7 @@ class GradCollector:
         self.awaits_scaled_pass = scaling.is_inside_loss and self._needs_scaled_loss and scaling.by_scale is None
         if self._reduces_now:
             self._executor.mark_needed()
-            self._request_rest([flat for flat in self.flats if not self._is_postponed(flat)])
+            self.request_rest([flat for flat in self.flats if not self._is_postponed(flat)])
             # So that `.grad` is None on all ranks or on none, as after a reduction.
             for flat in filter(self._is_postponed, self.flats):
                 if not flat.grad.unreduced_grads.keys() <= flat.grad.present:
@@ -190,13 +188,11 @@ class GradCollector:
 
     def adopt_provisional(self, *, average: bool = True) -> None:
         for flat in self.flats:
-            flat.grad.adopt_provisional(average=average)
+            if flat.grad.provisional:
+                flat.grad.adopt_provisional(average=average)
 
-    def request_all(self) -> None:
-        """Queue the reduction of every gradient that is still unreduced."""
-        self._request_rest(self.flats)
-
-    def _request_rest(self, flats: list[FlatParam]) -> None:
+    def request_rest(self, flats: list[FlatParam]) -> None:
+        """Queue the reduction of every gradient of `flats` that is still unreduced."""
         self._executor.receive()
         self._missing.clear()
         self._ready.clear()
@@ -211,8 +207,8 @@ class GradCollector:
         return any(flat.grad.unreduced_grads or flat.grad.provisional or flat.grad.present for flat in self.flats)
 
     def edit_summaries(self) -> dict[str, EditSummary]:
-        found = ((flat, edits.summary()) for flat, edits in self._edits.items())
-        return {f"{flat.name} ({flat.infos[0].name})": summary for flat, summary in found if summary}
+        edited = ((flat, edits) for flat, edits in self._edits.items() if edits.weight)
+        return {f"{flat.name} ({flat.infos[0].name})": edits.summary() for flat, edits in edited}
 
     def present(self) -> list[ParamInfo]:
         """The parameters that have a reduced gradient, in the same order on all ranks."""

@@ -47,7 +47,8 @@ class GradEdits:
 
     def clear(self) -> None:
         self._grad.clear()
-        self._weight = 0
+        # The `EditSummary`'s weight. 0 while there is no edit.
+        self.weight = 0
         self._written_sums: list[Tensor] = []
         # The parameters whose gradients came from a backward pass with `create_graph`.
         self.had_graph: set[int] = set()
@@ -74,9 +75,9 @@ class GradEdits:
     def generation(self, info: ParamInfo) -> Generation:
         return self._grad.accumulation.steps, self._drops[None] + self._drops[info.index]
 
-    def summary(self) -> EditSummary | None:
+    def summary(self) -> EditSummary:
         sums = torch.stack(self._written_sums).sum(0).tolist() if self._written_sums else (0.0, 0.0)
-        return EditSummary(self._weight, *sums) if self._weight else None
+        return EditSummary(self.weight, *sums)
 
     def discard_all(self) -> None:
         """`zero_grad(set_to_none=True)`."""
@@ -87,9 +88,9 @@ class GradEdits:
             self._grad.unreduced_grads.clear()
             self._grad.provisional.clear()
         else:
-            weight = self._weight + (1 + self._grad.reductions) * bool(self._grad.present)
+            weight = self.weight + (1 + self._grad.reductions) * bool(self._grad.present)
             self.clear()
-            self._weight = weight
+            self.weight = weight
 
     def discard(self, info: ParamInfo) -> None:
         self._drops[info.index] += 1
@@ -144,5 +145,5 @@ class GradEdits:
         self._count_edit()
 
     def _count_edit(self) -> None:
-        self._weight += 1 + self._grad.reductions
+        self.weight += 1 + self._grad.reductions
         self.mark_caught_up()

@@ -38,9 +38,9 @@ def read_whole(info: ParamInfo, read: Read) -> Tensor | None:
     if spec.is_cut:
         return assemble(info, torch.empty(0, dtype=spec.dtype) if own is None else fetch(own))
     whole = torch.empty(spec.shape, dtype=spec.dtype, device=info.flat.device)
-    if spec.holder == group.index:
+    if spec.owner == group.index:
         whole.copy_(fetch(own))  # type: ignore[arg-type]
-    group.broadcast(whole, group.ranks[spec.holder])()
+    group.broadcast(whole, group.ranks[spec.owner])()
     return whole
 
 
@@ -54,12 +54,12 @@ def _pickled_state(info: ParamInfo, key: str) -> Tensor | None:
         except Exception:  # An error here would end the job, so the rank that reads raises one.
             stream = io.BytesIO()
     sizes = mesh.world.coordinator.all_gather_in_step(stream.tell() if has_it else None)
-    holder = next((rank for rank, size in enumerate(sizes) if size is not None), None)
-    if holder is None:
+    owner = next((rank for rank, size in enumerate(sizes) if size is not None), None)
+    if owner is None:
         return None
-    pickled = torch.empty(sizes[holder], dtype=torch.uint8, device=info.flat.device)
+    pickled = torch.empty(sizes[owner], dtype=torch.uint8, device=info.flat.device)
     if len(pickled):
-        if holder == mesh.world.rank:
+        if owner == mesh.world.rank:
             pickled.copy_(torch.frombuffer(stream.getbuffer(), dtype=torch.uint8))
-        mesh.all_ranks.broadcast(pickled, holder)()
+        mesh.all_ranks.broadcast(pickled, owner)()
     return pickled

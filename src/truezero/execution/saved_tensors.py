@@ -22,7 +22,8 @@ class SavedActivation(NamedTuple):
         return cls(tensor.detach(), torch_private.version_of(tensor))
 
     def restore(self) -> Tensor:
-        _check_unchanged(self.tensor, self.version, f"a tensor of shape {list(self.tensor.shape)}")
+        if torch_private.version_of(self.tensor) != self.version:
+            raise _modified(f"a tensor of shape {list(self.tensor.shape)}")
         return self.tensor
 
 
@@ -47,7 +48,8 @@ class WeightHandle(NamedTuple):
         return cls(info, param, torch_private.version_of(param), buffer.precision, view)
 
     def restore(self) -> Tensor:
-        _check_unchanged(self.param, self.version, self.info.name)
+        if torch_private.version_of(self.param) != self.version:
+            raise _modified(self.info.name)
         buffer = self.info.flat.bound_buffer
         values = buffer.views[self.info.index]
         if buffer.precision > self.precision:  # The script has since asked for the exact weights.
@@ -59,13 +61,12 @@ class WeightHandle(NamedTuple):
             return values.to(self.view[0]).as_strided(*self.view[1:])
 
 
-def _check_unchanged(tensor: Tensor, version: int, name: str) -> None:
+def _modified(name: str) -> RuntimeError:
     """Saved-tensor hooks switch off autograd's own check."""
-    if torch_private.version_of(tensor) != version:
-        raise RuntimeError(
-            "one of the variables needed for gradient computation has been modified by an inplace operation: "
-            f"{name} has changed since the forward pass. Run backward before the step or edit that changes it."
-        )
+    return RuntimeError(
+        "one of the variables needed for gradient computation has been modified by an inplace operation: "
+        f"{name} has changed since the forward pass. Run backward before the step or edit that changes it."
+    )
 
 
 def handle_for(tensor: Tensor, in_use: Needs, registry: Registry) -> WeightHandle | None:

@@ -59,9 +59,6 @@ class Call:
             return Visit(during, self.unit or tuple(self.needs))
         return None
 
-    def lineage(self) -> list["Call"]:
-        return [self, *(self.parent.lineage() if self.parent else [])]
-
     def need_in_backward(self, flat: FlatParam, precision: Precision) -> None:
         if flat not in self.backward_needs or precision > self.backward_needs[flat]:
             self.backward_needs = {**self.backward_needs, flat: precision}
@@ -173,18 +170,22 @@ class UnitCalls:
     def _unpack(self, call: Call, packed: Any) -> Tensor:
         if isinstance(packed, _Borrowed):
             return self._unpack(packed.call, packed.handle)
-        if not (self._reopened and next(reversed(self._reopened)) is call):
-            if not self._backward.join(self._end_backward):
-                with self.using(call.backward_needs, "reading saved tensors"):
-                    return _restore(call, packed)
+        is_unsharded = bool(self._reopened) and next(reversed(self._reopened)) is call
+        if not is_unsharded and (is_unsharded := self._backward.join(self._end_backward)):
             self._reopen(call)
-        return _restore(call, packed)
+        with contextlib.nullcontext() if is_unsharded else self.using(call.backward_needs, "reading saved tensors"):
+            if isinstance(packed, WeightHandle | SavedActivation):
+                return packed.restore()
+            assert call.outer_hooks is not None
+            return call.outer_hooks[1](packed)
 
     def _reopen(self, call: Call) -> None:
         """Backward has reached `call`, and so has finished with every call that does not enclose it."""
         if call in self._reopened:
             return
-        lineage = call.lineage()
+        lineage = [call]
+        while parent := lineage[-1].parent:
+            lineage.append(parent)
         for other in [other for other in self._reopened if other not in lineage]:
             self.reshard(self._reopened.pop(other), Pass.BACKWARD)
         self.unshard(call.backward_needs, call.visit(Pass.BACKWARD))
@@ -315,13 +316,6 @@ class UnitCalls:
 
     def runs_of(self, unit: Unit) -> int:
         return sum(call.unit is unit for call in self._running) if self._executor.guard.is_mine else 0
-
-
-def _restore(call: Call, packed: Any) -> Tensor:
-    if isinstance(packed, WeightHandle | SavedActivation):
-        return packed.restore()
-    assert call.outer_hooks is not None
-    return call.outer_hooks[1](packed)
 
 
 def _call_of(hooks: torch_private.SavedHooks | None) -> Call | None:

@@ -9,6 +9,7 @@ from truezero.optim.kinds import ELEMENT_WISE, KNOWN_WHOLE, is_patched, is_tenso
 from truezero.optim.pieces import PieceUpdater
 from truezero.optim.updates import Members, Updater
 from truezero.optim.whole import WholeUpdater
+from truezero.optim.wrapped import family
 from truezero.sharding.model import ShardedModel
 
 
@@ -24,6 +25,11 @@ def needs_of(optimizer: Optimizer) -> Needs:
     if steps_like(optimizer, ELEMENT_WISE):
         return Needs.PIECES
     return Needs.WHOLE_TENSORS if is_tensor_wise(optimizer) else Needs.ALL_PARAMETERS
+
+
+def step_methods(optimizer: Optimizer) -> list[object]:
+    """All that a script would replace to change the update. While these stay, so does `needs_of`."""
+    return [(vars(each).get("step"), type(each).step) for each in family(optimizer).values()]
 
 
 def make_updater(

@@ -76,11 +76,15 @@ def gradient_norm(model: ShardedModel) -> Tensor:
     """The norm of the gradients so far, as one process would have it. All ranks call this; the host does not wait."""
     with runtime.transaction(_DOING, is_step=True):
         model.synchronize(_DOING, gradients=True)
-        with torch_private.unobserved():
-            flats = [flat for flat in model.grads.flats if flat.grad.present]
-            squares = measure_on_device(model, flats).sum() if flats else torch.zeros((), device=model.world.device)
-            norm = squares.sqrt() / model.mesh.gradient_divisor(model.accumulation.loss_scale)
-            return norm.nan_to_num(math.inf, math.inf).float()
+        return _norm_of_reduced(model)
+
+
+def _norm_of_reduced(model: ShardedModel) -> Tensor:
+    with torch_private.unobserved():
+        flats = [flat for flat in model.grads.flats if flat.grad.present]
+        squares = measure_on_device(model, flats).sum() if flats else torch.zeros((), device=model.world.device)
+        norm = squares.sqrt() / model.mesh.gradient_divisor(model.accumulation.loss_scale)
+        return norm.nan_to_num(math.inf, math.inf).float()
 
 
 def clip_by_norm(
@@ -92,12 +96,15 @@ def clip_by_norm(
     if float(norm_type) == 2 and all(info_of(param) or not param.requires_grad for param in params):
         drop_default(model)
         check_limit(model, params, limit, source)
-        norm = gradient_norm(model)
-        present = model.grads.present()
-        if infos.issuperset(present) and infos <= {None, *model.infos.values()}:
-            if limit < math.inf:
-                _scale(present, (limit / (norm + 1e-6)).clamp(max=1))
-            return norm
+        given = sorted(info.order for info in infos if info)
+        with runtime.transaction(_DOING, is_step=True):
+            digests = model.synchronize(_DOING, hash(tuple(given)), gradients=True)
+            present, is_own = model.grads.present(), infos <= {None, *model.infos.values()}
+            if len(set(digests)) == 1 and is_own and infos.issuperset(present):
+                norm = _norm_of_reduced(model)
+                if limit < math.inf:
+                    _scale(present, (limit / (norm + 1e-6)).clamp(max=1))
+                return norm
     return nn.utils.clip_grad_norm_(params, limit, norm_type)
 
 

@@ -28,8 +28,11 @@ class ClearedGradients:
     Once one of those is trainable, a global step hook watches every optimizer. It must not keep the engine alive.
     """
 
-    def __init__(self, accumulation: StepState) -> None:
-        self._accumulation = accumulation
+    def __init__(self, accumulation: StepState, infos: Iterable[ParamInfo]) -> None:
+        self._accumulation, self._infos = accumulation, [info for info in infos if info.flat.takes_grads]
+        # The engine's optimizer as last seen, and the parameters that are not in it, frozen or not.
+        self._members: Members = {}
+        self._others = self._infos
         self._watching: contextlib.ExitStack | None = None
         self._outside: set[ParamInfo] = set()
         # The parameters whose gradients the last update cleared, and those that an optimizer has stepped since.
@@ -37,13 +40,16 @@ class ClearedGradients:
         self._stepped: set[ParamInfo] = set()
         self._passes = 0
 
-    def watch(self, infos: Iterable[ParamInfo], members: Members, cleared: Iterable[ParamInfo] = ()) -> None:
+    def watch(self, members: Members, cleared: Iterable[ParamInfo] = ()) -> None:
         """Call this at the start, and after each update with the gradients outside `members` that it `cleared`."""
         self._cleared, self._passes = set(cleared), self._accumulation.passes
         for info in (self._cleared & self._outside) - self._stepped:
             runtime.grad_edits[info.flat].lost.add(info.index)
-        outside = (info for info in infos if info not in members and info.flat.takes_grads)
-        self._outside, self._stepped = {info for info in outside if getattr(info.param, "requires_grad", False)}, set()
+        if members != self._members:
+            self._members, self._others = members, [info for info in self._infos if info not in members]
+        with torch_private.subclasses_off():
+            self._outside = {info for info in self._others if getattr(info.param, "requires_grad", False)}
+        self._stepped = set()
         if (self._outside or self._cleared) and self._watching is None:
             self._watching = stack = contextlib.ExitStack()
             stack.enter_context(register_optimizer_step_pre_hook(self._check))

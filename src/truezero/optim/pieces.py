@@ -1,5 +1,6 @@
 """The update by an optimizer that treats each element alone: it runs on this rank's pieces of the masters."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -22,7 +23,7 @@ class PieceUpdater(Updater):
 
     whole_tensors = False
 
-    def holder_of(self, info: ParamInfo) -> None:
+    def owner_of(self, info: ParamInfo) -> None:
         return None
 
     def can_skip_on_device(self, with_grads: Members) -> bool:
@@ -39,7 +40,8 @@ class PieceUpdater(Updater):
         for infos, master in rewrite(with_grads):
             try:
                 if failure is None:
-                    self._prefetch(upcoming.pop() if upcoming else [])
+                    if upcoming and infos[0].flat.context.storage.disks:
+                        self._prefetch(upcoming.pop())
                     self._update_flat(infos, wide := master.to(infos[0].flat.grad.dtype), with_grads, divisor)
                     if wide is not master:
                         master.copy_(wide)
@@ -82,8 +84,12 @@ class PieceUpdater(Updater):
     def _can_fuse(self, device: torch.device, dtype: torch.dtype, groups: _Groups) -> bool:
         usual = all(group.get("fused") is not False and not group.get("differentiable") for group in groups.values())
         has_kernel = device.type in ("cpu", "cuda", "xpu") or all(each.get("fused") for each in groups.values())
-        is_adam = steps_like(self.optimizer, (torch.optim.Adam, torch.optim.AdamW))
-        return usual and has_kernel and is_adam and dtype == torch.float32
+        return usual and has_kernel and self._is_adam and dtype == torch.float32
+
+    @functools.cached_property
+    def _is_adam(self) -> bool:
+        """A script that wraps `step` later gets another updater."""
+        return steps_like(self.optimizer, (torch.optim.Adam, torch.optim.AdamW))
 
     def _step(self, stand_ins: Mapping[ParamInfo, Tensor], members: Members, groups: _Groups, **overrides: Any) -> None:
         optimizer = self.optimizer
@@ -101,7 +107,8 @@ class PieceUpdater(Updater):
                 group.update(before)
         for info, stand_in in stand_ins.items():
             stored, given, new = info.state.values, handed[info], results[stand_in]
-            self.state.store(info, {name: written_back(stored.get(name), given.get(name), new[name]) for name in new})
+            if new.keys() != stored.keys() or any(new[key] is not stored[key] for key in new):
+                self.state.store(info, {key: written_back(stored.get(key), given.get(key), new[key]) for key in new})
 
     def _hand_over(
         self, stand_ins: Mapping[ParamInfo, Tensor], members: Members, groups: _Groups, *, is_fused: bool
@@ -112,12 +119,12 @@ class PieceUpdater(Updater):
                 for observer in info.flat.observers:
                     observer.gradient_handed_over(info, stand_in.grad, getattr(optimizer, "grad_scale", None))
             groups[members[info]]["params"].append(stand_in)
-            optimizer.state[stand_in] = {
-                name: for_update(info, name, value, stand_in.device)
-                if is_bulky(value) or (name == "step" and is_fused)
-                else value
-                for name, value in info.state.values.items()
-            }
+            optimizer.state[stand_in] = state = dict(info.state.values)
+            is_narrow, device = info.flat.placement.narrow_moments, stand_in.device
+            for key, value in state.items():
+                is_ready = type(value) is Tensor and value.device == device and not is_narrow
+                if not is_ready and (is_bulky(value) or (key == "step" and is_fused)):
+                    state[key] = for_update(info, key, value, device)
         return {info: dict(optimizer.state[stand_in]) for info, stand_in in stand_ins.items()}
 
     def _prefetch(self, infos: list[ParamInfo]) -> None:

@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, cast
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -16,9 +16,10 @@ from truezero.errors import UsageError
 from truezero.execution.build import check_disk, reserve_disk
 from truezero.execution.extension import nested
 from truezero.execution.grad_collector import UNSCALED_LOSS
+from truezero.execution.grad_edits import EditSummary
 from truezero.execution.runtime import info_of, runtime
 from truezero.optim import checks, clipping
-from truezero.optim.choice import Needs, make_updater, needs_of
+from truezero.optim.choice import Needs, make_updater, needs_of, step_methods
 from truezero.optim.norm import DeviceScaling, measure_on_device, measure_on_host
 from truezero.optim.other_optimizers import ClearedGradients
 from truezero.optim.outcomes import StepOutcomes
@@ -40,6 +41,18 @@ ENGINE_STEP = "running engine.step()"
 _DOING = "taking an optimizer step"
 # Methods that move the weights between two states, as schedule-free optimizers have.
 _MODES = ("train", "eval")
+
+
+class _Report(NamedTuple):
+    """What a rank tells the others before an update. The first two are digests."""
+
+    members: int
+    settings: int
+    # Names a tensor that the script has put into the optimizer's state, and that does not fit its parameter.
+    misfit: str | None
+    state_edits: dict[str, EditSummary]
+    grad_edits: dict[str, EditSummary]
+    lacks_loss_scale: bool
 
 
 def _outcome(name: str) -> Any:
@@ -69,7 +82,9 @@ class ShardedOptimizer(Optimizer):
         self._closing = contextlib.ExitStack()
         # What the optimizer's `step` must see, as the ranks last agreed.
         self._needs = Needs.PIECES
-        self._cleared = ClearedGradients(model.accumulation)
+        # What this rank's `step` must see, and the `step_methods` that this was worked out for.
+        self._own_needs, self._step_methods = Needs.PIECES, list[object]()
+        self._cleared = ClearedGradients(model.accumulation, model.infos.values())
         self._step_guard = _StepGuard()
         self._last_mode: str | None = None
         if optimizer is not None:
@@ -95,7 +110,7 @@ class ShardedOptimizer(Optimizer):
         self._closing.callback(self._updater.close)
         model.on_close(self._closing.close)
         model.on_close(self._cleared.close)
-        self._cleared.watch(model.infos.values(), members)
+        self._cleared.watch(members)
         self.synchronize(doing)
         reserve_disk(model.storage, self._updater.room_for_state(members))
         model.on_close(optimizer.register_step_pre_hook(self._step_guard).remove)
@@ -194,7 +209,8 @@ class ShardedOptimizer(Optimizer):
         ):
             self.model.accumulation.apply_postponed_clears()
             members = self.synchronize(_DOING, for_step=True)
-            self._follow_replaced_step(members)
+            if self._needs is Needs.ALL_PARAMETERS and not self.updater.replicated:
+                self._replicate(members)
             check_disk(self.model.storage)
             clipping.follow_edits(self.model)
             others = [info for info in self.model.grads.present() if info not in members]
@@ -203,18 +219,17 @@ class ShardedOptimizer(Optimizer):
             runtime.world.coordinator.forecast.end_step()
             for extension in self.model.extensions:
                 extension.after_update()
-        self._cleared.watch(self.model.infos.values(), members, others)
+        self._cleared.watch(members, others)
         return loss
 
-    def _follow_replaced_step(self, members: Members) -> None:
+    def _replicate(self, members: Members) -> None:
         """A `step` that any rank has wrapped since `initialize` may look at all parameters, so it gets them all."""
         earlier = self.updater
-        if self._needs is Needs.ALL_PARAMETERS and not earlier.replicated:
-            earlier.state.unshard()
-            self._updater = make_updater(earlier.optimizer, self.model, members, self._needs, earlier)
-            self._closing.pop_all()
-            self._closing.callback(self._updater.close)
-            self.synchronize(_DOING)
+        earlier.state.unshard()
+        self._updater = make_updater(earlier.optimizer, self.model, members, self._needs, earlier)
+        self._closing.pop_all()
+        self._closing.callback(self._updater.close)
+        self.synchronize(_DOING)
 
     @contextlib.contextmanager
     def unguarded(self) -> Iterator[None]:
@@ -228,27 +243,33 @@ class ShardedOptimizer(Optimizer):
     def synchronize(self, doing: str, *, for_step: bool = False) -> Members:
         """Take in the script's changes to weights and state, and check that all ranks have made the same."""
         self.model.check_open()
-        model, members, state = self.model, self.members(), self.updater.state
-        misfit, settings = state.absorb(members), checks.settings_of(self.updater.optimizer) if for_step else []
+        model, members, state, optimizer = self.model, self.members(), self.updater.state, self.updater.optimizer
+        misfit, settings = state.absorb(members), checks.settings_of(optimizer) if for_step else []
         self.updater.note_members(members)
+        if (methods := step_methods(optimizer)) != self._step_methods:
+            self._own_needs, self._step_methods = needs_of(optimizer), methods
         grads = (model.grads.edit_summaries(), model.grads.awaits_scaled_pass) if for_step else ({}, False)
-        mine = checks.digest(members), misfit, state.edit_summaries(), checks.settings_digest(settings), *grads
-        reports = model.synchronize(doing, (*mine, needs_of(self.updater.optimizer)), gradients=for_step)
-        digests, misfits, state_edits, setting_digests, grad_edits, unscaled, needs = zip(*reports, strict=True)
+        mine = _Report(checks.digest(members), checks.settings_digest(settings), misfit, state.edit_summaries(), *grads)
+        needs, reports = zip(*model.synchronize(doing, (self._own_needs, mine), gradients=for_step), strict=True)
         self._needs = max(needs)
-        checks.same_members(members, digests)
-        try:
-            checks.same_edits(grad_edits)
-        except UsageError:
-            model.grads.clear()  # No later edit could make them agree again.
-            raise
-        checks.no_misfit(misfits)
-        checks.same_state_edits(state_edits)
+        if mine.misfit or mine.lacks_loss_scale or any(report != mine for report in reports):
+            self._compare(reports, members, settings)
         state.clear_edits()
-        checks.same_settings(settings, setting_digests)
-        if any(unscaled):
-            raise UsageError(UNSCALED_LOSS)
         return members
+
+    def _compare(self, reports: Sequence[_Report], members: Members, settings: list[dict[str, str]]) -> None:
+        """Raise on all ranks, unless their reports differ only by rounding."""
+        checks.same_members(members, [report.members for report in reports])
+        try:
+            checks.same_edits([report.grad_edits for report in reports])
+        except UsageError:
+            self.model.grads.clear()  # No later edit could make them agree again.
+            raise
+        checks.no_misfit([report.misfit for report in reports])
+        checks.same_state_edits([report.state_edits for report in reports])
+        checks.same_settings(settings, [report.settings for report in reports])
+        if any(report.lacks_loss_scale for report in reports):
+            raise UsageError(UNSCALED_LOSS)
 
     def _update(self, members: Members) -> None:
         model, culprit = self.model, None
@@ -275,10 +296,11 @@ class ShardedOptimizer(Optimizer):
             limit = self.model.settings.gradient_clipping
             shrunk_by = max(1.0, (self.grad_norm + 1e-6) / limit) if limit else 1.0
             divisor *= shrunk_by
-            yielding = clipping.yielding_to_step(self.model, shrunk_by)
             with (
                 self.model.accumulation.changing_masters(),
-                yielding if self.updater.replicated else contextlib.nullcontext(),
+                clipping.yielding_to_step(self.model, shrunk_by)
+                if self.updater.replicated
+                else contextlib.nullcontext(),
             ):
                 for info in with_grads:
                     info.flat.widen_master()

@@ -19,17 +19,16 @@ from truezero.execution.grad_edits import EditSummary, checksum
 from truezero.execution.runtime import runtime
 from truezero.intercept.proxy import Proxy
 from truezero.optim.kinds import COUNTERS, MOMENTS
-from truezero.optim.paged import is_paged, paged_again
-from truezero.optim.state_proxy import EditLog, HeldElsewhere, StateSource, fetched
+from truezero.optim.state_proxy import EditLog, OwnedElsewhere, StateSource, fetched
 from truezero.optim.wrapped import family
 from truezero.params.disk import DiskTensor
-from truezero.params.flat_param import ParamInfo
-from truezero.params.optimizer_state import OptimizerState, TensorSpec
+from truezero.params.flat_param import OptimizerState, ParamInfo, TensorSpec
 from truezero.params.storage import StorageTier, copy_to, fetch, is_bulky, is_plain, move_to
 from truezero.params.subclasses import is_wrapper
 
 # One parameter's state. The keys of a wrapped optimizer begin with its path, as in "inner./exp_avg".
 State = dict[str, Any]
+_PAGED_KEYS = ("state1", "state2")
 
 
 class _Value(NamedTuple):
@@ -53,37 +52,40 @@ class ShardedState:
     """
 
     # Set by `divide_by`.
-    _holder_of: Callable[[ParamInfo], int | None]
+    _owner_of: Callable[[ParamInfo], int | None]
     _replicated: bool
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
         self._described: dict[ParamInfo, Description] = {}
         self._shown: dict[ParamInfo, State] = {}
+        # Stored since the last `publish`. A change in place needs no new description.
+        self._stored: set[ParamInfo] = set()
         self._replacement_counts: dict[tuple[ParamInfo, str], int] = {}
         self._edits: EditLog = {}
 
     # This rank's share.
 
-    def divide_by(self, holder_of: Callable[[ParamInfo], int | None], *, replicated: bool) -> None:
-        """`holder_of` gives the index in the shard group that keeps a parameter's state whole, or None if it is cut."""
+    def divide_by(self, owner_of: Callable[[ParamInfo], int | None], *, replicated: bool) -> None:
+        """`owner_of` gives the index in the shard group that keeps a parameter's state whole, or None if it is cut."""
         assert not self._described
-        self._holder_of, self._replicated = holder_of, replicated
+        self._owner_of, self._replicated = owner_of, replicated
 
     def keeps(self, info: ParamInfo) -> bool:
-        holder = self._holder_of(info)
-        return bool(info.piece.numel) if holder is None else holder == info.flat.shard_group.index
+        owner = self._owner_of(info)
+        return bool(info.piece.numel) if owner is None else owner == info.flat.shard_group.index
 
     def store(self, info: ParamInfo, state: Mapping[str, Any], tier: StorageTier | None = None) -> None:
         """Keep this rank's share in `tier`, by default where the gradient shard is. Counters stay as they are."""
         tier = tier or info.flat.grad.tier
         if state:  # `forget` must find it, also if the update fails before it is published.
             self._described.setdefault(info, {})
+        self._stored.add(info)
         dtype = info.flat.placement.moment_dtype
         narrowed = {key: fetch(value).to(dtype) for key, value in state.items() if _needs_narrowing(info, key, value)}
         state = {**state, **narrowed}
         moved = {key: move_to(tier, value) for key, value in state.items() if is_bulky(value) and not is_paged(value)}
-        info.state.values = state | {key: paged_again(self._optimizer, key, value) for key, value in moved.items()}
+        info.state.values = state | {key: _paged_again(self._optimizer, key, value) for key, value in moved.items()}
 
     def mark_replaced(self, info: ParamInfo, key: str) -> None:
         self._replacement_counts[info, key] = self._replacement_counts.get((info, key), 0) + 1
@@ -111,8 +113,8 @@ class ShardedState:
     def changes(self, infos: Iterable[ParamInfo]) -> dict[tuple[int, int], Description]:
         """What this rank must tell the others of `infos`, after their shares have changed."""
         found = {}
-        for info in infos:
-            is_first = self.keeps(info) and (self._holder_of(info) is not None or info.piece.in_tensor.start == 0)
+        for info in filter(self._stored.__contains__, infos):
+            is_first = self.keeps(info) and (self._owner_of(info) is not None or info.piece.in_tensor.start == 0)
             if is_first and not self._replicated and info.flat.replica_group.index == 0:
                 description = self._describe(info, info.state.values)
                 if repr(description) != repr(self._described.get(info, {})):
@@ -123,9 +125,10 @@ class ShardedState:
         """Given every rank's `changes`, bring the optimizers' tables up to date."""
         merged, tables = {order: each for found in changes for order, each in found.items()}, self._tables()
         for info in infos:
+            self._stored.discard(info)
             if self._replicated:
                 self._show(info, self._describe(info, info.state.values), tables)
-            elif info.order in merged or self._holder_of(info) is not None:
+            elif info.order in merged or self._owner_of(info) is not None:
                 self._show(info, merged.get(info.order, self._described.get(info, {})), tables)
 
     def visible(self, info: ParamInfo) -> State:
@@ -173,19 +176,19 @@ class ShardedState:
 
     def _is_extra(self, info: ParamInfo, key: str, value: Any) -> bool:
         is_piece = is_bulky(value) and tuple(value.shape) == (info.piece.numel,) != tuple(info.shape)
-        return self._holder_of(info) is None and key not in MOMENTS | COUNTERS and not is_piece
+        return self._owner_of(info) is None and key not in MOMENTS | COUNTERS and not is_piece
 
     def _describe(self, info: ParamInfo, state: Mapping[str, Any]) -> Description:
-        holder, description = self._holder_of(info), Description()
+        owner, description = self._owner_of(info), Description()
         for key, value in state.items():
             if isinstance(value, DiskTensor) or is_plain(value):
-                is_cut = holder is None and key not in COUNTERS and (key in MOMENTS or is_bulky(value))
+                is_cut = owner is None and key not in COUNTERS and (key in MOMENTS or is_bulky(value))
                 shape = info.shape if is_cut else torch.Size(value.shape)
                 on_host = not is_cut and not is_bulky(value) and value.is_cpu  # type: ignore[union-attr]
                 first = info.flat.layout.first_owner(info.index)
                 serial = self._replacement_counts.get((info, key), 0)
                 description[key] = TensorSpec(
-                    shape, value.dtype, is_cut, first if holder is None else holder, on_host, serial
+                    shape, value.dtype, is_cut, first if owner is None else owner, on_host, serial
                 )
             else:
                 description[key] = _Value(value) if _is_small(value) else _Object(type(value).__name__)
@@ -206,7 +209,7 @@ class ShardedState:
             if isinstance(entry, _Value) or self.keeps(info):
                 shown[key] = entry.value if isinstance(entry, _Value) else info.state.values[key]
             else:
-                shown[key] = HeldElsewhere(info, key, entry.kind)
+                shown[key] = OwnedElsewhere(info, key, entry.kind)
         parts = _split(self.extras(info, tables) | shown, tables)
         self._described[info], self._shown[info] = description, shown
         for path, table in tables.items():
@@ -220,7 +223,7 @@ class ShardedState:
 
     def extras(self, info: ParamInfo, tables: Mapping[str, Any] | None = None) -> State:
         """What a script keeps beside the moments of an element-wise optimizer. It stays whole on every rank."""
-        if self._holder_of(info) is not None:
+        if self._owner_of(info) is not None:
             return {}
         known, state = self._shown.get(info, {}), _joined(tables or self._tables(), info.param)
         return {key: value for key, value in state.items() if key not in MOMENTS | COUNTERS and key not in known}
@@ -252,7 +255,7 @@ class ShardedState:
 
     def _fits(self, info: ParamInfo, key: str, value: Any) -> bool:
         """The fused kernels check no sizes."""
-        is_moment = self._holder_of(info) is None and key in MOMENTS and value is not None
+        is_moment = self._owner_of(info) is None and key in MOMENTS and value is not None
         return not is_moment or (is_plain(value) and value.numel() == info.shape.numel())
 
     def _replace(self, info: ParamInfo, keys: list[str], new: State, tables: Mapping[str, Any]) -> None:
@@ -277,7 +280,7 @@ class ShardedState:
             return value
         grad, values = info.flat.grad, value.detach()
         dtype = info.flat.placement.moment_dtype if is_narrowed(info, key, value) else grad.dtype
-        if self._holder_of(info) is None and (key in MOMENTS or value.shape == info.shape):
+        if self._owner_of(info) is None and (key in MOMENTS or value.shape == info.shape):
             return copy_to(grad.tier, values.reshape(-1)[info.piece.in_tensor], dtype)
         return values.to(dtype, copy=True) if values.is_floating_point() and values.ndim else values
 
@@ -309,6 +312,19 @@ def is_narrowed(info: ParamInfo, key: str, value: Any) -> bool:
 
 def _needs_narrowing(info: ParamInfo, key: str, value: Any) -> bool:
     return is_narrowed(info, key, value) and value.dtype != info.flat.placement.moment_dtype
+
+
+def is_paged(value: object) -> bool:
+    """bitsandbytes' paged state looks like a host tensor, but CUDA moves it by itself, so it must stay as it is."""
+    return getattr(value, "is_paged", False) is True
+
+
+def _paged_again(optimizer: Optimizer, key: str, value: Any) -> Any:
+    """Move state that was loaded or assigned into paged memory, if the optimizer would have put it there."""
+    if not is_paged(optimizer) or key not in _PAGED_KEYS or not isinstance(value, Tensor) or value.is_cpu:
+        return value
+    buffer = optimizer.get_state_buffer(value, dtype=value.dtype)  # type: ignore[attr-defined]
+    return buffer.copy_(value) if is_paged(buffer) else value
 
 
 def _take_parameters(table: dict[Any, Any]) -> dict[Tensor, Any]:

@@ -17,7 +17,7 @@ from truezero import torch_private
 from truezero.errors import ArgumentError
 from truezero.execution.runtime import info_of, runtime
 from truezero.optim import checks, own_state
-from truezero.optim.state_proxy import HeldElsewhere, copy_from_holder
+from truezero.optim.state_proxy import OwnedElsewhere, copy_from_owner
 from truezero.optim.updates import SHARD_MARK, Members, Updater
 from truezero.optim.wrapped import family
 
@@ -25,8 +25,8 @@ LOADING = "loading the optimizer's state"
 
 
 def with_all_objects(optimizer: Optimizer, packed: dict[str, Any]) -> dict[str, Any]:
-    """A `state_dict` hook that fetches objects from their holders. Proxies need none: they fetch when saved."""
-    return packed | {"state": torch_private.map_instances(HeldElsewhere, copy_from_holder, packed["state"])}
+    """A `state_dict` hook that fetches objects from their owners. Proxies need none: they fetch when saved."""
+    return packed | {"state": torch_private.map_instances(OwnedElsewhere, copy_from_owner, packed["state"])}
 
 
 def load_into_tables(updater: Updater, members: Members, packed: Mapping[str, Any]) -> None:

@@ -12,8 +12,7 @@ from truezero.errors import UsageError
 from truezero.execution.grad_edits import checksum
 from truezero.execution.reads import Read
 from truezero.intercept.proxy import Proxy, Source, fetch_whole
-from truezero.params.flat_param import ParamInfo
-from truezero.params.optimizer_state import TensorSpec
+from truezero.params.flat_param import ParamInfo, TensorSpec
 from truezero.params.storage import MemoryTier, fetch, is_bulky, move_to
 
 # For each parameter's name, the checksum of each edit that the script has made to its state.
@@ -72,7 +71,7 @@ class StateSource(Source):
         return values.cpu()  # `torch.save` keeps every tensor until its end.
 
 
-class HeldElsewhere:
+class OwnedElsewhere:
     """Stands for an object or a tensor subclass in the state of a parameter that another rank updates."""
 
     def __init__(self, info: ParamInfo, key: str, kind: str) -> None:
@@ -95,7 +94,7 @@ class HeldElsewhere:
     __setattr__ = __getitem__ = __setitem__ = __len__ = __iter__ = __bool__ = __reduce_ex__ = _refuse
 
 
-def copy_from_holder(held: HeldElsewhere) -> Any:
+def copy_from_owner(held: OwnedElsewhere) -> Any:
     """Fetch a copy of an object of optimizer state that another rank keeps. One rank alone may call this."""
     pickled = fetch_whole(held.info, Read(held.info.index, "object", held.key), held.name)
     if not len(pickled):
@@ -108,11 +107,11 @@ def copy_from_holder(held: HeldElsewhere) -> Any:
 
 
 def fetched(nested: Any) -> Any:
-    """`nested` with a real value in place of each proxy and `HeldElsewhere`. Large tensors go to the host."""
+    """`nested` with a real value in place of each proxy and `OwnedElsewhere`. Large tensors go to the host."""
 
     def real(value: Any) -> Any:
         if isinstance(value, Proxy):
             return value.clone().cpu() if value.ndim else value.clone()
-        return copy_from_holder(value) if isinstance(value, HeldElsewhere) else value
+        return copy_from_owner(value) if isinstance(value, OwnedElsewhere) else value
 
     return torch_private.map_instances(object, real, nested)

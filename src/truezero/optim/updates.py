@@ -14,8 +14,7 @@ from torch.optim import Optimizer
 from truezero.errors import UsageError
 from truezero.execution.runtime import runtime
 from truezero.optim.kinds import state_copies
-from truezero.optim.paged import is_paged
-from truezero.optim.state import ShardedState, is_narrowed
+from truezero.optim.state import ShardedState, is_narrowed, is_paged
 from truezero.params.flat_param import ParamInfo
 from truezero.params.storage import StorageTier, StoredTensor, fetch, is_bulky
 
@@ -44,7 +43,8 @@ class Updater:
     def __init__(self, optimizer: Optimizer, *, replicated: bool = False, state: ShardedState | None = None) -> None:
         self.optimizer, self.replicated = optimizer, replicated
         self.state = state or ShardedState(optimizer)
-        self.state.divide_by(self.holder_of, replicated=replicated)
+        self.state.divide_by(self.owner_of, replicated=replicated)
+        self._members: Members = {}
         self._shares: dict[int, slice | None] = {}
 
     def update(self, members: Members, with_grads: Members, divisor: float) -> BaseException | None:
@@ -54,7 +54,7 @@ class Updater:
         """
         raise NotImplementedError
 
-    def holder_of(self, info: ParamInfo) -> int | None:
+    def owner_of(self, info: ParamInfo) -> int | None:
         """The index in the shard group that has this parameter's state. None if it is cut like the weight."""
         raise NotImplementedError
 
@@ -91,7 +91,8 @@ class Updater:
         self.optimizer.register_state_dict_pre_hook(_refuse_a_share)
 
     def note_members(self, members: Members) -> None:
-        self._shares = {id(info.param): self.share_of(info) for info in members}
+        if members != self._members:
+            self._members, self._shares = members, {id(info.param): self.share_of(info) for info in members}
 
     def close(self) -> None:
         self.state.hand_back()
@@ -110,7 +111,7 @@ class Updater:
     def forget_state(self) -> None:
         self.state.forget()
         self.optimizer.state.clear()
-        self._shares = {}
+        self._members, self._shares = {}, {}
 
 
 def for_update(info: ParamInfo, key: str, stored: StoredTensor, device: torch.device) -> Tensor:

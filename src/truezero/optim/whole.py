@@ -18,8 +18,8 @@ from torch.optim import Optimizer
 from truezero import generators, torch_private
 from truezero.errors import UsageError
 from truezero.execution.runtime import info_of, runtime
-from truezero.optim.holders import Holders, from_holders, in_batches, to_holders
 from truezero.optim.kinds import ELEMENT_WISE, KNOWN_WHOLE, steps_like
+from truezero.optim.owners import Owners, from_owners, in_batches, to_owners
 from truezero.optim.state import ShardedState
 from truezero.optim.updates import Members, Updater, for_update, written_back
 from truezero.optim.wrapped import all_groups, family, seeing_only
@@ -35,11 +35,11 @@ _DOING = "running the optimizer"
 
 def deal_out(sizes: Mapping[_Key, int], loads: list[int]) -> dict[_Key, int]:
     """Give each, the largest first, to the rank with the least load so far. `loads` grows accordingly."""
-    holders = {}
+    owners = {}
     for key in sorted(sizes, key=lambda key: -sizes[key]):
-        holders[key] = holder = loads.index(min(loads))
-        loads[holder] += sizes[key]
-    return holders
+        owners[key] = owner = loads.index(min(loads))
+        loads[owner] += sizes[key]
+    return owners
 
 
 class WholeUpdater(Updater):
@@ -54,7 +54,7 @@ class WholeUpdater(Updater):
         self, optimizer: Optimizer, model: nn.Module, *, replicated: bool, state: ShardedState | None = None
     ) -> None:
         super().__init__(optimizer, replicated=replicated, state=state)
-        self._holders: dict[ParamInfo, int] = {}
+        self._owners: dict[ParamInfo, int] = {}
         # By the size of the shard group.
         self._loads: dict[int, list[int]] = {}
         self._is_known = steps_like(optimizer, KNOWN_WHOLE)
@@ -64,22 +64,22 @@ class WholeUpdater(Updater):
             if id(param) in sparse and param.requires_grad:
                 weakref.finalize(self, Tensor.register_hook(param, _keeping_rows).remove)
 
-    def holder_of(self, info: ParamInfo) -> int:
+    def owner_of(self, info: ParamInfo) -> int:
         if self.replicated:
             return info.flat.shard_group.index
-        if info not in self._holders:
+        if info not in self._owners:
             # Groups that were added later are dealt one by one, so that it does not matter when a rank first asks.
             groups = [group["params"] for group in self.optimizer.param_groups]
-            for params in groups if self._holders else [list(itertools.chain(*groups))]:
+            for params in groups if self._owners else [list(itertools.chain(*groups))]:
                 self._deal([new for param in params if (new := info_of(param))])
             self._deal([info])
-        return self._holders[info]
+        return self._owners[info]
 
     def _deal(self, infos: list[ParamInfo]) -> None:
-        unassigned = sorted(set(infos) - self._holders.keys(), key=lambda info: info.order)
+        unassigned = sorted(set(infos) - self._owners.keys(), key=lambda info: info.order)
         for ranks in {info.flat.shard_group.size for info in unassigned}:
             sizes = {info: info.shape.numel() for info in unassigned if info.flat.shard_group.size == ranks}
-            self._holders |= deal_out(sizes, self._loads.setdefault(ranks, [0] * ranks))
+            self._owners |= deal_out(sizes, self._loads.setdefault(ranks, [0] * ranks))
 
     def update(self, members: Members, with_grads: Members, divisor: float) -> None:
         flats = by_flat(with_grads)
@@ -99,7 +99,7 @@ class WholeUpdater(Updater):
         divisor: float = 1,
     ) -> Any:
         """Call a method of the optimizer on the whole masters of `infos`. All ranks call this in step."""
-        batches = list(in_batches({info: self.holder_of(info) for info in infos}))
+        batches = list(in_batches({info: self.owner_of(info) for info in infos}))
         held = self._assemble(batches, with_grads, divisor)
         same_draws = _drawing_like_rank_zero() if self.replicated else contextlib.nullcontext()
         with same_draws, runtime.failing_together(_DOING):
@@ -112,23 +112,23 @@ class WholeUpdater(Updater):
             if self.replicated:
                 pieces |= {info: whole.reshape(-1)[info.piece.in_tensor] for info, whole in wholes.items()}
             else:
-                pieces |= from_holders(batch, wholes)
+                pieces |= from_owners(batch, wholes)
         for own, master in rewrite(infos):
             for info in own:
                 self._write_back(info, pieces.pop(info), master[info.piece.in_shard])
         return result
 
     def _assemble(
-        self, batches: list[Holders], with_grads: Container[ParamInfo], divisor: float
+        self, batches: list[Owners], with_grads: Container[ParamInfo], divisor: float
     ) -> dict[ParamInfo, tuple[Tensor, Tensor | None]]:
-        """The weights that this rank holds, with their gradients. Gradient shards are freed as they are sent."""
+        """The weights that this rank owns, with their gradients. Gradient shards are freed as they are sent."""
         held: dict[ParamInfo, tuple[Tensor, Tensor | None]] = {}
         sparse = self._sparse_tables | given_to_sparse_adam(self.optimizer)
         unsent = Counter(info.flat for batch in batches for info in batch)
         for batch in batches:
-            weights = self._at_holders(batch, lambda info: info.master_piece().to(info.flat.grad.dtype))
-            having = {info: holder for info, holder in batch.items() if info in with_grads}
-            grads = self._at_holders(having, lambda info: info.flat.grad.piece(info.index))
+            weights = self._at_owners(batch, lambda info: info.master_piece().to(info.flat.grad.dtype))
+            having = {info: owner for info, owner in batch.items() if info in with_grads}
+            grads = self._at_owners(having, lambda info: info.flat.grad.piece(info.index))
             for info, weight in weights.items():
                 if (grad := grads.get(info)) is not None:
                     grad = grad.div_(divisor).to_sparse(1) if id(info.param) in sparse else grad.div_(divisor)
@@ -139,10 +139,10 @@ class WholeUpdater(Updater):
                     info.flat.grad.clear()
         return held
 
-    def _at_holders(self, batch: Holders, piece_of: Callable[[ParamInfo], Tensor]) -> Mapping[ParamInfo, Tensor]:
+    def _at_owners(self, batch: Owners, piece_of: Callable[[ParamInfo], Tensor]) -> Mapping[ParamInfo, Tensor]:
         if self.replicated:
             return {info: cast(Tensor, assemble(info, piece_of(info))) for info in batch}
-        return to_holders(batch, piece_of)
+        return to_owners(batch, piece_of)
 
     def _write_back(self, info: ParamInfo, values: Tensor, piece: Tensor) -> None:
         piece.copy_(values)

@@ -13,14 +13,18 @@ def family(optimizer: Optimizer) -> dict[str, Optimizer]:
     """The optimizer under "", and each that it refers to under its attribute path and a dot, such as "inner."."""
     found: dict[str, Optimizer] = {}
 
-    def visit(value: Any, path: str) -> None:
-        if isinstance(value, Optimizer) and not any(value is known for known in found.values()):
-            found[path] = value
-            for name, attribute in vars(value).items():
-                if name not in ("state", "param_groups"):
-                    visit(attribute, f"{path}{name}.")
-                    for key, item in _items(attribute):
-                        visit(item, f"{path}{name}.{key}.")
+    def visit(value: Optimizer, path: str) -> None:
+        if any(value is known for known in found.values()):
+            return
+        found[path] = value
+        for name, attribute in vars(value).items():
+            if isinstance(attribute, Optimizer):
+                visit(attribute, f"{path}{name}.")
+            elif name not in ("state", "param_groups") and isinstance(attribute, Mapping | list | tuple):
+                entries = attribute.items() if isinstance(attribute, Mapping) else enumerate(attribute)
+                for at, (key, item) in enumerate(entries):
+                    if isinstance(item, Optimizer):  # A key may be a parameter, which has no lasting name.
+                        visit(item, f"{path}{name}.{key if isinstance(key, str) else at}.")
 
     visit(optimizer, "")
     return found
@@ -47,9 +51,3 @@ def seeing_only(optimizer: Optimizer, params: Container[Tensor]) -> Iterator[Non
     finally:
         for group, listed in groups:
             group["params"] = listed
-
-
-def _items(container: Any) -> list[tuple[object, Any]]:
-    if isinstance(container, Mapping):  # Its keys may be parameters, which have no lasting name.
-        return [(key if isinstance(key, str) else at, item) for at, (key, item) in enumerate(container.items())]
-    return list(enumerate(container)) if isinstance(container, list | tuple) else []

@@ -4,6 +4,7 @@ To add one, subclass `AllGather` and pick it in `choose_all_gathers`. docs/archi
 """
 
 import abc
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -46,13 +47,14 @@ class PlainAllGather(AllGather):
 
     def _steps(self, master: MasterShard, out: Tensor) -> Iterator[None]:
         shard = master.for_all_gather(out.dtype)
-        with self.storage.side_stream("upload", enabled=shard.device != out.device) as upload:
+        with self.storage.side_stream("upload") if shard.device != out.device else contextlib.nullcontext() as upload:
             if not master.is_view:
                 out.view(self.group.size, -1)[self.group.index].copy_(shard, non_blocking=True)
             wait = self.group.all_gather(out)
         del shard
         yield
-        upload.wait_on_device()
+        if upload:
+            upload.wait_on_device()
         wait()
 
 

@@ -2,10 +2,11 @@
 
 import dataclasses
 import enum
+import functools
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,6 @@ from truezero.params.all_gather import choose_all_gathers, pass_precision
 from truezero.params.grad_shard import GradShard
 from truezero.params.master import MasterShard
 from truezero.params.observer import Observer
-from truezero.params.optimizer_state import OptimizerState
 from truezero.params.sharded_parameter import ShardedParameter, bind, new_placeholder, unbind
 from truezero.params.storage import Storage, fetch
 from truezero.params.unsharded import Precision, UnshardedBuffer
@@ -164,7 +164,7 @@ class FlatParam:
 
     def set_requested(self, precision: Precision | None) -> None:
         self.requested = precision
-        if precision is not None:
+        if precision is not None and self.context.storage.disks:
             self.master.prefetch_for_all_gather()
 
     def start_all_gather(self, precision: Precision) -> Transfer | None:
@@ -241,7 +241,7 @@ class FlatParam:
 
     def _fill(self, buffer: UnshardedBuffer) -> Transfer:
         transfer = self._all_gathers[buffer.precision].start(self.master, buffer.data)
-        buffer.fill_from(transfer, self.master.version)
+        buffer.transfer, buffer.version = transfer, self.master.version
         return transfer
 
     def _expect(self, *states: FlatState) -> None:
@@ -272,11 +272,19 @@ class FlatParam:
             self.context.bound_views.pop(torch_private.storage_id(view), None)
 
     def restore_moved_views(self) -> None:
-        """Bring back the views that `share_memory_` has taken out of the buffer."""
-        bound_views = self.context.bound_views
-        for index, moved in self.buffer.replace_moved_views().items() if self.buffer else ():
-            if bound_views.pop(torch_private.storage_id(moved), None):
-                bound_views[torch_private.storage_id(self.bound_buffer.views[index])] = self.infos[index]
+        """Bring back, with its values, each view whose storage has left the buffer.
+
+        `share_memory_` moves a storage, and sending a tensor to another process calls it.
+        """
+        if (buffer := self.buffer) is None or not buffer.data.is_cpu:
+            return
+        start, bound_views = buffer.data.data_ptr(), self.context.bound_views
+        for index, moved in enumerate(buffer.views):
+            if moved.data_ptr() != start + self.layout.offsets[index] * self.dtype.itemsize and moved.numel():
+                with torch_private.unobserved():
+                    buffer.views[index] = buffer.new_view(index).copy_(moved)
+                if bound_views.pop(torch_private.storage_id(moved), None):
+                    bound_views[torch_private.storage_id(buffer.views[index])] = self.infos[index]
 
     # The gradient, which exists while an engine owns the flat.
 
@@ -317,6 +325,8 @@ class FlatParam:
         self.dtype, self.placement = dtype, dataclasses.replace(self.placement, dtype=dtype, master_dtype=master_dtype)
         self.plan = dataclasses.replace(self.plan, placement=self.placement)
         self.drop_caches()
+        for info in self.infos:
+            vars(info).pop("placeholder", None)
         self._unbind()
 
     def free(self) -> None:
@@ -325,6 +335,29 @@ class FlatParam:
         self.drop_caches()
         self.buffer, self.state = None, FlatState.FREED
         self.writes.forget_buffer()
+
+
+class TensorSpec(NamedTuple):
+    """A tensor of optimizer state as one process would have it, and where it lies. All ranks know this."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    # Cut like the weight. If not, it is whole at the index `owner` of the shard group.
+    is_cut: bool
+    owner: int
+    # A step counter stays on the host.
+    on_host: bool
+    # Rises when the optimizer replaces the tensor, and not when it changes it in place.
+    serial: int
+
+
+@dataclass
+class OptimizerState:
+    """One parameter's optimizer state, as this rank keeps it."""
+
+    # This rank's share. Tensors in it may be offloaded: `fetch` them.
+    values: dict[str, Any] = field(default_factory=dict)
+    specs: dict[str, TensorSpec] = field(default_factory=dict)
 
 
 class ParamInfo:
@@ -341,7 +374,6 @@ class ParamInfo:
         # Whether the script has moved its `ds_tensor` to the host.
         self.is_parked = False
         self._param: weakref.ref[nn.Parameter] | None = weakref.ref(param)
-        self._placeholder: Tensor | None = None
 
     @property
     def param(self) -> nn.Parameter | None:
@@ -351,12 +383,10 @@ class ParamInfo:
     def forget_param(self) -> None:
         self._param = None
 
-    @property
+    @functools.cached_property
     def placeholder(self) -> Tensor:
         """The parameter's data while it is sharded."""
-        if self._placeholder is None or self._placeholder.dtype != self.flat.dtype:
-            self._placeholder = new_placeholder(self.name, self.shape, self.flat.dtype, self.flat.device)
-        return self._placeholder
+        return new_placeholder(self.name, self.shape, self.flat.dtype, self.flat.device)
 
     def master_piece(self) -> Tensor:
         """This rank's piece of the master, for reading only."""

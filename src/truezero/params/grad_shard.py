@@ -1,7 +1,7 @@
 """One flat's gradient: what this rank has not reduced yet, and its shard of the sum over ranks."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,9 +14,13 @@ from truezero.distributed.reducers import LocalGrad, Reducer, ReplicaSum
 from truezero.distributed.transfer import Transfer
 from truezero.params.step_state import StepState
 from truezero.params.storage import Storage, StorageTier, StoredTensor, fetch, move_to
-from truezero.params.sums import Sum, sum_of_squares
 from truezero.plan.layout import ALIGNMENT, Layout, StripedLayout
 from truezero.plan.shard_plan import FlatPlan
+
+# On CPU, sums go through pieces of this many elements, which stay in the cache from one term to the next.
+_CPU_CHUNK = 1 << 17
+# cuBLAS counts elements in 32 bits.
+_DEVICE_CHUNK = 1 << 30
 
 
 @dataclass
@@ -54,6 +58,8 @@ class GradShard:
         self._weights_dtype = plan.placement.dtype
         self._layout, self._shard_index = plan.layout(mesh.shape), mesh.group(plan.placement.shard_axes).index
         self._mesh, self._storage, self.reduction = mesh, storage, reduction
+        # About what a reduction takes: one buffer in fp32, or two in 16 bits.
+        self.bytes_in_flight = self._layout.numel * self.dtype.itemsize
         self._seed_prefix = f"{mesh.world.rank} {next(iter(plan.shapes))}"
         # The reduction that `start_reduce_for_later` has launched.
         self._unfinished: Transfer | None = None
@@ -141,7 +147,7 @@ class GradShard:
         self.finish_reduce()
         if self._squares is None:
             assert self.sharded_grad is not None
-            self._squares = sum_of_squares(fetch(self.sharded_grad))
+            self._squares = _sum_of_squares(fetch(self.sharded_grad))
         return self._squares
 
     def request(self) -> ReduceRequest:
@@ -192,11 +198,6 @@ class GradShard:
         """Whether a reduction needs no other rank once it is launched, so that each may finish it when it likes."""
         return self._is_direct and self.reduction.reducer.is_one_launch
 
-    @property
-    def bytes_in_flight(self) -> int:
-        """About: one buffer in fp32, or two in 16 bits."""
-        return self._layout.numel * self.dtype.itemsize
-
     def start_reduce_for_later(self, requests: Sequence[ReduceRequest]) -> None:
         """`start_reduce`, if `can_finish_alone`. Whatever next uses `sharded_grad` finishes it."""
         self._unfinished = self.start_reduce(requests)
@@ -208,7 +209,7 @@ class GradShard:
                 unfinished.finish()
 
     def _reduce_in_place(self, reducer: Reducer, local: LocalGrad) -> Iterator[None]:
-        total = Sum(self._claim)
+        total = _Sum(self._claim)
 
         def add(start: int, terms: Sequence[Tensor]) -> None:
             if self._sum is None and len(terms) == 1 and self._could_be_the_sum(terms[0], local):
@@ -219,7 +220,7 @@ class GradShard:
         yield from reducer(local, add)
         self._squares = None
         if self.accumulation.is_boundary:
-            self._squares = sum_of_squares(self._claim()[0])  # Now, while the shard is in the processor's cache.
+            self._squares = _sum_of_squares(self._claim()[0])  # Now, while the shard is in the processor's cache.
 
     def _could_be_the_sum(self, term: Tensor, local: LocalGrad) -> bool:
         """Whether a reducer has made a tensor just like `sharded_grad`, which need not be copied."""
@@ -230,13 +231,13 @@ class GradShard:
     def _reduce_then_add(self, reducer: Reducer, local: LocalGrad) -> Iterator[None]:
         """For a shard that must first be summed among its replicas, or downloaded to the host."""
         increment = local.empty(self._layout.shard_numel, self.dtype)
-        yield from reducer(local, Sum(lambda: (increment, True)).add)
+        yield from reducer(local, _Sum(lambda: (increment, True)).add)
         local.parts.clear()
         if self.reduction.replica_sum:
             yield from self.reduction.replica_sum(increment, local.seed)
         arrived, arrived_in, squares = increment, self._storage.on_device, None
         if self.tier.device != increment.device:
-            squares = sum_of_squares(increment) if self._sum is None else None  # Saves the host a pass.
+            squares = _sum_of_squares(increment) if self._sum is None else None  # Saves the host a pass.
             arrived_in = self._storage.staging
             arrived = arrived_in.empty(increment.shape, self.dtype)
             with self._storage.side_stream("download") as download:
@@ -247,7 +248,7 @@ class GradShard:
         if self._sum is None and self.tier == arrived_in:
             self._sum = arrived
         else:
-            Sum(self._claim).add(0, [arrived])
+            _Sum(self._claim).add(0, [arrived])
 
     def _claim(self) -> tuple[Tensor, bool]:
         """`sharded_grad`, and whether it is still uninitialised. It is allocated only when gradients arrive."""
@@ -257,3 +258,33 @@ class GradShard:
         elif self.tier.device == self._storage.device:
             self._sum = move_to(self.tier, self._sum)  # `offload_states` may have taken it away.
         return fetch(self._sum), is_new
+
+
+class _Sum:
+    """Adds one reduction's terms to a tensor.
+
+    `claim` is called when the first terms arrive. It returns that tensor, and whether it is still uninitialised.
+    """
+
+    def __init__(self, claim: Callable[[], tuple[Tensor, bool]]) -> None:
+        self._claim = functools.cache(claim)
+
+    def add(self, start: int, terms: Sequence[Tensor]) -> None:
+        total, fresh = self._claim()
+        target = total[start : start + terms[0].numel()]
+        # The shard may have been moved to the host since the reduction began.
+        terms = [term.to(target.device) for term in terms]
+        for part, first, *others in zip(_chunks(target), *map(_chunks, terms), strict=True):
+            (part.copy_ if fresh else part.add_)(first)
+            for term in others:
+                part.add_(term)
+
+
+def _chunks(values: Tensor) -> Sequence[Tensor]:
+    size = _CPU_CHUNK * torch.get_num_threads() if values.is_cpu else _DEVICE_CHUNK
+    return values.split(size) if values.numel() > size else (values,)
+
+
+def _sum_of_squares(values: Tensor) -> Tensor:
+    sums = [torch.vdot(part, part).real for part in _chunks(values)]
+    return sums[0].double() if len(sums) == 1 else torch.stack(sums).double().sum()

@@ -97,13 +97,13 @@ class Storage:
         return self.staging if spec.pinned else MemoryTier(torch.device("cpu"))
 
     @contextlib.contextmanager
-    def side_stream(self, direction: Literal["upload", "download"], *, enabled: bool = True) -> Iterator[SideCopy]:
+    def side_stream(self, direction: Literal["upload", "download"]) -> Iterator[SideCopy]:
         """Run the block beside the computation, after all that is queued so far. Each direction has its own stream.
 
         Allocate buffers before the block, and keep them until the copy has been waited for.
         """
         copy = SideCopy()
-        if self.device.type == "cpu" or not enabled:
+        if self.device.type == "cpu":
             yield copy
             return
         if direction not in self._streams:

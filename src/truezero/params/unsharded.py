@@ -28,41 +28,26 @@ class UnshardedBuffer:
         self.version = 0
         self.views: list[Tensor] = []
         self._layout, self._shapes = layout, shapes
-        self._transfer: Transfer | None = None
-
-    def fill_from(self, transfer: Transfer, version: int) -> None:
-        self._transfer, self.version = transfer, version
+        # The all-gather that is filling it.
+        self.transfer: Transfer | None = None
 
     def wait(self) -> None:
-        if self._transfer:
-            self._transfer.finish()
-            self._transfer = None
+        if self.transfer:
+            self.transfer.finish()
+            self.transfer = None
 
     def make_views(self) -> list[Tensor]:
         """Made on demand, since a rank that gathers only for the others' sake never needs them."""
         if not self.views:
             with torch_private.unobserved():
-                self.views = [self._view(index) for index in range(len(self._shapes))]
+                self.views = [self.new_view(index) for index in range(len(self._shapes))]
         return self.views
 
-    def _view(self, index: int) -> Tensor:
+    def new_view(self, index: int) -> Tensor:
         """It has a storage object of its own, so that saving or copying a parameter does not take the flat along."""
         span, size = self._layout.span(index), self.data.itemsize
         own_storage = self.data.untyped_storage()[span.start * size : span.stop * size]
         return self.data.new_empty(0).set_(own_storage, 0, self._shapes[index])  # type: ignore[call-overload]
-
-    def replace_moved_views(self) -> dict[int, Tensor]:
-        """Replace the views whose storage has left the buffer, keeping their values, and return the old ones.
-
-        `share_memory_` moves a storage, and sending a tensor to another process calls it.
-        """
-        moved = {}
-        for index, view in enumerate(self.views if self.data.is_cpu else ()):
-            expected = self.data.data_ptr() + self._layout.offsets[index] * self.data.itemsize
-            if view.data_ptr() != expected and view.numel():
-                with torch_private.unobserved():
-                    moved[index], self.views[index] = view, self._view(index).copy_(view)
-        return moved
 
     def as_quantized(self, index: int) -> Tensor:
         """What a quantised all-gather gives for a parameter, worked out from these exact values."""

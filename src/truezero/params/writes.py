@@ -5,7 +5,7 @@ import enum
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import cast
+from typing import ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -68,6 +68,8 @@ class WriteTracker:
     and assignments, and `GatheredParameters` its blocks. The core calls only the methods of `flat_param.Writes`: it
     runs `find` before it drops a buffer or reads a master, and then has all ranks `commit`.
     """
+
+    _with_ties: ClassVar[weakref.WeakSet["WriteTracker"]] = weakref.WeakSet()
 
     def __init__(self, flat: FlatParam) -> None:
         self._flat, self._state = flat, WriteState.WATCHING
@@ -199,15 +201,21 @@ class WriteTracker:
     def note_tie(self, info: ParamInfo, source: ParamInfo) -> None:
         """The values just assigned lie in the memory of `source`, so one process would now have the two tied."""
         self._ties[info.index] = source, writes_of(source.flat)._records[source.index].assignments
+        self._with_ties.add(self)
 
-    def take_ties(self) -> list[tuple[ParamInfo, ParamInfo]]:
-        """The ties made since the last call that still hold, each as a parameter and its source."""
-        ties, self._ties = self._ties, {}
-        return [
-            (self._flat.infos[index], source)
-            for index, (source, assignments) in ties.items()
-            if source.param is not None and writes_of(source.flat)._records[source.index].assignments == assignments
-        ]
+    @classmethod
+    def take_tie(cls) -> str | None:
+        """Names a parameter that one process would have sharing memory with another, if either trains. Told once."""
+        for tracker in [*cls._with_ties]:
+            while tracker._ties:
+                index, (source, assignments) = tracker._ties.popitem()
+                info = tracker._flat.infos[index]
+                holds = writes_of(source.flat)._records[source.index].assignments == assignments
+                params = [param for each in (info, source) if (param := each.param) is not None]
+                if holds and len(params) == 2 and any(param.requires_grad for param in params):
+                    return f"The .data of {info.name} was set to that of {source.name}"
+            cls._with_ties.discard(tracker)
+        return None
 
     def write_master(self, info: ParamInfo, piece: Tensor) -> None:
         """Replace this rank's piece of the master with values of the master's dtype. All ranks call this in step."""
@@ -248,8 +256,7 @@ class WriteTracker:
 
     def find(self) -> set[int]:
         flat = self._flat
-        if flat.buffer:
-            flat.restore_moved_views()
+        flat.restore_moved_views()
         if flat.is_unsharded:
             self.undo_rebinding()
         found = {*self._reshaped}

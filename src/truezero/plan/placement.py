@@ -1,5 +1,6 @@
 """Where one parameter lives and in which dtype. A ZeRO stage is only a way of filling these fields in."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -71,12 +72,12 @@ class Placement:
         """Whether its unit unshards it for forward and for backward."""
         return not self.persistent and not self.is_spread
 
-    @property
+    @functools.cached_property
     def grad_dtype(self) -> torch.dtype:
         """The dtype in which gradients accumulate and updates are computed."""
         return torch.promote_types(self.dtype, torch.float32)
 
-    @property
+    @functools.cached_property
     def moment_dtype(self) -> torch.dtype:
         return self.dtype if self.narrow_moments else self.grad_dtype
 

@@ -25,7 +25,7 @@ from truezero.params.flat_param import FlatContext, FlatParam, ParamInfo
 from truezero.params.sharded_parameter import raw_grad
 from truezero.params.step_state import StepState
 from truezero.params.subclasses import inner_tensors
-from truezero.params.writes import writes_of
+from truezero.params.writes import WriteTracker, writes_of
 from truezero.plan.footprint import memory_footprint
 from truezero.plan.placement import mesh_shape
 from truezero.plan.shard_plan import CAST_DTYPES, ShardPlan, make_plan
@@ -146,10 +146,12 @@ class ShardedModel:
         runtime.calls.pinned.clear()
         if gradients:
             self.grads.adopt_provisional()
-            self.grads.request_all()
+            self.grads.request_rest(self.grads.flats)
         strays = [name for name, param in self.module.named_parameters() if id(param) not in self._known]
         rescales = any(runtime.grad_edits[flat].was_rescaled for flat in self.grads.flats)
-        reports = runtime.executor.synchronize(self.flats, doing, (strays[:5], self._new_tie(), rescales, value))
+        reports = runtime.executor.synchronize(
+            self.flats, doing, (strays[:5], WriteTracker.take_tie(), rescales, value)
+        )
         all_strays, ties, all_rescales, values = zip(*reports, strict=True)
         self.script_rescales_gradients = any(all_rescales)
         if tie := next(filter(None, ties), None):
@@ -163,16 +165,6 @@ class ShardedModel:
                 "Add parameters first, or call initialize() again. load_state_dict(assign=True) also does this."
             )
         return list(values)
-
-    def _new_tie(self) -> str | None:
-        """Names a parameter that one process would have sharing memory with another, if either trains. Told once."""
-        for flat in dict.fromkeys(info.flat for info in runtime.registry):
-            for info, source in writes_of(flat).take_ties():
-                if info.param is not None and any(
-                    getattr(each.param, "requires_grad", False) for each in (info, source)
-                ):
-                    return f"The .data of {info.name} was set to that of {source.name}"
-        return None
 
     def unmanaged_parameters(self) -> Iterator[tuple[str, Tensor]]:
         """Those in none of this engine's flats: quantised ones, and frozen ones shared with an earlier engine."""

@@ -1,6 +1,6 @@
-"""Moves many parameters at once between the ranks' pieces and the ranks that hold them whole.
+"""Moves many parameters at once between the ranks' pieces and the ranks that own them whole.
 
-One parameter would keep only its holder's link busy. A batch has many holders, so its one all-to-all uses all links.
+One parameter would keep only its owner's link busy. A batch has many owners, so its one all-to-all uses all links.
 All ranks call these together.
 """
 
@@ -13,52 +13,52 @@ from truezero.distributed.group import Group
 from truezero.params.flat_param import ParamInfo
 from truezero.params.pieces import cut
 
-# Each parameter's holder, as an index in its shard group.
-Holders = Mapping[ParamInfo, int]
+# Each parameter's owner, as an index in its shard group.
+Owners = Mapping[ParamInfo, int]
 
 # A batch is copied as it is sent and as it is received. So it is at most this many elements for each rank, and this
 # share of all.
 _BATCH_NUMEL, _BATCH_SHARE = 1 << 26, 1 / 8
 
 
-def in_batches(holders: Holders) -> Iterator[Holders]:
+def in_batches(owners: Owners) -> Iterator[Owners]:
     """Runs of parameters with one dtype and one shard group."""
-    total = sum(info.shape.numel() for info in holders)
+    total = sum(info.shape.numel() for info in owners)
     batch: dict[ParamInfo, int] = {}
     numel, kind = 0, None
-    for info in sorted(holders, key=lambda info: str(info.flat.grad.dtype)):
+    for info in sorted(owners, key=lambda info: str(info.flat.grad.dtype)):
         group, is_full = info.flat.shard_group, numel >= _BATCH_SHARE * total
         if batch and (kind != (info.flat.grad.dtype, group) or is_full or numel >= _BATCH_NUMEL * group.size):
             yield batch
             batch, numel = {}, 0
-        batch[info], numel, kind = holders[info], numel + info.shape.numel(), (info.flat.grad.dtype, group)
+        batch[info], numel, kind = owners[info], numel + info.shape.numel(), (info.flat.grad.dtype, group)
     if batch:
         yield batch
 
 
-def to_holders(batch: Holders, piece_of: Callable[[ParamInfo], Tensor]) -> dict[ParamInfo, Tensor]:
-    """The whole tensors that this rank holds, in the dtype of their gradients."""
+def to_owners(batch: Owners, piece_of: Callable[[ParamInfo], Tensor]) -> dict[ParamInfo, Tensor]:
+    """The whole tensors that this rank owns, in the dtype of their gradients."""
     if not batch:
         return {}
     flat = next(iter(batch)).flat
     group, like = flat.shard_group, torch.empty(0, dtype=flat.grad.dtype, device=flat.device)
-    wholes = {info: like.new_empty(info.shape) for info, holder in batch.items() if holder == group.index}
+    wholes = {info: like.new_empty(info.shape) for info, owner in batch.items() if owner == group.index}
     outgoing: list[list[Tensor]] = [[] for _ in range(group.size)]
-    for info, holder in batch.items():
-        outgoing[holder].append(piece_of(info))
+    for info, owner in batch.items():
+        outgoing[owner].append(piece_of(info))
     _exchange(group, like, outgoing, _by_rank(wholes, group.size))
     return wholes
 
 
-def from_holders(batch: Holders, wholes: Mapping[ParamInfo, Tensor]) -> dict[ParamInfo, Tensor]:
-    """This rank's piece of each parameter, given the `wholes` that it holds."""
+def from_owners(batch: Owners, wholes: Mapping[ParamInfo, Tensor]) -> dict[ParamInfo, Tensor]:
+    """This rank's piece of each parameter, given the `wholes` that it owns."""
     flat = next(iter(batch)).flat
     group, like = flat.shard_group, torch.empty(0, dtype=flat.grad.dtype, device=flat.device)
     pieces = {info: like.new_empty(info.piece.numel) for info in batch}
     incoming: list[list[Tensor]] = [[] for _ in range(group.size)]
-    for info, holder in batch.items():
-        incoming[holder].append(pieces[info])
-    own = {info: wholes[info].contiguous() for info, holder in batch.items() if holder == group.index}
+    for info, owner in batch.items():
+        incoming[owner].append(pieces[info])
+    own = {info: wholes[info].contiguous() for info, owner in batch.items() if owner == group.index}
     _exchange(group, like, _by_rank(own, group.size), incoming)
     return pieces
 
