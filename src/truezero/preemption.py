@@ -14,10 +14,10 @@ from typing import Any, ClassVar, NoReturn
 from truezero import log
 from truezero.checkpoint import folder, mount, salvage, writer
 from truezero.config import Settings
-from truezero.distributed.preemption_protocol import LISTENERS_VARIABLE, SAVED, SIGNALS, STATUS
 from truezero.errors import CheckpointError, ConfigError, UsageError
 from truezero.execution.extension import Extension
 from truezero.execution.runtime import runtime
+from truezero.launcher_protocol import LISTENERS_VARIABLE, PREEMPTED_STATUS, PREEMPTION_SIGNALS, SAVED
 from truezero.sharding.model import ShardedModel
 
 
@@ -53,7 +53,7 @@ class SignalListener:
         return listener
 
     def _install(self) -> None:
-        for number in SIGNALS:
+        for number in PREEMPTION_SIGNALS:
             if _on_main_thread() and signal.getsignal(number) != self._hear:
                 self._earlier[number] = signal.signal(number, self._hear)
 
@@ -129,10 +129,10 @@ def save_what_can_be_saved(root: Path, save: Callable[[], object]) -> None:
 
 
 def leave(saved_to: Path) -> NoReturn:
-    for number in SIGNALS:  # A repeated signal would change the status.
+    for number in PREEMPTION_SIGNALS:  # A repeated signal would change the status.
         signal.signal(number, signal.SIG_IGN)
-    log.inform(f"Preempted. The run is saved in {saved_to}, and exits with status {STATUS}.")
-    raise Preempted(STATUS)
+    log.inform(f"Preempted. The run is saved in {saved_to}, and exits with status {PREEMPTED_STATUS}.")
+    raise Preempted(PREEMPTED_STATUS)
 
 
 def _client_state(engine: Any) -> Mapping[str, Any] | None:

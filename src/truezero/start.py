@@ -23,12 +23,12 @@ from truezero.errors import ConfigError, UsageError
 from truezero.estimator.room import room_for_activations
 from truezero.execution.init_distributed import init_distributed
 from truezero.execution.runtime import runtime
+from truezero.monitor.progress import Progress, announce
 from truezero.optim.build import build_optimizer, build_schedule
 from truezero.optim.sharded import ShardedOptimizer
 from truezero.parallel.apply import apply_long_sequences, check_applicable
 from truezero.parallel.experts.setup import check_experts, spread_experts
 from truezero.preemption import Preemption
-from truezero.progress import Progress, announce
 from truezero.sharding.model import ShardedModel
 from truezero.tuning.tuner import Tuner
 from truezero.utils.leaves import apply_zero_leaf_module_config
@@ -85,18 +85,16 @@ def initialize(
     with suspended():
         sharded = ShardedModel(model, settings, trains=optimizer is not None)
         sharded_optimizer = BY_STAGE[settings.zero.stage](sharded, optimizer)
-        with runtime.failing_together("initializing an engine"):
-            engine = DeepSpeedEngine(sharded, sharded_optimizer, raw)
-            progress = Progress(sharded, sharded_optimizer)
-        engine.lr_scheduler, engine.monitor = lr_scheduler, progress.monitor
+        engine = DeepSpeedEngine(sharded, sharded_optimizer, raw)
+        engine.lr_scheduler = lr_scheduler
         vars(engine).update(_mpu=mpu, _collate_fn=collate_fn)  # Never as submodules.
-        _add_features(engine, progress)
+        _add_features(engine)
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data)
     return engine, engine.optimizer, engine.training_dataloader, lr_scheduler
 
 
-def _add_features(engine: DeepSpeedEngine, progress: Progress) -> None:
+def _add_features(engine: DeepSpeedEngine) -> None:
     """Every feature, in order. First come the transforms of the model, and then the extensions of the engine."""
     sharded, optimizer, settings = engine._sharded, engine._optimizer, engine.settings
     trains = optimizer.optimizer is not None
@@ -108,7 +106,9 @@ def _add_features(engine: DeepSpeedEngine, progress: Progress) -> None:
     if trains:
         watch_gradient_hooks(sharded)
         sharded.extend(Tuner(weakref.proxy(sharded), optimizer.updater.state))
-    sharded.extend(progress)
+    with runtime.failing_together("opening the monitor"):
+        sharded.extend(progress := Progress(sharded, optimizer))
+    engine.monitor = progress.monitor
     if trains and (trainer := trainer_preemption.calling_trainer()):
         trainer_preemption.attach(trainer, sharded)
     elif trains and settings.checkpoint.preemption_dir is not None:

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from truezero.config import load_settings
+from truezero.device_memory import memory_in_use
 from truezero.errors import ConfigError
 from truezero.monitor import Monitor, StepRecord
-from truezero.monitor.memory import memory_in_use
 
 RECORD = StepRecord(
     step=10,

@@ -8,14 +8,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from truezero import log, torch_private
+from truezero import launcher_protocol, log, torch_private
 from truezero.audit import findings
 from truezero.audit.compilation import History
 from truezero.audit.findings import Tally
 from truezero.audit.splitting import compare_with_whole
 from truezero.audit.step import AuditedStep
 from truezero.audit.update import UpdateCheck
-from truezero.distributed import receipts
 from truezero.errors import AuditError
 from truezero.execution.extension import Extension
 from truezero.execution.runtime import runtime
@@ -135,7 +134,7 @@ class Auditor(Extension):
         if self._world.rank == 0:
             findings.write(self._output, number, tally)
         log.inform(findings.table(number, tally))
-        receipts.confirm("audit")
+        launcher_protocol.confirm("audit")
         keyed = {(each.cause, each.parameter, each.rank): each for each in tally.of("warning")}
         if new := [each for key, each in keyed.items() if key not in self._warned]:
             log.warn(findings.summarize(number, new))

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from truezero.device_memory import memory_in_use
 from truezero.distributed.startup import current_device
-from truezero.monitor.memory import memory_in_use
 
 
 class DeviceAccelerator:

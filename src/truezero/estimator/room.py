@@ -1,9 +1,9 @@
 """How much of a memory budget is left for activations, before any step has been measured."""
 
 from truezero.config.memory import USABLE_SHARE, parse_amount
+from truezero.device_memory import memory_in_use
 from truezero.estimator.activations import Trace
 from truezero.estimator.estimate import estimate
-from truezero.monitor.memory import memory_in_use
 from truezero.sharding.model import ShardedModel
 from truezero.tuning import meter
 

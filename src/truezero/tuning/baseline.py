@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import nn
 
 from truezero import torch_private
-from truezero.monitor.memory import memory_in_use
+from truezero.device_memory import memory_in_use
 from truezero.params.fingerprint import Fingerprint
 from truezero.params.storage import is_plain
 from truezero.sharding.model import ShardedModel

@@ -8,9 +8,9 @@ from torch import nn
 
 from truezero import log, torch_private
 from truezero.config.memory import USABLE_SHARE, MemoryAmount
+from truezero.device_memory import memory_in_use
 from truezero.execution.runtime import runtime
 from truezero.intercept.checkpoints import wrapping_checkpoint_hooks
-from truezero.monitor.memory import memory_in_use
 from truezero.optim.state import ShardedState
 from truezero.plan.spending import Measurements, Spending, choose, decimal_size, describe
 from truezero.sharding.model import ShardedModel

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import psutil
 import torch
 
+from truezero.device_memory import memory_in_use
 from truezero.distributed.group import Group
 from truezero.distributed.world import World
-from truezero.monitor.memory import memory_in_use
 from truezero.torch_private import unobserved
 
 _PROBE_BYTES = 1 << 28

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from truezero import log
+from truezero import launcher_protocol, log
 from truezero.config.memory import parse_amount
-from truezero.distributed import receipts
 from truezero.execution.extension import Extension
 from truezero.execution.runtime import runtime
 from truezero.optim.state import ShardedState
@@ -33,7 +32,7 @@ class Tuner(Extension):
             log.warn("An earlier engine spends this process's memory budget, so this one runs as its config says.")
         elif amount:
             self._budget = MemoryBudget(model, state, parse_amount(amount), self.wire)
-            receipts.confirm("memory-budget")
+            launcher_protocol.confirm("memory-budget")
             for other in ShardedModel.instances:
                 self._budget.watch_other(other.module)
 

@@ -1,9 +1,9 @@
 """Memory, for a script's own progress line."""
 
+from truezero import device_memory
 from truezero.distributed.startup import current_device
-from truezero.monitor import memory
 
 
 def memory_in_use() -> int:
     """This rank's bytes in tensors on its accelerator. On CPU, the resident bytes of its process."""
-    return memory.memory_in_use(current_device())
+    return device_memory.memory_in_use(current_device())

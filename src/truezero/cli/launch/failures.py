@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from truezero.distributed import preemption_protocol
+from truezero import launcher_protocol
 
 # Errors that surviving ranks raise when a peer has died.
 _LOST_PEER = re.compile(
@@ -66,8 +66,8 @@ def unexplained(rank: int, host: str, exit_code: int, time: float) -> Failure:
 
 
 def preempted() -> Failure:
-    message = f"Preempted; the ranks have saved and ended. The status is {preemption_protocol.STATUS}."
-    return Failure(Blame.WAS_STOPPED, 0.0, preemption_protocol.STATUS, message)
+    message = f"Preempted; the ranks have saved and ended. The status is {launcher_protocol.PREEMPTED_STATUS}."
+    return Failure(Blame.WAS_STOPPED, 0.0, launcher_protocol.PREEMPTED_STATUS, message)
 
 
 def unused(what: str) -> Failure:

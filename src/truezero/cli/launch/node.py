@@ -18,11 +18,11 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.rendezvous import RendezvousError
 from torch.distributed.elastic.utils import macros
 
-from truezero import log
+from truezero import launcher_protocol, log
 from truezero.cli.launch import failures, hosts, machine, one_node, restarts, signal_relay, worker
 from truezero.compat import alias
 from truezero.cores import usable_cores
-from truezero.distributed import launchers, receipts
+from truezero.distributed import launchers
 from truezero.distributed.startup import SHARED_DEVICES_VARIABLE
 from truezero.errors import RankError, UsageError
 
@@ -73,7 +73,7 @@ def _fill_in_rendezvous(args: argparse.Namespace) -> None:
 def _set_environment(args: argparse.Namespace, ranks: int, errors: Path) -> None:
     alias.add_to_environment(os.environ)
     (errors / _RECEIPTS).mkdir()
-    os.environ[receipts.FOLDER_VARIABLE] = str(errors / _RECEIPTS)
+    os.environ[launcher_protocol.RECEIPTS_VARIABLE] = str(errors / _RECEIPTS)
     if args.audit:
         os.environ["TRUEZERO_AUDIT"] = "1"
     if args.memory_budget:
@@ -122,9 +122,9 @@ def _silence_torchrun() -> None:
 
 def _unused_option(args: argparse.Namespace, folder: Path) -> failures.Failure | None:
     """Fail a job in which no engine took up `--audit` or `--memory-budget`. Its silence would look like success."""
-    if args.audit and not receipts.is_confirmed("audit", folder / _RECEIPTS):
+    if args.audit and not launcher_protocol.is_confirmed("audit", folder / _RECEIPTS):
         return failures.unused("--audit checked nothing: no truezero engine ran an audited step")
-    if args.memory_budget and not receipts.is_confirmed("memory-budget", folder / _RECEIPTS):
+    if args.memory_budget and not launcher_protocol.is_confirmed("memory-budget", folder / _RECEIPTS):
         return failures.unused("--memory-budget had no effect: the script started no truezero engine that trains")
     return None
 

@@ -13,9 +13,9 @@ import threading
 import time
 from typing import Any, BinaryIO
 
+from truezero import launcher_protocol
 from truezero.cli.launch import failures, node
 from truezero.cli.launch.ssh import FAILURE_MARK
-from truezero.distributed import preemption_protocol
 from truezero.errors import TruezeroError, UsageError
 
 _SECONDS_TO_REPORT = 5
@@ -26,7 +26,7 @@ def _stop_on_hang_up(channel: BinaryIO) -> None:
     for line in iter(channel.readline, b""):
         os.kill(os.getpid(), int(line))
     if listeners := os.environ.get(
-        preemption_protocol.LISTENERS_VARIABLE
+        launcher_protocol.LISTENERS_VARIABLE
     ):  # This SIGTERM is no notice: the job ends now.
         shutil.rmtree(listeners, ignore_errors=True)
     os.kill(os.getpid(), signal.SIGTERM)
@@ -57,7 +57,7 @@ def main() -> None:
         failure = _run(job)
     except TruezeroError as error:
         failure = failures.Failure(failures.Blame.RAISED, time.time(), 1, f"On {socket.gethostname()}: {error}")
-    for number in preemption_protocol.SIGNALS:
+    for number in launcher_protocol.PREEMPTION_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     if failure:
         sys.stdout.buffer.write(FAILURE_MARK + json.dumps(dataclasses.asdict(failure)).encode() + b"\n")

@@ -13,8 +13,7 @@ from typing import Any
 
 import psutil
 
-from truezero import torch_private
-from truezero.distributed import preemption_protocol
+from truezero import launcher_protocol, torch_private
 from truezero.intercept.patching import patched
 
 _LISTENERS = "listeners"
@@ -24,14 +23,16 @@ _LISTENERS = "listeners"
 def relaying(args: argparse.Namespace, folder: Path) -> Iterator[None]:
     """Inside, pass SIGTERM and SIGUSR1 to the ranks that listen for them. While none does, they end the job."""
     (listeners := folder / _LISTENERS).mkdir()
-    os.environ[preemption_protocol.LISTENERS_VARIABLE] = str(listeners)
+    os.environ[launcher_protocol.LISTENERS_VARIABLE] = str(listeners)
     args.signals_to_handle += ",SIGUSR1"
     handler, restart = torch_private.torchrun_hooks()
     end_the_job, restart_ranks = getattr(*handler), getattr(*restart)
     relayed: list[int] = []
 
     def handle(number: int, frame: Any) -> None:
-        listening = {path.name for path in listeners.glob("*")} if number in preemption_protocol.SIGNALS else set()
+        listening = (
+            {path.name for path in listeners.glob("*")} if number in launcher_protocol.PREEMPTION_SIGNALS else set()
+        )
         ranks = [child for child in psutil.Process().children(recursive=True) if str(child.pid) in listening]
         if not ranks:
             end_the_job(number, frame)
@@ -45,11 +46,11 @@ def relaying(args: argparse.Namespace, folder: Path) -> Iterator[None]:
             end_the_job(relayed[-1] if relayed else signal.SIGTERM, None)
         restart_ranks(*arguments)
         # When a node joins, torchrun stops the ranks with a SIGTERM of its own. They save, but the job goes on.
-        (listeners / preemption_protocol.SAVED).unlink(missing_ok=True)
+        (listeners / launcher_protocol.SAVED).unlink(missing_ok=True)
 
     with patched(*handler, handle), patched(*restart, restart_unless_preempted):
         yield
 
 
 def ranks_have_saved(folder: Path) -> bool:
-    return (folder / _LISTENERS / preemption_protocol.SAVED).exists()
+    return (folder / _LISTENERS / launcher_protocol.SAVED).exists()

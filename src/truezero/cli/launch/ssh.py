@@ -17,9 +17,9 @@ import threading
 import time
 from pathlib import Path
 
+from truezero import launcher_protocol
 from truezero.cli.launch import failures, hosts
 from truezero.compat.runner import DEEPSPEED_ENVIRONMENT_NAME
-from truezero.distributed import preemption_protocol
 from truezero.errors import RankError, UsageError
 
 FAILURE_MARK = b"\0truezero failure "
@@ -145,7 +145,7 @@ def launch(args: argparse.Namespace, cluster: hosts.Cluster) -> failures.Failure
         for node in nodes:
             node.pass_on(number)
 
-    for number in preemption_protocol.SIGNALS:
+    for number in launcher_protocol.PREEMPTION_SIGNALS:
         signal.signal(number, pass_on)
     try:
         _start(args, cluster, nodes, ended)

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from truezero import log
+from truezero.device_memory import memory_in_use
 from truezero.execution.extension import Extension, StepPhase
 from truezero.execution.runtime import runtime
-from truezero.monitor import Monitor, StepRecord
-from truezero.monitor.memory import memory_in_use
+from truezero.monitor.monitor import Monitor
+from truezero.monitor.record import StepRecord
 from truezero.optim.sharded import ShardedOptimizer
 from truezero.sharding.model import ShardedModel
 
