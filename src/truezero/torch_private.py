@@ -29,6 +29,9 @@ SavedHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 subclasses_off = torch._C.DisableTorchFunctionSubclass
 # The `__torch_function__` of a subclass that works through `__torch_dispatch__` alone.
 no_torch_function = torch._C._disabled_torch_function_impl
+profiling: Callable[[], bool] = torch.autograd._profiler_enabled
+saved_hooks_allowed: Callable[[], bool] = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
+pop_saved_hooks: Callable[[], None] = torch._C._autograd._pop_saved_tensors_default_hooks
 # Owners and names, for `intercept` to patch. Every `backward()` and `autograd.grad()` goes through the first.
 BACKWARD_ENTRIES = ((torch.autograd, "_engine_run_backward"), (torch.autograd.graph, "_engine_run_backward"))
 # Each non-reentrant checkpoint calls this as it begins, with the function that will recompute it.
@@ -223,10 +226,6 @@ def inside_autocast() -> bool:
     return torch.autocast_decrement_nesting() > 0
 
 
-def profiling() -> bool:
-    return torch.autograd._profiler_enabled()
-
-
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -293,20 +292,12 @@ def _stash_takes_no_reference() -> bool:
     return takes_none
 
 
-def saved_hooks_allowed() -> bool:
-    return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
-
-
 def current_saved_hooks() -> SavedHooks | None:
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
 def push_saved_hooks(hooks: SavedHooks) -> None:
     torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
-
-
-def pop_saved_hooks() -> None:
-    torch._C._autograd._pop_saved_tensors_default_hooks()
 
 
 def run_first(param: Any, hook: torch.utils.hooks.RemovableHandle) -> None:

@@ -145,6 +145,27 @@ def test_a_bare_backward_with_the_configs_accumulation_stops_the_run():
         assert_accumulates_as_one_process(lambda accelerator, model, loss, is_last: loss.backward(), 2)
 
 
+def test_zero_grad_drops_what_another_models_loss_has_left():
+    """As a generator's backward pass does in the discriminator."""
+
+    def run(accelerator=None):
+        model, optimizer, rows = accelerate_loop.parts()
+        if accelerator:
+            model, optimizer, _ = accelerator.prepare(model, optimizer, torch.utils.data.DataLoader(rows, 3))
+        for batch in rows.chunk(3):
+            optimizer.zero_grad()
+            (accelerator.backward if accelerator else torch.Tensor.backward)(steep(model, batch))
+            at_three(accelerator or torch.nn.utils, model.parameters())
+            optimizer.step()
+            (-steep(model, rows)).backward()
+        return weights(getattr(model, "module", model))
+
+    def script():
+        jobs.assert_same(run(accelerate.Accelerator(deepspeed_plugin=accelerate.DeepSpeedPlugin(zero_stage=2))), run())
+
+    run_ranks(script)
+
+
 def trained(given=lambda model: {}, rounds=1, kind=None, **changes):
     def script(output, deepspeed):
         args = jobs.arguments(output, deepspeed, **{"max_steps": 2} | changes)

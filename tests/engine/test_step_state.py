@@ -29,8 +29,8 @@ def test_the_phase_follows_a_boundary_that_is_set_after_backward():
     state.end_backward()
     state.force_boundary(True)
     assert state.phase is UpdatePhase.DUE
-    state.note_zero_grad()
-    assert state.phase is UpdatePhase.IDLE
+    state.force_boundary(False)
+    assert state.phase is UpdatePhase.ACCUMULATING
 
 
 def test_an_error_before_the_masters_change_leaves_the_update_due():
@@ -46,7 +46,6 @@ def test_only_a_recovery_ends_a_failure():
     with pytest.raises(KeyError), state.update(), state.changing_masters():
         raise KeyError("lost")
     state.end_backward()
-    state.note_zero_grad()
     state.resume(StepState(1).saved(), keeps_window=True, has_gradients=False)
     with pytest.raises(UsageError, match="half done, because of KeyError: 'lost'"):
         state.begin_forward()

@@ -5,6 +5,7 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from truezero.compat.engine import DeepSpeedEngine
 from truezero.errors import UsageError
 from truezero.intercept.patching import patched
 from truezero.optim import clipping
+from truezero.params.step_state import UpdatePhase
 from truezero.sharding.model import ShardedModel
 
 # A script that calls one of these methods of the engine believes that the last update is done.
@@ -26,29 +28,40 @@ _SOURCE = "accelerator.clip_grad_norm_()"
 _loops: "weakref.WeakSet[AccelerateLoop]" = weakref.WeakSet()
 
 
+@dataclass
+class _Backward:
+    """One call of `accelerator.backward`."""
+
+    # The updates before it.
+    steps: int
+    # Whether accelerate would let `optimizer.step()` update after it, also if a `no_sync` block was open.
+    sync_gradients: bool
+    # The calls that have clipped since.
+    clips: int = 0
+    # The learning rates at its end, if the script may go on without `optimizer.step()`.
+    rates: list[Any] = field(default_factory=list)
+
+
 class AccelerateLoop:
     """Runs accelerate's `backward`, clipping, `step` and `zero_grad` on one engine.
 
-    After the last backward pass of an accumulation window the update is *due*, and `optimizer.step()` takes it.
-    Scripts written only for DeepSpeed may never call that. If a script goes on, say to a forward pass, while an update
-    is due, the update is taken then. Later ones are taken at the end of `backward`, or after the script's last call
-    that clips. A window is what `accumulate` or `no_sync` makes it, or else the config's count of passes.
+    After the last backward pass of an accumulation window the engine's `StepState` is DUE, and `optimizer.step()`
+    takes the update. Scripts written only for DeepSpeed may never call that. If a script goes on, say to a forward
+    pass, while an update is due, it is taken then. Later ones are taken at the end of `backward`, or after the script's
+    last call that clips. A window is what `accumulate` or `no_sync` makes it, or else the config's count of passes.
     """
 
     def __init__(self, engine: DeepSpeedEngine) -> None:
-        self._engine, self._model = engine, engine._sharded
-        self._script_steps = False
-        # Whether the script has called `accelerator.backward` for this engine, and has shown where its windows end.
-        self._calls_backward = self._marks_windows = False
-        # Inside `accelerator.no_sync`; and `global_steps` at a pass that only such a block kept from ending a window.
-        self._no_sync = False
-        self._held_at: int | None = None
-        # If the script does not step: after how many calls that clip the update is taken. None until that is known.
+        self._engine, self._model, self._state = engine, engine._sharded, engine._sharded.accumulation
+        # What the script has shown of itself: that it calls `optimizer.step()`, and where its windows end.
+        self._script_steps = self._marks_windows = False
+        # If it does not step: after how many calls that clip the update is taken. None until that is known.
         self._clips_before_update: int | None = None
-        self._clips = 0
-        # `global_steps` and the learning rates when an update became due, and the count of passes when it was taken.
-        self._due_at: int | None = None
-        self._rates: list[Any] = []
+        # Inside `accelerator.no_sync`. Unlike the engine's, that lets the script step.
+        self._no_sync = False
+        # None before the first, and once the script has dropped its gradients.
+        self._last: _Backward | None = None
+        # The count of passes when an update was last taken without `optimizer.step()`, and how many were.
         self._taken_at: int | None = None
         self._unasked_updates = 0
         self._watching = contextlib.ExitStack()
@@ -66,19 +79,23 @@ class AccelerateLoop:
         self._marks_windows = True
 
     @property
+    def _current(self) -> _Backward | None:
+        """The last call of `accelerator.backward`, unless an update has followed, also by the engine's own `step`."""
+        return self._last if self._last and self._last.steps == self._state.steps else None
+
+    @property
     def _is_due(self) -> bool:
-        return self._due_at == self._engine.global_steps  # The script may also call the engine's own `step`.
+        return self._state.phase is UpdatePhase.DUE and self._current is not None
 
     @property
     def _is_mid_window(self) -> bool:
         """Whether a script that accumulates by hand may have further passes to run before `optimizer.step()`."""
-        accumulation = self._model.accumulation
-        return not self._marks_windows and accumulation.pending_passes < accumulation.length
+        return not self._marks_windows and self._state.pending_passes < self._state.length
 
     @property
     def _has_bare_passes(self) -> bool:
-        """Whether gradients wait that came from `loss.backward()`, or from the backward pass of another engine."""
-        return not self._calls_backward and self._model.accumulation.pending_passes > 0
+        """Whether all gradients that wait came from `loss.backward()`, or from the backward pass of another engine."""
+        return self._current is None and self._state.pending_passes > 0
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -94,18 +111,18 @@ class AccelerateLoop:
         engine, args = self._engine, self._trainer_args
         if args is not None and limit_of_trainer(args) != self._trainer_limit:  # A callback has changed it.
             self._model.settings.gradient_clipping = self._trainer_limit = limit_of_trainer(args)
-        is_last = sync_gradients and not (self._no_sync or self._model.accumulation.no_sync)
-        self._calls_backward, self._marks_windows = True, self._marks_windows or not is_last
+        is_last = sync_gradients and not (self._no_sync or self._state.no_sync)
+        self._marks_windows |= not is_last
         engine.set_gradient_accumulation_boundary(is_last)
         engine.backward(loss, **kwargs)
-        self._due_at, self._clips = engine.global_steps if is_last else None, 0
-        self._held_at = engine.global_steps if sync_gradients and not is_last else None
+        self._last = last = _Backward(self._state.steps, sync_gradients)
         if is_last and self._clips_before_update == 0 and not self._is_mid_window:
             self._update(is_asked=False)
         elif is_last:
             # Scripts read the norm right after `backward`, some on one rank only.
             engine._early_norm = engine.global_steps, clipping.gradient_norm(self._model)
             if not self._script_steps:
+                last.rates = [group.get("lr") for group in engine._optimizer.param_groups]
                 self._watch()
 
     def step(self, closure: Callable[[], Any] | None = None) -> None:
@@ -119,33 +136,35 @@ class AccelerateLoop:
                 "update, as accelerate does for DeepSpeed. Put the loop's body under `with accelerator.accumulate("
                 "model)`, or all passes but the last under `with accelerator.no_sync(model)`."
             )
-        if self._has_bare_passes and self._model.accumulation.length > 1:
+        if self._has_bare_passes and self._state.length > 1:
             raise UsageError(
                 "optimizer.step() found gradients that did not come from accelerator.backward() on its engine, "
                 "which gradient accumulation needs. Call accelerator.backward(loss) in place of loss.backward(), "
                 "and give each model that trains an Accelerator of its own."
             )
-        if self._has_bare_passes or self._held_at == self._engine.global_steps:
-            self._due_at = self._engine.global_steps
-        if self._due_at is not None:
+        updates = self._has_bare_passes or (self._current is not None and self._current.sync_gradients)
+        if updates or (self._last and self._last.sync_gradients):
             self._script_steps, self._clips_before_update, self._unasked_updates = True, None, 0
-        if self._is_due and self._trainer_args is not None:
+        if updates and self._trainer_args is not None:
             with patched(self._model.settings, "gradient_clipping", 0.0):  # Trainer has clipped by now.
                 self._update(is_asked=True)
-        elif self._is_due:
+        elif updates:
             self._update(is_asked=True)
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
-        """Drop a due update with its gradients, for a script that skips a step. Updates clear gradients anyway."""
+        """Drop a due update, for a script that skips a step, or the gradients that another model's loss has left.
+
+        Within a window it does nothing, as under DDP. Updates clear the gradients anyway.
+        """
         self._go_on(ends_window=True)
-        if self._is_due or (self._has_bare_passes and self._model.accumulation.length == 1):
-            self._due_at = None
+        if self._is_due or (self._has_bare_passes and (self._state.length == 1 or self._state.forced_boundary)):
+            self._last = None
             self._engine.zero_grad()
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Tensor | float | None:
         if self._comes_too_late():
             self._check_late_limit(max_norm, norm_type, _SOURCE)
-        if not self._model.accumulation.pending_passes:  # Also if the script has called the engine's own `step`.
+        if not self._state.pending_passes:  # Also if the script has called the engine's own `step`.
             return self._engine.get_global_grad_norm()
         norm = clipping.clip_by_norm(self._model, parameters, float(max_norm), norm_type, _SOURCE)
         self._count_clip()
@@ -158,7 +177,7 @@ class AccelerateLoop:
         self._count_clip()
 
     def _comes_too_late(self) -> bool:
-        return self._taken_at == self._model.accumulation.passes
+        return self._taken_at == self._state.passes
 
     def _check_late_limit(self, limit: float, norm_type: float, call: str) -> None:
         is_done = float(norm_type) == 2 and limit in (self._trainer_limit, self._engine.gradient_clipping())
@@ -172,16 +191,17 @@ class AccelerateLoop:
         raise UsageError(f"{call} cannot clip, since accelerator.backward() has already taken the update. {fix}")
 
     def _count_clip(self) -> None:
-        self._clips += 1
-        if self._is_due and self._clips == self._clips_before_update and not self._is_mid_window:
-            self._update(is_asked=False)
+        if last := self._current:
+            last.clips += 1
+            if self._is_due and last.clips == self._clips_before_update and not self._is_mid_window:
+                self._update(is_asked=False)
 
     def _update(self, *, is_asked: bool) -> None:
         self._watching.close()
         self._engine.set_gradient_accumulation_boundary(True)
         self._engine.step()
         if not is_asked:
-            self._taken_at = self._model.accumulation.passes
+            self._taken_at = self._state.passes
             if self._trainer_args is None:
                 self._unasked_updates += self._engine.was_step_applied() if self._engine.settings.scales_loss else 1
 
@@ -189,7 +209,6 @@ class AccelerateLoop:
         """Notice if the script goes on without `optimizer.step()`."""
         self._watching.close()
         engine = self._engine
-        self._rates = [group.get("lr") for group in engine._optimizer.param_groups]
         for owner, name in (
             *((engine, name) for name in _AFTER_AN_UPDATE),
             (engine.module, "zero_grad"),
@@ -208,17 +227,17 @@ class AccelerateLoop:
     @torch_private.never_compiled
     def _go_on(self, *, ends_window: bool = False) -> None:
         """Take the update that a script without `optimizer.step()` believes to be done, at the rates that it had."""
-        if self._script_steps or not self._is_due:
+        if self._script_steps or not self._is_due or not (last := self._last):
             self._watching.close()
             return
         self._marks_windows |= ends_window and self._is_mid_window
         if self._is_mid_window:
             return
-        self._clips_before_update = self._clips
+        self._clips_before_update = last.clips
         with contextlib.ExitStack() as stack:
-            stack.enter_context(patched(self._model.accumulation, "no_sync", False))
+            stack.enter_context(self._state.syncing(True))
             stack.enter_context(torch.inference_mode(False))
-            for group, rate in zip(self._engine._optimizer.param_groups, self._rates, strict=False):
+            for group, rate in zip(self._engine._optimizer.param_groups, last.rates, strict=False):
                 if group.get("lr") is not rate:
                     stack.callback(group.__setitem__, "lr", group["lr"])
                     group["lr"] = rate

@@ -14,10 +14,10 @@ class UpdatePhase(enum.Enum):
                                                                              |
     IDLE <--recover-- FAILED <--fail-----------------------------------------+
 
-    A script may also update early, move the boundary, or clear its gradients. A load may fail too.
+    A script may also update early, or move the boundary. A load may fail too.
     """
 
-    # No backward pass has ended since the last update, or the script has cleared its gradients.
+    # No backward pass has ended since the last update.
     IDLE = enum.auto()
     ACCUMULATING = enum.auto()
     # The last micro-batch has had a backward pass, so the next `step` updates.
@@ -252,8 +252,8 @@ class StepState:
             self.no_sync, self.is_coalescing = outer
 
     def note_zero_grad(self) -> None:
+        """The phase stays, since a due `step` still counts as an update, and advances the schedule."""
         self.pending_passes = 0
-        self._move_between_updates(has_gradients=self.owed_step is not None)
 
     def forget_gradients(self) -> None:
         """All ranks have dropped their gradients together."""
