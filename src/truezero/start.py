@@ -101,7 +101,7 @@ def _add_features(engine: DeepSpeedEngine) -> None:
 
     spread_experts(sharded)
     room = room_for_activations(sharded) if settings.truezero.memory_budget and trains else None
-    split = apply_long_sequences(sharded, room)
+    apply_long_sequences(sharded, room)
 
     if trains:
         watch_gradient_hooks(sharded)
@@ -117,7 +117,7 @@ def _add_features(engine: DeepSpeedEngine) -> None:
     if trains and settings.audit.enabled:
         from truezero.audit.auditor import Auditor  # Not loaded while it is off.
 
-        sharded.extend(Auditor(optimizer, split, scheduled=engine.lr_scheduler is not None))
+        sharded.extend(Auditor(optimizer, scheduled=engine.lr_scheduler is not None))
 
     for extension in runtime.each_extension():
         extension.engine_started(sharded.module)

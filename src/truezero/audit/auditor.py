@@ -12,14 +12,14 @@ from truezero import launcher_protocol, log, torch_private
 from truezero.audit import findings
 from truezero.audit.compilation import History
 from truezero.audit.findings import Tally
-from truezero.audit.splitting import compare_with_whole
+from truezero.audit.splitting import report_proof
 from truezero.audit.step import AuditedStep
 from truezero.audit.update import UpdateCheck
 from truezero.errors import AuditError
 from truezero.execution.extension import Extension
 from truezero.execution.runtime import runtime
 from truezero.optim.sharded import ShardedOptimizer
-from truezero.parallel.sequence.model import SequenceSplit
+from truezero.parallel.proof import Proof
 from truezero.params.flat_param import ParamInfo
 
 
@@ -28,11 +28,12 @@ class Auditor(Extension):
 
     observes_parameters = True
 
-    def __init__(self, optimizer: ShardedOptimizer, split: SequenceSplit | None, *, scheduled: bool) -> None:
+    def __init__(self, optimizer: ShardedOptimizer, *, scheduled: bool) -> None:
         """`scheduled` says that the engine has a learning-rate schedule."""
         model, self._optimizer = optimizer.model, weakref.proxy(optimizer)
         self._settings, self._world, self._accumulation = model.settings, model.world, model.accumulation
-        self._mesh, self._split = model.mesh, split
+        self._mesh = model.mesh
+        self._proof = next((each for each in model.extensions if isinstance(each, Proof)), None)
         self._units, self._flats, self._gradients = model.units, model.flats, model.grads
         self._infos, self._scheduled = list(model.infos.values()), scheduled
         self._output = Path(model.settings.audit.output or findings.DEFAULT_OUTPUT).expanduser().absolute()
@@ -57,9 +58,12 @@ class Auditor(Extension):
     def _is_between_steps(self) -> bool:
         return not self._gradients.has_grads and not runtime.calls.in_pass()
 
-    def _begin_if_due(self, *, edited: bool = False) -> None:
+    def _is_periodic(self) -> bool:
         every = self._settings.audit.every
-        if self._step is None and (edited or self._owed or (every and (self._accumulation.steps + 1) % every == 0)):
+        return bool(every and (self._accumulation.steps + 1) % every == 0)
+
+    def _begin_if_due(self, *, edited: bool = False) -> None:
+        if self._step is None and (edited or self._owed or self._is_periodic()):
             runtime.may_need_memory("auditing a step")
             self._step = AuditedStep(
                 self._units, self._infos, self._settings, self._mesh, self._accumulation, self._history
@@ -86,8 +90,8 @@ class Auditor(Extension):
                 self.close()
                 yield
             else:
-                if self._split:
-                    compare_with_whole(self._split, self._settings.autocast_dtype, step.tally)
+                if self._proof:
+                    report_proof(self._proof, step.tally)
                 with torch_private.unobserved():
                     self._before_update(step, optimizer, number)
                     update = UpdateCheck(optimizer, number, step.tally)
@@ -97,6 +101,9 @@ class Auditor(Extension):
                 # A step that overflowed has shown nothing of the gradients.
                 self._owed = max(self._owed - 1, 0) + int(optimizer.overflow)
         finally:
+            # A sequence group must repeat the proof together, so that follows only from what all ranks know.
+            if self._proof and (self._owed or self._is_periodic()):
+                self._proof.repeat()
             self._updating, self._owed = False, max(self._owed, owed_later)
             self.close()
             self._begin_if_due()

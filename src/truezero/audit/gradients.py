@@ -23,6 +23,7 @@ from truezero.config import Settings
 from truezero.distributed import quantize
 from truezero.distributed.mesh import DATA_PARALLEL, Mesh
 from truezero.execution.runtime import runtime
+from truezero.parallel.transform import is_proving
 from truezero.params.flat_param import ParamInfo
 from truezero.params.pieces import cut_stripe
 from truezero.params.step_state import StepState
@@ -136,7 +137,7 @@ class GradientCheck:
 
     @torch_private.never_compiled
     def _produced(self, info: ParamInfo, gradients: tuple[Tensor | None]) -> None:
-        if gradients[0] is not None:
+        if gradients[0] is not None and not is_proving():
             runtime.backward.join()
             scaling, accumulation = runtime.backward.scaling, self._accumulation
             waits = scaling.is_inside_loss and accumulation.length > 1

@@ -12,6 +12,7 @@ from torch import nn
 from truezero import torch_private
 from truezero.audit import replay
 from truezero.compile import Region
+from truezero.parallel.transform import is_proving
 from truezero.sharding.chain import links, own_method
 
 Ending = Callable[[Any], None]
@@ -57,7 +58,7 @@ class Probes:
     """Attaches a `Probe` to each module of one model, down to the compiled modules but not inside them."""
 
     def __init__(self, model: nn.Module, on_call: OnCall) -> None:
-        for function in (Probe.__call__, replay.under_way):
+        for function in (Probe.__call__, replay.under_way, is_proving):
             torch_private.transparent(function)
         self._model, self._on_call = model, on_call
         self._attached: dict[nn.Module, Probe] = {}

@@ -14,6 +14,7 @@ from truezero.audit.sketch import digest, rounding_bound, tensors_in
 from truezero.audit.snapshot import Snapshot, substituted, torch_generators
 from truezero.execution.runtime import info_of
 from truezero.intercept.gather_on_use import unsharded
+from truezero.parallel.transform import is_proving
 from truezero.params.sharded_parameter import plain_class, raw_data
 from truezero.sharding import hooks
 
@@ -27,7 +28,8 @@ class Unreplayable(Exception):
 
 
 def under_way() -> bool:
-    return _depth > 0
+    """Whether the caller is in a replay or in a proof, neither of which the audit must take for the real pass."""
+    return _depth > 0 or is_proving()
 
 
 def forbid(reason: str) -> None:

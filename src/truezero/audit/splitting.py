@@ -1,50 +1,19 @@
-"""Each block gives the same result on a short sequence, split or whole.
-
-The engine's survey looks for layers that mix tokens when it starts. This also sees the script's hooks, modules that
-were swapped in later, and layers that hide a NaN.
-"""
-
-import torch
-from torch import Tensor
+"""Reports the proof of the transforms, which an audited step repeats on its first batch."""
 
 from truezero.audit.findings import Finding, Tally
-from truezero.audit.sketch import rounding_bound
-from truezero.execution.runtime import runtime
-from truezero.parallel import survey
-from truezero.parallel.sequence.batches import even_slicing
-from truezero.parallel.sequence.model import SequenceSplit
-from truezero.parallel.sequence.slices import KEYWORD, Slicing, token_dim
-
-_ROWS, _TOKENS_FOR_A_RANK = 5, 7
+from truezero.parallel.proof import Proof
 
 
-def compare_with_whole(split: SequenceSplit, autocast: torch.dtype | None, tally: Tally) -> None:
-    """All ranks call this."""
-    anatomy = split.anatomy
-    slicing = even_slicing(split.ranks, _TOKENS_FOR_A_RANK * len(split.ranks) + 1)
-    names = {module: name for name, module in anatomy.model.named_modules()}
-    with survey.trial_runs(anatomy.model, autocast):
-        with survey.recording(anatomy.blocks, before_hooks=True) as calls, split.suspended():
-            survey.run_decoder(anatomy, _ROWS, slicing.length)
-        for block, call in calls.items():
-            if block not in split.split_blocks:
-                continue
-            whole = survey.first_of(call.output)
-            sliced = survey.first_of(block(*call.args, **call.kwargs, **{KEYWORD: slicing})).clone()
-            difference = _largest_difference(sliced, whole, slicing)
-            if difference <= 4 * rounding_bound(autocast or whole.dtype, runtime.world.device):
-                tally.counts["splitting", "blocks equal their whole result"] += 1
-                continue
-            problem = f"Split over {len(split.ranks)} ranks, this block's result is {difference:.1%} off the whole one."
-            cause = "a layer or hook in it mixes tokens outside attention, or counts positions by itself."
-            advice = "add that layer before initialize(), which then gathers its input, or turn sequence_parallel off."
-            tally.findings.append(Finding("splitting", problem, cause, advice, names[block], difference=difference))
-
-
-def _largest_difference(got: Tensor, want: Tensor, slicing: Slicing) -> float:
-    """Relative, at the worst position. The median over rows forgives a token that rounding sent to other experts."""
-    dim = token_dim(want, slicing.length)
-    assert dim is not None
-    got, want = (each.float().movedim((dim - 1, dim), (0, 1)).flatten(2) for each in (got, want))
-    differences = (got - want).norm(dim=2) / want.norm(dim=2).clamp(min=1e-30)
-    return float(differences.median(dim=0).values.max())
+def report_proof(proof: Proof, tally: Tally) -> None:
+    """A transform that differed is off by now, so this step's numbers are right. Earlier ones may not be."""
+    tally.counts["splitting", "parts of the model compared with the plain way"] += proof.segments_compared
+    for setting, module, difference, was_in_use in proof.refusals:
+        problem = f"With {setting}, {difference}. It runs the plain way from this step on."
+        cause = "a layer in it mixes tokens outside attention, counts positions, or adds a gradient in its backward."
+        advice = f"remove {setting}, or make that layer treat each token alone."
+        if was_in_use:
+            problem += " It passed an earlier check, so the steps since then may be wrong."
+            advice = f"resume from a checkpoint of before that change, and {advice}"
+        severity = "failure" if was_in_use else "warning"
+        tally.findings.append(Finding("splitting", problem, cause, advice, module, severity=severity))
+    proof.refusals, proof.segments_compared = [], 0

@@ -1,6 +1,7 @@
 """Decides which flats are gathered: those in use, those needed next, and as many others as the user's limits allow."""
 
 import bisect
+import contextlib
 import enum
 import itertools
 import math
@@ -185,6 +186,17 @@ class GatherScheduler:
         self._clock = 0
         self._resharded_at: dict[FlatParam, tuple[int, Pass]] = {}
         self._reuse_distances: dict[tuple[FlatParam, Pass], int] = {}
+        self._learns = True
+
+    @contextlib.contextmanager
+    def unrecorded(self) -> Iterator[None]:
+        """For passes that say nothing about the order of the next ones. They prefetch nothing."""
+        learned = self._learns, self._reuse_distances, self._resharded_at, self._clock
+        self._learns, self._reuse_distances, self._resharded_at = False, {}, {}
+        try:
+            yield
+        finally:
+            self._learns, self._reuse_distances, self._resharded_at, self._clock = learned
 
     def retain(self, flats: Iterable[FlatParam]) -> set[FlatParam]:
         """Keep these flats' buffers until they are stale, beside what `limits` allows. Returns those kept so far."""
@@ -206,7 +218,7 @@ class GatherScheduler:
     def _unshard(self, needs: Needs, visit: Visit | None) -> None:
         if any(not flat.open_blocks for flat in needs):
             self._executor.mark_needed()
-        soon, later = self._window.move_to(visit, needs)
+        soon, later = self._window.move_to(visit if self._learns else None, needs)
         for flat, precision in needs.items():
             if flat.buffer and not flat.is_unsharded and not flat.has(precision):
                 self._evict(flat)

@@ -1,8 +1,6 @@
 """Runs of a model that leave no trace, for the probe and the proof."""
 
-import collections
 import contextlib
-import operator
 import re
 import weakref
 from collections.abc import Callable, Collection, Iterator
@@ -16,8 +14,8 @@ from truezero.compile import Region
 from truezero.distributed.coordinator import Phase
 from truezero.execution.runtime import runtime
 from truezero.intercept.patching import patched
-from truezero.parallel.randomness import RandomState
 from truezero.parallel.script_hooks import hooks_off, script_hooks_off
+from truezero.parallel.snapshot import Snapshot
 from truezero.parallel.transform import proving
 from truezero.params.sharded_parameter import raw_grad
 from truezero.sharding.chain import bypassed, links_in
@@ -38,6 +36,8 @@ def dry_run(model: nn.Module) -> Iterator[None]:
     runtime.world.coordinator.forecast.skip_step()
     with contextlib.ExitStack() as stack:
         stack.callback(vars(runtime.backward).update, passes=passes, scaling=scaling)
+        for scheduler in set(runtime.schedulers.values()):
+            stack.enter_context(scheduler.unrecorded())
         with (
             runtime.calls.scope(Phase.AFTER_FORWARD, "trying the model out"),
             torch.inference_mode(False),
@@ -45,7 +45,6 @@ def dry_run(model: nn.Module) -> Iterator[None]:
             patched(runtime, "followers", weakref.WeakKeyDictionary()),
             bypassed(links_in(model, Region)),
             torch.compiler.set_stance("force_eager"),
-            RandomState(runtime.world.device).replayed(),
             script_hooks_off(model),
             _state_kept(model),
         ):
@@ -54,7 +53,8 @@ def dry_run(model: nn.Module) -> Iterator[None]:
 
 def turn_dropout_off(model: nn.Module) -> None:
     """Call this inside `dry_run`. Unlike `eval()`, it leaves on what else the layers do only in training."""
-    for owner in _modules_and_configs(model):
+    modules = list(model.modules())
+    for owner in (*modules, *(each.config for each in modules if hasattr(vars(each).get("config"), "__dict__"))):
         rates = [name for name, value in vars(owner).items() if isinstance(value, float) and _RATES.search(name)]
         vars(owner).update(dict.fromkeys(rates, 0.0))
         if isinstance(owner, nn.Module) and re.search("Drop(out|Path)", type(owner).__name__):
@@ -94,43 +94,16 @@ def _thaw(param: nn.Parameter) -> None:
         param.requires_grad = True
 
 
-def _modules_and_configs(model: nn.Module) -> list[Any]:
-    modules = list(model.modules())
-    configs = (vars(module).get("config") for module in modules)
-    return [*modules, *{id(config): config for config in configs if hasattr(config, "__dict__")}.values()]
-
-
 @contextlib.contextmanager
 def _state_kept(model: nn.Module) -> Iterator[None]:
-    """Put back the modules' attributes, the items of those that are containers, and the values of small tensors."""
-    tables = [vars(owner) for owner in _modules_and_configs(model)]
-    kinds = dict | list | set | collections.deque
-    containers = [*tables, *(value for table in tables for value in table.values() if isinstance(value, kinds))]
-    contents = [_items_of(container) for container in containers]
-    tensors = {id(item): item for items in contents for item in items if _may_be_a_statistic(item)}
-    values = [(tensor.data, tensor.data.clone()) for tensor in tensors.values()]
+    snapshot = Snapshot(dict.fromkeys(model.modules()), None, runtime.world.device, exhaustive=True)
+    values = [(each.data, each.data.clone()) for each, _, _ in snapshot.reached if _may_be_a_statistic(each)]
     try:
         yield
     finally:
-        for container, items in zip(containers, contents, strict=True):
-            if len(now := _items_of(container)) != len(items) or not all(map(operator.is_, now, items)):
-                _refill(container, items)
+        snapshot.restore()
         for tensor, before in values:
             tensor.copy_(before)
-
-
-def _items_of(container: Any) -> list[Any]:
-    """A dict's keys are followed by its values."""
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
-
-
-def _refill(container: Any, items: list[Any]) -> None:
-    container.clear()
-    if isinstance(container, dict):
-        for key, value in zip(items[: len(items) // 2], items[len(items) // 2 :], strict=True):
-            container[key] = value
-    else:
-        (container.update if isinstance(container, set) else container.extend)(items)
 
 
 def _may_be_a_statistic(value: Any) -> bool:

@@ -39,7 +39,7 @@ class Refusal(NamedTuple):
     setting: str
     module: str
     difference: Difference
-    # Whether the transform had passed an earlier proof, and so has been in use.
+    # Whether only `repeat` has found it, so that earlier steps may have been wrong.
     was_in_use: bool
 
 
@@ -58,6 +58,7 @@ class Proof(Extension):
 
     It checks again when the model first trains, when a batch is twice as long, when a module or a `forward` has been
     replaced, and in each audited step. A rank may do so alone, together with its sequence group if it has one.
+    After each update the ranks take on each other's refusals, since one's batch may show what another's does not.
     """
 
     def __init__(self, model: ShardedModel) -> None:
@@ -65,9 +66,13 @@ class Proof(Extension):
         self._transforms: list[Transform] = []
         # By transform and by the code of the modules that ran.
         self._proved: dict[tuple[Transform, int], list[_Proved]] = {}
-        self._in_use: set[Transform] = set()
+        self._proved_before_repeat: dict[tuple[Transform, int], list[_Proved]] = {}
         self._refused: set[Switch] = set()
         self._failures = 0
+        # The switches that this rank has turned off since the last update, by setting and module, and the message.
+        self._to_share: dict[tuple[str, str], str] = {}
+        self._refused_by_others: dict[tuple[str, str], str] = {}
+        self._checked: dict[Transform, None] = {}
         # For the audit, since `repeat`.
         self.refusals: list[Refusal] = []
         self.segments_compared = 0
@@ -86,9 +91,22 @@ class Proof(Extension):
             _BeforeDecoder(self).install(self._cleanup, self._parts.decoder if self._parts else self._model)
         self._transforms.append(transform)
 
+    def after_update(self) -> None:
+        for news in runtime.all_gather_object("sharing the proof's results", self._to_share):
+            self._refused_by_others |= news
+        self._to_share = {}
+        names = self._names() if self._refused_by_others else {}
+        for transform in (*self._transforms, *self._checked) if names else ():
+            for module, switch in transform.switches.items():
+                message = self._refused_by_others.pop((transform.setting, names.get(module, "")), None)
+                if message and switch not in self._refused:
+                    switch.is_on = False
+                    self._refused.add(switch)
+                    log.warn_once(message)
+
     def repeat(self) -> None:
         """Prove everything again, on the next batch."""
-        self._proved.clear()
+        self._proved_before_repeat, self._proved = self._proved_before_repeat | self._proved, {}
         self.refusals, self.segments_compared = [], 0
 
     @torch_private.never_compiled
@@ -124,6 +142,7 @@ class Proof(Extension):
             return
         # Slices must not stay on in the plain pass, since it would then split what the tiles are to be compared with.
         due = [each for each in open_ if each in due or each.depends_on_length]
+        self._checked |= dict.fromkeys(due)
         frozen = [param for each in self._transforms for param in each.frozen]
         trial = _Trial(self._model, subject, due, batch(), frozen, self._refused)
         found = trial.run()
@@ -132,10 +151,10 @@ class Proof(Extension):
             return
         self.segments_compared += trial.segments_compared
         for transform, differences in found.items():
-            self._report(transform, differences, subject)
+            earlier = self._proved_before_repeat.get((transform, code), ())
+            self._report(transform, differences, any(was.covers(now, transform) for was in earlier))
         for transform in due:
             self._proved.setdefault((transform, code), []).append(now)
-        self._in_use.update(due)
 
     def _give_up(self, subject: Subject, transforms: list[Transform], error: Exception) -> None:
         self._failures += 1
@@ -150,18 +169,21 @@ class Proof(Extension):
                 any_rank=True,
             )
 
-    def _report(self, transform: Transform, differences: dict[nn.Module, Difference], subject: Subject) -> None:
-        names = {module: name or "the model" for name, module in self._model.named_modules()}
-        found = [Refusal(transform.setting, names[at], by, transform in self._in_use) for at, by in differences.items()]
-        self.refusals += found
+    def _report(self, transform: Transform, found: dict[nn.Module, Difference], was_in_use: bool) -> None:
+        names, (first, difference) = self._names(), next(iter(found.items()))
+        self.refusals += [Refusal(transform.setting, names[at], by, was_in_use) for at, by in found.items()]
+        off = [module for module, switch in transform.switches.items() if switch in self._refused]
         where = "that module" if len(found) == 1 else f"that module and {len(found) - 1} more"
-        if self._refused.issuperset(transform.switches.values()):
-            where = f"all of {type(subject.root).__name__}"
-        log.warn_once(
-            f"{transform.setting} would change the numbers of {found[0].module}: {found[0].difference}. So {where} "
-            f"will run the plain way, which {transform.cost}.",
-            any_rank=True,
+        message = (
+            f"{transform.setting} would change the numbers of {names[first]}: {difference}. So "
+            f"{'all that it applies to' if len(off) == len(transform.switches) else where} will run the plain way, "
+            f"which {transform.cost}."
         )
+        log.warn_once(message)
+        self._to_share |= {(transform.setting, names[module]): message for module in off if module in names}
+
+    def _names(self) -> dict[nn.Module, str]:
+        return {module: name or "the model" for name, module in self._model.named_modules()}
 
 
 class _Trial:
