@@ -16,8 +16,9 @@ from truezero.config import Settings
 from truezero.distributed.coordinator import RequestKind
 from truezero.distributed.reducers import choose_reducer, choose_replica_sum, exact_reducer
 from truezero.errors import UsageError
+from truezero.execution.backward import BackwardTracker
+from truezero.execution.executor import Executor
 from truezero.execution.grad_edits import EditSummary, GradEdits
-from truezero.execution.runtime import runtime
 from truezero.params.flat_param import FlatParam, ParamInfo
 from truezero.params.grad_shard import GradShard, Reduction
 from truezero.params.observer import Observer
@@ -38,9 +39,19 @@ UNSCALED_LOSS = (
 class GradCollector:
     """Gives each of an engine's flats a `GradShard`, and hooks their parameters until `close`."""
 
-    def __init__(self, flats: list[FlatParam], settings: Settings, accumulation: StepState) -> None:
+    def __init__(
+        self,
+        flats: list[FlatParam],
+        settings: Settings,
+        accumulation: StepState,
+        executor: Executor,
+        backward: BackwardTracker,
+        all_edits: dict[FlatParam, GradEdits],
+    ) -> None:
+        """`all_edits` is the table of all engines, in which the patches of `.grad` look a flat up."""
         self.flats = [flat for flat in flats if can_train(flat.dtype)]
-        self._accumulation, self._executor = accumulation, runtime.executor
+        self._accumulation, self._executor, self._backward = accumulation, executor, backward
+        self._all_edits = all_edits
         self._bucket = min(settings.zero.reduce_bucket_size, LARGEST_BUCKET)
         self._reduces_every_micro_batch = settings.zero.stage >= 2
         # Set by the memory budget: flats that are reduced only in an update's last micro-batch, as at stage 1.
@@ -57,7 +68,7 @@ class GradCollector:
         for flat in self.flats:
             reduction = _choose_reduction(flat, settings)
             flat.set_grad(GradShard(flat.plan, flat.mesh, flat.context.storage, reduction, accumulation))
-            runtime.grad_edits[flat] = self._edits[flat] = GradEdits(flat, runtime.backward)
+            all_edits[flat] = self._edits[flat] = GradEdits(flat, backward)
         self.observers: list[Observer[ParamInfo]] = []
         self._hooks = [self._hook(info) for flat in self.flats for info in flat.infos]
 
@@ -77,7 +88,7 @@ class GradCollector:
             hook.remove()
         self._executor.coordinator.forecast.forget()
         for flat in self.flats:
-            runtime.grad_edits.pop(flat).clear()
+            self._all_edits.pop(flat).clear()
             flat.set_grad(None)
         self._hooks, self.flats, self._edits = [], [], {}
 
@@ -88,7 +99,7 @@ class GradCollector:
         with torch_private.subclasses_off():
             values = raw_grad.__get__(param)
             raw_grad.__set__(param, None)
-        runtime.backward.join(self.after_backward)
+        self._backward.join(self.after_backward)
         home = self._executor.home_stream
         home.share([values] if values is not None and values.layout == torch.strided else [])
         with home.entered():
@@ -112,7 +123,7 @@ class GradCollector:
 
         Returns the factor from its loss's scaling to that of the gradient shards, and whether they are provisional.
         """
-        accumulation, scaling = self._accumulation, runtime.backward.scaling
+        accumulation, scaling = self._accumulation, self._backward.scaling
         accumulation.note_gradient()
         if scaling.is_inside_loss and accumulation.length > 1:
             return accumulation.loss_scale / scaling.applied, True
@@ -123,7 +134,7 @@ class GradCollector:
 
     def reduce_stripes(self, flat: FlatParam, stripes: Mapping[int, Tensor], factor: float) -> None:
         """All ranks call this in step, inside a backward pass. It reduces at once, at every stage."""
-        runtime.backward.join(self.after_backward)
+        self._backward.join(self.after_backward)
         for index, values in stripes.items():
             for observer in flat.observers:
                 observer.stripe_gradient_produced(flat.infos[index], values)
@@ -170,7 +181,7 @@ class GradCollector:
     def after_backward(self) -> None:
         for observer in self.observers:
             observer.backward_ending()
-        scaling = runtime.backward.scaling
+        scaling = self._backward.scaling
         for flat in self.flats:
             if flat.placement.persistent:
                 flat.writes.note_pass()  # The script may have called the model and not the engine.

@@ -78,7 +78,9 @@ class ShardedModel:
         self._broadcast_buffers()
         self._broadcast_unmanaged()
         self.buffer_backup = BufferBackup(module if trains else nn.Module())
-        self.grads = GradCollector(self.flats, settings, self.accumulation)
+        self.grads = GradCollector(
+            self.flats, settings, self.accumulation, runtime.executor, runtime.backward, runtime.grad_edits
+        )
         for flat in self.flats:
             if flat.is_unsharded:
                 writes_of(flat).watch(everything=trains)
