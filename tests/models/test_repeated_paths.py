@@ -58,7 +58,7 @@ def test_the_messages_of_a_repeated_step_do_not_grow_with_depth():
         settings = config(3, reduce_bucket_size=1, stage3_prefetch_bucket_size=1)
         engine, channel = (
             start(seeded(functools.partial(Stack, depth=depth)), settings),
-            runtime.world.coordinator._channel,
+            runtime.world.coordinator.channel,
         )
         train(engine, range(3))
         with mock.patch.object(channel, "start", wraps=channel.start) as sent:

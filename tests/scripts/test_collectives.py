@@ -223,6 +223,41 @@ def test_a_barrier_on_one_rank_and_a_step_on_another_is_reported_at_once():
         dist.barrier() if dist.get_rank() == 0 else engine.step()
 
 
+@pooled(ranks=3)
+def test_a_subgroup_meets_with_values_of_any_length_and_only_at_the_same_place():
+    start(seeded(Stack), config(3))
+    if (rank := dist.get_rank()) > 0:
+        with pytest.raises(RankError, match=r"(?s)rank 1: testing at layer 1.*rank 2: testing at layer 2"):
+            runtime.executor.rendezvous("testing", members=[1, 2], key=f"layer {rank}")
+        came = runtime.executor.rendezvous("testing", "x" * 100**rank, members=[1, 2], key="layer 3")
+        assert came == {1: "x" * 100, 2: "x" * 10_000}
+    dist.barrier()
+
+
+@pooled(ranks=3)
+def test_a_rank_that_is_alone_in_its_subgroup_is_reported_at_once_and_training_goes_on():
+    engine, plain = start(seeded(Stack), config(3)), seeded(Stack)
+    with pytest.raises(RankError, match=r"(?s)rank 0: evaluating, which needs ranks 0, 1.*ranks 1, 2: calling a coll"):
+        dist.barrier() if dist.get_rank() else runtime.executor.rendezvous("evaluating", "in vain", members=[0, 1])
+    if dist.get_rank() < 2:
+        assert runtime.executor.rendezvous("evaluating", "now", members=[0, 1]) == {0: "now", 1: "now"}
+    close(train(engine, range(2)), train_plain(plain, sgd(plain), range(2)))
+
+
+@pooled(ranks=3)
+def test_a_wait_for_two_futures_lets_the_rank_that_holds_up_the_second_read_gradients():
+    engine, plain = start(seeded(Stack), config(3)), seeded(Stack)
+    engine.backward(squared(engine, dist.get_rank(), 0))
+    train_plain(plain, None, [0], accumulation=2)
+    if dist.get_rank() == 0:
+        time.sleep(0.1)  # The others begin to wait while both sums are open.
+    first = _sum().get_future()
+    if dist.get_rank() == 0:
+        close(engine.module.head.weight.grad.clone(), 2 * plain.head.weight.grad)
+    torch.futures.wait_all([first, _sum().get_future()])
+    engine.step()
+
+
 FINAL_SAVE = """
 import sys, torch, torch.distributed as dist, truezero
 

@@ -1,7 +1,8 @@
 """The control channel: an all-gather of small Python values between the hosts."""
 
+import functools
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from truezero.torch_private import unobserved
 
 _FRAME_BYTES = 256
 _HEADER_BYTES = 8
+
+_Receive = Callable[[], list[bytes]]
 
 
 class Channel:
@@ -24,10 +27,17 @@ class Channel:
         """Post `value`. The returned function gives every rank's value, and must be called before the next start."""
         if self._group.size == 1:
             return lambda: [value]
+        return self._start(value, self._start_frames)
+
+    def start_among(self, members: Sequence[int], tag: int, value: Any) -> Callable[[], list[Any]]:
+        """`start` among some ranks. It is ordered only with those of the same positive `tag`."""
+        return self._start(value, functools.partial(self._start_frames, members=members, tag=tag))
+
+    def _start(self, value: Any, start_frames: Callable[[bytes, int], _Receive]) -> Callable[[], list[Any]]:
         payload = pickle.dumps(value)
         message = len(payload).to_bytes(_HEADER_BYTES, "little") + payload
         with unobserved():  # A dispatch mode of the script's must not see or refuse these messages.
-            receive_frames = self._start_frames(message, _FRAME_BYTES)
+            receive_frames = start_frames(message, _FRAME_BYTES)
 
         @unobserved()
         def receive() -> list[Any]:
@@ -36,19 +46,19 @@ class Channel:
                 return [pickle.loads(payload)] * len(frames)
             longest = _HEADER_BYTES + max(int.from_bytes(frame[:_HEADER_BYTES], "little") for frame in set(frames))
             if longest > _FRAME_BYTES:
-                frames = self._start_frames(message, longest)()
+                frames = start_frames(message, longest)()
             values = {frame: pickle.loads(frame[_HEADER_BYTES:]) for frame in set(frames)}
             return [values[frame] for frame in frames]
 
         return receive
 
-    def _start_frames(self, message: bytes, width: int) -> Callable[[], list[bytes]]:
-        if self._group.is_large:
+    def _start_frames(self, message: bytes, width: int, members: Sequence[int] = (), tag: int = 0) -> _Receive:
+        group = self._group
+        if group.is_large and not members:
             return self._start_doubling(message[:width].ljust(width, b"\0"))
-        frames = bytearray(width * self._group.size)
-        start, sent = width * self._group.index, message[:width]
-        frames[start : start + len(sent)] = sent
-        wait = self._group.all_gather(torch.frombuffer(frames, dtype=torch.uint8))
+        frames = bytearray(message[:width].ljust(width, b"\0")) * (len(members) or group.size)
+        rows = torch.frombuffer(frames, dtype=torch.uint8)
+        wait = group.exchange(rows.view(-1, width), members, tag) if members else group.all_gather(rows)
 
         def receive() -> list[bytes]:
             wait()
@@ -57,7 +67,7 @@ class Channel:
 
         return receive
 
-    def _start_doubling(self, frame: bytes) -> Callable[[], list[bytes]]:
+    def _start_doubling(self, frame: bytes) -> _Receive:
         """Bruck's all-gather: 10 hops for 1,024 ranks, where gloo's ring takes 1,023."""
         size, index, width = self._group.size, self._group.index, len(frame)
         frames = bytearray(frame) * size

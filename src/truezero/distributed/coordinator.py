@@ -19,11 +19,13 @@ forecast, for the others' sake, so the order of launches is still the same on al
     4       AFTER_FORWARD           has joined 2 rounds     nothing
 
 The coordinator only agrees. Its methods yield each finished round as data, and the `Executor` carries it out.
+`Rendezvous` decides when a waiting rank goes on.
 """
 
 import enum
 import functools
 import itertools
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
@@ -41,19 +43,17 @@ class Phase(enum.IntEnum):
     WORKING = 0
     # The script has used a sharded parameter outside a forward or backward pass.
     AFTER_USE = 1
-    # Inside a pass, before work that is cheaper if all ranks do it at once, such as sending tokens to experts.
+    # Inside a pass, before work that is cheaper if all ranks do it at once.
     IN_FORWARD = 2
     AFTER_FORWARD = 3
     IN_BACKWARD = 4
     AFTER_BACKWARD = 5
     # Before something that all ranks usually do at the same place, though one may do it alone.
     WAITING_FOR_PEERS = 6
-    # In a wait that may end with no round: for a collective of some of the ranks, or for one that gloo has launched.
-    IN_SUBGROUP = 7
-    # Before a collective of the script's over all ranks, which the others may have called asynchronously.
-    IN_COLLECTIVE = 8
-    # Before something that all ranks must do at the same place, such as a step or a save.
-    IN_ALL_GATHER_OBJECT = 9
+    # In a wait that may end with no round: for some of the ranks, or for a collective that gloo has launched.
+    OFFERING = 7
+    # Before something that all ranks must do, such as a step, a save or a collective of the script's.
+    BLOCKED = 8
 
 
 class RequestKind(enum.IntEnum):
@@ -68,7 +68,7 @@ class RequestKind(enum.IntEnum):
     JOIN_REDUCE = 5
     # Some rank has gradients for these parameters: in a reduction that this one joined, or summed locally.
     MARK_PRESENT = 6
-    # Work on a flat's weights where they are, by a `Service` of a higher layer.
+    # All ranks run a `Service` of a higher layer.
     SERVE = 7
 
 
@@ -78,10 +78,17 @@ _PREDICTABLE = {RequestKind.ALL_GATHER_QUANTIZED, RequestKind.ALL_GATHER, Reques
 
 class Request(NamedTuple):
     kind: RequestKind
-    # The number of a `FlatParam`.
+    # The number of a `FlatParam` or a `Service`.
     target: int
     # What the ranks that asked have said about it.
     details: list[Any]
+
+
+class CallId(NamedTuple):
+    """Names a call alike on all ranks that make it. They match the calls of one series by their order."""
+
+    series: int
+    number: int
 
 
 class Round(NamedTuple):
@@ -89,26 +96,31 @@ class Round(NamedTuple):
 
     requests: list[Request]
     earliest_phase: Phase
-    # By rank: the values passed to `wait`.
+    # By rank: the values passed to `exchange` or `offer`.
     values: list[Any]
     # By rank.
     phases: Sequence[int] = ()
-    # By rank: the pairs passed to `announce`.
-    announcements: Sequence[tuple[tuple[int, int], ...]] = ()
+    has_announcements: bool = False
 
 
 class ControlChannel(Protocol):
     def start(self, value: Any) -> Callable[[], list[Any]]:
         """Post `value`. The returned function blocks until it can give every rank's."""
 
+    def start_among(self, members: Sequence[int], tag: int, value: Any) -> Callable[[], list[Any]]:
+        """`start` among some ranks. It is ordered only with those of the same positive `tag`."""
+
 
 class Coordinator:
     """One rank's side of the protocol. Carry out each yielded round before taking the next."""
 
     def __init__(self, channel: ControlChannel) -> None:
-        self._channel = channel
+        self.channel = channel
         self._queued: dict[tuple[int, int], Any] = {}
+        # By series: how many calls this rank has made, has yet to announce, and has heard of from each rank.
+        self._calls: Counter[int] = Counter()
         self._announcements: dict[int, int] = {}
+        self._announced: defaultdict[int, Counter[int]] = defaultdict(Counter)
         self._posted: Callable[[], list[Any]] | None = None
         # The answer to the posted round, if `offer` has been called for it.
         self.offered: Future[list[Any]] | None = None
@@ -129,12 +141,31 @@ class Coordinator:
     def withdraw(self, kind: RequestKind, target: int) -> None:
         self._queued.pop((int(kind), target), None)
 
-    def announce(self, key: int, count: int) -> None:
-        """Tell all ranks, in this rank's next message, that it has made `count` calls of the series `key`."""
-        self._announcements[key] = count
-
     def has_queued(self, kind: RequestKind) -> bool:
         return any(queued == kind for queued, _ in self._queued)
+
+    def count_call(self, series: int) -> CallId:
+        """Number this rank's next call of a series. Its next message tells the others."""
+        self._calls[series] += 1
+        self.announce(call := CallId(series, self._calls[series]))
+        return call
+
+    def take_back(self, call: CallId) -> None:
+        """Undo the latest `count_call` of a series."""
+        self._calls[call.series] = self._announcements[call.series] = call.number - 1
+
+    def announce(self, call: CallId) -> None:
+        self._announcements[call.series] = call.number
+
+    def yet_to_call(self, call: CallId, members: Iterable[int]) -> list[int]:
+        """The members that have not announced `call` in the rounds so far."""
+        announced = self._announced[call.series]
+        return [member for member in members if announced[member] < call.number]
+
+    def forget_calls(self) -> None:
+        """All ranks call this together."""
+        self._calls.clear()
+        self._announced.clear()
 
     def receive(self) -> Iterator[Round]:
         """Finish the round that this rank has posted, if there is one."""
@@ -162,14 +193,10 @@ class Coordinator:
         yield from self.post()
         yield from self.receive()
 
-    def wait(self, phase: Phase, value: Any = None, until: Callable[[], bool] | None = None) -> Iterator[Round]:
-        """Take part in the other ranks' rounds until none of them is in an earlier phase, or else `until()` holds."""
-        yield from self.end_sequence()
-        while not (until and until()):
-            self._post(phase, value)
-            yield (finished := self._receive())
-            if not until and finished.earliest_phase == phase:
-                return
+    def exchange(self, phase: Phase, value: Any) -> Iterator[Round]:
+        """Take part in one round as a waiting rank, after `end_sequence`."""
+        self._post(phase, value)
+        yield self._receive()
 
     def end_sequence(self) -> Iterator[Round]:
         """Before any wait: finish the open round, and all that the others may be counting on."""
@@ -191,32 +218,37 @@ class Coordinator:
 
     def offer(
         self,
+        value: Any,
         in_background: Callable[[Callable[[], list[Any]]], Future[list[Any]]],
-        value: Any = None,
-        result_of: Callable[[Future[list[Any]]], list[Any]] = Future.result,
+        result_of: Callable[[Future[list[Any]]], list[Any]],
     ) -> Future[list[Any]]:
         """Post a round unless one is open, and await it on another thread. `receive` does not block once it is done."""
         if self._posted is None:
-            self._post(Phase.IN_SUBGROUP, value)
+            self._post(Phase.OFFERING, value)
         if self.offered is None:
             assert self._posted is not None
             self.offered = in_background(self._posted)
             self._posted = functools.partial(result_of, self.offered)
         return self.offered
 
+    def offer_shows(self, call: CallId) -> bool:
+        """Whether some rank announces `call` in the offered round, which has ended and is not yet received."""
+        assert self.offered
+        return any(call in announcements for *_, announcements in self.offered.result())
+
     def all_gather_in_step(self, value: Any) -> list[Any]:
         """Every rank's `value`, without a round.
 
-        Only where all ranks are known to run the same line: while they carry out a round, or directly after
-        `all_gather_object`.
+        Only where all ranks are known to run the same line: while they carry out a round, or directly after a
+        rendezvous of all ranks.
         """
         assert self._posted is None, "a round is under way"
-        return self._channel.start(value)()
+        return self.channel.start(value)()
 
     def _post(self, phase: Phase, value: Any) -> None:
         requests, self._queued = tuple(self._queued.items()), {}
         announcements, self._announcements = tuple(self._announcements.items()), {}
-        self._posted = self._channel.start((int(phase), requests, value, announcements))
+        self._posted = self.channel.start((int(phase), requests, value, announcements))
 
     def _receive(self) -> Round:
         assert self._posted is not None
@@ -229,7 +261,11 @@ class Coordinator:
             self.forecast.accept()
         confirmations = self._confirm(unwanted=min(note if isinstance(note, int) else 0 for note in notes))
         requests = confirmations + _requests(requests_by_rank)
-        return Round(requests, Phase(min(phases)), list(values), phases, announcements)
+        if has_announcements := any(announcements):
+            for rank, counts in enumerate(announcements):
+                for series, number in counts:
+                    self._announced[series][rank] = number
+        return Round(requests, Phase(min(phases)), list(values), phases, has_announcements)
 
     def _confirm(self, unwanted: int) -> list[Request]:
         """The joined reductions that some rank has asked for. No rank wanted the forecast's last `unwanted` rounds."""

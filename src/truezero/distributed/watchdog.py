@@ -2,10 +2,11 @@
 
 import concurrent.futures
 import contextlib
+import itertools
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -34,23 +35,23 @@ def name_ranks(ranks: list[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {shown}"
 
 
-def describe_ranks(doing: list[str]) -> str:
-    """One line for each distinct activity, given the activity of every rank."""
+def describe_ranks(activities: Iterable[str], ranks: Iterable[int] = ()) -> str:
+    """One line for each distinct activity, given those of `ranks`, or else of all."""
     ranks_by_activity: dict[str, list[int]] = {}
-    for rank, activity in enumerate(doing):
+    for rank, activity in zip(ranks or itertools.count(), activities, strict=False):
         ranks_by_activity.setdefault(activity, []).append(rank)
-    return "".join(f"\n  {name_ranks(ranks)}: {activity}" for activity, ranks in ranks_by_activity.items())
+    return "".join(f"\n  {name_ranks(each)}: {activity}" for activity, each in ranks_by_activity.items())
 
 
 class Watchdog:
     """Wraps every call that talks to another rank. After one has failed, all later ones raise the same error."""
 
     def __init__(self, rank: int, size: int) -> None:
-        self._rank, self._size = rank, size
+        self.rank, self.size = rank, size
         self._failure: str | None = None
         self.timeout = timedelta(seconds=DEFAULT_TIMEOUT_SECONDS)
         # What this rank is doing, in words that complete "rank 3 is ...".
-        self.doing = "starting"
+        self.activity = "starting"
         self.waited_seconds = 0.0
         self.sent_bytes = 0
         self._asks_for_reports = True
@@ -69,11 +70,14 @@ class Watchdog:
 
         return in_background(run)
 
+    def is_any_done(self, futures: list[concurrent.futures.Future[Any]], seconds: float = 0) -> bool:
+        return bool(concurrent.futures.wait(futures, seconds, concurrent.futures.FIRST_COMPLETED).done)
+
     def wait_for_any(self, futures: list[concurrent.futures.Future[Any]], since: float | None = None) -> None:
         """The timeout counts from the `perf_counter` value `since`, or else from now."""
         with self.communicating(since):
             left = self.timeout.total_seconds() - (time.perf_counter() - since if since else 0)
-            if left <= 0 or not concurrent.futures.wait(futures, left, concurrent.futures.FIRST_COMPLETED).done:
+            if left <= 0 or not self.is_any_done(futures, left):
                 raise RuntimeError("the wait timed out")
 
     def result_of(self, future: concurrent.futures.Future[T]) -> T:
@@ -138,7 +142,7 @@ class Watchdog:
             raise
         except Exception as error:
             self._failure = (
-                f"Rank {self._rank} failed halfway through a collective while {self.doing}, so the run cannot go on. "
+                f"Rank {self.rank} failed halfway through a collective while {self.activity}, so the run cannot go on. "
                 f"{type(error).__name__}: {error}"
             )
             raise RankError(self._failure) from error
@@ -148,7 +152,7 @@ class Watchdog:
             is_memory = re.search("out of memory|cuda(host)?(c|m)alloc", str(error), re.IGNORECASE)
             return (
                 f"{type(error).__name__}: {str(error).strip()}\n"
-                f"Rank {self._rank} failed in a collective while {self.doing}, so the run cannot go on."
+                f"Rank {self.rank} failed in a collective while {self.activity}, so the run cannot go on."
                 + (" NCCL allocates outside torch's allocator, so leave it a few GB free." if is_memory else "")
             )
         seconds = self.timeout.total_seconds()
@@ -163,20 +167,21 @@ class Watchdog:
 
     def _collect_reports(self) -> list[str]:
         """Ranks that wait inside truezero report through the store. Those that stay silent are the cause."""
-        doing = ["not inside truezero: dead, out of data, or busy or blocked in the script's own code"] * self._size
-        doing[self._rank] = self.doing
-        keys = [f"truezero/doing/{rank}" for rank in range(self._size)]
+        silent = "not inside truezero: dead, out of data, or busy or blocked in the script's own code"
+        activities = [silent] * self.size
+        activities[self.rank] = self.activity
+        keys = [f"truezero/activity/{rank}" for rank in range(self.size)]
 
         def read_store() -> None:
             store = torch_private.default_store()
-            store.set(keys[self._rank], self.doing)
+            store.set(keys[self.rank], self.activity)
             deadline = time.monotonic() + _REPORT_SECONDS
             while time.monotonic() < deadline and not store.check(keys):
                 time.sleep(0.05)
             for rank, key in enumerate(keys):
                 if store.check([key]):
-                    doing[rank] = store.get(key).decode()
+                    activities[rank] = store.get(key).decode()
 
         if self._asks_for_reports:  # The store may have died or frozen with its rank.
             concurrent.futures.wait([in_background(read_store)], 2 * _REPORT_SECONDS)
-        return list(doing)
+        return list(activities)

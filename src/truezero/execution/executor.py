@@ -3,36 +3,36 @@
 import contextlib
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from truezero.distributed.coordinator import Phase, Request, RequestKind, Round
+from truezero.distributed.rendezvous import Arrival, Rendezvous
 from truezero.distributed.transfer import Transfer
-from truezero.distributed.watchdog import describe_ranks
 from truezero.distributed.world import World
 from truezero.errors import RankError, TruezeroError, UsageError
 from truezero.execution.backlog import Backlog
-from truezero.execution.launch_queue import LaunchQueue, ScriptCall
+from truezero.execution.launch_queue import LaunchQueue
 from truezero.execution.reads import Read, read_whole
 from truezero.execution.thread_guard import ThreadGuard
 from truezero.execution.tracing import traced
 from truezero.params.flat_param import FlatParam, FlatState
 from truezero.params.unsharded import Precision
-from truezero.torch_private import unobserved
+from truezero.torch_private import in_backward, unobserved
 
 ALL_GATHER_KINDS = {Precision.EXACT: RequestKind.ALL_GATHER, Precision.QUANTIZED: RequestKind.ALL_GATHER_QUANTIZED}
 
 
 class _Scope(NamedTuple):
     phase: Phase
-    doing: str
+    activity: str
 
 
 class Service(Protocol):
     def serve(self, details: list[Any]) -> None:
-        """Carry out a `SERVE` request. All ranks call this in step, wherever their own script stands."""
+        """Work for the ranks that gave these `details` to `run_on_all_ranks`. All ranks call this in step."""
 
 
 class Executor:
@@ -51,11 +51,11 @@ class Executor:
         self.guard = ThreadGuard(world.watchdog)
         self.flat_numbers = itertools.count()
         self._flats: weakref.WeakValueDictionary[int, FlatParam] = weakref.WeakValueDictionary()
-        # By the number of the flat that it works on.
         self.services: weakref.WeakValueDictionary[int, Service] = weakref.WeakValueDictionary()
         self._transfers: list[Transfer] = []
         self.backlog = Backlog()
-        self.launch_queue = LaunchQueue(world.coordinator)
+        self._waits = Rendezvous(world.coordinator, world.watchdog, self._run)
+        self.launch_queue = LaunchQueue(self._waits)
         # What this rank has asked to read, until it is delivered.
         self._reads: dict[tuple[FlatParam, Read], Tensor | None] = {}
         # Whether the gradient that it has read includes other ranks' later micro-batches.
@@ -93,11 +93,23 @@ class Executor:
         """Send the queued requests, and execute them now."""
         self._run(self.coordinator.flush())
 
-    def end_sequence(self) -> None:
-        """Execute all that other ranks may be counting on, before a wait that does not go through `_wait`."""
-        self._run(self.coordinator.end_sequence())
+    def add_service(self, service: Service) -> int:
+        """All ranks call this in step. Returns the number for `run_on_all_ranks`. The caller keeps `service` alive."""
+        self.services[number := next(self.flat_numbers)] = service
+        return number
+
+    def run_on_all_ranks(self, service: int, detail: Hashable) -> None:
+        """Inside a scope: have every rank serve `detail` now, wherever it waits."""
+        self.coordinator.request(RequestKind.SERVE, service, detail)
+        self.mark_needed()
+        self.flush()
 
     def _execute(self, request: Request) -> None:
+        if request.kind is RequestKind.SERVE:
+            if request.target not in self.services:
+                raise _deleted()
+            self.services[request.target].serve(request.details)
+            return
         flat = self._flat(request.target)
         match request.kind:
             case RequestKind.ALL_GATHER:
@@ -114,10 +126,6 @@ class Executor:
                 flat.writes.commit()
             case RequestKind.READ:
                 self._deliver(flat, request.details)
-            case RequestKind.SERVE:
-                if flat.number not in self.services:
-                    raise _deleted()
-                self.services[flat.number].serve(request.details)
 
     def finish_later(self, transfer: Transfer) -> None:
         """Take over a transfer that all ranks have launched in step. It ends no later than the current scope."""
@@ -177,21 +185,13 @@ class Executor:
         refusals += [self._attempt(request) for request in agreed.requests if request.kind >= RequestKind.REDUCE]
         if agreed.earliest_phase != Phase.WORKING:
             self._finish_transfers()
-        if agreed.earliest_phase >= Phase.IN_COLLECTIVE:
+        if agreed.earliest_phase == Phase.BLOCKED:
             self.backlog.finish()
         self.launch_queue.end_round(agreed)
         if refusal := next(filter(None, refusals), None):
             self._refused = self._is_needed = True
+            self._waits.abandon_waits()
             raise refusal
-        if agreed.earliest_phase == Phase.IN_COLLECTIVE:
-            self._check_not_stuck(agreed)
-
-    def _check_not_stuck(self, agreed: Round) -> None:
-        """All ranks are blocked, some in a collective. Unless all have called one of those, nobody can go on."""
-        ranks = range(len(agreed.phases))
-        awaited = {agreed.values[rank][1] for rank in ranks if agreed.phases[rank] == Phase.IN_COLLECTIVE}
-        if not any(self.launch_queue.have_called(ranks, key, number) for key, number, _ in awaited):
-            raise _out_of_step(agreed.values)
 
     def _attempt(self, request: Request) -> TruezeroError | None:
         """Returns an error that all ranks have raised alike, so that the round's other requests still count."""
@@ -227,16 +227,16 @@ class Executor:
     def in_scope(self) -> bool:
         return bool(self._scopes) and self.guard.is_mine
 
-    def enter_scope(self, ends_in: Phase, doing: str) -> None:
-        self.guard.acquire(doing)
+    def enter_scope(self, ends_in: Phase, activity: str) -> None:
+        self.guard.acquire(activity)
         try:
             if not self._scopes:
                 self.catch_up()
-                self._is_needed, self._watchdog.doing = False, doing
+                self._is_needed, self._watchdog.activity = False, activity
         except BaseException:
             self.guard.release()
             raise
-        self._scopes.append(_Scope(ends_in, doing))
+        self._scopes.append(_Scope(ends_in, activity))
 
     def mark_needed(self) -> None:
         """Other ranks may need this one in the current scope, even if it requests nothing itself."""
@@ -256,8 +256,8 @@ class Executor:
             self.guard.release()
 
     @contextlib.contextmanager
-    def scope(self, ends_in: Phase, doing: str) -> Iterator[None]:
-        self.enter_scope(ends_in, doing)
+    def scope(self, ends_in: Phase, activity: str) -> Iterator[None]:
+        self.enter_scope(ends_in, activity)
         try:
             yield
         except BaseException as error:
@@ -272,24 +272,17 @@ class Executor:
                 phase, self._owed_wait = self._owed_wait, None
                 self._wait(phase)
 
-    def wait_for_peers(self, doing: str) -> None:
+    def wait_for_peers(self, activity: str) -> None:
         """Let ranks that have more passes to run finish them first."""
-        with self.scope(Phase.WAITING_FOR_PEERS, doing):
+        with self.scope(Phase.WAITING_FOR_PEERS, activity):
             self.mark_needed()
-
-    def pause(self, phase: Phase, value: Any) -> Round:
-        """Inside a scope: wait until no rank is in an earlier phase. Ranks in a later one do not have to come."""
-        self.mark_needed()
-        return self._run(self.coordinator.wait(phase, value))
 
     def _wait(self, phase: Phase) -> None:
         refusal: TruezeroError | None = None
         while True:
             try:
-                agreed = self._run(self.coordinator.wait(Phase.AFTER_USE if self._refused else phase))
-                # A rank that got ahead here would read shards that its peers are yet to edit.
-                if agreed.earliest_phase != Phase.WAITING_FOR_PEERS or not self.launch_queue.some_wait_is_over(agreed):
-                    break
+                self._waits.wait(Phase.AFTER_USE if self._refused else phase)
+                break
             except RankError:
                 raise
             except TruezeroError as error:
@@ -298,41 +291,57 @@ class Executor:
         if refusal:
             raise refusal
 
-    # Calls that all ranks make.
+    # Waiting for other ranks.
 
-    def all_gather_object(self, doing: str, value: Any = None) -> list[Any]:
-        """Execute the others' requests until all ranks are here, and return every rank's small, picklable `value`.
+    def rendezvous(
+        self,
+        activity: str,
+        value: Any = None,
+        *,
+        members: Collection[int] | None = None,
+        key: Hashable = None,
+        order: tuple[int, ...] | None = None,
+    ) -> dict[int, Any]:
+        """Serve the others until `members`, by default all ranks, are here. Returns their small values, by rank.
 
-        `doing` must be the same on all ranks. Afterwards they are in step, and may launch collectives directly.
+        `activity` completes "rank 3 is ...". With `key`, such as a layer, it names the place: a member at another gets
+        an error. The members may then launch a collective. If they are all ranks, they are in step.
+
+        With an `order`, inside a scope, no rank has to come. The call returns those that have, once no other can.
+        Of several such places, the lowest order goes on first.
         """
-        posted = self._wait_for_all(Phase.IN_ALL_GATHER_OBJECT, doing, value).values
-        if any(other != doing for other, _ in posted):
-            raise _out_of_step(posted)
-        return [value for _, value in posted]
+        subgroup = tuple(sorted(members)) if members and len(members) < self._waits.size else None
+        arrival = Arrival(activity, key, value, subgroup, order=order or ())
+        with self.waiting(activity) as waits:
+            if order is None:
+                return waits.meet(arrival)
+            assert self._scopes and not subgroup
+            self.mark_needed()
+            return waits.meet_whoever_comes(Phase.IN_BACKWARD if in_backward() else Phase.IN_FORWARD, arrival)
 
-    def wait_for_launch(self, doing: str, call: ScriptCall, vote: bool) -> bool:
-        """Execute the others' requests until all have made `call`. True if all were blocked in it, and voted yes."""
-        value = call.series.key, call.number, vote
-        agreed = self._wait_for_all(Phase.IN_COLLECTIVE, doing, value, until=call.launched.done)
-        return vote and bool(agreed.values) and all(posted == (doing, value) for posted in agreed.values)
+    def all_gather_object(self, activity: str, value: Any = None) -> list[Any]:
+        """A `rendezvous` of all ranks, as a list."""
+        return list(self.rendezvous(activity, value).values())
 
-    def _wait_for_all(self, phase: Phase, doing: str, value: Any, until: Callable[[], bool] | None = None) -> Round:
-        with self.guard.held(doing):
+    @contextlib.contextmanager
+    def waiting(self, activity: str) -> Iterator[Rendezvous]:
+        """Around any wait that is not the end of a scope."""
+        with self.guard.held(activity):
             self.catch_up()
-            self._watchdog.doing = doing
+            self._watchdog.activity = activity
             try:
-                return self._run(self.coordinator.wait(phase, (doing, value), until))
+                yield self._waits
             finally:
                 if self._scopes:
-                    self._watchdog.doing = self._scopes[0].doing
+                    self._watchdog.activity = self._scopes[0].activity
                 elif self._refused:
                     self._wait(Phase.AFTER_USE)
 
-    def synchronize(self, flats: Iterable[FlatParam], doing: str, value: Any = None) -> list[Any]:
+    def synchronize(self, flats: Iterable[FlatParam], activity: str, value: Any = None) -> list[Any]:
         """`all_gather_object`, and then commit all writes to `flats`. Afterwards the masters are the weights."""
-        with self.guard.held(doing):
+        with self.guard.held(activity):
             pending = {flat.number for flat in flats if flat.writes.find()}
-            reports = self.all_gather_object(doing, (sorted(pending), value))
+            reports = self.all_gather_object(activity, (sorted(pending), value))
             refusal = None
             for flat in map(self._flat, sorted({number for numbers, _ in reports for number in numbers})):
                 try:
@@ -359,14 +368,6 @@ class Executor:
             return self._reads[flat, read]
         finally:
             del self._reads[flat, read]
-
-
-def _out_of_step(posted: list[tuple[str, Any]]) -> RankError:
-    return RankError(
-        f"The ranks are doing different things:{describe_ranks([doing for doing, _ in posted])}\n"
-        "All ranks must make these calls, in the same order. Do not put them under `if rank == 0`, "
-        "and give every rank the same number of optimizer steps."
-    )
 
 
 def _deleted() -> RankError:

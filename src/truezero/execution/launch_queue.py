@@ -1,21 +1,23 @@
 """Launches the script's collectives at the same point of the launch order on all their members.
 
 NCCL can hang if one rank launches the script's collective and then an all-gather of ours, and another does the reverse.
-So a call is first queued and announced. The next round carries the announcement, and all members launch the collective
-at the end of the round that brings the last of them:
+So a call is first queued and counted. The next round carries the count, and all members launch the collective at the
+end of the round that brings the last of them:
 
     round   rank 0                        rank 1                           both launch
     1       asks for gather 1             has called all-reduce 1          gather 1
     2       has called all-reduce 1       waits for it                     all-reduce 1
+
+If all members of a subgroup wait for a call, they launch it with no round, once they have each other's notes.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-from truezero.distributed.coordinator import Coordinator, Phase, Round
+from truezero.distributed.coordinator import CallId, Round
+from truezero.distributed.rendezvous import Arrival, Rendezvous
 
 
 class Series(NamedTuple):
@@ -23,35 +25,27 @@ class Series(NamedTuple):
 
     # The same on all members.
     key: int
-    members: Sequence[int]
-    group: Any
+    # None for all ranks.
+    members: tuple[int, ...] | None
+    group: Any = None
     # gloo runs each group on threads of its own, so the order of launches across groups does not matter to it.
-    on_host: bool
-    is_message: bool
+    on_host: bool = False
+    is_message: bool = False
+    # False if gloo may finish this call on one member before another has made it, as it may a broadcast.
+    needs_all: bool = True
     # If set, it replaces the engine's rank timeout.
-    timeout: timedelta | None
-
-
-class Turn(NamedTuple):
-    """Names a wait alike on its members. A rank in `Phase.IN_SUBGROUP` posts it."""
-
-    members: tuple[int, ...]
-    # Of the notes that the members send each other.
-    tag: int
-    # The call, and the key of its series.
-    number: int
-    key: int
-    # False for a poll, after which the script goes on, and for a message, which another call may answer.
-    blocks: bool = True
+    timeout: timedelta | None = None
 
 
 class ScriptCall:
     """One collective or message of the script's, from the call to its launch."""
 
-    def __init__(self, series: Series, number: int, launch: Callable[[], Any]) -> None:
-        self.series, self.number, self._launch = series, number, launch
+    def __init__(self, series: Series, identity: CallId, launch: Callable[[], Any]) -> None:
+        self.series, self.id, self._launch = series, identity, launch
         # What the launch has returned or raised.
         self.launched: Future[Any] = Future()
+        activity = "waiting in a send or a recv" if series.is_message else "calling a collective"
+        self.arrival = Arrival(f"{activity} of the script's own", members=series.members, call=identity)
 
     def launch(self) -> None:
         """Launch the call. This may happen in the middle of a round, so an error is kept for whoever waits."""
@@ -62,68 +56,52 @@ class ScriptCall:
 
 
 class LaunchQueue:
-    """This rank's calls that are yet to be launched, and how far every rank has come in each series."""
+    """This rank's calls that are yet to be launched."""
 
-    def __init__(self, coordinator: Coordinator) -> None:
-        self._coordinator = coordinator
+    def __init__(self, rendezvous: Rendezvous) -> None:
+        self._rendezvous, self._coordinator = rendezvous, rendezvous.coordinator
         self.pending: list[ScriptCall] = []
-        # By series: the number of this rank's calls, and the number that each rank has announced.
-        self._counts: Counter[int] = Counter()
-        self._announced: defaultdict[int, Counter[int]] = defaultdict(Counter)
+        # The call whose note this rank has sent because it waits for it. Any other sends its note at the launch.
+        self._awaited: ScriptCall | None = None
 
     def add(self, series: Series, launch: Callable[[], Any]) -> ScriptCall:
-        self._counts[series.key] += 1
-        self._coordinator.announce(series.key, self._counts[series.key])
-        self.pending.append(ScriptCall(series, self._counts[series.key], launch))
+        self.pending.append(ScriptCall(series, self._coordinator.count_call(series.key), launch))
         return self.pending[-1]
 
     def withdraw(self, call: ScriptCall) -> None:
         """Take back the latest call of a series, which has raised before its launch."""
         self.pending.remove(call)
-        self._counts[call.series.key] -= 1
-        self._coordinator.announce(call.series.key, self._counts[call.series.key])
-
-    def up_to(self, call: ScriptCall) -> list[ScriptCall]:
-        """The pending calls of its series that are not later than `call`."""
-        return [each for each in self.pending if each.series.key == call.series.key and each.number <= call.number]
+        self._coordinator.take_back(call.id)
 
     def launch(self, call: ScriptCall) -> None:
-        for each in self.up_to(call):
+        for each in self._up_to(call):
             self.pending.remove(each)
+            if each.series.members and not each.series.on_host and each is not self._awaited:
+                self._rendezvous.send_note(each.arrival)
             each.launch()
 
-    def have_called(self, members: Sequence[int], key: int, number: int) -> bool:
-        announced = self._announced[key]
-        return all(announced[member] >= number for member in members)
-
-    def some_wait_is_over(self, agreed: Round) -> bool:
-        """Whether a rank has posted from a wait whose members have all come, and so is about to go on."""
-        turns = (turn for phase, turn in zip(agreed.phases, agreed.values, strict=True) if phase == Phase.IN_SUBGROUP)
-        return any(self.have_called(turn.members, turn.key, turn.number) for turn in turns)
-
-    def is_deadlocked(self, agreed: Round, rank: int) -> bool:
-        """Whether `rank` and another are each blocked in a call that the other has not made."""
-        posted = enumerate(zip(agreed.phases, agreed.values, strict=True))
-        turns = {at: turn for at, (phase, turn) in posted if phase == Phase.IN_SUBGROUP and turn.blocks}
-
-        def awaits(first: int, second: int) -> bool:
-            turn = turns[first]
-            return second in turn.members and not self.have_called([second], turn.key, turn.number)
-
-        return rank in turns and any(awaits(rank, other) and awaits(other, rank) for other in turns)
+    def wait_for_launch(self, call: ScriptCall, vote: bool = False) -> bool:
+        """Serve until `call` is launched. True if all ranks were blocked in it, and voted yes."""
+        if call.series.members is None:
+            arrival = call.arrival._replace(value=vote)
+            posted = self._rendezvous.block_until(lambda _: call.launched.done(), arrival).values
+            return vote and bool(posted) and all(each == arrival for each in posted)
+        self._rendezvous.stop_working()
+        try:
+            while earlier := self._up_to(call):
+                self._awaited = earlier[0]
+                self._rendezvous.exchange_notes(self._awaited.arrival)
+                self.launch(self._awaited)
+        finally:
+            self._awaited = None
+        return False
 
     def end_round(self, agreed: Round) -> None:
         """Launch the calls whose last member this round has announced, in one order on all ranks."""
-        if not any(agreed.announcements):
-            return
-        for rank, announcements in enumerate(agreed.announcements):
-            for key, count in announcements:
-                self._announced[key][rank] = count
-        for call in sorted(self.pending, key=lambda call: (call.number, call.series.key)):
-            if self.have_called(call.series.members, call.series.key, call.number):
+        for call in sorted(self.pending, key=lambda call: call.id[::-1]) if agreed.has_announcements else ():
+            if not self._coordinator.yet_to_call(call.id, call.series.members or range(self._rendezvous.size)):
                 self.launch(call)
 
-    def reset(self) -> None:
-        """Forget the counts of all series. All ranks call this together."""
-        self._counts.clear()
-        self._announced.clear()
+    def _up_to(self, call: ScriptCall) -> list[ScriptCall]:
+        """The pending calls of its series that are not later than `call`."""
+        return [each for each in self.pending if each.id.series == call.id.series and each.id <= call.id]

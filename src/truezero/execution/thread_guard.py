@@ -42,11 +42,11 @@ class ThreadGuard:
     def is_mine(self) -> bool:
         return self._holder == current_thread()
 
-    def acquire(self, doing: str) -> None:
+    def acquire(self, activity: str) -> None:
         thread = current_thread()
         if self.in_forked_child:
             raise UsageError(
-                f"A forked child process, such as a DataLoader's worker, is {doing}, which needs the other ranks. "
+                f"A forked child process, such as a DataLoader's worker, is {activity}, which needs the other ranks. "
                 "Give it a copy that was made before the fork, as by p.detach().clone()."
             )
         if self._holder != thread:
@@ -55,7 +55,7 @@ class ThreadGuard:
                 deferred.enter_context(signals.deferring(signals.STOP_SIGNALS, yields_to_second_interrupt=True))
                 if not self._lock.acquire(timeout=min(patience, threading.TIMEOUT_MAX)):
                     raise UsageError(
-                        f"This thread is {doing} while another is {self._watchdog.doing}. Use the model from one "
+                        f"This thread is {activity} while another is {self._watchdog.activity}. Use the model from one "
                         "thread at a time, or give this one a copy, as by p.detach().clone()."
                     )
                 self._holder, self._deferred = thread, deferred.pop_all()
@@ -69,8 +69,8 @@ class ThreadGuard:
             deferred.close()
 
     @contextlib.contextmanager
-    def held(self, doing: str) -> Iterator[None]:
-        self.acquire(doing)
+    def held(self, activity: str) -> Iterator[None]:
+        self.acquire(activity)
         try:
             yield
         finally:

@@ -37,6 +37,7 @@ _COLLECTIVE_METHOD = re.compile(
     r"_?(all_?(reduce|gather|to_?all)|reduce(_scatter)?|broadcast|gather|scatter|(monitored_)?barrier)"
     r"(_into)?(_tensor|_single|_base)?(_coalesced)?|send|recv(_anysource)?"
 )
+_ROOTED = re.compile(r"(broadcast|reduce|gather|scatter)_?")
 # In torch's thread-local storage while a method of a process group runs, whose call has been seen.
 _INSIDE = "truezero inside a process group"
 # In the metadata of an autograd node whose backward has called an all-reduce or a reduce-scatter: that group's ranks.
@@ -90,7 +91,7 @@ def _run_blocking(name: str, series: Series | None, launch: Callable[[], Any]) -
         return launch()
     if series.is_message and (series.on_host or torch_private.is_coalescing(series.group)):
         return waits.launch_now(series, launch)
-    if waits.is_announced(series):
+    if waits.is_queued(series):
         return waits.run(series, _in_this_context(launch))
     if name.startswith("monitored_barrier"):  # Its launch blocks.
         return waits.run_on_host(series, lambda: in_background(launch), lambda ended: ended.result()).result()
@@ -150,7 +151,7 @@ def _series(name: str, arguments: dict[str, Any]) -> Series | None:
     members = torch_private.ranks_in_this_job(group) if runtime.script_waits.applies else None
     if not members:
         return None
-    backend, identity = dist.get_backend(group), [group.group_name, min(members)]
+    backend, identity = dist.get_backend(group), [group.group_name, min(members), _is_message(name)]
     devices = [each.device for each in instances_in(Tensor | dist.BarrierOptions, arguments)]
     has_cpu_only = "gloo" in backend and all(device.type == "cpu" for device in devices)
     on_host = world.device.type == "cpu" or backend == "gloo" or has_cpu_only
@@ -164,7 +165,10 @@ def _series(name: str, arguments: dict[str, Any]) -> Series | None:
         return None
     key = xxhash.xxh3_64_intdigest(repr((identity, on_host)).encode())
     timeout = _timeout(group, arguments.get("timeout", -1))
-    return Series(key, sorted(members), group, on_host, _is_message(name), timeout)
+    # gloo's trees can finish a broadcast, reduce, gather or scatter on one member before another has called it.
+    needs_all = not _is_message(name) and (len(members) == 2 or not _ROOTED.fullmatch(name))
+    subgroup = tuple(sorted(members)) if len(members) < world.size else None
+    return Series(key, subgroup, group, on_host, _is_message(name), needs_all, timeout)
 
 
 def _is_message(name: str) -> bool:
@@ -173,6 +177,7 @@ def _is_message(name: str) -> bool:
 
 def _note_call(name: str, group: Any) -> None:
     runtime.script_collectives += 1
+    runtime.script_waits.has_received_from_any |= name.startswith("recv_any")
     if "reduce" in name and (node := torch_private.running_node()) is not None:
         node.metadata[SUMMED_OVER] = torch_private.ranks_in_this_job(group) or ()
 

@@ -34,7 +34,7 @@ class ScriptWork(dist.Work):
         if series.on_host and (self._ended or not work.is_completed()):
             if self._ended is None or (self._ended.done() and self._ended.exception()):
                 self._ended = in_background(lambda: work.wait(timeout))
-            self._waits.serve_until(self._ended, self._call)
+            self._waits.serve_until([self._ended], self._call, may_end_early=bool(timeout))
             if not self._ended.result() or series.is_message:
                 return self._ended.result()
         return work.wait(timeout)  # With device tensors, it is this thread's stream that must wait.
@@ -72,7 +72,11 @@ def _unfinished() -> list[tuple[Any, ScriptCall]]:
 def wait_for_future(future: Any) -> Any:
     """`Future.wait` that serves, since any future may depend on a collective through `then` or `collect_all`."""
     if not _done(future) and (unfinished := _unfinished()):
-        runtime.script_waits.serve_until(in_background(functools.partial(_wait, future)), unfinished[0][1])
+        ended = in_background(functools.partial(_wait, future))
+        for other, call in unfinished:
+            if not ended.done():
+                either = [ended, in_background(functools.partial(_wait, other))]
+                runtime.script_waits.serve_until(either, call, may_end_early=other is not future)
     return _wait(future)
 
 
