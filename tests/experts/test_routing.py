@@ -202,7 +202,7 @@ def test_owners_compute_with_the_attributes_that_the_caller_had_in_forward():
 
 @slow
 @pooled(ranks=4)
-def test_a_meeting_waits_for_ranks_that_are_busy_in_their_subgroup_but_not_for_one_that_waits_for_it():
+def test_a_layer_waits_for_ranks_that_are_busy_in_their_subgroup_but_not_for_one_that_waits_for_it():
     engine, pairs = start(seeded(QWEN), spread(2, 1)), dist.new_subgroups(2)[0]
     loss = next_token(engine, dist.get_rank(), 0)
     for number in range(12 if dist.get_rank() >= 2 else 0):

@@ -230,7 +230,8 @@ def test_the_audit_finds_damage_in_an_owners_experts(tmp_path, check):
     def loss_of(model, rank, step):
         loss = next_token(model, rank, step)
         if rank == 1 and check == "weights":
-            flip_bit(runtime.executor.services[flat.number]._caches[flat].values(flat.infos[0]), 3)
+            (cache,) = (each._caches[flat] for each in runtime.executor.services.values() if flat in each._caches)
+            flip_bit(cache.values(flat.infos[0]), 3)
         if rank == 1 and check == "gradients":
             reduce = flat.grad.start_reduce_stripes
             flat.grad.start_reduce_stripes = lambda grads, factor: reduce({i: 2 * grads[i] for i in grads}, factor)

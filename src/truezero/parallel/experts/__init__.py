@@ -5,7 +5,7 @@
     call.py           one call, forward or backward
     obstacles.py      whether its tokens can travel. If not, the rank gathers the layer and computes alone
     routes.py         which token goes to which owner, in waves of bounded size
-    meeting.py        finds the ranks that are at the same call
+    task.py           finds the ranks that are at the same call
     dispatch.py       runs the exchange on all ranks, also on those that only lend their experts
     stripe_cache.py   an owner's weights, gathered from the ranks that own the same experts
     exchange.py       the all-to-alls of each wave

@@ -25,9 +25,9 @@ from truezero.parallel.experts.exchange import Gradients, Tokens
 from truezero.parallel.experts.layer import Layer, Mode
 from truezero.parallel.experts.load import ExpertLoad
 from truezero.parallel.experts.local_experts import LocalExperts
-from truezero.parallel.experts.meeting import GradientRequest, Meeting, Task, meet
 from truezero.parallel.experts.obstacles import Obstacles
 from truezero.parallel.experts.routes import Routes
+from truezero.parallel.experts.task import GradientRequest, SharedTask, Task, share
 from truezero.parallel.module_state import ModuleState
 from truezero.parallel.script_hooks import has_gradient_hooks
 from truezero.parallel.transform import Transform, is_proving
@@ -104,7 +104,7 @@ class _ExpertsRun:
             if _is_gathered(self._layer):
                 results.append(self._compute_locally(exchange.forward, [], tokens))
             else:
-                results.append(self._dispatcher.forward(self._meet(tokens, None), self._routes, tokens))
+                results.append(self._dispatcher.forward(self._share(tokens, None), self._routes, tokens))
         return results[0]
 
     def gradients(self, inputs: Sequence[Tensor], wanted: Sequence[bool], gradient: Tensor) -> list[Tensor | None]:
@@ -118,15 +118,15 @@ class _ExpertsRun:
         with self._as_engine_work([*inputs, gradient]) as results, self._state.replayed():
             tokens, gradient = self._tokens(inputs), gradient.to(inputs[0].dtype)
             found: Gradients
-            if meeting := self._meet_for_backward(tokens, trained, is_returned="returned" in fates.values()):
-                found = self._dispatcher.backward(meeting, self._routes, tokens, gradient)
+            if shared := self._share_backward(tokens, trained, is_returned="returned" in fates.values()):
+                found = self._dispatcher.backward(shared, self._routes, tokens, gradient)
             else:
                 found = self._compute_locally(exchange.backward, trained, tokens, gradient)
             results += [found.hidden, found.routing, *found.weights.values()]
         of_inputs = found.hidden if wanted[0] else None, None, found.routing if wanted[2] else None
         return [*of_inputs, *map(found.weights.get, self.params)]
 
-    def _meet_for_backward(self, tokens: Tokens, trained: list[nn.Parameter], *, is_returned: bool) -> Meeting | None:
+    def _share_backward(self, tokens: Tokens, trained: list[nn.Parameter], *, is_returned: bool) -> SharedTask | None:
         """None if this rank must compute for itself."""
         layer = self._layer
         if _is_gathered(layer) or not layer.is_managed or (trained and not layer.flats[0].takes_grads):
@@ -139,13 +139,13 @@ class _ExpertsRun:
             _warn_of_gathering("backward runs inside the loss, before its share of the update is known")
             return None
         positions = {param: at for at, param in enumerate(layer.params)}
-        meeting = self._meet(tokens, GradientRequest(tuple(positions[param] for param in trained), factor))
-        if not meeting.is_complete:
+        shared = self._share(tokens, GradientRequest(tuple(positions[param] for param in trained), factor))
+        if not shared.is_complete:
             _warn_of_gathering("not all ranks run this layer's backward together, with the same settings")
             return None
-        return meeting
+        return shared
 
-    def _meet(self, tokens: Tokens, gradients: GradientRequest | None) -> Meeting:
+    def _share(self, tokens: Tokens, gradients: GradientRequest | None) -> SharedTask:
         # Owners compute from the masters, which a script's latest writes have yet to reach.
         if written := [flat for flat in self._layer.flats if flat.writes.find()]:
             for flat in written:
@@ -165,7 +165,7 @@ class _ExpertsRun:
             in_backward=torch_private.in_backward(),
             gradients=gradients,
         )
-        return meet(task, self._routes.chunks)
+        return share(task, self._routes.chunks)
 
     def _compute_locally(
         self, direction: Callable[..., _Result], trained: list[nn.Parameter], tokens: Tokens, *gradient: Tensor

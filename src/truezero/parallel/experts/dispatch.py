@@ -8,16 +8,15 @@ import torch
 from torch import Tensor
 
 from truezero import torch_private
-from truezero.distributed.coordinator import RequestKind
 from truezero.distributed.mesh import SHARD
 from truezero.execution.runtime import runtime
 from truezero.parallel.experts import exchange
 from truezero.parallel.experts.exchange import Gradients, Tokens
 from truezero.parallel.experts.layer import Layer
 from truezero.parallel.experts.local_experts import LocalExperts
-from truezero.parallel.experts.meeting import Meeting, Task
 from truezero.parallel.experts.routes import Routes
 from truezero.parallel.experts.stripe_cache import StripeCache
+from truezero.parallel.experts.task import SharedTask, Task
 from truezero.params.sharded_parameter import raw_data
 from truezero.params.writes import writes_of
 from truezero.sharding.model import ShardedModel
@@ -27,14 +26,14 @@ from truezero.sharding.model import ShardedModel
 class _Request:
     """This rank's tokens, while it asks the others to serve them."""
 
-    meeting: Meeting
+    shared: SharedTask
     routes: Routes
     tokens: Tokens
     result: Tensor | None = None
 
 
 class Dispatcher:
-    """The executor's `Service` for the experts' flats. It lives as long as the model, like stage 3's hooks."""
+    """The executor's `Service` for the experts. It lives as long as the model, like stage 3's hooks."""
 
     def __init__(self, model: ShardedModel, layers: list[Layer]) -> None:
         """All ranks call this."""
@@ -47,29 +46,27 @@ class Dispatcher:
         self._caches = {flat: StripeCache(flat) for flat in flats}
         self._keeps_stripes = not model.is_stage3
         self._request: _Request | None = None
-        for flat in flats:
-            runtime.executor.services[flat.number] = self
+        self._service = runtime.executor.add_service(self)
 
-    def forward(self, meeting: Meeting, routes: Routes, tokens: Tokens) -> Tensor:
+    def forward(self, shared: SharedTask, routes: Routes, tokens: Tokens) -> Tensor:
         """If some ranks have not come, they lend their experts from wherever they wait."""
-        if meeting.is_complete:
+        if shared.is_complete:
             with runtime.world.watchdog.fatal_on_error():
-                return self._forward(meeting, routes, tokens, self._own_dense(meeting.task))
-        self._request = request = _Request(meeting, routes, tokens)
+                return self._forward(shared, routes, tokens, self._own_dense(shared.task))
+        self._request = request = _Request(shared, routes, tokens)
         try:
-            runtime.executor.request(RequestKind.SERVE, self.layers[meeting.task.layer].flats[0], meeting)
-            runtime.executor.flush()
+            runtime.executor.run_on_all_ranks(self._service, shared)
         finally:
             self._request = None
         assert request.result is not None
         return request.result
 
-    def backward(self, meeting: Meeting, routes: Routes, tokens: Tokens, gradient: Tensor) -> Gradients:
+    def backward(self, shared: SharedTask, routes: Routes, tokens: Tokens, gradient: Tensor) -> Gradients:
         """All ranks have come. The spread weights' gradients go to their reductions, and the others' are returned."""
-        task, layer = meeting.task, self.layers[meeting.task.layer]
-        assert meeting.is_complete and task.gradients
+        task, layer = shared.task, self.layers[shared.task.layer]
+        assert shared.is_complete and task.gradients
         with runtime.world.watchdog.fatal_on_error():
-            waves, experts = routes.waves(self._cpu_group, meeting.chunks), self._local(task, self._own_dense(task))
+            waves, experts = routes.waves(self._cpu_group, shared.chunks), self._local(task, self._own_dense(task))
             found = exchange.backward(self._group, waves, experts, tokens, gradient)
             del experts
             for flat in layer.flats:
@@ -81,41 +78,41 @@ class Dispatcher:
         return found
 
     @torch_private.never_compiled
-    def serve(self, details: list[Meeting]) -> None:
-        for meeting in dict.fromkeys(details):
+    def serve(self, details: list[SharedTask]) -> None:
+        for shared in dict.fromkeys(details):
             request = self._request
-            if request is None or request.meeting != meeting:
-                request = self._without_tokens(meeting)
-            request.result = self._forward(meeting, request.routes, request.tokens, self._callers_dense(meeting))
+            if request is None or request.shared != shared:
+                request = self._without_tokens(shared)
+            request.result = self._forward(shared, request.routes, request.tokens, self._callers_dense(shared))
 
-    def _forward(self, meeting: Meeting, routes: Routes, tokens: Tokens, dense: Mapping[Any, Tensor]) -> Tensor:
-        waves = routes.waves(self._cpu_group, meeting.chunks)
-        return exchange.forward(self._group, waves, self._local(meeting.task, dense), tokens)
+    def _forward(self, shared: SharedTask, routes: Routes, tokens: Tokens, dense: Mapping[Any, Tensor]) -> Tensor:
+        waves = routes.waves(self._cpu_group, shared.chunks)
+        return exchange.forward(self._group, waves, self._local(shared.task, dense), tokens)
 
-    def _without_tokens(self, meeting: Meeting) -> _Request:
-        task, device = meeting.task, runtime.world.device
+    def _without_tokens(self, shared: SharedTask) -> _Request:
+        task, device = shared.task, runtime.world.device
         hidden = torch.empty(0, task.width, dtype=task.dtype, device=device)
         routing = torch.empty(0, task.top_k, dtype=task.routing_dtype, device=device)
         routes = Routes(routing.long(), self.layers[task.layer].count, self.owners, 1)
-        return _Request(meeting, routes, Tokens(hidden, routes.chosen, routing))
+        return _Request(shared, routes, Tokens(hidden, routes.chosen, routing))
 
     def _own_dense(self, task: Task) -> dict[Any, Tensor]:
         return {param: raw_data.__get__(param) for param in self.layers[task.layer].dense_in(task.mode)}
 
-    def _callers_dense(self, meeting: Meeting) -> dict[Any, Tensor]:
+    def _callers_dense(self, shared: SharedTask) -> dict[Any, Tensor]:
         """A rank that only serves may not have gathered the adapters, or its script may have put others there."""
-        infos, world = self.layers[meeting.task.layer].dense_in(meeting.task.mode), runtime.world
+        infos, world = self.layers[shared.task.layer].dense_in(shared.task.mode), runtime.world
         is_clean = all(
             info.flat.placement.persistent and not writes_of(info.flat).has_write(info) for info in infos.values()
         )
         if not infos or all(world.coordinator.all_gather_in_step(is_clean)):
-            return self._own_dense(meeting.task)
+            return self._own_dense(shared.task)
         values = {}
         for param, info in infos.items():
             values[param] = torch.empty(info.shape, dtype=info.flat.dtype, device=world.device)
-            if world.rank == meeting.first_rank:
+            if world.rank == shared.first_rank:
                 values[param].copy_(raw_data.__get__(param))
-            self._mesh.all_ranks.broadcast(values[param], meeting.first_rank)()
+            self._mesh.all_ranks.broadcast(values[param], shared.first_rank)()
         return values
 
     def _local(self, task: Task, dense: Mapping[Any, Tensor]) -> LocalExperts:

@@ -49,7 +49,9 @@ class Task(NamedTuple):
         return self.layer if self.in_backward else self.layer + 1
 
 
-class Meeting(NamedTuple):
+class SharedTask(NamedTuple):
+    """A task, and what the ranks that have come with it need to know of each other."""
+
     task: Task
     # The most that any rank with this task has.
     chunks: int
@@ -59,6 +61,6 @@ class Meeting(NamedTuple):
     is_complete: bool
 
 
-def meet(task: Task, chunks: int) -> Meeting:
+def share(task: Task, chunks: int) -> SharedTask:
     came = runtime.executor.rendezvous("sending tokens to their experts", chunks, key=task, order=task.order)
-    return Meeting(task, max(came.values()), min(came), is_complete=len(came) == runtime.world.size)
+    return SharedTask(task, max(came.values()), min(came), is_complete=len(came) == runtime.world.size)
