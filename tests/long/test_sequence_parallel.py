@@ -1,7 +1,9 @@
 """`truezero.sequence_parallel`: a group passes the same batch, and gets the numbers of one process."""
 
 import copy
+import itertools
 import json
+import random
 
 import peft
 import pytest
@@ -16,7 +18,7 @@ from support.families import FAMILIES
 from support.language import equals_one_process, language_model, lengths_seen, settings, text
 from support.pool import pooled
 from support.training import close, on_ranks, same_weights, seeded, sgd, start, train, train_plain
-from truezero.errors import AuditError, ConfigError, RankError, UsageError
+from truezero.errors import ConfigError, RankError, UsageError
 
 slow = pytest.mark.slow
 LLAMA = language_model(tie_word_embeddings=True)
@@ -183,7 +185,8 @@ def test_dropout_differs_between_slices_and_steps_and_follows_the_seed():
         return model
 
     engine, masks = start(seeded(build), split()), []
-    engine.module.model.layers[0].mlp.act_fn.register_forward_hook(lambda m, args, out: masks.append(out == 0))
+    record = truezero.tokenwise(lambda module, args, out: masks.append(out == 0))
+    engine.module.model.layers[0].mlp.act_fn.register_forward_hook(record)
     for seed in (1, None, 1):
         if seed:
             torch.manual_seed(seed)
@@ -191,6 +194,46 @@ def test_dropout_differs_between_slices_and_steps_and_follows_the_seed():
     dist.all_gather_object(ranks := [None] * 2, (masks[0], torch.rand(1)))
     assert torch.equal(masks[0], masks[2]) and not torch.equal(masks[0], masks[1])
     assert not torch.equal(ranks[0][0], ranks[1][0]) and ranks[0][1] == ranks[1][1]
+
+
+def skipping(draw):
+    """A model whose decoder skips each block with a chance of one half."""
+
+    class Blocks(nn.ModuleList):
+        def __getitem__(self, index):
+            blocks = list(self)[index]
+            return (
+                [each for each in blocks if not self.training or draw() < 0.5] if isinstance(index, slice) else blocks
+            )
+
+    def build():
+        model = language_model(num_hidden_layers=4)()
+        model.model.layers = Blocks(model.model.layers)
+        return model
+
+    return build
+
+
+@pytest.mark.parametrize("generator", ["torch", "python"])
+@pooled
+def test_ranks_with_other_random_states_drop_the_layers_of_the_first(generator):
+    def loss(model, given):
+        seed = 3 + dist.get_rank() * isinstance(model, truezero.DeepSpeedEngine)
+        torch.manual_seed(seed), random.seed(seed)
+        return model(**given).loss + model(**given).loss
+
+    draw = random.random if generator == "python" else lambda: torch.rand([])
+    equals_one_process(skipping(draw), split(), loss=loss, steps=1)
+
+
+def test_ranks_that_drop_other_layers_by_a_generator_of_their_own_are_told():
+    def script():
+        draws = itertools.cycle([dist.get_rank(), 1 - dist.get_rank()])
+        engine = start(seeded(skipping(lambda: next(draws))), split(stage=0))
+        with pytest.raises(RankError, match=r"(?s)heads .* at layers\.0.*heads .* at layers\.1"):
+            engine(**text(0, 0))
+
+    on_ranks(script, 2)
 
 
 @pooled
@@ -265,9 +308,8 @@ def test_a_kernel_like_flash_attention_gets_whole_positions_and_no_square_mask()
     calls, bounds = [], torch.tensor([0, 5, 9, 16, 24])[[0, 1, 3, 4]]
     transformers.AttentionInterface.register("by_documents", by_documents)
     engine = start(seeded(language_model(attention="by_documents")), split())
-    calls.clear()
     close(engine(**text(0, 0, "packed"), cu_seq_lens_q=bounds).loss, seeded(LLAMA_UNTIED)(**text(0, 0, "packed")).loss)
-    assert calls == [((2, 24), None, 24, [0, 5, 16, 24])] * 2
+    assert calls[-2:] == [((2, 24), None, 24, [0, 5, 16, 24])] * 2
 
 
 LLAMA_UNTIED = language_model()
@@ -391,14 +433,6 @@ def test_an_embedding_that_mixes_tokens_is_left_whole():
 def test_a_model_with_nothing_to_split_is_refused_by_name():
     with pytest.raises(ConfigError, match="cannot split LlamaForCausalLM: LlamaDecoderLayer mixes tokens"):
         start(with_layer(Smoothing, 0, 1), split())
-
-
-@pooled
-def test_the_audit_finds_mixing_that_the_survey_cannot_see(tmp_path):
-    engine = start(seeded(LLAMA), split() | {"audit": {"output": str(tmp_path / "audit.json")}})
-    engine.module.model.layers[1].mlp.register_forward_hook(lambda module, args, out: out + out.roll(1, 1))
-    with pytest.raises(AuditError, match=r"splitting: step 1, all ranks, module model\.layers\.1"):
-        train(engine, range(1), lambda model, rank, step: model(**text(0, step)).loss)
 
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=slow)])

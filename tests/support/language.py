@@ -9,6 +9,7 @@ import transformers
 # Loaded before ranks are forked, so that each need not load them again.
 from transformers import LlamaForCausalLM  # noqa: F401
 
+import truezero
 from support.training import close, config, same_weights, seeded, sgd, start, train, train_plain
 
 SIZES = {
@@ -88,5 +89,5 @@ def equals_one_process(build, config, layout="plain", loss=own_loss, prepare=Non
 def lengths_seen(module):
     """A list that gets the length of each input of `module`."""
     seen = []
-    module.register_forward_pre_hook(lambda module, args: seen.append(args[0].shape[1]))
+    module.register_forward_pre_hook(truezero.tokenwise(lambda module, args: seen.append(args[0].shape[1])))
     return seen

@@ -12,6 +12,7 @@ from truezero import torch_private
 from truezero.execution.runtime import runtime
 from truezero.parallel.sequence.attention import HeadShares, to_heads, to_tokens
 from truezero.parallel.sequence.exchange import Cut
+from truezero.parallel.sequence.groups import groups
 
 __all__ = ["DistributedAttention"]
 
@@ -35,9 +36,8 @@ class DistributedAttention(nn.Module):
     ) -> None:
         super().__init__()
         self.local_attn, self.scatter_idx, self.gather_idx = local_attention, scatter_idx, gather_idx
-        world, group = runtime.connect(), sequence_process_group or dist.group.WORLD
-        self._ranks = tuple(dist.get_process_group_ranks(group))
-        runtime.sequence_groups[self._ranks] = world.wrap(group, self._ranks)
+        runtime.connect()
+        self._ranks = groups.adopt(sequence_process_group or dist.group.WORLD)
 
     def forward(
         self,
@@ -64,7 +64,7 @@ class DistributedAttention(nn.Module):
 
     @torch_private.never_compiled
     def _tokens(self, query: Tensor, dim: int) -> Cut:
-        lengths = runtime.script_waits.meet(self._ranks, "calling DistributedAttention", query.shape[dim])
+        lengths = groups.meet(self._ranks, "calling DistributedAttention", query.shape[dim])
         return Cut.at(dim, (0, *itertools.accumulate(lengths)))
 
 

@@ -20,6 +20,7 @@ from truezero.data import DistributedLoader
 from truezero.engine import Engine
 from truezero.errors import ArgumentError, UsageError
 from truezero.execution.runtime import runtime
+from truezero.parallel.sequence.groups import groups
 
 # Looked up last, so that a script can assign these and a model's own attributes of these names stay visible.
 _ATTRIBUTES: dict[str, Callable[[Any], Any]] = {
@@ -30,8 +31,8 @@ _ATTRIBUTES: dict[str, Callable[[Any], Any]] = {
     "data_parallel_group": lambda engine: sequence_groups.data_parallel_group(engine._sharded.mesh.sequence.size),
     "seq_data_parallel_group": lambda engine: dist.group.WORLD,
     "sequence_parallel_size": lambda engine: engine.settings.sequence_parallel_size,
-    "seq_parallel_group": lambda engine: runtime.script_sequence_group,
-    "get_sequence_parallel_group": lambda engine: lambda: runtime.script_sequence_group,
+    "seq_parallel_group": lambda engine: groups.of_script,
+    "get_sequence_parallel_group": lambda engine: lambda: groups.of_script,
     "pipeline_parallelism": lambda engine: False,
     "enable_backward_allreduce": lambda engine: True,
     "communication_data_type": lambda engine: engine.settings.communication_dtype or engine.settings.dtype,

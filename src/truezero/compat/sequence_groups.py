@@ -11,6 +11,7 @@ from truezero.config.settings import check_divides
 from truezero.distributed.mpu import check_mesh_param, check_mpu, data_parallel_groups
 from truezero.errors import ConfigError, UsageError
 from truezero.execution.runtime import runtime
+from truezero.parallel.sequence.groups import groups
 
 __all__ = [
     "initialize_sequence_parallel",
@@ -33,22 +34,22 @@ def data_parallel_group(sequence_size: int) -> Any:
 def initialize_sequence_parallel(sequence_parallel_size: int) -> None:
     """Make groups of consecutive ranks. All ranks call this."""
     check_divides("sequence_parallel_size", sequence_parallel_size, runtime.connect().size, "ranks")
-    if get_sequence_parallel_world_size() != sequence_parallel_size or runtime.script_sequence_group is None:
-        runtime.script_sequence_group, _ = dist.new_subgroups(sequence_parallel_size)
+    if get_sequence_parallel_world_size() != sequence_parallel_size or groups.of_script is None:
+        groups.of_script, _ = dist.new_subgroups(sequence_parallel_size)
     data_parallel_group(sequence_parallel_size)
 
 
 def get_sequence_parallel_group() -> Any:
-    if runtime.script_sequence_group is None:
+    if groups.of_script is None:
         raise UsageError(
             "There is no sequence-parallel group yet. Call UlyssesSPAttentionHF.register_with_transformers, or pass "
             "mpu or mesh_param to initialize(). With truezero.sequence_parallel the script needs none."
         )
-    return runtime.script_sequence_group
+    return groups.of_script
 
 
 def get_sequence_parallel_world_size() -> int:
-    return 1 if runtime.script_sequence_group is None else dist.get_world_size(runtime.script_sequence_group)
+    return 1 if groups.of_script is None else dist.get_world_size(groups.of_script)
 
 
 def get_sequence_parallel_rank() -> int:
@@ -72,7 +73,7 @@ def settle_sequence_size(settings: Settings, ranks: int, mpu: Any, mesh_param: A
         given = " and ".join(f"{size} in {name}" for name, size in sizes.items())
         raise ConfigError(f"The sequence-parallel size is {given}. Make them equal, or give only one.")
     settings.sequence_parallel_size = max(sources.values())
-    is_left_out = runtime.ulysses_attention is not None and not sizes
+    is_left_out = groups.ulysses_attention is not None and not sizes
     if is_left_out and trains and settings.truezero.sequence_parallel == 1:
         raise ConfigError(
             "UlyssesSPAttentionHF.register_with_transformers has been called, but initialize() got no mpu, so each "
@@ -88,5 +89,5 @@ def open_group(settings: Settings, mpu: Any) -> None:
     data_parallel_group(settings.sequence_ranks)
     if settings.sequence_parallel_size > 1:
         if hasattr(mpu, "get_sequence_parallel_group"):
-            runtime.script_sequence_group = mpu.get_sequence_parallel_group()
+            groups.of_script = mpu.get_sequence_parallel_group()
         initialize_sequence_parallel(settings.sequence_parallel_size)

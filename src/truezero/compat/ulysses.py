@@ -12,8 +12,8 @@ from torch import Tensor
 from truezero import torch_private
 from truezero.compat.sequence_groups import initialize_sequence_parallel
 from truezero.errors import UsageError
-from truezero.execution.runtime import runtime
 from truezero.parallel.sequence.exchange import even_bounds
+from truezero.parallel.sequence.groups import groups
 from truezero.parallel.sequence.other_models import other_models
 
 __all__ = ["UlyssesSPAttentionHF", "UlyssesSPDataLoaderAdapter"]
@@ -43,7 +43,7 @@ class UlyssesSPAttentionHF:
         if sequence_parallel_size == 1:
             return None
         initialize_sequence_parallel(sequence_parallel_size)
-        runtime.ulysses_attention = "in training" if disable_in_eval else "always"
+        groups.ulysses_attention = "in training" if disable_in_eval else "always"
         other_models.watch(importlib.import_module("transformers").PreTrainedModel)
         return importlib.import_module("truezero.runtime.sequence_parallel.parallel_state_sp")
 

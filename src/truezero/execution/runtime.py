@@ -4,7 +4,7 @@ import contextlib
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Any
 
 import torch.distributed as dist
 from torch import nn
@@ -12,7 +12,6 @@ from torch.utils.hooks import RemovableHandle
 
 from truezero.config.blocks import DEFAULT_TIMEOUT_SECONDS
 from truezero.distributed import shared_memory
-from truezero.distributed.group import Group
 from truezero.distributed.mesh import SHARD, WHOLE_SEQUENCES, Mesh, MeshShape, SequenceRanks
 from truezero.distributed.startup import start_default_group
 from truezero.distributed.world import World
@@ -75,11 +74,6 @@ class Runtime:
         self.exits_with_failure = False
         # How many collectives the script or its model has called on this rank.
         self.script_collectives = 0
-        # The groups that share sequences, by their ranks, since an operator's arguments cannot be objects.
-        self.sequence_groups: dict[tuple[int, ...], Group] = {}
-        # What the script has set up through DeepSpeed's Ulysses: its process group, and when attention is split.
-        self.script_sequence_group: Any = None
-        self.ulysses_attention: Literal["always", "in training"] | None = None
         # What the running step, save or load calls itself.
         self._transaction: str | None = None
         self._rings: shared_memory.SharedMemoryRings | None = None

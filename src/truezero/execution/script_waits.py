@@ -130,9 +130,6 @@ class ScriptWaits:
                 if all(self._executor.all_gather_object("opening a process group of the script's own", is_last_use)):
                     self.deactivate()
 
-    def meet(self, ranks: Any, activity: str, value: int = 0) -> list[int]:
-        return list(self._executor.rendezvous(activity, value, members=ranks).values())
-
     def before_leaving(self) -> None:
         """Serve the others until all are exiting. A `RankError` is left to the rank that still needed this one."""
         if self.applies:

@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from truezero import torch_private
-from truezero.errors import UsageError
 from truezero.execution.build import build_flat
 from truezero.execution.gather_scheduler import GatherScheduler
 from truezero.execution.runtime import runtime
@@ -64,21 +63,10 @@ def _watching_backward(run: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(run)
     def run_watched(*args: Any, **kwargs: Any) -> Any:
-        if runtime.sequence_groups and not runtime.calls.in_pass():
-            _refuse_partial_gradients(torch_private.targets_of_grad(args, kwargs))
         with runtime.backward.watch():
             return run(*args, **kwargs)
 
     return run_watched
-
-
-def _refuse_partial_gradients(targets: list[Any]) -> None:
-    for info in filter(None, map(runtime.registry.get, targets)):
-        if (sequence := info.flat.mesh.sequence).size > 1 and not sequence.share_the_loss:
-            raise UsageError(
-                f"With sequence_parallel, torch.autograd.grad would give only this rank's slice of the gradient of "
-                f"{info.name}. Call backward(), and read the parameter's .grad."
-            )
 
 
 def _for_sharded_parameters() -> Patches:

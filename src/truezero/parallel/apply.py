@@ -6,12 +6,14 @@ from torch import nn
 
 from truezero.config import Settings
 from truezero.errors import ConfigError
-from truezero.execution.runtime import runtime
 from truezero.parallel.anatomy import find_anatomy
+from truezero.parallel.layout_decoder import LayoutDecoder
+from truezero.parallel.layout_plan import plan_layout
 from truezero.parallel.offload import ActivationOffload
+from truezero.parallel.proof import proof_of
 from truezero.parallel.savers import MemorySavers
+from truezero.parallel.sequence.groups import groups
 from truezero.parallel.sequence.losses import SlicedLosses
-from truezero.parallel.sequence.model import SequenceSplit
 from truezero.parallel.sequence.setup import split_sequences
 from truezero.sharding.model import ShardedModel
 
@@ -39,28 +41,29 @@ def check_applicable(module: nn.Module, settings: Settings, *, trains: bool) -> 
         raise ConfigError(f"chunked_loss is set, but {type(anatomy.model).__name__} has no language head. Remove it.")
 
 
-def apply_long_sequences(model: ShardedModel, room: int | None) -> SequenceSplit | None:
+def apply_long_sequences(model: ShardedModel, room: int | None) -> None:
     """All ranks call this. `room` is the bytes that a memory budget leaves for activations."""
     options, splits = model.settings.truezero, _splits(model.settings)
     if model.settings.sequence_parallel_size > 1:
         model.on_close((patches := contextlib.ExitStack()).close)
         SlicedLosses(model, patches)
     if not (splits or room is not None or options.chunked_loss or options.tiled_mlp or options.offload_activations):
-        return None
+        return
     anatomy, cleanup = find_anatomy(model.module), contextlib.ExitStack()
     model.on_close(cleanup.close)
     if anatomy is None or _has_activated_lora(model.module):
         if options.offload_activations:
             ActivationOffload(model.storage, model.units, cleanup).is_on = True
-        return None
+        return
     savers = MemorySavers(model, anatomy, cleanup)
     if room is not None:
         savers.follow_budget(model.module, room)
     if not splits:
-        return None
-    split = split_sequences(model, anatomy, cleanup)
+        return
+    plan = plan_layout(anatomy, model.settings.autocast_dtype, cleanup)
+    split = split_sequences(model, anatomy, plan, cleanup)
+    proof_of(model).add(LayoutDecoder(anatomy, plan, [split], cleanup))
     savers.unsplit = split.suspended
-    return split
 
 
 def _has_activated_lora(module: nn.Module) -> bool:
@@ -70,5 +73,5 @@ def _has_activated_lora(module: nn.Module) -> bool:
 
 def _splits(settings: Settings) -> bool:
     """Without Ulysses' registration, a script that slices its sequences has attention of its own."""
-    is_ulysses = settings.sequence_parallel_size > 1 and runtime.ulysses_attention is not None
+    is_ulysses = settings.sequence_parallel_size > 1 and groups.ulysses_attention is not None
     return is_ulysses or settings.truezero.sequence_parallel > 1

@@ -21,8 +21,8 @@ from truezero.parallel.proof import Proof, Subject
 from truezero.parallel.proof_batch import Batch
 from truezero.parallel.randomness import RandomState
 from truezero.parallel.script_hooks import has_gradient_hooks, is_declared_tokenwise
-from truezero.parallel.sequence.slices import Sliced
 from truezero.parallel.tiles import Tiles, in_tiles
+from truezero.parallel.token_layout import LocalTokens
 from truezero.parallel.transform import Transform, is_proving
 from truezero.sharding.chain import Link, Order, own_method
 
@@ -116,7 +116,7 @@ class _Head(Link):
             return self.inner(*args, **kwargs)
         hidden = args[0]
         positions = max(self._state.tokens // max(len(hidden), 1), 1) if self._state.tokens else hidden.shape[1]
-        if positions >= hidden.shape[1] and not isinstance(hidden, Sliced):
+        if positions >= hidden.shape[1] and not isinstance(hidden, LocalTokens):
             return self.inner(hidden)
         return self._defer(hidden, positions) if self._may_defer(hidden, positions) else self.inner(hidden)
 
@@ -129,7 +129,8 @@ class _Head(Link):
             advice = " If it is a sum over tokens divided by num_items_in_batch, wrap it in truezero.tokenwise."
             state.fall_back("has a loss_function that is not transformers' own causal loss", hidden, advice)
             return False
-        if isinstance(hidden, Sliced) and any(map(has_gradient_hooks, head.parameters())):
+        is_hooked = any(map(has_gradient_hooks, head.parameters()))
+        if isinstance(hidden, LocalTokens) and hidden.layouts.on_any_rank(is_hooked, "the head's hooks"):
             state.fall_back("has a gradient hook on a weight of its head, which would see only one slice", hidden)
             return False
         if getattr(own_method(head), "__func__", None) is not nn.Linear.forward:
@@ -153,7 +154,7 @@ class _Head(Link):
 
 
 def _part_of(hidden: Tensor, rows: int, length: int) -> Batch:
-    values = hidden.plain_values() if isinstance(hidden, Sliced) else hidden
+    values = hidden.plain_values() if isinstance(hidden, LocalTokens) else hidden
     return Batch((values[:rows, :length].detach().requires_grad_(),), {})
 
 
@@ -184,14 +185,13 @@ class _Loss:
         def of_chunk(states: Tensor, chunk_targets: Tensor) -> Tensor:
             return loss_of(head(states), chunk_targets)
 
-        if not (isinstance(hidden, Sliced) and hidden.is_untouched):
-            whole = hidden.whole() if isinstance(hidden, Sliced) else hidden
-            loss = in_tiles(tiles.module, of_chunk, [whole, targets], 1, tiles.size)
+        if isinstance(hidden, LocalTokens):
+            layouts = hidden.layouts
+            with layouts.computing("the head"):
+                local = [layouts.select(each, 1) for each in (hidden, targets)]
+                loss = layouts.sum(in_tiles(tiles.module, of_chunk, local, 1, tiles.size), "the loss")
         else:
-            slicing = hidden.slicing
-            with slicing.own_random_numbers():
-                share = in_tiles(tiles.module, of_chunk, [hidden.local, slicing.own(targets, 1)], 1, tiles.size)
-            loss = slicing.sum(share, "the loss")
+            loss = in_tiles(tiles.module, of_chunk, [hidden, targets], 1, tiles.size)
         return logits.behind(loss, lambda values: loss_of(values, targets.contiguous()))
 
 

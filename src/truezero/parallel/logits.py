@@ -9,8 +9,8 @@ from torch import Tensor
 
 from truezero import torch_private
 from truezero.parallel.deferred import Deferred, Operation
-from truezero.parallel.sequence.slices import Sliced
 from truezero.parallel.tiles import Tiles
+from truezero.parallel.token_layout import LocalTokens
 
 # In bytes. Hidden states up to this size are gathered at once, so that one rank of a group can read logits alone.
 _MOST_GATHERED = 1 << 30
@@ -36,7 +36,8 @@ class Logits(Deferred):
         def gradients(gradient: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
             return tiles.gradients([_plain(hidden)], wanted[:1], gradient)
 
-        return _new_logits(hidden, tiles, sample, deferred, [], gradients, [hidden, *tiles.params])
+        source = hidden.whole() if isinstance(hidden, Deferred) and not hidden.is_untouched else hidden
+        return _new_logits(hidden, tiles, sample, deferred, [], gradients, [source, *tiles.params])
 
     def compute(self) -> Tensor:
         return _values(self.tiles, self.hidden)
@@ -63,7 +64,10 @@ class Logits(Deferred):
         tiles, hidden, watchers = self.tiles, self.hidden, self._watchers
 
         def gradients(gradient: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
-            if not watchers:
+            is_watched = bool(watchers)
+            if isinstance(hidden, LocalTokens):
+                is_watched = hidden.layouts.on_any_rank(is_watched, "the hooks on the logits")
+            if not is_watched:
                 return gradient, None
             return None, _gradient_of(of_whole, _values(tiles, hidden), gradient)
 
@@ -73,7 +77,7 @@ class Logits(Deferred):
         """Scripts read logits after the step, to report an accuracy, and on one rank only."""
         self.tiles = copy.copy(self.tiles)  # The graph must not keep the weights' copy alive.
         self.tiles.keep_present_values()
-        if isinstance(self.hidden, Sliced) and self.hidden.numel() * self.hidden.dtype.itemsize <= _MOST_GATHERED:
+        if isinstance(self.hidden, LocalTokens) and self.hidden.numel() * self.hidden.dtype.itemsize <= _MOST_GATHERED:
             self.hidden.plain_values()
 
 

@@ -1,11 +1,14 @@
 """Sequence parallelism: each rank of a group computes a slice of the tokens, and attention for some of the heads.
 
-The model's own code makes the masks and positions from the whole batch, so they are those of one process. Only the
-hidden states are sliced:
-
     input_ids (whole) -> embedding -> block -> ... -> block -> norm -> head -> loss (whole)
                                    `------ each rank has its slice -------'
 
-Every exchange is differentiable, with its transpose as its backward. So the gradients, summed over the ranks, are
-those of the sum of the ranks' losses, whatever the script does with the outputs.
+`slices.py` is the token layout, which `parallel/layout_decoder.py` applies. The other files are about the group:
+
+    setup, model, batches    one engine's group, and the two ways in which a script hands it a batch
+    exchange, attention      the one collective, and the trade of tokens for heads
+    random_draws             one random state for the group
+    fused_heads              trl's and Liger's heads
+    losses, other_models     Ulysses only: a loss is counted once, and a teacher sees whole sequences
+    groups                   the process-wide state
 """

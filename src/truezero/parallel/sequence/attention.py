@@ -3,19 +3,13 @@
 The model's own attention function then runs on whole sequences, with the model's own mask.
 """
 
-import contextlib
-import functools
-import sys
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from truezero.errors import UsageError
-from truezero.intercept.patching import patched
 from truezero.parallel.sequence.exchange import Cut, even_bounds, exchange
-from truezero.parallel.sequence.slices import KEYWORD, Slicing
+from truezero.parallel.token_layout import Attention
 
 
 class HeadShares(NamedTuple):
@@ -57,58 +51,34 @@ def to_tokens(result: Tensor, shares: HeadShares, tokens: Cut, ranks: tuple[int,
     return exchange([result], [tokens], [shares.results], ranks, "attention's result")[0]
 
 
-def intercepting_attention() -> contextlib.AbstractContextManager[None]:
-    """transformers looks its attention function up at every call. Calls without our keyword go through unchanged."""
-    interface = sys.modules["transformers.modeling_utils"].AttentionInterface
-    look_up = interface.get_interface
-
-    def get_interface(table: Any, *args: Any, **kwargs: Any) -> Callable[..., Any]:
-        return functools.partial(_attend, look_up(table, *args, **kwargs))
-
-    return patched(interface, "get_interface", get_interface)
-
-
-def _attend(attention: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    slicing = kwargs.pop(KEYWORD, None)
-    if slicing is None:
-        return attention(*args, **kwargs)
-    if not isinstance(slicing, Slicing):
-        return slicing(*args, **kwargs)  # The survey's stand-in.
-    return _attend_to_own_heads(attention, slicing, *args, **kwargs)
-
-
-def _attend_to_own_heads(
-    attention: Callable[..., Any],
-    slicing: Slicing,
-    module: nn.Module,
+def attend_to_own_heads(
+    attention: Attention,
+    tokens: Cut,
+    ranks: tuple[int, ...],
+    place: int,
+    module: Any,
     query: Tensor,  # [batch, heads, own tokens, head size], as are the key and the value
     key: Tensor,
     value: Tensor,
     /,
     *args: Any,
     **kwargs: Any,
-) -> tuple[Tensor, None]:
-    if not query.shape[2] == key.shape[2] == slicing.own_length:
-        raise UsageError(
-            f"{type(module).__name__} attends from {query.shape[2]} queries to {key.shape[2]} keys on a slice of "
-            f"{slicing.own_length} tokens, which sequence_parallel cannot split. Turn it off for this model."
-        )
-    heads, place, tokens = query.shape[1], slicing.place, Cut.at(1, slicing.bounds)
-    shares = HeadShares.of(2, heads, key.shape[1], len(slicing.ranks))
-    moved = to_heads([each.transpose(1, 2) for each in (query, key, value)], shares, tokens, slicing.ranks, place)
+) -> Tensor:
+    heads = query.shape[1]
+    shares = HeadShares.of(2, heads, key.shape[1], len(ranks))
+    moved = to_heads([each.transpose(1, 2) for each in (query, key, value)], shares, tokens, ranks, place)
     query, key, value = (each.transpose(1, 2) for each in moved)
 
     def own_heads(given: Any) -> Any:
-        """Of a sink, a mask or a bias."""
+        """Narrow an attention sink, mask or bias to this rank's heads."""
         if not isinstance(given, Tensor) or given.ndim not in (1, 4) or given.shape[min(given.ndim - 1, 1)] != heads:
             return given
         return given.narrow(min(given.ndim - 1, 1), shares.queries.starts[place], query.shape[1])
 
-    kwargs = {name: slicing.unsliced.get(name, given) for name, given in kwargs.items()}
     kwargs = {name: given if name.startswith("cu_seq") else own_heads(given) for name, given in kwargs.items()}
     stand_in = _OwnHeads(module, query.shape[1] // key.shape[1], own_heads(getattr(module, "sinks", None)))
     result = attention(stand_in, query, key, value, *[own_heads(each) for each in args], **kwargs)[0]
-    return to_tokens(result, shares, tokens, slicing.ranks, place), None
+    return to_tokens(result, shares, tokens, ranks, place)
 
 
 class _OwnHeads:

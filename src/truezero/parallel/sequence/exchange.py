@@ -9,6 +9,7 @@ from torch import Tensor
 
 from truezero import torch_private
 from truezero.execution.runtime import runtime
+from truezero.parallel.sequence.groups import groups
 
 
 class Cut(NamedTuple):
@@ -31,7 +32,7 @@ class Cut(NamedTuple):
 
 
 def even_bounds(total: int, parts: int) -> tuple[int, ...]:
-    """Of parts that are as equal as can be, the larger ones first."""
+    """The bounds of `parts` spans that are as equal as can be, the larger ones first."""
     return tuple(part * (total // parts) + min(part, total % parts) for part in range(parts + 1))
 
 
@@ -60,10 +61,10 @@ def _cuts(numbers: list[int], ranks: int) -> list[Cut]:
 def _exchange(
     tensors: list[Tensor], cuts: list[int], joins: list[int], ranks: list[int], place: int, what: str
 ) -> list[Tensor]:
-    group = runtime.sequence_groups[tuple(ranks)]
+    group = groups.by_ranks[tuple(ranks)]
     runtime.script_collectives += 1
     # A member may still be waiting for an all-gather of weights, which needs this rank.
-    runtime.script_waits.meet(ranks, f"exchanging {what} for sequence_parallel")
+    groups.meet(ranks, f"exchanging {what} for sequence_parallel")
     with torch_private.unobserved():
         results = _empty_results(tensors, cuts, joins, ranks, place, what)
         for tensor, result, cut, join in zip(

@@ -26,6 +26,7 @@ from truezero.errors import ConfigError
 from truezero.execution.runtime import info_of, runtime
 from truezero.intercept.collectives import SUMMED_OVER
 from truezero.intercept.patching import patched
+from truezero.parallel.sequence.groups import groups
 from truezero.sharding.model import ShardedModel
 
 Node = Any  # Of the autograd graph. torch's own annotation takes `metadata` for a method.
@@ -46,7 +47,7 @@ class SlicedLosses:
 
     def __init__(self, model: ShardedModel, cleanup: contextlib.ExitStack) -> None:
         self._model, self._device = weakref.ref(model), model.world.device
-        self._group = runtime.script_sequence_group
+        self._group = groups.of_script
         self._ranks = tuple(dist.get_process_group_ranks(self._group))
         self._has_communicated = False
         for place in torch_private.BACKWARD_ENTRIES:
@@ -62,7 +63,7 @@ class SlicedLosses:
         scaling = _Scaling(self._group, self._device, graph)
         with torch_private.thread_local_set(_SCALED, True), scaling.applied(roots, gradients) as scaled:
             result = run(roots, scaled, *args, **kwargs)
-        self._has_communicated |= scaling.model_has_communicated or self._ranks in runtime.sequence_groups
+        self._has_communicated |= scaling.model_has_communicated or self._ranks in groups.by_ranks
         if graph.meshes and not self._has_communicated:
             raise ConfigError(
                 f"The sequence-parallel size is {len(self._ranks)} (from sequence_parallel_size, mpu or mesh_param), "

@@ -11,16 +11,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from truezero import torch_private
 from truezero.errors import UsageError
-from truezero.execution.runtime import runtime
 from truezero.parallel.anatomy import argument_names
+from truezero.parallel.forward_call import ForwardCall
+from truezero.parallel.layout_blocks import CACHE_NAMES
 from truezero.parallel.sequence import batches
-from truezero.parallel.sequence.blocks import CACHE_NAMES
-from truezero.parallel.sequence.forward_call import ForwardCall
+from truezero.parallel.sequence.groups import groups
 
 _argument_names = functools.cache(argument_names)
 
@@ -92,12 +91,9 @@ def _is_among(tokens: Tensor, others: list[Tensor]) -> bool:
 
 @torch_private.never_compiled
 def _run_on_gathered(call: ForwardCall) -> Any:
-    group = runtime.script_sequence_group
-    ranks = tuple(dist.get_process_group_ranks(group))
-    runtime.sequence_groups.setdefault(ranks, runtime.connect().wrap(group, ranks))
-    slicing = batches.slicing_of_script(ranks, call.arguments["input_ids"])
-    output = call.replacing(batches.gathered_inputs(slicing, call.arguments)).adding(return_dict=True).run()
-    return call.as_requested(batches.own_hidden_states(output, slicing))
+    slices = batches.slices_of_script(groups.adopt(groups.of_script), call.arguments["input_ids"])
+    output = call.replacing(batches.gathered_inputs(slices, call.arguments)).adding(return_dict=True).run()
+    return call.as_requested(batches.own_hidden_states(output, slices))
 
 
 other_models = OtherModels()

@@ -1,77 +1,69 @@
 """Sets sequence parallelism up for an engine, or says why its model cannot have it."""
 
 import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
 
-import torch
-
-from truezero import log
-from truezero.errors import ConfigError, TruezeroError
-from truezero.execution.runtime import runtime
-from truezero.parallel import survey
+from truezero import log, torch_private
+from truezero.errors import ConfigError, UsageError
+from truezero.execution.runtime import info_of, runtime
+from truezero.intercept.patching import patched
 from truezero.parallel.anatomy import Anatomy
-from truezero.parallel.randomness import RandomState
-from truezero.parallel.script_hooks import script_hooks_off
-from truezero.parallel.sequence.attention import intercepting_attention
+from truezero.parallel.layout_plan import LayoutPlan
+from truezero.parallel.sequence.groups import groups
 from truezero.parallel.sequence.model import SequenceSplit, SlicedBatches, WholeBatches
-from truezero.parallel.sequence.planning import SplitPlan, plan_split
+from truezero.parallel.sequence.random_draws import adopt_first_state
+from truezero.parallel.sequence.slices import Slices
 from truezero.sharding.model import ShardedModel
 
-_DOING = "setting sequence parallelism up"
 
-
-def split_sequences(model: ShardedModel, anatomy: Anatomy, cleanup: contextlib.ExitStack) -> SequenceSplit:
+def split_sequences(
+    model: ShardedModel, anatomy: Anatomy, plan: LayoutPlan, cleanup: contextlib.ExitStack
+) -> SequenceSplit:
     """All ranks call this."""
-    runtime.all_gather_object(_DOING)
+    runtime.all_gather_object("setting sequence parallelism up")
     group = model.mesh.sequence_group
     group.connect_pairs(model.world.device)
-    runtime.sequence_groups[ranks := tuple(group.ranks)] = group
-    cleanup.enter_context(intercepting_attention())
-    plan = _plan(model, anatomy)
+    groups.by_ranks[ranks := tuple(group.ranks)] = group
     _report(anatomy, plan)
     if model.mesh.sequence.share_the_loss:
-        return SlicedBatches(anatomy, ranks, plan, cleanup)
-    _share_random_state(ranks, model.world.device)
-    return WholeBatches(anatomy, ranks, plan, cleanup)
+        return SlicedBatches(anatomy, ranks, cleanup)
+    adopt_first_state(Slices.even(ranks, 1, len(ranks)))
+    for place in torch_private.BACKWARD_ENTRIES:
+        cleanup.enter_context(patched(*place, functools.partial(_refusing_partial_gradients, getattr(*place))))
+    return WholeBatches(anatomy, ranks, cleanup)
 
 
-def _plan(model: ShardedModel, anatomy: Anatomy) -> SplitPlan:
-    """Rank 0's, since rounding could make the ranks' trials differ."""
-    found: SplitPlan | str
-    try:
-        with survey.trial_runs(anatomy.model, model.settings.autocast_dtype), script_hooks_off(anatomy.model):
-            found = plan_split(anatomy)
-    except TruezeroError:
-        raise
-    except Exception as error:  # Whatever the model's own code raises.
-        found = f"{type(error).__name__}: {error}"
-    found = runtime.all_gather_object(_DOING, found)[0]
-    if isinstance(found, str):
+def _report(anatomy: Anatomy, plan: LayoutPlan) -> None:
+    if plan.failure:
         raise ConfigError(
             f"sequence_parallel cannot split {type(anatomy.model).__name__}, whose {type(anatomy.decoder).__name__} "
-            f"fails on a trial batch of token ids with a further keyword ({found}). Turn sequence parallelism off."
+            f"fails on a trial batch of token ids with a further keyword ({plan.failure}). "
+            "Turn sequence parallelism off."
         )
-    return found
-
-
-def _report(anatomy: Anatomy, plan: SplitPlan) -> None:
     pairs = list(zip(anatomy.blocks, plan.blocks, strict=True))
-    whole = [type(block).__name__ for block, each in pairs if not each.is_split]
+    whole = [type(block).__name__ for block, each in pairs if not each.is_local]
     if len(whole) == len(pairs):
         raise ConfigError(
             f"sequence_parallel cannot split {type(anatomy.model).__name__}: {whole[0]} mixes tokens outside "
             "transformers' attention interface, or does not pass keywords on to the layer that does. Turn sequence "
             "parallelism off. chunked_loss, tiled_mlp and offload_activations do not need it."
         )
-    mixers = [type(block.get_submodule(name)).__name__ for block, each in pairs for name in each.gathered_layers]
+    mixers = [type(block.get_submodule(name)).__name__ for block, each in pairs for name in each.whole_layers]
     if names := list(dict.fromkeys(whole + mixers)):
         log.warn(
             f"{' and '.join(names)} cannot work on a slice of the sequence. Each rank computes these "
-            f"{len(whole + mixers)} modules on the gathered sequence, which is exact, but saves nothing there."
+            f"{len(whole + mixers)} modules on the whole sequence, so sequence_parallel saves nothing there."
         )
 
 
-def _share_random_state(ranks: tuple[int, ...], device: torch.device) -> None:
-    """A group stands for one process, so its ranks must sample the same tokens and add the same noise."""
-    mine = RandomState(device)
-    first = runtime.all_gather_object(_DOING, mine.as_bytes() if runtime.world.rank == ranks[0] else None)[ranks[0]]
-    mine.from_bytes(first).restore()
+def _refusing_partial_gradients(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    targets = () if runtime.calls.in_pass() else torch_private.targets_of_grad(args, kwargs)
+    for info in filter(None, map(info_of, targets)):
+        if (sequence := info.flat.mesh.sequence).size > 1 and not sequence.share_the_loss:
+            raise UsageError(
+                f"With sequence_parallel, torch.autograd.grad would give only this rank's slice of the gradient of "
+                f"{info.name}. Call backward(), and read the parameter's .grad."
+            )
+    return run(*args, **kwargs)

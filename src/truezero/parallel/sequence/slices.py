@@ -1,126 +1,95 @@
-"""How one batch's tokens are divided among a group, and tensors of which each rank has only its slice."""
+"""The token layout of sequence parallelism: each rank of a group computes one span of every row."""
 
-from typing import Any, NamedTuple
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from truezero import torch_private
 from truezero.execution.runtime import runtime
-from truezero.parallel.deferred import Deferred, Operation
 from truezero.parallel.randomness import OwnRandomNumbers
-from truezero.parallel.sequence.exchange import Cut, exchange
+from truezero.parallel.sequence.attention import attend_to_own_heads
+from truezero.parallel.sequence.exchange import Cut, even_bounds, exchange
+from truezero.parallel.sequence.groups import groups
+from truezero.parallel.token_layout import Attention, TokenLayout
 
-# The keyword under which the `Slicing` travels with the model's `**kwargs`, from the decoder down to the attention
-# function. So a checkpoint's recomputation finds it, and other models, vision towers and generation never see it.
-KEYWORD = "truezero_slicing"
 
+@dataclasses.dataclass(frozen=True)
+class Slices(TokenLayout):
+    """The ranks' gradients add up to that of the sum of their losses, as each exchange has its transpose as backward.
 
-class Slicing(NamedTuple):
+    Where every rank has the whole loss, a slice's gradient is therefore the true one times the number of ranks.
+    """
+
+    setting = "sequence_parallel"
+
     ranks: tuple[int, ...]
     # This rank's place among them.
     place: int
+    rows: int
     # The rank at place i has the tokens from `bounds[i]` to `bounds[i + 1]`.
     bounds: tuple[int, ...]
-    # Inside a block: the whole values of the arguments that were sliced for it, by name.
-    unsliced: dict[str, Any]
+    # False under Ulysses, where each rank has a share of the loss, and a whole tensor gets that share's gradient.
+    has_whole_loss: bool
+
+    @classmethod
+    def even(cls, ranks: tuple[int, ...], rows: int, length: int, *, has_whole_loss: bool = True) -> "Slices":
+        return cls(ranks, ranks.index(runtime.world.rank), rows, even_bounds(length, len(ranks)), has_whole_loss)
 
     @property
-    def length(self) -> int:
-        return self.bounds[-1]
+    def shape(self) -> tuple[int, int]:
+        return self.rows, self.bounds[-1]
 
     @property
-    def own_length(self) -> int:
-        return self.bounds[self.place + 1] - self.bounds[self.place]
+    def local_shape(self) -> tuple[int, int]:
+        return self.rows, self.bounds[self.place + 1] - self.bounds[self.place]
 
-    def own(self, whole: Tensor, dim: int) -> Tensor:
-        if isinstance(whole, Sliced) and whole.is_untouched and whole.along == dim:
-            return whole.local
-        return whole.narrow(dim, self.bounds[self.place], self.own_length)
+    def select(self, whole: Tensor, dim: int) -> Tensor:
+        if self.has_whole_loss and whole.requires_grad and torch.is_grad_enabled():
+            return _Select.apply(whole, self, dim)
+        return whole.narrow(dim, self.bounds[self.place], self.local_shape[1])
 
-    def gather(self, local: Tensor, dim: int, what: str) -> Tensor:
-        everything = Cut.everything(dim, self.own_length, len(self.ranks))
+    def restore(self, local: Tensor, dim: int, what: str) -> Tensor:
+        everything = Cut.everything(dim, self.local_shape[1], len(self.ranks))
         return exchange([local], [everything], [Cut.at(dim, self.bounds)], self.ranks, what)[0]
+
+    def restore_backward(self, gradient: Tensor, dim: int) -> Tensor:
+        own = Cut.everything(dim, self.local_shape[1], len(self.ranks))
+        return exchange([gradient], [Cut.at(dim, self.bounds)], [own], self.ranks, "the gradient of hidden states")[0]
+
+    def attend(self, attention: Attention, /, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+        return attend_to_own_heads(attention, Cut.at(1, self.bounds), self.ranks, self.place, *args, **kwargs), None
 
     def sum(self, value: Tensor, what: str) -> Tensor:
         everything = Cut.everything(0, value.numel(), len(self.ranks))
         return exchange([value.reshape(-1)], [everything], [everything], self.ranks, what)[0].view(value.shape)
 
-    @torch_private.never_compiled
-    def as_whole(self, local: Tensor, dim: int) -> Tensor:
-        return _AsWhole.apply(local, self, dim)
+    def from_each_rank(self, value: Any, what: str) -> list[Any]:
+        return groups.meet(self.ranks, f"comparing {what} for sequence_parallel", value)
 
-    def own_random_numbers(self) -> OwnRandomNumbers:
-        """Scripts give all ranks one seed, and every slice would then get the same dropout mask."""
-        return OwnRandomNumbers(runtime.world.device, self.place)
-
-
-def token_dim(tensor: Tensor, length: int) -> int | None:
-    """The dimension that runs over the tokens, in transformers' layouts: `[..., L]` for ids, else `[..., L, D]`."""
-    is_ids = tensor.ndim == 1 or not (tensor.is_floating_point() or tensor.is_complex())
-    candidates = (tensor.ndim - 1,) if is_ids else (tensor.ndim - 2, 1)
-    return next((dim for dim in candidates if 0 <= dim < tensor.ndim and tensor.shape[dim] == length), None)
+    @contextlib.contextmanager
+    def computing(self, name: str) -> Iterator[None]:
+        """The ranks have one random state, so without numbers of its own each slice would get the same dropout mask."""
+        outer, groups.computing = groups.computing, name
+        try:
+            with OwnRandomNumbers(runtime.world.device, self.place):
+                yield
+        finally:
+            groups.computing = outer
 
 
-def slice_arguments(arguments: dict[str, Any], slicing: Slicing) -> dict[str, Any]:
-    """Of a block's arguments, those with a value for each token, sliced. Masks and document bounds stay whole."""
-    sliced: dict[str, Any] = {}
-    for name, value in arguments.items():
-        if name == KEYWORD or name.startswith(("cu_seq", "seq_idx")) or name.endswith(("mask", "labels", "bias")):
-            continue
-        found: list[Tensor] = []
+class _Select(torch.autograd.Function):
+    """Backward gathers the slices' gradients. Padding with zeros would have the same sum over the group, but a hook
+    on the whole tensor, or on anything before it, would see one slice's part."""
 
-        def own(tensor: Tensor, found: list[Tensor] = found) -> Tensor:
-            if (dim := token_dim(tensor, slicing.length)) is None:
-                return tensor
-            found.append(tensor)
-            return slicing.own(tensor, dim)
-
-        value = torch_private.map_instances(Tensor, own, value)
-        if found:
-            sliced[name] = value
-    return sliced
-
-
-class Sliced(Deferred):
-    """What the model's code between the blocks sees. Reading its values is an all-gather."""
-
-    local: Tensor
-    slicing: Slicing
-    along: int
-
-    @property
-    def is_untouched(self) -> bool:
-        """Whether `local` may be used. A reentrant checkpoint attaches its graph to this wrapper and not to `local`."""
-        with torch_private.subclasses_off():
-            return super().is_untouched and (self.local.requires_grad or not self.requires_grad)
-
-    def compute(self) -> Tensor:
-        return self.slicing.gather(self.local, self.along, "hidden states")
-
-    def then(self, operation: Operation) -> Tensor:
-        result = operation(self.local)
-        return self if result is self.local else self.slicing.as_whole(result, self.along)
-
-    def requires_grad_(self, mode: bool = True) -> Tensor:  # type: ignore[override]
-        """transformers calls this on a frozen embedding's output, for the sake of reentrant checkpoints."""
-        self.local.requires_grad_(mode)
-        if not self.is_untouched:
-            return self.whole().requires_grad_(mode)
-        with torch_private.subclasses_off():
-            return Tensor.requires_grad_(self, mode)
-
-
-class _AsWhole(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, local: Tensor, slicing: Slicing, dim: int) -> Tensor:
-        ctx.slicing, ctx.dim = slicing, dim
-        made = Sliced.like((*local.shape[:dim], slicing.length, *local.shape[dim + 1 :]), local.dtype, local.device)
-        made.local, made.slicing, made.along = local, slicing, dim
-        return made
+    def forward(ctx: Any, whole: Tensor, slices: Slices, dim: int) -> Tensor:
+        ctx.slices, ctx.dim = slices, dim
+        return whole.narrow(dim, slices.bounds[slices.place], slices.local_shape[1]).clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        slicing, what = ctx.slicing, "the gradient of hidden states"
-        own = Cut.everything(ctx.dim, slicing.own_length, len(slicing.ranks))
-        return exchange([gradient], [Cut.at(ctx.dim, slicing.bounds)], [own], slicing.ranks, what)[0], None, None
+        slices = ctx.slices
+        return slices.restore(gradient / len(slices.ranks), ctx.dim, "the gradient of a slice"), None, None

@@ -1,42 +1,62 @@
-"""Decides for each block how it is split, by two trials with attention replaced by a stand-in that mixes nothing.
+"""Chooses the modules that compute on local tokens, by two trials with a stand-in for attention that mixes nothing.
 
-The first finds the layers that mix tokens or count positions. The second runs the block on a suffix of the sequence,
-which must give the suffix of its whole result. That also finds an argument that we cannot slice.
+The first finds the layers that mix tokens or count positions. The second runs the block on a suffix of the sequence, to
+find arguments that no layout can rearrange. Neither shows that the results are right, which is for `Proof`.
 """
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from truezero import torch_private
-from truezero.errors import RankError
+from truezero.errors import RankError, TruezeroError
+from truezero.execution.runtime import runtime
 from truezero.intercept.patching import patched
 from truezero.parallel import survey
 from truezero.parallel.anatomy import Anatomy, argument_names, by_name, replace_arguments
+from truezero.parallel.block_arguments import BlockArguments
+from truezero.parallel.layout_attention import intercepting_attention
 from truezero.parallel.repeated import weights_of
-from truezero.parallel.sequence.slices import KEYWORD, Slicing, slice_arguments, token_dim
 from truezero.parallel.survey import Call, first_of, with_first
+from truezero.parallel.token_layout import KEYWORD, token_dim
+
+_DOING = "choosing the modules that a token layout applies to"
 
 
 class BlockPlan(NamedTuple):
-    is_split: bool
-    # In a split block, the names of the layers that need the gathered sequence.
-    gathered_layers: tuple[str, ...] = ()
+    # Whether it computes on local tokens, and the names of the layers in it that still need the whole batch.
+    is_local: bool
+    whole_layers: tuple[str, ...] = ()
 
 
-class SplitPlan(NamedTuple):
+class LayoutPlan(NamedTuple):
     blocks: list[BlockPlan]
-    # The names of the decoder's norms and dropouts outside the blocks that can work on a slice.
+    # The names of the decoder's norms and dropouts outside the blocks that treat each token alone.
     tokenwise: list[str]
-    splits_embedding: bool
+    has_local_embedding: bool
+    # What the decoder has raised on the trial's tokens. Every module then needs the whole batch.
+    failure: str | None = None
 
 
-def plan_split(anatomy: Anatomy) -> SplitPlan:
-    """Call this inside `survey.trial_runs`."""
+def plan_layout(anatomy: Anatomy, autocast: torch.dtype | None, cleanup: contextlib.ExitStack) -> LayoutPlan:
+    """Hook attention, and try the model. All ranks call this and get rank 0's plan, since rounding may differ."""
+    runtime.all_gather_object(_DOING)
+    cleanup.enter_context(intercepting_attention())
+    try:
+        with survey.trial_runs(anatomy.model, autocast):
+            found = _plan(anatomy)
+    except TruezeroError:
+        raise
+    except Exception as error:  # Whatever the model's own code raises.
+        found = LayoutPlan([BlockPlan(False)] * len(anatomy.blocks), [], False, f"{type(error).__name__}: {error}")
+    return runtime.all_gather_object(_DOING, found)[0]
+
+
+def _plan(anatomy: Anatomy) -> LayoutPlan:
     length, embedding = survey.survey_length(anatomy), anatomy.decoder.get_input_embeddings()
     inside = {each for block in anatomy.blocks for each in block.modules()}
     between = {
@@ -47,13 +67,13 @@ def plan_split(anatomy: Anatomy) -> SplitPlan:
     with survey.recording([*anatomy.blocks, *between, embedding]) as calls:
         survey.run_decoder(anatomy, 1, length, **{KEYWORD: _NoAttention()})
     alone = [each for each in (*between, embedding) if each in calls and survey.is_tokenwise(each, calls[each], length)]
-    return SplitPlan(
+    return LayoutPlan(
         [
             _Trial(block, calls[block], length).plan() if block in calls else BlockPlan(False)
             for block in anatomy.blocks
         ],
         [between[module] for module in alone if module in between],
-        splits_embedding=embedding in alone and not any(vars(m).get("scale_grad_by_freq") for m in embedding.modules()),
+        embedding in alone and not any(vars(each).get("scale_grad_by_freq") for each in embedding.modules()),
     )
 
 
@@ -91,8 +111,11 @@ class _Trial:
         if KEYWORD not in self._call.kwargs or self._dim is None or not _is_one_tensor(self._call.output):
             return BlockPlan(False)
         with weights_of(self._block):
+            held = _tensors_in(self._call)
             with survey.recording(self._layer_names) as self._layer_calls:
                 _, self._attention_calls = self._run(*self._call.with_hidden(self._call.hidden.clone()))
+            if list(map(id, held)) != list(map(id, _tensors_in(self._call))):  # Only a mapping can hand tensors on.
+                return BlockPlan(False)
             attention = [call.module for call in self._attention_calls]
             attending = {layer for layer in self._layer_calls if any(_is_inside(each, [layer]) for each in attention)}
             for gathered in (set(), attending):  # Gathering attention too is the last resort.
@@ -107,6 +130,9 @@ class _Trial:
         return BlockPlan(False)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, list[_AttentionCall]]:
+        # With copies of the mappings, so that the trials of later blocks find them as they were.
+        copies = BlockArguments(by_name(self._names, args, kwargs), self._length, lambda tensor, dim: tensor).changed
+        args, kwargs = replace_arguments(self._names, args, kwargs, copies)
         attention = _NoAttention()
         return first_of(self._block.forward(*args, **kwargs | {KEYWORD: attention})), attention.calls
 
@@ -138,38 +164,30 @@ class _Trial:
         return isinstance(value, Tensor) and value.ndim > 2 and value.shape[:2] == (1, self._length)
 
     def _check_suffix(self, gathered: set[nn.Module]) -> None:
-        """Raises unless a suffix gets its whole result, when the `gathered` layers are given the whole sequence."""
-        assert self._dim is not None
-        slicing = Slicing((0, 1), 1, (0, survey.SKIPPED, self._length), {})
+        """Raises unless the block runs on a suffix, when the `gathered` layers are given the whole sequence."""
         args, kwargs = self._call.with_hidden(self._call.hidden.clone())
-        sliced = slice_arguments(by_name(self._names, args, kwargs), slicing)
+        sliced = BlockArguments(by_name(self._names, args, kwargs), self._length, _suffix).changed
         unsliced = {name: kwargs[name] for name in sliced if name in kwargs and name != self._names[0]}
         with contextlib.ExitStack() as stack:
             for layer in gathered:
                 call = self._layer_calls[layer]
                 _require(KEYWORD in call.kwargs and self._is_by_token(call.hidden) and _is_one_tensor(call.output))
-                stack.enter_context(patched(layer, "forward", functools.partial(_as_gathered, call, slicing, unsliced)))
-            with survey.recording(self._layer_calls) as own_calls:
-                result, own_attention = self._run(*replace_arguments(self._names, args, kwargs, sliced))
-
-        def compare(own: Tensor, whole: Tensor, dim: int) -> None:
-            _require(survey.is_close(own, slicing.own(whole, dim), dim, self._block))
-
-        compare(result, first_of(self._call.output), self._dim)
-        for layer, call in self._layer_calls.items():  # In the block's result, the residual may drown a difference.
-            if self._is_by_token(first_of(call.output)):
-                compare(first_of(own_calls[layer].output), first_of(call.output), 1)
+                stack.enter_context(patched(layer, "forward", functools.partial(_as_gathered, call, unsliced)))
+            _, own_attention = self._run(*replace_arguments(self._names, args, kwargs, sliced))
         expected = [call for call in self._attention_calls if not _is_inside(call.module, gathered)]
         for want, got in zip(expected, own_attention, strict=True):
             _require(_shapes(want.others, {}) == _shapes(got.others, unsliced))
-            for own, whole in zip(got.query_key_value, want.query_key_value, strict=True):
-                compare(own, whole, 2)
+            _require(all(each.shape[2] == self._length - survey.SKIPPED for each in got.query_key_value))
 
 
-def _as_gathered(whole: Call, slicing: Slicing, unsliced: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
-    """What `GatheredMixer` would return."""
+def _suffix(whole: Tensor, dim: int) -> Tensor:
+    return whole.narrow(dim, survey.SKIPPED, whole.shape[dim] - survey.SKIPPED)
+
+
+def _as_gathered(whole: Call, unsliced: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+    """What `WholeLayer` would return."""
     _require(_shapes(whole._replace(args=whole.args[1:]), {}) == _shapes(Call(args[1:], kwargs, None), unsliced))
-    return with_first(whole.output, slicing.own(first_of(whole.output), 1).clone())
+    return with_first(whole.output, _suffix(first_of(whole.output), 1).clone())
 
 
 def _shapes(call: Call, unsliced: dict[str, Any]) -> list[torch.Size]:
@@ -180,9 +198,20 @@ def _shapes(call: Call, unsliced: dict[str, Any]) -> list[torch.Size]:
     return [each.shape for each in tensors]
 
 
+def _tensors_in(value: Any, depth: int = 5) -> list[Tensor]:
+    """The tensors that nested containers and plain objects hold."""
+    if isinstance(value, Tensor):
+        return [value]
+    if not depth or isinstance(value, nn.Module | _NoAttention):
+        return []
+    if not isinstance(value, tuple | list):
+        value = (value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).values()
+    return [tensor for part in value for tensor in _tensors_in(part, depth - 1)]
+
+
 def _require(condition: bool) -> None:
     if not condition:
-        raise ValueError("a slice would give another result")
+        raise ValueError("the block needs the whole batch")
 
 
 def _layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[nn.Module, str]]:
