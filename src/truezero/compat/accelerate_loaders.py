@@ -7,6 +7,7 @@ Nothing changes unless the active DeepSpeed config has the key.
 
 import contextlib
 import functools
+import json
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -79,9 +80,15 @@ def _size_in(plugin: Any, ranks: int) -> int:
     options = getattr(plugin, "deepspeed_config", {}).get("truezero")
     if not isinstance(options, dict) or "sequence_parallel" not in options:
         return 1
-    size = load_settings({"truezero": {"sequence_parallel": options["sequence_parallel"]}}).truezero.sequence_parallel
+    size = _parsed_size(json.dumps(options["sequence_parallel"], default=str))
     check_divides("sequence_parallel", size, ranks, "ranks")
     return size
+
+
+@functools.cache
+def _parsed_size(value: str) -> int:
+    """Cached, since Trainer reads `num_processes` many times in a step."""
+    return load_settings({"truezero": {"sequence_parallel": json.loads(value)}}).truezero.sequence_parallel
 
 
 def _by_group(prepare: Callable[..., Any]) -> Callable[..., Any]:
