@@ -10,6 +10,7 @@ from truezero.parallel.experts.call import ExpertParallel, ExpertsForward
 from truezero.parallel.experts.dispatch import Dispatcher
 from truezero.parallel.experts.layer import Layer
 from truezero.parallel.experts.load import ExpertLoad
+from truezero.parallel.proof import proof_of
 from truezero.plan.experts import Experts, find_experts, weights_to_spread
 from truezero.plan.placement import mesh_shape
 from truezero.plan.shard_plan import is_quantized
@@ -66,6 +67,7 @@ def spread_experts(model: ShardedModel) -> None:
         for module in dict.fromkeys((layer.module, layer.outermost)):
             ExpertsForward(transform, layer).install(None, module)
             transform.switch(module)
+    proof_of(model).add(transform)
     zero = settings.zero
     quantizes = zero.quantized_weights or zero.quantized_nontrainable_weights or zero.quantized_gradients
     log.inform(
