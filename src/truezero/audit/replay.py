@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from truezero import torch_private
-from truezero.audit.sketch import digest, rounding_bound, tensors_in
-from truezero.audit.snapshot import Snapshot, substituted, torch_generators
-from truezero.execution.runtime import info_of
+from truezero.audit.sketch import rounding_bound, tensors_in, tensors_of
+from truezero.execution.runtime import info_of, runtime
 from truezero.intercept.gather_on_use import unsharded
+from truezero.parallel.randomness import RandomState
+from truezero.parallel.snapshot import Snapshot, substituted
 from truezero.parallel.transform import is_proving
 from truezero.params.sharded_parameter import plain_class, raw_data
 from truezero.sharding import hooks
@@ -40,8 +41,7 @@ def forbid(reason: str) -> None:
 
 def draws() -> tuple[int, ...]:
     """Digests of the states of torch's default RNGs. They change when random numbers are drawn."""
-    with torch_private.unobserved():
-        return tuple(digest(read()) for read, _ in torch_generators())
+    return (RandomState(runtime.world.device).digest,)
 
 
 @dataclass
@@ -59,12 +59,14 @@ class RecordedCall:
     def __init__(self, module: nn.Module | None, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """`target` is the function being called, where that is not `module` itself."""
         self._module, self._arguments = module, (args, dict(kwargs))
-        self._before = Snapshot(() if module is None else set(module.modules()), (self._arguments, target))
+        modules = () if module is None else dict.fromkeys(module.modules())
+        self._before = Snapshot(modules, (self._arguments, target), runtime.world.device, exhaustive=True)
+        self._tensors = tensors_of(self._before)
         self._names = {} if module is None else {id(param): name for name, param in module.named_parameters()}
-        others = [tensor for tensor in self._before.tensors if not isinstance(tensor, nn.Parameter)]
+        others = [tensor for tensor in self._tensors if not isinstance(tensor, nn.Parameter)]
         # A tensor that the real call changes in place gets another node.
         self._boundary = {tensor.grad_fn for tensor in others}
-        self._wanted = {id(tensor): tensor.requires_grad for tensor in self._before.tensors}
+        self._wanted = {id(tensor): tensor.requires_grad for tensor in self._tensors}
         with torch_private.unobserved():
             self._values = {id(tensor): _Copy(tensor) for tensor in others}
         self._given = {id(tensor) for tensor in tensors_in(self._arguments)}
@@ -89,10 +91,10 @@ class RecordedCall:
                 yield
         finally:
             _depth -= 1
-            after.restore({})
+            after.restore()
 
     def _copy_weights(self) -> None:
-        params = [tensor for tensor in self._before.tensors if isinstance(tensor, nn.Parameter)]
+        params = [tensor for tensor in self._tensors if isinstance(tensor, nn.Parameter)]
         params = [param for param in params if info_of(param) and id(param) in self._names.keys() | self._given]
         infos = [info for param in params if (info := info_of(param))]
         sharded = [info for info in infos if not info.flat.is_unsharded]

@@ -10,11 +10,22 @@ import torch
 from torch import Tensor, nn
 
 from truezero import torch_private
+from truezero.parallel.snapshot import Snapshot
 from truezero.params.fingerprint import Fingerprint
 
 _COLUMNS = 4096
 # Beyond this a value is a mask, such as `finfo.min`, whose size says nothing and would overflow a sum.
 _HUGE = 1e30
+
+
+def tensors_of(snapshot: Snapshot) -> list[Tensor]:
+    """The tensors that a call may change. A large one that only a closure or a global has is data."""
+    tensors = ((value, distance) for value, _, distance in snapshot.reached if isinstance(value, Tensor))
+    return [
+        tensor
+        for tensor, distance in tensors
+        if isinstance(tensor, nn.Parameter) or (has_values(tensor) and (distance <= 1 or tensor.numel() <= 1 << 24))
+    ]
 
 
 def has_values(value: object) -> bool:

@@ -17,8 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from truezero import torch_private
 from truezero.audit.findings import Finding, Tally, module_of
 from truezero.audit.optimizer_copy import copy_of
-from truezero.audit.sketch import digest, has_values, real, rounding_bound, tame
-from truezero.audit.snapshot import Snapshot
+from truezero.audit.sketch import digest, has_values, real, rounding_bound, tame, tensors_of
 from truezero.execution.reads import Read, read_whole
 from truezero.execution.runtime import info_of, runtime
 from truezero.optim.kinds import ELEMENT_WISE, KNOWN_WHOLE, is_patched, steps_like
@@ -26,6 +25,7 @@ from truezero.optim.sharded import ShardedOptimizer
 from truezero.optim.updates import Members, Updater
 from truezero.optim.whole import given_to_sparse_adam, sparse_tables
 from truezero.optim.wrapped import family, seeing_only
+from truezero.parallel.snapshot import Snapshot
 from truezero.params.flat_param import ParamInfo
 from truezero.params.pieces import assemble, whole_master
 from truezero.params.storage import fetch, is_bulky
@@ -222,7 +222,7 @@ class _Reference:
         self.before = _values(self._optimizer, self._params)
         # A copy shares closures, globals and class attributes with the original, and must not change them again.
         self._shared = None if self._is_known else _snapshot(self._optimizer, self._params)
-        tensors = self._shared.tensors if self._shared else []
+        tensors = tensors_of(self._shared) if self._shared else []
         if any(map(info_of, tensors)):
             raise _UncheckableError("refers to the model")
         self._digests = [(tensor, digest(tensor)) for tensor in tensors]
@@ -240,7 +240,7 @@ class _Reference:
             if not self._sees_all:
                 stack.enter_context(seeing_only(optimizer, set(params.values())))
             if snapshot := None if self._is_known else _snapshot(optimizer, params):
-                stack.callback(snapshot.restore, {})
+                stack.callback(snapshot.restore)
             with torch_private.as_in_a_script():
                 optimizer.step()
             if snapshot and snapshot.has_drawn():
@@ -270,7 +270,9 @@ def _require_copyable(optimizer: Optimizer) -> None:
 def _snapshot(optimizer: Optimizer, params: Mapping[ParamInfo, Tensor]) -> Snapshot:
     members = family(optimizer).values()
     classes = [kind for each in members for kind in type(each).__mro__]
-    return Snapshot((), (*map(vars, members), *classes, *map(vars, params.values())))
+    return Snapshot(
+        (), (*map(vars, members), *classes, *map(vars, params.values())), runtime.world.device, exhaustive=True
+    )
 
 
 def _has_gradient(info: ParamInfo) -> bool:
