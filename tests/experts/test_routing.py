@@ -48,6 +48,7 @@ def test_an_owner_that_all_tokens_choose_works_through_them_in_bounded_pieces():
         sizes.append(len(hidden))
         return compute(experts, hidden, *rest)
 
+    engine(**text(0, 0))  # The proof has passes of its own.
     with mock.patch.object(LocalExperts, "compute", counting):
         engine.backward(engine(**text(dist.get_rank(), 0, length=64)).loss)
     own = 3 * 64 * 2
@@ -135,6 +136,8 @@ def test_generation_of_different_lengths_gathers_no_expert(stage, adapted):
     engine, plain = start(seeded(build), spread(2, stage)).eval(), seeded(build).eval()
     options = {"min_new_tokens": 1 + 2 * rank, "max_new_tokens": 1 + 2 * rank, "use_cache": True, "synced_gpus": False}
     flats = {info_of(param).flat for name, param in engine.named_parameters() if name.endswith("down_proj")}
+    with torch.no_grad():
+        engine(**text(0, 0))  # The proof gathers them once.
     with mock.patch.object(
         FlatParam, "start_all_gather", autospec=True, side_effect=FlatParam.start_all_gather
     ) as gather:

@@ -131,6 +131,8 @@ class _ExpertsRun:
         layer = self._layer
         if _is_gathered(layer) or not layer.is_managed or (trained and not layer.flats[0].takes_grads):
             return None
+        if is_proving():  # Waiting in backward would let the other ranks' real passes go ahead of this rank's.
+            return None
         if is_returned or any(map(has_gradient_hooks, trained)):
             _warn_of_gathering("torch.autograd.grad or a parameter's hook wants the gradient of this rank's batch")
             return None
