@@ -8,6 +8,7 @@ import contextlib
 import functools
 import importlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,10 +16,22 @@ import torch.utils.checkpoint
 
 from truezero.config import load_settings
 from truezero.distributed.startup import current_device
-from truezero.execution.runtime import runtime
-from truezero.torch_private import current_saved_hooks, unobserved
+from truezero.memory.offload import ActivationOffload
+from truezero.params.storage import Storage
+from truezero.sharding.model import ShardedModel
 
 __all__ = ["checkpoint", "configure", "is_configured", "non_reentrant_checkpoint", "reset"]
+
+
+@dataclass
+class _Configuration:
+    """What the script has given to `configure`."""
+
+    is_given: bool = False
+    checkpoint_in_cpu: bool | None = None
+
+
+_configuration = _Configuration()
 
 
 def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -29,7 +42,8 @@ def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if device.type != "cpu" and not any(torch.is_tensor(arg) and arg.device == device for arg in args):
         # torch restores the generators only of devices that it finds among the positional arguments.
         function, args = functools.partial(_without_first, function), (torch.empty(0, device=device), *args)
-    with _saving_on_host() if runtime.checkpoint_in_cpu else contextlib.nullcontext():
+    hooks = _offload(device).saved_hooks() if device.type != "cpu" and _offloads_arguments() else None
+    with torch.autograd.graph.saved_tensors_hooks(*hooks) if hooks else contextlib.nullcontext():
         return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False, **kwargs)
 
 
@@ -37,24 +51,17 @@ def _without_first(function: Callable[..., Any], first: Any, /, *args: Any, **kw
     return function(*args, **kwargs)
 
 
-def _saving_on_host() -> torch.autograd.graph.saved_tensors_hooks:
-    """Unlike torch's `save_on_cpu`, this hands on to the outer hooks, which gather a unit for backward."""
-    outer_pack, outer_unpack = current_saved_hooks() or (torch.Tensor.detach, torch.Tensor.detach)
+def _offloads_arguments() -> bool:
+    """The script's word holds for the process, and a config's for as long as its engine is open."""
+    if _configuration.checkpoint_in_cpu is not None:
+        return _configuration.checkpoint_in_cpu
+    open_models = (model for model in ShardedModel.instances if not model.closed)
+    return any(model.settings.activation_checkpointing.cpu_checkpointing for model in open_models)
 
-    def pack(tensor: torch.Tensor) -> tuple[Any, torch.device | None]:
-        if type(tensor) is not torch.Tensor or tensor.layout != torch.strided:
-            return outer_pack(tensor), None
-        with unobserved():
-            # Queued like any kernel, so that neither this copy nor the one back makes the host wait.
-            saved = torch.empty_like(tensor, device="cpu", pin_memory=not tensor.is_cpu)
-            saved.copy_(tensor, non_blocking=True)
-        return outer_pack(saved), tensor.device
 
-    def unpack(packed: tuple[Any, torch.device | None]) -> torch.Tensor:
-        saved, device = outer_unpack(packed[0]), packed[1]
-        return saved if device is None else saved.to(device, non_blocking=True)
-
-    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+@functools.cache
+def _offload(device: torch.device) -> ActivationOffload:
+    return ActivationOffload(Storage(device, ()))
 
 
 def non_reentrant_checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -74,11 +81,11 @@ def configure(
     """`checkpoint_in_cpu` keeps the arguments in host memory. The rest serve tensor parallelism and have no effect."""
     if checkpoint_in_cpu is None and deepspeed_config is not None:
         checkpoint_in_cpu = load_settings(deepspeed_config).activation_checkpointing.cpu_checkpointing
-    runtime.checkpoint_in_cpu = bool(checkpoint_in_cpu)
+    _configuration.is_given, _configuration.checkpoint_in_cpu = True, checkpoint_in_cpu
 
 
 def is_configured() -> bool:
-    return runtime.checkpoint_in_cpu is not None
+    return _configuration.is_given or _offloads_arguments()
 
 
 def reset() -> None:

@@ -1,6 +1,5 @@
 """`initialize`: from a model and a config to an engine."""
 
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -8,7 +7,6 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from truezero import recompute
 from truezero.compat import trainer_preemption
 from truezero.compat.accelerate_ranks import check_rank_count
 from truezero.compat.attributes import add_attributes
@@ -20,9 +18,12 @@ from truezero.config import ConfigSource, Settings, load_settings, read_config
 from truezero.config.auto import check_filled_in
 from truezero.data import DistributedLoader
 from truezero.errors import ConfigError, UsageError
-from truezero.estimator.room import room_for_activations
 from truezero.execution.init_distributed import init_distributed
 from truezero.execution.runtime import runtime
+from truezero.memory.budget import Budget, BudgetHint
+from truezero.memory.gradient_dtype import GradientDtype
+from truezero.memory.meter import SpeedProbe
+from truezero.memory.offload import OffloadActivations
 from truezero.monitor.progress import Progress, announce
 from truezero.optim.build import build_optimizer, build_schedule
 from truezero.optim.sharded import ShardedOptimizer
@@ -30,7 +31,6 @@ from truezero.parallel.apply import apply_long_sequences, check_applicable
 from truezero.parallel.experts.setup import check_experts, spread_experts
 from truezero.preemption import Preemption
 from truezero.sharding.model import ShardedModel
-from truezero.tuning.tuner import Tuner
 from truezero.utils.leaves import apply_zero_leaf_module_config
 from truezero.zero.init import suspended
 
@@ -77,8 +77,6 @@ def initialize(
         lr_scheduler = _schedule(lr_scheduler, optimizer, settings)
     runtime.set_timeout(settings.rank_timeout_seconds)
     open_group(settings, mpu)
-    if settings.activation_checkpointing.cpu_checkpointing:
-        recompute.configure(checkpoint_in_cpu=True)
 
     runtime.may_need_memory("initializing an engine")
     apply_zero_leaf_module_config(model, settings.zero.leaf_module)
@@ -98,14 +96,17 @@ def _add_features(engine: DeepSpeedEngine) -> None:
     """Every feature, in order. First come the transforms of the model, and then the extensions of the engine."""
     sharded, optimizer, settings = engine._sharded, engine._optimizer, engine.settings
     trains = optimizer.optimizer is not None
+    has_budget = trains and settings.truezero.memory_budget is not None
 
     spread_experts(sharded)
-    room = room_for_activations(sharded) if settings.truezero.memory_budget and trains else None
-    apply_long_sequences(sharded, room)
+    tiles = apply_long_sequences(sharded, adjustable=has_budget)
 
     if trains:
         watch_gradient_hooks(sharded)
-        sharded.extend(Tuner(weakref.proxy(sharded), optimizer.updater.state))
+        sharded.extend(GradientDtype(sharded, probe := SpeedProbe(sharded)))
+        sharded.extend(Budget(sharded, optimizer.updater.state, tiles, probe) if has_budget else BudgetHint(sharded))
+    if settings.truezero.offload_activations or (has_budget and tiles):
+        sharded.extend(OffloadActivations(sharded, tiles))
     with runtime.failing_together("opening the monitor"):
         sharded.extend(progress := Progress(sharded, optimizer))
     engine.monitor = progress.monitor

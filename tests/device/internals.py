@@ -9,11 +9,10 @@ from truezero.distributed.world import World
 from truezero.execution import build
 from truezero.execution.runtime import runtime
 from truezero.intercept.work import ScriptWork
+from truezero.memory import gradient_dtype, ladder, meter
+from truezero.memory.ladder import Speeds, Spending
 from truezero.params import fingerprint
 from truezero.params.storage import SideCopy, Storage
-from truezero.plan.spending import Spending
-from truezero.tuning import budget, wire
-from truezero.tuning.meter import Speeds
 
 fold = fingerprint.fold
 
@@ -89,18 +88,26 @@ def with_broadcasts_of(numel):
 @contextlib.contextmanager
 def with_a_slow_link():
     """The engine then sends even a small model's gradients in 16 bits, and finds spare memory worth spending."""
-    speeds = mock.patch.object(wire, "measure_speeds", lambda *args: Speeds(link=1e6, memory=1e12))
-    with speeds, mock.patch.object(wire, "_FEWEST_ELEMENTS", 0):
+    speeds = mock.patch.object(meter, "measure_speeds", lambda *args: Speeds(link=1e6, memory=1e12))
+    with speeds, mock.patch.object(gradient_dtype, "_FEWEST_ELEMENTS", 0):
         yield
 
 
 def spending(**shares):
     """The budget gives each named use this share of what it could take, whatever that gains."""
 
-    def choose(measured, limit):
-        return Spending(**{use: int(share * getattr(measured.wanted, use)) for use, share in shares.items()})
+    def choose(profile, spare):
+        return Spending(**{use: int(share * getattr(profile.wanted, use)) for use, share in shares.items()})
 
-    return mock.patch.object(budget, "choose", choose)
+    return mock.patch.object(ladder, "_spend", choose)
+
+
+@contextlib.contextmanager
+def noting_what_is_wanted():
+    """Gives a list, to which each planning of a budget adds what every use would take in full."""
+    wanted = []
+    with mock.patch.object(ladder, "_spend", lambda profile, spare: wanted.append(profile.wanted) or Spending()):
+        yield wanted
 
 
 def wait_for_launch(work):

@@ -28,8 +28,10 @@ from support.training import (
     train,
     train_plain,
 )
+from truezero.config import load_settings
+from truezero.memory.preview import Preview
 
-EVERYTHING = {"weights": 1, "gradients": 1, "activations": 1, "state": 1, "backlog": 1}
+EVERYTHING = {"weights": 1, "gradients": 1, "activations": 1, "state": 1, "overlap": 1}
 HALF = dict.fromkeys(EVERYTHING, 0.5)
 
 
@@ -347,6 +349,30 @@ def test_spare_memory_saves_traffic():
     plain = bytes_in_a_step(config(3, accumulation=4))
     # One gather and one reduction, for eight and four.
     assert bytes_in_a_step(budgeted(config(3, accumulation=4))) < plain / 5
+
+
+PLANNED = {
+    "MiCS with offload": {"stage": 3, "mics_shard_size": 1, "offload_optimizer": HOST},
+    "3": {"stage": 3},
+}
+MORE_PLANNED = {
+    "3-offloaded": {"stage": 3, "offload_optimizer": HOST, "offload_param": HOST},
+    "2-offloaded": {"stage": 2, "offload_optimizer": HOST},
+    "0-offloaded": {"stage": 0, "offload_optimizer": HOST},
+    "qgZ": {"stage": 3, "zero_quantized_gradients": True},
+}
+
+
+@pytest.mark.usefixtures("only_simulated")
+@variants("zero", PLANNED, MORE_PLANNED)
+@case(delayed=False)
+def test_the_plan_foresees_the_uses_that_the_engine_finds(zero):
+    settings, build = config(accumulation=2, **zero), functools.partial(Checkpointed, 256, 2)
+    with internals.noting_what_is_wanted() as wanted:
+        Preview(build(), load_settings(settings), dist.get_world_size(), 4).under_budget(10**9, {False: {}}, 1e9)
+        train(start(seeded(build), budgeted(settings), adamw), range(4), loss_on(lambda rank, step: 4))
+    planned, found = wanted
+    assert any(planned) and tuple(planned) == pytest.approx(tuple(found._replace(activations=0)), rel=0.01)
 
 
 def messages_of(settings, steps=3):

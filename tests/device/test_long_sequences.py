@@ -1,5 +1,6 @@
 """Offloaded activations, split sequences and the budget's choices keep the device's rules and the numbers."""
 
+import weakref
 from unittest import mock
 
 import pytest
@@ -11,7 +12,9 @@ import truezero
 from device.cases import case, device, variants
 from support.auditing import Net, non_reentrant
 from support.language import equals_one_process, language_model, settings, text
-from support.training import parity, seeded, start
+from support.training import config, parity, seeded, start
+from truezero import recompute
+from truezero.memory.activation_size import MicroBatch
 
 OFFLOAD = {"offload_activations": True}
 
@@ -61,10 +64,61 @@ def test_a_saved_tensor_that_is_then_changed_still_raises():
         simulator.faults()  # The write races with a download whose values are never used.
 
 
+class Recomputing(nn.Module):
+    """Its checkpoint takes a weight beside the input, and notes where that input lies."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner, self.scale = nn.Linear(11, 11), nn.Parameter(torch.rand(1, 11))
+
+    def forward(self, x):
+        x = x + 1
+        self.input = weakref.ref(x.untyped_storage())
+        return truezero.checkpointing.checkpoint(lambda x, scale: self.inner(x * scale).tanh(), x, self.scale[:])
+
+
+ON_HOST = config(3) | {"activation_checkpointing": {"cpu_checkpointing": True}}
+
+
+def recomputing():
+    return nn.Sequential(nn.Linear(11, 11), Recomputing(), Recomputing())
+
+
+def leaves_the_device(engine):
+    loss = engine(torch.ones(4, 11, device=device())).sum()
+    has_left = engine.module[1].input() is None
+    engine.backward(loss)
+    return has_left
+
+
+@case
+def test_cpu_checkpointing_lets_go_of_the_inputs_and_keeps_the_numbers():
+    engine = parity(recomputing, ON_HOST)
+    assert leaves_the_device(engine)
+    engine.destroy()
+
+
+@case
+def test_cpu_checkpointing_ends_with_its_engine():
+    start(seeded(recomputing), ON_HOST).destroy()
+    assert not truezero.checkpointing.is_configured()
+    assert not leaves_the_device(start(seeded(recomputing), config(3)))
+
+
+@variants("asked", {"on": True}, {"off": False})
+@case
+def test_the_script_configures_checkpointing_over_the_config(asked):
+    with mock.patch.object(recompute, "_configuration", recompute._Configuration()):
+        truezero.checkpointing.configure(checkpoint_in_cpu=asked)
+        engine = start(seeded(recomputing), config(3) if asked else ON_HOST)
+        assert leaves_the_device(engine) == asked
+        engine.destroy()
+
+
 @case(ranks=3)
 def test_split_sequences_with_everything_on():
-    config = settings(sequence_parallel=torch.distributed.get_world_size(), chunked_loss=9, tiled_mlp=9, **OFFLOAD)
-    equals_one_process(language_model(reentrant=False), config, "packed", tolerance=1e-4)
+    split = settings(sequence_parallel=torch.distributed.get_world_size(), chunked_loss=9, tiled_mlp=9, **OFFLOAD)
+    equals_one_process(language_model(reentrant=False), split, "packed", tolerance=1e-4)
 
 
 @pytest.mark.usefixtures("only_simulated")
@@ -100,3 +154,19 @@ def test_a_budget_turns_on_what_the_first_step_needs(sharing):
         engine.destroy()
     assert "Turning on chunked_loss" in inform.call_args.args[0]
     assert peaks[budget][0] < budget < peaks[None][0] and peaks[budget][1] == pytest.approx(peaks[None][1], rel=1e-5)
+
+
+@pytest.mark.usefixtures("only_simulated")
+@case(ranks=1, delayed=False)
+def test_a_measured_peak_over_the_budget_turns_on_what_the_prediction_missed():
+    build = language_model(reentrant=False, vocab_size=4000, num_attention_heads=2)
+    inputs, predict = text(0, 0, length=512, device=device()), MicroBatch.nbytes
+    budget, peaks = torch.accelerator.memory_allocated() + (40 << 20), []
+    with mock.patch.object(MicroBatch, "nbytes", lambda *args: predict(*args) // 10):
+        engine = start(seeded(build), settings(memory_budget=budget))
+        for _ in range(5):
+            torch.accelerator.reset_peak_memory_stats()
+            engine.backward(engine(**inputs).loss)
+            peaks.append(torch.accelerator.max_memory_allocated())
+            engine.step()
+    assert min(peaks[:2]) > budget > max(peaks[2:])

@@ -125,12 +125,6 @@ class Recomputing(Stack):
 
 
 @case
-def test_activations_checkpointed_on_the_host():
-    parity(Recomputing, config(3) | {"activation_checkpointing": {"cpu_checkpointing": True}})
-    truezero.checkpointing.configure(checkpoint_in_cpu=False)
-
-
-@case
 def test_dropout_is_recomputed_without_a_tensor_argument_to_name_the_device():
     x = torch.ones(1000, device=device(), requires_grad=True)
     y = truezero.checkpointing.checkpoint(lambda: nn.functional.dropout(x))

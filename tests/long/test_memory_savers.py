@@ -19,7 +19,7 @@ from support.training import Stack, close, seeded, start, train
 from truezero import torch_private
 from truezero.config import load_settings
 from truezero.errors import ConfigError
-from truezero.plan.long_sequences import Transformer
+from truezero.memory.activation_size import MicroBatch
 from truezero.utils import safe_get_full_grad
 
 slow = pytest.mark.slow
@@ -212,7 +212,7 @@ def test_backward_uses_the_adapters_of_its_forward(hooked):
 @pooled
 def test_a_budget_that_begins_to_tile_leaves_the_recomputation_of_an_earlier_pass_alone():
     def loss(model, given):
-        with mock.patch.object(Transformer, "activation_bytes", return_value=-(1 << 60)):
+        with mock.patch.object(MicroBatch, "nbytes", return_value=-(1 << 60)):
             fitting = model(**given).loss
         return fitting + model(**given).loss
 

@@ -1,12 +1,10 @@
 """Offload changes where things are kept, and nothing else."""
 
 import copy
-import weakref
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
 
 import truezero
 from support.pool import pooled
@@ -19,7 +17,6 @@ from support.training import (
     parity,
     same_weights,
     seeded,
-    sgd,
     squared,
     start,
     train,
@@ -188,32 +185,3 @@ def test_an_optimizer_on_disk_loads_its_own_state_dict(tmp_path):
     state = copy.deepcopy(engine.optimizer.state_dict())
     engine.optimizer.load_state_dict(state)
     assert_identical(engine.optimizer.state_dict()["state"], state["state"])
-
-
-class Recomputing(nn.Module):
-    """Checkpoints inside a unit, with dropout."""
-
-    inputs = ()
-
-    def __init__(self):
-        super().__init__()
-        self.inner = nn.Sequential(nn.Linear(11, 17), nn.Dropout(0.3), nn.Linear(17, 11))
-
-    def forward(self, x):
-        x = x + 1
-        self.inputs = (*self.inputs, weakref.ref(x.untyped_storage()))
-        return truezero.checkpointing.checkpoint(self.inner, x)
-
-
-@pytest.mark.parametrize("on_host", [False, True])
-@pooled
-def test_cpu_checkpointing_lets_go_of_the_inputs_and_keeps_the_numbers(on_host):
-    def loss_of(model, rank, step):
-        torch.manual_seed(100 * step + rank)
-        return squared(model, rank, step)
-
-    settings = config(3) | {"activation_checkpointing": {"cpu_checkpointing": on_host}}
-    engine = parity(lambda: nn.Sequential(Recomputing(), Recomputing()), settings, loss_of, sgd)
-    loss = loss_of(engine, dist.get_rank(), 0)
-    assert (engine.module[1].inputs[-1]() is None) == on_host
-    engine.backward(loss)

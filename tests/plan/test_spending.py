@@ -1,19 +1,20 @@
-"""The choice of what spare memory is spent on."""
+"""The ladder: what a budget turns on, and what it spends spare memory on."""
 
 import dataclasses
 
 import pytest
 
 from truezero.config import load_settings
-from truezero.config.memory import parse_amount
+from truezero.config.memory import ActivationPolicy, parse_amount
 from truezero.errors import ConfigError
-from truezero.plan.spending import Measurements, Spending, choose, step_seconds
+from truezero.memory.activation_size import MicroBatch, ModelSizes
+from truezero.memory.ladder import Speeds, Spending, StepProfile, plan_memory, step_seconds
 
 GB = 10**9
 # Llama 8B at stage 3 on eight GPUs with a fast link.
-NODE = Measurements(
-    peak=24 * GB,
-    wanted=Spending(weights=16 * GB, gradients=32 * GB, activations=26 * GB, backlog=32 * GB),
+PEAK = 24 * GB
+NODE = StepProfile(
+    wanted=Spending(weights=16 * GB, gradients=32 * GB, activations=26 * GB, overlap=32 * GB),
     micro_batches=4,
     forward_seconds=0.13,
     trained_share=1.0,
@@ -21,10 +22,32 @@ NODE = Measurements(
     gradient_itemsize=2,
     wire_itemsize=2,
     reductions=35,
-    link_speed=400e9,
-    memory_speed=2.7e12,
+    speeds=Speeds(link=400e9, memory=2.7e12),
 )
-PCIE = dataclasses.replace(NODE, link_speed=23e9)
+PCIE = dataclasses.replace(NODE, speeds=Speeds(link=23e9, memory=2.7e12))
+ALL_ON = ActivationPolicy(2048, 8192, True)
+LONG = MicroBatch(ModelSizes(4096, 14336, 32, 128256, 2), tokens=1 << 17, checkpointing=True, allowed=ALL_ON)
+
+
+def choose(profile, budget):
+    return plan_memory(budget, PEAK, profile=profile).spending
+
+
+def test_a_shrinking_budget_spends_less_and_then_saves_the_cheapest_first():
+    peak = PEAK + LONG.nbytes(ActivationPolicy())
+    plans = {
+        budget: plan_memory(budget, peak, batch=LONG, profile=NODE) for budget in range(400 * GB, 40 * GB, -9 * GB)
+    }
+    assert list(dict.fromkeys(tuple(plan.policy.names) for plan in plans.values())) == [
+        tuple(ALL_ON.names[:count]) for count in range(4)
+    ]
+    for budget, plan in plans.items():
+        assert plan.peak == PEAK + LONG.nbytes(plan.policy) and plan.peak + sum(plan.spending) <= budget
+
+
+def test_a_setting_that_the_config_turns_off_stays_off():
+    plan = plan_memory(1, 400 * GB, batch=LONG._replace(allowed=ALL_ON._replace(tiled_mlp=0)), profile=NODE)
+    assert plan.policy.names == ["chunked_loss", "offload_activations"] and not any(plan.spending)
 
 
 @pytest.mark.parametrize("measured", [NODE, PCIE])
@@ -34,7 +57,7 @@ def test_more_memory_is_never_slower_and_never_overspent(measured):
     seconds = [step_seconds(measured, choice) for choice in choices]
     assert choices[0] == Spending() and seconds == sorted(seconds, reverse=True)
     for budget, choice in zip(budgets[1:], choices[1:], strict=True):
-        assert measured.peak + sum(choice) <= budget
+        assert PEAK + sum(choice) <= budget
         assert all(map(int.__le__, choice, measured.wanted))
 
 

@@ -11,10 +11,9 @@ from rich.table import Column, Table
 from truezero.errors import UsageError
 
 if TYPE_CHECKING:
-    from torch import nn
-
     from truezero.config import Settings
-    from truezero.estimator.choices import Choice
+    from truezero.memory.choices import Choice
+    from truezero.memory.preview import BudgetPreview
 
 _PARTS = ("weights", "gradients", "optimizer", "buffers", "activations", "peak")
 
@@ -32,10 +31,10 @@ def plan(
     from truezero.config import load_settings, read_config
     from truezero.config.limits import path_fault
     from truezero.config.memory import USABLE_SHARE
-    from truezero.estimator import long_sequences
-    from truezero.estimator.choices import Spreading, choices, fastest_that_fits, traffic_by_expert_ranks
-    from truezero.estimator.experts import without_experts
-    from truezero.estimator.pretrained import load_on_meta, traces_of
+    from truezero.memory.choices import ExpertVariant, choices, fastest_that_fits, traffic_by_expert_ranks
+    from truezero.memory.experts import without_experts
+    from truezero.memory.preview import Preview
+    from truezero.memory.tracing import load_on_meta, traces_of
 
     if fault := path_fault(model):
         raise UsageError(f"The model is {model!r:.200}, which {fault}. Give its name on the Hub, or its folder.")
@@ -49,16 +48,15 @@ def plan(
     spread, traffic = None, traffic_by_expert_ranks(module, raw, ranks, tokens)
     if traffic:
         size = min(list(traffic)[1:], key=traffic.__getitem__)
-        spread = Spreading(size, traces_of(without_experts(module), settings, tokens) if traces[False] else traces)
+        spread = ExpertVariant(size, traces_of(without_experts(module), settings, tokens) if traces[False] else traces)
     own = settings if raw.get("zero_optimization") else load_settings(raw | {"zero_optimization": {"stage": 3}})
-    saving, longest = [], []
-    if sizes := long_sequences.sizes_of(module, settings):
-        room = long_sequences.room(module, own, ranks, budget or int(USABLE_SHARE * capacity))
-        savers, allowed = sizes.savers(own.truezero), sizes.savers(own.truezero, default=bool(budget))
-        savers = sizes.needed_savers(tokens, room, savers, allowed, checkpointing=True)
-        traces, saving = long_sequences.with_savers(traces, sizes, tokens, savers), savers.names
-        spread = spread and spread._replace(traces=long_sequences.with_savers(spread.traces, sizes, tokens, savers))
-        longest = long_sequences.longest_sequences(sizes, own, ranks, room) if room > 0 else []
+    subject, preview = "your config" if own is settings else "stage 3", Preview(module, own, ranks, tokens)
+    own_traces = spread.traces if spread and own.expert_ranks > 1 else traces
+    planned = preview.under_budget(budget, own_traces, link_speed) if budget else None
+    policy = planned.plan.policy if planned else preview.policy
+    traces, saving = preview.with_policy(traces, policy), policy.names
+    spread = spread and spread._replace(traces=preview.with_policy(spread.traces, policy))
+    longest = preview.longest_sequences(budget or int(USABLE_SHARE * capacity))
     found = list(choices(module, raw, ranks, traces, tokens, spread))
 
     typer.echo(
@@ -76,10 +74,9 @@ def plan(
         sent = (f"{_gigabytes(nbytes)} with {size if size > 1 else 'none'}" for size, nbytes in traffic.items())
         typer.echo(f"Sent at stage 3, by the ranks that the experts are spread over: {', '.join(sent)}.")
     if longest:
-        subject = "your config" if own is settings else "stage 3"
         typer.echo("\n".join([f"Longest sequence that fits, with {subject} and gradient checkpointing:", *longest]))
-    if budget:
-        typer.echo(_spending(module, found, budget, ranks, tokens, link_speed))
+    if planned:
+        typer.echo(_spending(planned, budget, subject + ", with gradient checkpointing," * (True in traces)))
     best = fastest_that_fits(found, capacity)
     if best is None:
         typer.echo("Nothing fits. Use fewer tokens in a micro-batch and accumulate more of them, or set memory_budget.")
@@ -100,26 +97,20 @@ def _recommended(best: "Choice", given: "Settings", ours: dict[str, Any]) -> dic
     return blocks | ({"truezero": ours} if ours else {})
 
 
-def _spending(module: "nn.Module", found: "list[Choice]", budget: int, ranks: int, tokens: int, link: int) -> str:
-    """For the config's own ZeRO block, or else stage 3, with checkpointing if the model has it."""
-    from truezero.estimator.budget import estimated_measurements
-    from truezero.plan.spending import choose, decimal_size, describe
+def _spending(planned: "BudgetPreview", budget: int, subject: str) -> str:
+    from truezero.memory.ladder import decimal_size, describe
 
-    name = found[0].name if found[0].name == "your config" else "stage 3"
-    variants = [choice for choice in found if choice.name == name]
-    choice, recomputed = variants[-1], variants[0].estimate.activations - variants[-1].estimate.activations
-    measured = estimated_measurements(module, choice, ranks, tokens=tokens, recomputed=recomputed, link_speed=link)
-    subject = f"{name}{', with gradient checkpointing,' * choice.checkpointing}"
-    if measured.peak > budget:
-        return f"Budget {decimal_size(budget)}: {subject} is {decimal_size(measured.peak - budget)} over it."
-    return f"Budget {decimal_size(budget)}: {subject} spends {describe(choose(measured, budget), measured.wanted)}."
+    if (excess := planned.plan.peak - budget) > 0:
+        return f"Budget {decimal_size(budget)}: {subject} is {decimal_size(excess)} over it."
+    return f"Budget {decimal_size(budget)}: {subject} spends {describe(planned.plan.spending, planned.wanted)}."
 
 
 def _parse_budget(text: str | None, capacity: int) -> int:
-    from truezero.config.memory import USABLE_SHARE, parse_amount
+    from truezero.config.memory import parse_amount
+    from truezero.memory.meter import Capacity
 
     try:
-        return min(parse_amount(text).in_bytes(capacity), int(USABLE_SHARE * capacity)) if text else 0
+        return Capacity(total=capacity, free=capacity, reserved=0).limit(parse_amount(text)) if text else 0
     except ValueError as error:
         raise UsageError(f"--memory-budget is {text!r}, but {error}.") from None
 

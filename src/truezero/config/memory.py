@@ -1,4 +1,4 @@
-"""An amount of device memory, as users write it."""
+"""An amount of device memory as users write it, and the settings that make activations take less of it."""
 
 import contextlib
 import re
@@ -10,6 +10,8 @@ import pydantic
 USABLE_SHARE = 0.9
 # A smaller number with no unit was surely meant as gigabytes or as a share.
 _FEWEST_BARE_BYTES = 1 << 20
+# No chunk or tile that the engine chooses has fewer tokens.
+FEWEST_TOKENS = 256
 
 
 class MemoryAmount(NamedTuple):
@@ -19,6 +21,28 @@ class MemoryAmount(NamedTuple):
 
     def in_bytes(self, total: int) -> int:
         return self.nbytes or int(self.share * total)
+
+
+class ActivationPolicy(NamedTuple):
+    """The settings that save activation memory, cheapest first. The first two are tokens at a time, and 0 is off."""
+
+    chunked_loss: int = 0
+    tiled_mlp: int = 0
+    offload_activations: bool = False
+
+    @classmethod
+    def of(cls, options: Any, width: int, default: bool = False) -> "ActivationPolicy":
+        """From the config's `truezero` block and the model's `width`. `default` is for the keys that it leaves out.
+
+        `true` picks sizes at which a tile takes about as much memory as its weights, so the products stay efficient.
+        """
+        usual = max(width // 2, FEWEST_TOKENS), max(2 * width, FEWEST_TOKENS), True
+        given = (default if (option := getattr(options, name)) is None else option for name in cls._fields)
+        return cls._make(size if option is True else option for option, size in zip(given, usual, strict=True))
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name, value in zip(self._fields, self, strict=True) if value]
 
 
 def parse_size(text: str) -> int | None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -66,9 +66,8 @@ class Runtime:
         self.sharded_patches: contextlib.ExitStack | None = None
         # DeepSpeed's `ds_*` attributes, once a script has asked for them. They join the managed patches.
         self.extra_patches: dict[tuple[Any, str], Any] = {}
-        # What the script gave to `init_distributed`, and to `checkpointing.configure` if it has called that.
+        # What the script gave to `init_distributed`.
         self.requested_timeout: timedelta | None = None
-        self.checkpoint_in_cpu: bool | None = None
         # For `intercept.collectives`: its kernels in torch's dispatcher, and whether `sys.exit` was given an error.
         self.collective_kernels: object = None
         self.exits_with_failure = False
@@ -77,13 +76,6 @@ class Runtime:
         # What the running step, save or load calls itself.
         self._transaction: str | None = None
         self._rings: shared_memory.SharedMemoryRings | None = None
-
-        # The rest belongs to higher layers, whose types this file cannot import.
-        # By hooked module: its `ActivationOffload`, and what chooses the memory-saving settings before it runs.
-        self.offloaders: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
-        self.savers: weakref.WeakKeyDictionary[nn.Module, Callable[..., None]] = weakref.WeakKeyDictionary()
-        # A weak reference to the `MemoryBudget`. Engines share the device, so there is at most one.
-        self.budget: Callable[[], Any] = lambda: None
 
     def connect(self) -> World:
         """The first call starts the process groups, so all ranks make it."""

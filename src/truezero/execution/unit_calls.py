@@ -299,7 +299,8 @@ class UnitCalls:
     def _innermost(self) -> Call | None:
         return self._running[-1] if self._running else next(reversed(self._reopened), None)
 
-    def has_outer_hooks(self) -> bool:
+    @staticmethod
+    def has_outer_hooks() -> bool:
         """Whether saved-tensor hooks other than the units' are in place, such as a checkpoint's."""
         hooks = torch_private.current_saved_hooks()
         return (call.outer_hooks if (call := _call_of(hooks)) else hooks) is not None

@@ -7,11 +7,10 @@ from torch import nn
 from truezero.config import Settings
 from truezero.errors import ConfigError
 from truezero.parallel.anatomy import find_anatomy
+from truezero.parallel.chunks_and_tiles import ChunksAndTiles
 from truezero.parallel.layout_decoder import LayoutDecoder
 from truezero.parallel.layout_plan import plan_layout
-from truezero.parallel.offload import ActivationOffload
 from truezero.parallel.proof import proof_of
-from truezero.parallel.savers import MemorySavers
 from truezero.parallel.sequence.groups import groups
 from truezero.parallel.sequence.losses import SlicedLosses
 from truezero.parallel.sequence.setup import split_sequences
@@ -41,29 +40,25 @@ def check_applicable(module: nn.Module, settings: Settings, *, trains: bool) -> 
         raise ConfigError(f"chunked_loss is set, but {type(anatomy.model).__name__} has no language head. Remove it.")
 
 
-def apply_long_sequences(model: ShardedModel, room: int | None) -> None:
-    """All ranks call this. `room` is the bytes that a memory budget leaves for activations."""
+def apply_long_sequences(model: ShardedModel, *, adjustable: bool) -> ChunksAndTiles | None:
+    """All ranks call this. `adjustable` prepares chunks and tiles that may be turned on later."""
     options, splits = model.settings.truezero, _splits(model.settings)
     if model.settings.sequence_parallel_size > 1:
         model.on_close((patches := contextlib.ExitStack()).close)
         SlicedLosses(model, patches)
-    if not (splits or room is not None or options.chunked_loss or options.tiled_mlp or options.offload_activations):
-        return
+    if not (splits or adjustable or options.chunked_loss or options.tiled_mlp or options.offload_activations):
+        return None
     anatomy, cleanup = find_anatomy(model.module), contextlib.ExitStack()
     model.on_close(cleanup.close)
     if anatomy is None or _has_activated_lora(model.module):
-        if options.offload_activations:
-            ActivationOffload(model.storage, model.units, cleanup).is_on = True
-        return
-    savers = MemorySavers(model, anatomy, cleanup)
-    if room is not None:
-        savers.follow_budget(model.module, room)
-    if not splits:
-        return
-    plan = plan_layout(anatomy, model.settings.autocast_dtype, cleanup)
-    split = split_sequences(model, anatomy, plan, cleanup)
-    proof_of(model).add(LayoutDecoder(anatomy, plan, [split], cleanup))
-    savers.unsplit = split.suspended
+        return None
+    tiles = ChunksAndTiles(model, anatomy, cleanup)
+    if splits:
+        plan = plan_layout(anatomy, model.settings.autocast_dtype, cleanup)
+        split = split_sequences(model, anatomy, plan, cleanup)
+        proof_of(model).add(LayoutDecoder(anatomy, plan, [split], cleanup))
+        tiles.unsplit = split.suspended
+    return tiles
 
 
 def _has_activated_lora(module: nn.Module) -> bool:

@@ -8,9 +8,9 @@ from torch import nn
 
 from truezero.config import Settings, load_settings
 from truezero.config.memory import USABLE_SHARE
-from truezero.estimator.activations import Trace
-from truezero.estimator.estimate import Estimate, estimate
-from truezero.estimator.experts import possible_sizes
+from truezero.memory.estimate import Estimate, estimate
+from truezero.memory.experts import possible_sizes
+from truezero.memory.tracing import Trace
 
 _CPU, _NVME = {"device": "cpu"}, {"device": "nvme", "nvme_path": "/local/nvme"}
 _NO_REUSE = {"stage3_max_reuse_distance": 0}
@@ -26,7 +26,7 @@ _BLOCKS: dict[str, dict[str, Any]] = {
 _FOR_EXPERTS = [name for name, block in _BLOCKS.items() if block["stage"] == 3]
 
 
-class Spreading(NamedTuple):
+class ExpertVariant(NamedTuple):
     """The `autoep_size` worth comparing, and the activations with spread experts."""
 
     size: int
@@ -58,7 +58,7 @@ def choices(
     ranks: int,
     traces: Mapping[bool, Trace],
     tokens: int = 0,
-    spread: Spreading | None = None,
+    spread: ExpertVariant | None = None,
 ) -> Iterator[Choice]:
     """Estimate `config` with its own ZeRO block and each preset. `traces` is keyed by whether checkpointing is on."""
     rows = {"your config": {}} if config.get("zero_optimization") else dict[str, dict[str, Any]]()

@@ -9,9 +9,10 @@ from torch import nn
 from truezero.config import Settings
 from truezero.distributed.mesh import size_along
 from truezero.distributed.quantize import payload_bytes
-from truezero.estimator.activations import Trace
-from truezero.estimator.experts import mixtures
 from truezero.execution.grad_collector import LARGEST_BUCKET
+from truezero.memory.experts import mixtures
+from truezero.memory.tracing import Trace
+from truezero.memory.uses import FlatFacts
 from truezero.optim.build import build_optimizer
 from truezero.optim.kinds import ELEMENT_WISE, state_copies, steps_like
 from truezero.optim.whole import deal_out
@@ -68,6 +69,11 @@ def estimate(model: nn.Module, settings: Settings, ranks: int, trace: Trace, tok
     )
 
 
+def assumed_flats(model: nn.Module, settings: Settings, ranks: int) -> list[FlatFacts]:
+    """The flats as an engine would find them on NCCL, where it sends 16-bit gradients if the link is slow."""
+    return _Rank(model, settings, ranks).facts()
+
+
 class _Rank:
     def __init__(self, model: nn.Module, settings: Settings, ranks: int) -> None:
         self._settings, self._zero, self._ranks = settings, settings.zero, ranks
@@ -88,6 +94,7 @@ class _Rank:
             for kind, tier, nbytes in memory_footprint(plan, mesh):
                 self.state[kind, tier.medium] += nbytes
         self._held = self._held_whole(copies) if self._whole_tensors else set()
+        self._moments: dict[FlatPlan, int] = {}
         for plan in self._trained:
             size = plan.placement.moment_dtype.itemsize
             moments = {name: copies.get(name, 0) * numel * size for name, numel in _numels(plan)}
@@ -96,6 +103,20 @@ class _Rank:
             else:
                 nbytes = sum(moments.values()) * self._layouts[plan].shard_numel // max(plan.numel, 1)
             self.state["optimizer", self._medium(plan)] += nbytes
+            self._moments[plan] = nbytes
+
+    def facts(self) -> list[FlatFacts]:
+        return [
+            FlatFacts(
+                plan,
+                is_trained=plan.placement.trainable,
+                is_offloaded=self._medium(plan) != "device",
+                moment_bytes=self._moments.get(plan, 0),
+                wire_itemsize=(self._settings.communication_dtype or plan.placement.dtype).itemsize,
+                reduces_in_one_launch=shards > 1 and not self._zero.quantized_gradients,
+            )
+            for plan, shards in self._shards.items()
+        ]
 
     def _held_whole(self, copies: dict[str, int]) -> set[str]:
         """The parameters assigned to the most loaded rank, for an optimizer that needs whole tensors."""

@@ -4,9 +4,10 @@ The checkpoint stays in place, and the kept tensors are only a cache in front of
 moment, and backward then recomputes as usual.
 """
 
+import functools
 import threading
 import weakref
-from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from truezero import torch_private
 from truezero.execution.runtime import runtime
 from truezero.execution.saved_tensors import SavedActivation, WeightHandle, handle_for
+from truezero.intercept.patching import patched
 from truezero.torch_private import SavedHooks
 
 
@@ -27,24 +29,28 @@ class KeptActivations:
         self.thread: int | None = None
         # The most bytes that all blocks together would have kept at one time.
         self.wanted = 0
+        # Over the blocks that are alive: the bytes that they would keep, and that they do.
+        self.saved_bytes = self.kept_bytes = 0
         self._most_kept = 0
         self._blocks: weakref.WeakSet[_Block] = weakref.WeakSet()
 
-    def around(self, hooks: SavedHooks) -> SavedHooks:
-        """The saved-tensor hooks for a checkpoint that begins now, given torch's."""
-        if self.thread != threading.get_ident() or torch_private.in_backward():
-            return hooks
-        others = list(self._blocks)
-        wanted_before = sum(other.nbytes for other in others)
-        kept = sum(other.nbytes for other in others if other.is_kept)
-        self._most_kept = max(self._most_kept, kept)
+    def intercepting_checkpoints(self) -> AbstractContextManager[None]:
+        """Inside, torch's non-reentrant checkpoints save through this cache."""
+        make_hooks = getattr(*torch_private.CHECKPOINT_HOOKS)
 
-        def note_size(nbytes: int) -> None:
-            self.wanted = max(self.wanted, wanted_before + nbytes)
+        @torch_private.never_compiled
+        def make_and_wrap(hooks: Any, *args: Any, **kwargs: Any) -> None:
+            make_hooks(hooks, *args, **kwargs)
+            if self.thread != threading.get_ident() or torch_private.in_backward():
+                return
+            self._most_kept = max(self._most_kept, self.kept_bytes)
+            own = hooks.pack_hook
+            self._blocks.add(block := _Block((own, hooks.unpack_hook), self))
+            # From 2.14 on, torch keeps attributes on the first hook, which a method cannot have.
+            hooks.pack_hook, hooks.unpack_hook = functools.partial(block.pack), block.unpack
+            vars(hooks.pack_hook).update(vars(own))
 
-        block = _Block(hooks, self.allowance - kept, note_size)
-        self._blocks.add(block)
-        return block.pack, block.unpack
+        return patched(*torch_private.CHECKPOINT_HOOKS, make_and_wrap)
 
     def widen(self, nbytes: int) -> None:
         """Allow `nbytes` more than has been kept so far."""
@@ -59,10 +65,10 @@ class KeptActivations:
 class _Block:
     """One run of one checkpoint. The autograd graph keeps it alive."""
 
-    def __init__(self, hooks: SavedHooks, room: int, note_size: Callable[[int], None]) -> None:
-        self.nbytes, self.is_kept = 0, room > 0
+    def __init__(self, hooks: SavedHooks, cache: KeptActivations) -> None:
+        self._cache, self._room = cache, cache.allowance - cache.kept_bytes
+        self.nbytes, self.is_kept = 0, self._room > 0
         self._pack, self._recompute = hooks
-        self._room, self._note_size = room, note_size
         self._counted: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         # By what torch's own hook has packed, which autograd frees as soon as it has used it.
         self._kept: weakref.WeakKeyDictionary[Any, SavedActivation | WeightHandle] = weakref.WeakKeyDictionary()
@@ -71,8 +77,13 @@ class _Block:
         self._collectives_before = runtime.script_collectives
 
     def drop(self) -> None:
+        self._cache.kept_bytes -= self.nbytes * self.is_kept
         self.is_kept = False
         self._kept.clear()
+
+    def __del__(self) -> None:
+        self._cache.saved_bytes -= self.nbytes
+        self._cache.kept_bytes -= self.nbytes * self.is_kept
 
     @torch_private.never_compiled
     def pack(self, tensor: Tensor) -> Any:
@@ -97,8 +108,11 @@ class _Block:
             return
         if (storage := tensor.untyped_storage()) not in self._counted:
             self._counted.add(storage)
-            self.nbytes += storage.nbytes()
-            self._note_size(self.nbytes)
+            cache, nbytes = self._cache, storage.nbytes()
+            self.nbytes += nbytes
+            cache.saved_bytes += nbytes
+            cache.kept_bytes += nbytes * self.is_kept
+            cache.wanted = max(cache.wanted, cache.saved_bytes)
 
     def unpack(self, packed: Any) -> Tensor:
         kept = self._kept.get(packed)

@@ -1,43 +1,73 @@
-"""`truezero.offload_activations`: what forward saves for backward waits in pinned host memory.
+"""`truezero.offload_activations` and `cpu_checkpointing`: what forward saves for backward waits in pinned host memory.
 
 With gradient checkpointing that is the checkpoints' inputs, also in compiled blocks, which save nothing else. Copies
 run on side streams: one tensor is on its way down during forward, and the next one on its way back during backward.
 """
 
-import contextlib
+import functools
 import weakref
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from truezero import torch_private
+from truezero.execution.extension import Extension
 from truezero.execution.runtime import runtime
 from truezero.execution.saved_tensors import SavedActivation, handle_for
+from truezero.execution.unit_calls import UnitCalls
+from truezero.parallel.chunks_and_tiles import ChunksAndTiles
 from truezero.params.storage import SideCopy, Storage
+from truezero.sharding import hooks
+from truezero.sharding.model import ShardedModel
+from truezero.torch_private import SavedHooks
+
+
+class OffloadActivations(Extension):
+    """Puts an `ActivationOffload`'s hooks around the model and each of its units, while the policy says so."""
+
+    def __init__(self, model: ShardedModel, tiles: ChunksAndTiles | None) -> None:
+        """`tiles` has the policy of a language model. For another model, offloading is always on."""
+        self._offload, self._tiles = ActivationOffload(model.storage), tiles
+        # For each followed module that is running, whether it has pushed the hooks.
+        self._pushed: list[bool] = []
+        for module in model.units if model.storage.device.type != "cpu" else ():
+            hooks.follow(module, self)
+
+    def before_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """This runs outside a unit's own hooks, which keep the weights and pass the rest on."""
+        is_on = self._tiles is None or self._tiles.policy.offload_activations
+        if saved_hooks := is_on and self._offload.saved_hooks():
+            torch_private.push_saved_hooks(saved_hooks)
+        self._pushed.append(bool(saved_hooks))
+
+    def after_module(self, module: nn.Module) -> None:
+        if self._pushed and self._pushed.pop():
+            torch_private.pop_saved_hooks()
 
 
 class ActivationOffload:
-    """Saved-tensor hooks around the model and each of its units, wherever no one else's are in place."""
+    """Makes saved-tensor hooks that move activations to the host, and bring them back ahead of their use."""
 
-    def __init__(self, storage: Storage, modules: Iterable[nn.Module], cleanup: contextlib.ExitStack) -> None:
-        self.is_on = False
+    def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._latest: Any = lambda: None  # A weak reference to the last `_Offloaded`.
         # By view and version, since several operations may save one tensor.
         self._saved: weakref.WeakValueDictionary[Any, _Offloaded] = weakref.WeakValueDictionary()
-        # For each hooked module that is running, whether it has pushed the hooks.
-        self.pushed: list[bool] = []
-        for module in modules if storage.device.type != "cpu" else ():
-            runtime.offloaders[module] = self
-            cleanup.callback(_forget, weakref.ref(module))
-            # Outside a unit's hooks, which keep the weights and pass the rest on.
-            cleanup.enter_context(nn.Module.register_forward_pre_hook(module, _enter, prepend=True))
-            cleanup.enter_context(nn.Module.register_forward_hook(module, _leave, always_call=True))
+
+    def saved_hooks(self) -> SavedHooks | None:
+        """The hooks to push now. None if nothing is saved, or if a checkpoint's or the script's hooks are in place."""
+        if not torch.is_grad_enabled() or torch_private.in_backward() or not torch_private.saved_hooks_allowed():
+            return None
+        if UnitCalls.has_outer_hooks():
+            return None
+        of_unit = torch_private.current_saved_hooks()
+        return functools.partial(self._pack, of_unit), functools.partial(_unpack, of_unit)
 
     @torch_private.never_compiled
-    def pack(self, tensor: Tensor) -> "SavedActivation | _Offloaded":
+    def _pack(self, of_unit: SavedHooks | None, tensor: Tensor) -> Any:
+        if handle_for(tensor, {}, runtime.registry):  # The running unit gathers this weight again in backward.
+            return of_unit[0](tensor) if of_unit else SavedActivation.of(tensor)
         saved = SavedActivation.of(tensor)
         if not _is_activation(tensor):
             return saved
@@ -51,14 +81,15 @@ class ActivationOffload:
         self._latest = weakref.ref(offloaded)
         return offloaded
 
-    def unpack(self, packed: "SavedActivation | _Offloaded") -> Tensor:
-        return packed.restore()
+
+def _unpack(of_unit: SavedHooks | None, packed: Any) -> Tensor:
+    return of_unit[1](packed) if of_unit and not isinstance(packed, SavedActivation | _Offloaded) else packed.restore()
 
 
 def _is_activation(tensor: Tensor) -> bool:
     if type(tensor) is not Tensor or tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested:
         return False
-    is_weight = isinstance(torch_private.view_base(tensor), nn.Parameter) or handle_for(tensor, {}, runtime.registry)
+    is_weight = isinstance(torch_private.view_base(tensor), nn.Parameter)
     return tensor.is_floating_point() and tensor.ndim > 1 and not is_weight
 
 
@@ -100,23 +131,3 @@ class _Offloaded:
     def __del__(self) -> None:
         if getattr(self, "_copy", None) and self._on_device:  # Its memory must not be reused while a copy runs.
             self._copy.wait_on_device()
-
-
-@torch_private.never_compiled
-def _enter(module: nn.Module, args: Any) -> None:
-    if offload := runtime.offloaders.get(module):
-        applies = offload.is_on and torch.is_grad_enabled() and not torch_private.in_backward()
-        offload.pushed.append(applies and torch_private.saved_hooks_allowed() and not runtime.calls.has_outer_hooks())
-        if offload.pushed[-1]:
-            torch_private.push_saved_hooks((offload.pack, offload.unpack))
-
-
-@torch_private.never_compiled
-def _leave(module: nn.Module, args: Any, output: Any) -> None:
-    if (offload := runtime.offloaders.get(module)) and offload.pushed and offload.pushed.pop():
-        torch_private.pop_saved_hooks()
-
-
-def _forget(reference: "weakref.ref[nn.Module]") -> None:
-    if (module := reference()) is not None:
-        runtime.offloaders.pop(module, None)

@@ -1,11 +1,14 @@
-"""What spare memory is spent on: a pure function of measurements. The engine and `truezero plan` share it."""
+"""The one decision about memory, as a pure function. The engine and `truezero plan` both call `plan_memory`.
+
+The config as written is one rung of a ladder. Under a budget that it exceeds, a rank steps down: chunks, then tiles,
+then offloaded activations. Under one that leaves room, it steps up, and spends that room on speed.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
-
-from truezero.config import Settings
+from truezero.config.memory import FEWEST_TOKENS, ActivationPolicy
+from truezero.memory.activation_size import MicroBatch
 
 # The launch and the round of one reduction, whatever its size.
 _REDUCTION_SECONDS = 1e-4
@@ -15,6 +18,7 @@ _CONTENTION = 0.05
 _OFFLOAD_BYTES_PER_SECOND = 20e9
 # Memory is handed out in this many slices of each use.
 _SLICES = 32
+_PLAIN = ActivationPolicy()
 _PURPOSES = (
     "keep weights gathered",
     "sum gradients locally",
@@ -36,14 +40,22 @@ class Spending(NamedTuple):
     # Masters, gradient shards and optimizer state that the config offloads.
     state: int = 0
     # The buffers of reductions that go on during the next forward pass.
-    backlog: int = 0
+    overlap: int = 0
+
+
+class Speeds(NamedTuple):
+    """In bytes a second."""
+
+    # How fast an all-gather fills a whole buffer.
+    link: float
+    # How fast the device reads or writes.
+    memory: float
 
 
 @dataclass(frozen=True)
-class Measurements:
+class StepProfile:
     """One rank's step with nothing spent."""
 
-    peak: int
     # What each use would take in full.
     wanted: Spending
     micro_batches: int
@@ -57,59 +69,77 @@ class Measurements:
     wire_itemsize: float
     # How many reductions one backward pass launches.
     reductions: int
-    # Bytes of a whole buffer that an all-gather fills in a second, and bytes that the device reads or writes in one.
-    link_speed: float
-    memory_speed: float
+    speeds: Speeds
 
 
-def sums_exactly(settings: Settings) -> bool:
-    """Whether gradients may be summed locally. Not if the wire rounds them: a sum rounds unlike its terms."""
-    is_lossless = not settings.zero.quantized_gradients and settings.communication_dtype in (None, torch.float32)
-    return is_lossless and settings.zero.stage >= 2 and settings.managed_gradient_accumulation
+class MemoryPlan(NamedTuple):
+    policy: ActivationPolicy
+    # Under that policy, with nothing spent.
+    peak: int
+    spending: Spending
 
 
-def choose(measured: Measurements, budget: int) -> Spending:
+def plan_memory(
+    budget: int,
+    peak: int,
+    policy: ActivationPolicy = _PLAIN,
+    batch: MicroBatch | None = None,
+    profile: StepProfile | None = None,
+) -> MemoryPlan:
+    """Fit a step that peaks at `peak` bytes under `policy` into `budget`.
+
+    The policy can grow only with a `batch`, which language models have. Memory can be spent only with a `profile`.
+    """
+    if batch:
+        for name, value in batch.allowed._asdict().items():
+            if peak > budget and batch.tokens > max(value, FEWEST_TOKENS):
+                stricter = policy._replace(**{name: value})
+                policy, peak = stricter, peak - batch.nbytes(policy) + batch.nbytes(stricter)
+    return MemoryPlan(policy, peak, _spend(profile, budget - peak) if profile else Spending())
+
+
+def _spend(profile: StepProfile, spare: int) -> Spending:
     """Give slice after slice to the use that saves the most time for each byte, until none fits or saves any."""
     chosen = Spending()
     while True:
-        room, seconds = budget - measured.peak - sum(chosen), step_seconds(measured, chosen)
+        room, seconds = spare - sum(chosen), step_seconds(profile, chosen)
         gains = {}
-        for use, have, wanted in zip(Spending._fields, chosen, measured.wanted, strict=True):
+        for use, have, wanted in zip(Spending._fields, chosen, profile.wanted, strict=True):
             if (more := min(-(-wanted // _SLICES), wanted - have, room)) > 0:
                 larger = chosen._replace(**{use: have + more})
-                gains[larger] = (seconds - step_seconds(measured, larger)) / more
+                gains[larger] = (seconds - step_seconds(profile, larger)) / more
         if max(gains.values(), default=0) <= 0:
             return chosen
         chosen = max(gains, key=gains.__getitem__)
 
 
-def step_seconds(measured: Measurements, spent: Spending) -> float:
+def step_seconds(profile: StepProfile, spent: Spending) -> float:
     """A rough model, good enough to rank the uses: each pass takes as long as its computation or its traffic."""
-    wanted, forward, numel = measured.wanted, measured.forward_seconds, measured.gradient_numel
+    wanted, forward, numel = profile.wanted, profile.forward_seconds, profile.gradient_numel
     summed = spent.gradients / wanted.gradients if wanted.gradients else 0.0
     recomputed = 1 - spent.activations / wanted.activations if wanted.activations else 0.0
     regathered = wanted.weights - spent.weights
 
     def one_pass(compute: float, sent: float) -> float:
-        traffic = sent / measured.link_speed
+        traffic = sent / profile.speeds.link
         # A rounded maximum. At a sharp one, neither less traffic nor less computation alone would gain anything.
         return (compute**8 + traffic**8) ** (1 / 8) + _CONTENTION * traffic
 
     def backward(is_last: bool, postponed: float = 0) -> float:
-        own, wire = measured.gradient_itemsize, measured.wire_itemsize
+        own, wire = profile.gradient_itemsize, profile.wire_itemsize
         # Bytes of device memory for each element: to fill a wire buffer and sum it, or to add into an fp32 sum.
         reducing, summing = own + 2 * wire, own + 8 + (12 if is_last else 0)
         moved = numel * ((1 - summed) * reducing + summed * summing)
-        launches = measured.reductions * (1 if is_last else 1 - summed)
-        compute = (2 + recomputed) * forward + moved / measured.memory_speed + launches * _REDUCTION_SECONDS
+        launches = profile.reductions * (1 if is_last else 1 - summed)
+        compute = (2 + recomputed) * forward + moved / profile.speeds.memory + launches * _REDUCTION_SECONDS
         sent = numel * ((1 - summed) * wire + summed * 4 * is_last)
         # No computation is left to hide the last reductions.
-        exposed = max(2 * sent / max(measured.reductions, 1) - postponed, 0) / measured.link_speed
+        exposed = max(2 * sent / max(profile.reductions, 1) - postponed, 0) / profile.speeds.link
         return one_pass(compute, regathered + sent - postponed) + exposed
 
-    postponed = min(spent.backlog / 4, numel * (1 - summed)) * measured.wire_itemsize
-    first = one_pass(forward, regathered + spent.weights * measured.trained_share)
-    later = (measured.micro_batches - 1) * (backward(False, postponed) + one_pass(forward, regathered + postponed))
+    postponed = min(spent.overlap / 4, numel * (1 - summed)) * profile.wire_itemsize
+    first = one_pass(forward, regathered + spent.weights * profile.trained_share)
+    later = (profile.micro_batches - 1) * (backward(False, postponed) + one_pass(forward, regathered + postponed))
     return first + later + backward(True) + (wanted.state - spent.state) / _OFFLOAD_BYTES_PER_SECOND
 
 

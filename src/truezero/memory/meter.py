@@ -1,6 +1,7 @@
 """Reads a device's memory and speeds."""
 
 import contextlib
+import functools
 import sys
 import time
 from collections.abc import Callable
@@ -10,9 +11,12 @@ from typing import NamedTuple
 import psutil
 import torch
 
+from truezero.config.memory import USABLE_SHARE, MemoryAmount
 from truezero.device_memory import memory_in_use
 from truezero.distributed.group import Group
 from truezero.distributed.world import World
+from truezero.memory.ladder import Speeds
+from truezero.sharding.model import ShardedModel
 from truezero.torch_private import unobserved
 
 _PROBE_BYTES = 1 << 28
@@ -24,6 +28,10 @@ class Capacity(NamedTuple):
     free: int
     # What this process has claimed, in tensors or in the allocator's cache.
     reserved: int
+
+    def limit(self, budget: MemoryAmount) -> int:
+        """The bytes of `budget` that this device has room for."""
+        return min(budget.in_bytes(self.total), int(USABLE_SHARE * (self.free + self.reserved)))
 
 
 def capacity(world: World) -> Capacity:
@@ -56,7 +64,7 @@ def reset_peak(device: torch.device) -> None:
         Path("/proc/self/clear_refs").write_text("5")
 
 
-class Moment:
+class Timestamp:
     """A point in the current stream's work. Making one does not wait for the device."""
 
     def __init__(self, device: torch.device) -> None:
@@ -65,18 +73,23 @@ class Moment:
         if self._event is not None:
             self._event.record(torch.accelerator.current_stream(device))
 
-    def seconds_since(self, earlier: "Moment") -> float:
+    def seconds_since(self, earlier: "Timestamp") -> float:
         if self._event is None or earlier._event is None:
             return self._host_seconds - earlier._host_seconds
         self._event.synchronize()
         return earlier._event.elapsed_time(self._event) / 1000
 
 
-class Speeds(NamedTuple):
-    """In bytes a second, as in `plan.spending.Measurements`."""
+class SpeedProbe:
+    """Measures an engine's link and memory once, when first asked. All ranks must ask in step."""
 
-    link: float
-    memory: float
+    def __init__(self, model: ShardedModel) -> None:
+        self._flats, self._world = model.flats, model.world
+
+    @functools.cached_property
+    def speeds(self) -> Speeds:
+        flat = max(self._flats, key=lambda flat: flat.layout.numel)
+        return measure_speeds(flat.shard_group, self._world, flat.layout.numel * flat.dtype.itemsize)
 
 
 def measure_speeds(group: Group, world: World, most_bytes: int) -> Speeds:
@@ -91,8 +104,8 @@ def measure_speeds(group: Group, world: World, most_bytes: int) -> Speeds:
 
 
 def _best_seconds(work: Callable[[], object], device: torch.device) -> float:
-    moments = [Moment(device)]
+    times = [Timestamp(device)]
     for _ in range(3):
         work()
-        moments.append(Moment(device))
-    return max(min(map(Moment.seconds_since, moments[1:], moments)), 1e-9)
+        times.append(Timestamp(device))
+    return max(min(map(Timestamp.seconds_since, times[1:], times)), 1e-9)
