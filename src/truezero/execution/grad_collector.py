@@ -54,7 +54,7 @@ class GradCollector:
         self._all_edits = all_edits
         self._bucket = min(settings.zero.reduce_bucket_size, LARGEST_BUCKET)
         self._reduces_every_micro_batch = settings.zero.stage >= 2
-        # Set by the memory budget: flats that are reduced only in an update's last micro-batch, as at stage 1.
+        # Flats that are reduced only in an update's last micro-batch, as at stage 1. An extension may set them.
         self.summed_locally: set[FlatParam] = set()
         self._needs_scaled_loss = settings.scales_loss
         self._gathers_in_backward = any(flat.placement.is_gathered_in_passes for flat in flats)
@@ -63,7 +63,9 @@ class GradCollector:
         self.awaits_scaled_pass = False
         # For each flat that backward has reached, the indexes of the gradients that are yet to come.
         self._missing: dict[FlatParam, set[int]] = {}
+        # The bucket that is filling, and its elements.
         self._ready: dict[FlatParam, None] = {}
+        self._ready_numel = 0
         self._edits: dict[FlatParam, GradEdits] = {}
         for flat in self.flats:
             reduction = _choose_reduction(flat, settings)
@@ -164,12 +166,13 @@ class GradCollector:
         return flat
 
     def _add_to_bucket(self, flat: FlatParam) -> None:
+        self._ready_numel += flat.layout.numel * (flat not in self._ready)
         self._ready[flat] = None
-        if sum(ready.layout.numel for ready in self._ready) >= self._bucket:
+        if self._ready_numel >= self._bucket:
             # The next unit's all-gather starts a round anyway, and one bucket can wait for that.
             can_wait = self._gathers_in_backward and not self._executor.has_queued(RequestKind.REDUCE)
             self._request_reductions(self._ready)
-            self._ready.clear()
+            self._ready, self._ready_numel = {}, 0
             if not can_wait:
                 self._executor.post()
 
@@ -206,7 +209,7 @@ class GradCollector:
         """Queue the reduction of every gradient of `flats` that is still unreduced."""
         self._executor.receive()
         self._missing.clear()
-        self._ready.clear()
+        self._ready, self._ready_numel = {}, 0
         for edits in self._edits.values():
             edits.mark_caught_up()
         self._request_reductions(flats)
