@@ -201,7 +201,7 @@ def test_optimizer_that_is_not_deterministic(tmp_path):
 @pooled
 def test_optimizer_that_cannot_be_copied(tmp_path):
     passes_unnoticed(Net, config(2), tmp_path, optimizer=lambda model: Noisy(model, lambda _: 0, lock=threading.Lock()))
-    not_checked(tmp_path, "raised TypeError as a copy")
+    not_checked(tmp_path, "raised TypeError")
 
 
 @pooled

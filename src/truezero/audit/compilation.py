@@ -5,12 +5,11 @@ step, by replaying both ways with the same random gradient of the outputs. Compi
 eager code, so a unit that draws any is compiled a second time, with eager's draws, and that is judged.
 """
 
-import contextlib
 import functools
 import itertools
 import types
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,11 +17,10 @@ import torch
 from torch import Tensor, nn
 
 from truezero import torch_private
-from truezero.audit.findings import Finding, Tally
+from truezero.audit.findings import Finding, Tally, Uncheckable
 from truezero.audit.probes import Ending
-from truezero.audit.replay import Outcome, RecordedCall, Unreplayable
+from truezero.audit.replay import Outcome, RecordedCall
 from truezero.audit.sketch import relative_difference
-from truezero.errors import RankError
 from truezero.execution.runtime import runtime
 
 # How many pairs of opposite perturbations are applied to a unit's inputs, to see how much it magnifies rounding.
@@ -56,7 +54,7 @@ class History:
         """Compile `subject` again with the same back end and a separate cache, so the run never uses these graphs."""
         source = subject.compiled and torch_private.compiled_from(subject.compiled)
         if not source:
-            raise Unreplayable("it draws random numbers in a compiled function that is not a module's forward")
+            raise Uncheckable("it draws random numbers in a compiled function that is not a module's forward")
         original, backend = source
         if not any(known == backend for known, _ in self._twins):
             fresh = types.FunctionType(_forwarding.__code__.replace(), globals())
@@ -84,23 +82,13 @@ class CompilationCheck:
             return []
         self._seen.add(key)
         source = subject.compiled and torch_private.compiled_from(subject.compiled)
-        with self._harmless(subject):
+        with self._tally.skipping_on_error("compilation", [subject.name]):
             return [
                 functools.partial(
                     self._check, subject, RecordedCall(subject.module, source and source[0], args, kwargs)
                 )
             ]
         return []
-
-    @contextlib.contextmanager
-    def _harmless(self, subject: Subject) -> Iterator[None]:
-        """Turn an error in a replay into a skipped check. The real call works, so the run must go on."""
-        try:
-            yield
-        except RankError:
-            raise
-        except Exception as error:
-            self.skip(subject.name, str(error) if isinstance(error, Unreplayable) else f"a replay raised {error!r}")
 
     def skip(self, name: str, reason: str) -> None:
         self._tally.skip("compilation", reason, [name])
@@ -119,7 +107,7 @@ class CompilationCheck:
         if graph in self._history.draws_otherwise and not in_full:
             self._tally.counts["compilation", "with random draws were judged by their graph"] += 1
             return
-        with self._harmless(subject), call.replaying():
+        with self._tally.skipping_on_error("compilation", [subject.name]), call.replaying():
             self._compare(subject, call, actual, graph, in_full)
 
     def _takes_turn(self, graph: Hashable, name: str) -> bool:
@@ -154,7 +142,7 @@ class CompilationCheck:
         with torch_private.eager_draws(), torch_private.tolerant_checkpoints():
             outcome = call.compiled(self._history.twin(subject), gradients=gradients)
         if outcome.draws not in (eager.draws, call.draws_before):
-            raise Unreplayable("its back end cannot be made to draw the same random numbers")
+            raise Uncheckable("its back end cannot be made to draw the same random numbers")
         return outcome
 
     def _unexplained(

@@ -1,16 +1,18 @@
 """The audit's findings, and their reports: a table, a message for each finding, and JSON."""
 
+import contextlib
 import dataclasses
 import json
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from truezero import log
 from truezero.checkpoint import disk
-from truezero.errors import CheckpointError
+from truezero.errors import CheckpointError, RankError
+from truezero.params.flat_param import ParamInfo
 
 # In the order of causes before effects: wrong weights also make a recomputation differ.
 CHECKS = ("weights", "splitting", "recomputation", "gradients", "compilation", "update", "learning")
@@ -18,6 +20,10 @@ DEFAULT_OUTPUT = "truezero-audit.json"
 _MOST_SHOWN = 3
 # The step records written so far, by report path. Engines of this process that write to one file share its list.
 _written: dict[Path, list[dict[str, Any]]] = {}
+
+
+class Uncheckable(Exception):
+    """Says why a call or an update cannot be run again."""
 
 
 @dataclass
@@ -56,6 +62,33 @@ class Tally:
     def skip(self, check: str, reason: str, names: Iterable[str]) -> None:
         for name in names:
             self.skipped.setdefault((check, reason), set()).add(name)
+
+    @contextlib.contextmanager
+    def skipping_on_error(self, check: str, names: Iterable[str]) -> Iterator[None]:
+        """Turn an error in a repetition into a skipped check. The real call works, so the run must go on."""
+        try:
+            yield
+        except RankError:
+            raise
+        except Exception as error:
+            self.skip(
+                check, str(error) if isinstance(error, Uncheckable) else f"repeating it raised {error!r:.200}", names
+            )
+
+    def report(
+        self,
+        check: str,
+        where: ParamInfo | str,
+        problem: str,
+        cause: str,
+        advice: str,
+        rank: int | None = None,
+        size: float | None = None,
+    ) -> None:
+        """Add a finding on a parameter or a module. With the `size` of a difference it is a failure, else a warning."""
+        module, parameter = (where, None) if isinstance(where, str) else (module_of(where.name), where.name)
+        severity = "warning" if size is None else "failure"
+        self.findings.append(Finding(check, problem, cause, advice, module, parameter, rank, size, severity))
 
     def add(self, other: "Tally") -> None:
         self.findings += other.findings

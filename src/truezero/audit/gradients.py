@@ -17,7 +17,7 @@ from torch import Tensor
 
 from truezero import torch_private
 from truezero.audit import replay
-from truezero.audit.findings import Finding, Tally, module_of
+from truezero.audit.findings import Tally
 from truezero.audit.sketch import digest, real, signs
 from truezero.config import Settings
 from truezero.distributed import quantize
@@ -242,7 +242,7 @@ class GradientCheck:
         """All ranks call this, once every gradient has been reduced."""
         self._adopt_early(self._infos)
         self._mishaps |= {info.name: "stranded" for info in self._on_the_way}
-        known = [info.name for info in self._infos if info in self._accounts or _is_reduced(info)]
+        known = [info.name for info in self._infos if info in self._accounts or is_reduced(info)]
         reports = runtime.all_gather_object("auditing the gradients", (known, self._mishaps, self._dropped))
         names = {name for report in reports for name in report[0]}
         infos = [info for info in self._infos if info.name in names]
@@ -320,7 +320,7 @@ class GradientCheck:
         losses = self._world.size // self._settings.sequence_parallel_size
         self._unclipped_divisor = losses * self._accumulation.loss_scale
         if self._infos and self._settings.gradient_clipping:
-            counted = (info for info in members if _is_reduced(info) and info.flat.replica_group.index == 0)
+            counted = (info for info in members if is_reduced(info) and info.flat.replica_group.index == 0)
             pieces = (info.flat.grad.piece(info.index) for info in counted)
             parts = (part for piece in pieces for part in real(piece).split(_ELEMENTS_AT_ONCE))
             mine = sum(float(torch.linalg.vector_norm(part, dtype=torch.float64)) ** 2 for part in parts)
@@ -369,15 +369,11 @@ class GradientCheck:
     ) -> None:
         size = float((got - want).abs().max()) / info.flat.grad.divisor
         problem += f" The difference is {size:.3g}."
-        self._tally.findings.append(
-            Finding("gradients", problem, cause, advice, module_of(info.name), info.name, rank, size)
-        )
+        self._tally.report("gradients", info, problem, cause, advice, rank, size)
 
     def _warn(self, info: ParamInfo, problem: str, cause: str, rank: int | None) -> None:
         advice = "remove that code unless it is meant. The engine averages and clears gradients itself."
-        self._tally.findings.append(
-            Finding("gradients", problem, cause, advice, module_of(info.name), info.name, rank, severity="warning")
-        )
+        self._tally.report("gradients", info, problem, cause, advice, rank)
 
 
 def _enter(account: Tensor, sums: Tensor, factor: float, by_script: bool) -> None:
@@ -393,7 +389,7 @@ def _grown(hops: int) -> float:
     return (8 / 7) ** (hops - 1)
 
 
-def _is_reduced(info: ParamInfo) -> bool:
+def is_reduced(info: ParamInfo) -> bool:
     return info.flat.takes_grads and info.index in info.flat.grad.present
 
 

@@ -1,5 +1,6 @@
 """Warns unless every trainable parameter got a gradient and moved, and the ranks had different data."""
 
+import functools
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from truezero.audit.findings import Finding, Tally, module_of
+from truezero.audit.findings import Tally, module_of
 from truezero.audit.gradients import GradientCheck
 from truezero.audit.sketch import digest, tensors_in
 from truezero.audit.weights import WeightCheck
@@ -22,6 +23,7 @@ _VISIBLE = 256 * torch.finfo(torch.float32).eps
 class LearningCheck:
     def __init__(self, model: nn.Module, infos: Sequence[ParamInfo], mesh: Mesh, tally: Tally) -> None:
         self._model, self._infos, self._world, self._tally = model, infos, mesh.world, tally
+        self._warn = functools.partial(tally.report, "learning")
         # The ranks before this one's sequence-parallel group, which are to have other batches.
         self._earlier_ranks = mesh.data_parallel_rank * mesh.sequence.size
         # The modules that ran with gradients on, in a checkpoint function or not.
@@ -95,12 +97,6 @@ class LearningCheck:
 
     def _trainable(self) -> list[ParamInfo]:
         return [info for info in self._infos if getattr(info.param, "requires_grad", False) and info.shape.numel()]
-
-    def _warn(self, where: ParamInfo | str, problem: str, cause: str, advice: str, rank: int | None = None) -> None:
-        module, parameter = (where, None) if isinstance(where, str) else (module_of(where.name), where.name)
-        self._tally.findings.append(
-            Finding("learning", problem, cause, advice, module, parameter, rank, severity="warning")
-        )
 
 
 def _left_out_at_random(

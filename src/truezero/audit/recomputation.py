@@ -6,7 +6,7 @@ checkpoint does. Every tensor that comes out must be the one that went in.
 The other is an autograd function whose backward runs the forward again and starts a pass of its own. The roots of that
 pass must be the function's outputs, and a module that gets the same inputs again must give the same outputs.
 
-An autograd graph may span several engines, so the process has a single `Watch`.
+An autograd graph may span several engines, so the process has a single `RecomputationCheck`.
 """
 
 import contextlib
@@ -67,7 +67,7 @@ class Span:
         return self.draws_after is not None and self.draws_before != self.draws_after
 
 
-class Watch:
+class RecomputationCheck:
     def __init__(self) -> None:
         self._tallies: list[Tally] = []
         self._patches = contextlib.ExitStack()
@@ -313,4 +313,4 @@ def _finding(difference: Difference) -> Finding:
     )
 
 
-watch = Watch()
+recomputations = RecomputationCheck()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from truezero import torch_private
+from truezero.audit.findings import Uncheckable
 from truezero.audit.sketch import rounding_bound, tensors_in, tensors_of
 from truezero.execution.runtime import info_of, runtime
 from truezero.intercept.gather_on_use import unsharded
@@ -24,19 +25,15 @@ Signature = frozenset[tuple[type, int]]
 _depth = 0
 
 
-class Unreplayable(Exception):
-    """Says why a call cannot be run again."""
-
-
 def under_way() -> bool:
     """Whether the caller is in a replay or in a proof, neither of which the audit must take for the real pass."""
     return _depth > 0 or is_proving()
 
 
 def forbid(reason: str) -> None:
-    """Raise `Unreplayable` during a replay, before a side effect that would change the real run."""
+    """Raise `Uncheckable` during a replay, before a side effect that would change the real run."""
     if under_way():
-        raise Unreplayable(reason)
+        raise Uncheckable(reason)
 
 
 def draws() -> tuple[int, ...]:
@@ -114,7 +111,7 @@ class RecordedCall:
         def run(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             # Ranks replay different numbers of times. truezero's own operator exchanges the slices of a sequence.
             if "c10d" in operator.namespace or operator.namespace == "truezero":
-                raise Unreplayable("it communicates")
+                raise Uncheckable("it communicates")
             if (generator := kwargs.get("generator")) is not None:
                 private.setdefault(generator, generator.get_state())
                 self.is_random = True

@@ -7,6 +7,8 @@ from truezero.parallel.proof import Proof
 def report_proof(proof: Proof, tally: Tally) -> None:
     """A transform that differed is off by now, so this step's numbers are right. Earlier ones may not be."""
     tally.counts["splitting", "parts of the model compared with the plain way"] += proof.segments_compared
+    if proof.has_run and not proof.segments_compared:
+        tally.skip("splitting", "no proof has run in this step", ["model"])
     for setting, module, difference, was_in_use in proof.refusals:
         problem = f"With {setting}, {difference}. It runs the plain way from this step on."
         cause = "a layer in it mixes tokens outside attention, counts positions, or adds a gradient in its backward."

@@ -14,7 +14,7 @@ from truezero.audit.compilation import IN_A_TRANSFORM, CompilationCheck, History
 from truezero.audit.findings import Tally
 from truezero.audit.gradients import GradientCheck
 from truezero.audit.learning import LearningCheck
-from truezero.audit.recomputation import watch
+from truezero.audit.recomputation import recomputations
 from truezero.audit.weights import WeightCheck
 from truezero.config import Settings
 from truezero.distributed.mesh import Mesh
@@ -56,10 +56,10 @@ class AuditedStep:
         # How many compiled calls that will be compared are running.
         self._comparing = 0
         self._cleanup = contextlib.ExitStack()
-        watch.start(self._model, self.tally)
-        watch.on_compiled_code.append(self._met_compiled_code)
-        self._cleanup.callback(watch.on_compiled_code.remove, self._met_compiled_code)
-        self._cleanup.callback(watch.stop, self.tally)
+        recomputations.start(self._model, self.tally)
+        recomputations.on_compiled_code.append(self._met_compiled_code)
+        self._cleanup.callback(recomputations.on_compiled_code.remove, self._met_compiled_code)
+        self._cleanup.callback(recomputations.stop, self.tally)
         self._cleanup.callback(self.gradients.close)
         self._cleanup.callback(self._probes.close)
         self.refresh()
@@ -73,7 +73,7 @@ class AuditedStep:
 
     def conclude_passes(self) -> None:
         """Add the recomputations to the tally, and the compiled code that nothing was compared with."""
-        watch.conclude(self.tally)
+        recomputations.conclude(self.tally)
         for name in self._met_late:
             if not self._compilation.has_seen(name):
                 self._compilation.skip(name, "its compiled function was found only during the call")
@@ -96,7 +96,7 @@ class AuditedStep:
         self.learning.module_ran(probe.name)
         entry = probes.compiled_entry(module)
         self._see_weights(module, whole=entry is not None)
-        endings = watch.module_called(probe, (args, kwargs))
+        endings = recomputations.module_called(probe, (args, kwargs))
         if entry and module in self._above_units and _size(module) > _LARGEST_OF_SEVERAL_UNITS:
             self._compilation.skip(probe.name, "it is compiled as a whole. Use engine.compile(), which goes by blocks")
         elif entry or type(module) in self._history.with_compiled_parts:

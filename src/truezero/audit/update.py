@@ -6,7 +6,7 @@ Afterwards the copy takes a step on those plain tensors, and each rank compares 
 
 import contextlib
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from truezero import torch_private
-from truezero.audit.findings import Finding, Tally, module_of
+from truezero.audit.findings import Tally, Uncheckable
+from truezero.audit.gradients import is_reduced
 from truezero.audit.optimizer_copy import copy_of
 from truezero.audit.sketch import digest, has_values, real, rounding_bound, tame, tensors_of
 from truezero.execution.reads import Read, read_whole
@@ -40,10 +41,6 @@ _WEIGHT = ""
 
 # For each parameter, its master and each tensor or number of its state.
 _Values = dict[ParamInfo, dict[str, Tensor]]
-
-
-class _UncheckableError(Exception):
-    """Its text completes "the optimizer ..."."""
 
 
 def choose_sample(members: Members, step: int) -> list[ParamInfo]:
@@ -72,18 +69,18 @@ class UpdateCheck:
         weights, summed, states = {}, {}, {}
         for info in self._sample:
             weight, state = whole_master(info), self._whole_state(info)
-            gradient = assemble(info, info.flat.grad.piece(info.index)) if _has_gradient(info) else None
+            gradient = assemble(info, info.flat.grad.piece(info.index)) if is_reduced(info) else None
             if self._updater.state.keeps(info):
                 weights[info], states[info] = weight.to(self._device(info), info.flat.grad.dtype), state
                 if gradient is not None:
                     summed[info] = gradient.to(self._device(info))
         self._kept = list(weights)
         if self._kept:
-            with self._harmless():
+            with self._tally.skipping_on_error("update", (info.name for info in self._kept)):
                 self._reference = _Reference(self._updater, optimizer.module, weights, summed, states)
 
     def _choose(self, members: Members, step: int) -> list[ParamInfo]:
-        trained = {info: at for info, at in members.items() if _has_gradient(info) or info.was_trained}
+        trained = {info: at for info, at in members.items() if is_reduced(info) or info.was_trained}
         if any(info.flat.placement.narrow_master for info in members):
             reason, sample = "16-bit masters round the update", list[ParamInfo]()
         elif self._updater.replicated:
@@ -113,20 +110,11 @@ class UpdateCheck:
                 state[key] = whole.to("cpu" if spec.on_host else device)
         return state
 
-    @contextlib.contextmanager
-    def _harmless(self) -> Iterator[None]:
-        """Turn an error of the copy into a skipped check. The real optimizer works, so the run must go on."""
-        try:
-            yield
-        except Exception as error:
-            reason = error if isinstance(error, _UncheckableError) else f"raised {type(error).__name__} as a copy"
-            self._skip(f"the optimizer {reason}", self._kept)
-
     def conclude(self, divisor: float | None) -> None:
         """`divisor` turns the summed gradients into those of one process, clipped. None is for a skipped update."""
         masters = {info: whole_master(info) for info in self._sample}
         if self._reference:
-            with self._harmless():
+            with self._tally.skipping_on_error("update", (info.name for info in self._kept)):
                 if divisor is None:
                     self._compare_skipped(self._reference.before, masters)
                 else:
@@ -194,9 +182,7 @@ class UpdateCheck:
         else:
             cause = "the update was skipped or made twice, or from another gradient or state."
         advice = "resume from the last checkpoint, since this update has been made. Try ZeRO stage 0 without offload."
-        self._tally.findings.append(
-            Finding("update", problem, cause, advice, module_of(info.name), info.name, runtime.world.rank, size)
-        )
+        self._tally.report("update", info, problem, cause, advice, runtime.world.rank, size)
 
 
 class _Reference:
@@ -214,7 +200,9 @@ class _Reference:
         _require_copyable(original)
         self._summed, self._sees_all, self._is_known = summed, updater.replicated, steps_like(original, _KNOWN)
         self._sparse = sparse_tables(original, model) | given_to_sparse_adam(original)
-        self._params = {info: nn.Parameter(weights[info], _requires_grad(info)) for info in weights}
+        self._params = {
+            info: nn.Parameter(weights[info], getattr(info.param, "requires_grad", False)) for info in weights
+        }
         with updater.state.in_tables(states):
             self._optimizer = copy_of(original, {info.param: param for info, param in self._params.items()})  # type: ignore[misc]
         for name in ("train", "eval", "load_state_dict"):  # The engine's, which would change the real optimizer.
@@ -224,14 +212,14 @@ class _Reference:
         self._shared = None if self._is_known else _snapshot(self._optimizer, self._params)
         tensors = tensors_of(self._shared) if self._shared else []
         if any(map(info_of, tensors)):
-            raise _UncheckableError("refers to the model")
+            raise Uncheckable("the optimizer refers to the model")
         self._digests = [(tensor, digest(tensor)) for tensor in tensors]
 
     def step(self, divisor: float) -> _Values:
         if self._shared and self._shared.has_drawn():
-            raise _UncheckableError("draws random numbers")
+            raise Uncheckable("the optimizer draws random numbers")
         if self._shared and (self._shared.has_changed() or any(digest(each) != old for each, old in self._digests)):
-            raise _UncheckableError("keeps state outside itself")
+            raise Uncheckable("the optimizer keeps state outside itself")
         params = {info: nn.Parameter(old.detach().clone(), old.requires_grad) for info, old in self._params.items()}
         optimizer = copy_of(self._optimizer, {self._params[info]: param for info, param in params.items()})
         for info, summed in self._summed.items():
@@ -244,27 +232,27 @@ class _Reference:
             with torch_private.as_in_a_script():
                 optimizer.step()
             if snapshot and snapshot.has_drawn():
-                raise _UncheckableError("draws random numbers")
+                raise Uncheckable("the optimizer draws random numbers")
             return _values(optimizer, params)
 
     def require_repeatable(self, divisor: float, first: _Values) -> None:
         if not self._is_known and _digests(self.step(divisor)) != _digests(first):
-            raise _UncheckableError("is not deterministic")
+            raise Uncheckable("the optimizer is not deterministic")
 
 
 def _require_copyable(optimizer: Optimizer) -> None:
     attributes = [pair for each in family(optimizer).values() for pair in vars(each).items()]
     if any(map(is_patched, family(optimizer).values())):
-        raise _UncheckableError("has a replaced step")
+        raise Uncheckable("the optimizer has a replaced step")
     if any(isinstance(value, nn.Module) for _, value in attributes):
-        raise _UncheckableError("refers to the model")
+        raise Uncheckable("the optimizer refers to the model")
     # They may change the update, and a copy must not run them. The outermost optimizer's run outside the update.
     has_hooks = any(value for name, value in attributes if name.endswith(("step_pre_hooks", "step_post_hooks")))
     for register in (register_optimizer_step_pre_hook, register_optimizer_step_post_hook):
         with register(lambda *_: None) as handle:
             has_hooks |= len(handle.hooks_dict_ref() or ()) > 1
     if has_hooks:
-        raise _UncheckableError("runs global or inner step hooks")
+        raise Uncheckable("the optimizer runs global or inner step hooks")
 
 
 def _snapshot(optimizer: Optimizer, params: Mapping[ParamInfo, Tensor]) -> Snapshot:
@@ -273,14 +261,6 @@ def _snapshot(optimizer: Optimizer, params: Mapping[ParamInfo, Tensor]) -> Snaps
     return Snapshot(
         (), (*map(vars, members), *classes, *map(vars, params.values())), runtime.world.device, exhaustive=True
     )
-
-
-def _has_gradient(info: ParamInfo) -> bool:
-    return info.index in info.flat.grad.present
-
-
-def _requires_grad(info: ParamInfo) -> bool:
-    return bool(getattr(info.param, "requires_grad", False))
 
 
 def _values(optimizer: Optimizer, params: Mapping[ParamInfo, Tensor]) -> _Values:

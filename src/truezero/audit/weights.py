@@ -13,7 +13,7 @@ from torch import Tensor
 
 from truezero import torch_private
 from truezero.audit import probes
-from truezero.audit.findings import Finding, Tally, module_of
+from truezero.audit.findings import Tally
 from truezero.audit.sketch import digest, real, relative_difference
 from truezero.distributed import quantize
 from truezero.distributed.world import World
@@ -27,12 +27,12 @@ from truezero.params.writes import writes_of
 _MOST_SUMS, _SHORTEST_STRETCH = 16, 1 << 16
 
 
-class Print(NamedTuple):
+class Checksum(NamedTuple):
     digest: int
     # Sums over equally long slices of the values. They only estimate how large a difference is.
     sums: list[float]
 
-    def distance(self, other: "Print") -> float:
+    def distance(self, other: "Checksum") -> float:
         gaps = torch.tensor(self.sums, dtype=torch.float64) - torch.tensor(other.sums, dtype=torch.float64)
         return float(gaps.abs().max())
 
@@ -41,9 +41,9 @@ class Master(NamedTuple):
     """Digests of one rank's master piece: as stored, cast to the compute dtype, and after an int8 round trip."""
 
     dtype: torch.dtype
-    kept: Print
-    exact: Print
-    quantized: Print | None
+    kept: Checksum
+    exact: Checksum
+    quantized: Checksum | None
 
 
 class Use(NamedTuple):
@@ -54,7 +54,7 @@ class Use(NamedTuple):
 
 @dataclass
 class Seen:
-    prints: dict[int, Print]
+    checksums: dict[int, Checksum]
     # Whether the script had written to the unsharded weight, which may then be ahead of the master.
     edited: bool
     # Whether a pass that gives gradients used these values.
@@ -64,7 +64,7 @@ class Seen:
 class WeightCheck:
     def __init__(self, infos: Sequence[ParamInfo], world: World, tally: Tally) -> None:
         self._world, self._tally = world, tally
-        self._prints: dict[tuple[int, torch.dtype], Print] = {}
+        self._checksums: dict[tuple[int, torch.dtype], Checksum] = {}
         # One entry for each time that a parameter was written during this step.
         self._masters: dict[ParamInfo, list[Master]] = {info: [self._read_master(info)] for info in infos}
         self._uses: dict[ParamInfo, list[dict[Use, Seen]]] = {info: [{}] for info in infos}
@@ -91,7 +91,7 @@ class WeightCheck:
             use = Use(exact, tuple((owner, digest(piece)) for owner, piece in pieces.items()))
             if use not in uses:
                 uses[use] = Seen(
-                    {owner: self._print(pieces[owner], known) for owner, known in use.digests}, is_edited()
+                    {owner: self._checksum(pieces[owner], known) for owner, known in use.digests}, is_edited()
                 )
             uses[use].trains |= trains
 
@@ -149,21 +149,21 @@ class WeightCheck:
                     "look for writes to this parameter during forward or backward.",
                 )
 
-    def _print(self, values: Tensor, known_digest: int | None = None) -> Print:
+    def _checksum(self, values: Tensor, known_digest: int | None = None) -> Checksum:
         """Digest and sums of `values`. The costly sums are cached by digest, since most copies equal a master."""
         key = digest(values) if known_digest is None else known_digest, values.dtype
-        if key not in self._prints:
+        if key not in self._checksums:
             stretches = real(values).tensor_split(min(values.numel() // _SHORTEST_STRETCH + 1, _MOST_SUMS))
             sums = torch.stack([part.sum(dtype=torch.float64) for part in stretches])
-            self._prints[key] = Print(key[0], sums.tolist())
-        return self._prints[key]
+            self._checksums[key] = Checksum(key[0], sums.tolist())
+        return self._checksums[key]
 
     def _read_master(self, info: ParamInfo) -> Master:
         with torch_private.unobserved():
             kept = _master_on_device(info)
-            exact, of_kept = kept.to(info.flat.dtype), self._print(kept)
-            quantized = self._print(self._through_int8(info, exact)) if info.flat.placement.quantized else None
-            return Master(kept.dtype, of_kept, of_kept if exact is kept else self._print(exact), quantized)
+            exact, of_kept = kept.to(info.flat.dtype), self._checksum(kept)
+            quantized = self._checksum(self._through_int8(info, exact)) if info.flat.placement.quantized else None
+            return Master(kept.dtype, of_kept, of_kept if exact is kept else self._checksum(exact), quantized)
 
     def _through_int8(self, info: ParamInfo, exact: Tensor) -> Tensor:
         if not exact.numel():
@@ -188,7 +188,7 @@ class WeightCheck:
             self._fail(
                 info,
                 "The master weight changed with no update, load or edit, so every cache of it is stale.",
-                self._print(now).distance(master.kept),
+                self._checksum(now).distance(master.kept),
                 "a kernel that writes outside its own memory, a write through a raw pointer, or faulty memory.",
                 "write weights only by load_state_dict or in-place torch operations. If none does, test this device.",
             )
@@ -205,9 +205,7 @@ class WeightCheck:
 
     def _fail(self, info: ParamInfo, problem: str, size: float, cause: str, advice: str) -> None:
         problem += f" The difference is {size:.3g}."
-        self._tally.findings.append(
-            Finding("weights", problem, cause, advice, module_of(info.name), info.name, self._world.rank, size)
-        )
+        self._tally.report("weights", info, problem, cause, advice, self._world.rank, size)
 
 
 def _master_on_device(info: ParamInfo) -> Tensor:
@@ -217,7 +215,7 @@ def _master_on_device(info: ParamInfo) -> Tensor:
 
 def _gap(use: Use, seen: Seen, masters: list[Master]) -> tuple[int, float] | None:
     """The first shard owner whose master piece differs from the values used, and the size of the difference."""
-    for owner, used in seen.prints.items():
+    for owner, used in seen.checksums.items():
         master = masters[owner]
         wanted = master.exact if use.exact or master.quantized is None else master.quantized
         if used.digest != wanted.digest:

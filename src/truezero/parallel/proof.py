@@ -104,6 +104,11 @@ class Proof(Extension):
                     self._refused.add(switch)
                     log.warn_once(message)
 
+    @property
+    def has_run(self) -> bool:
+        """Whether a transform that is still on has ever needed a proof."""
+        return any(not self._refused.issuperset(each.switches.values()) for each in self._checked)
+
     def repeat(self) -> None:
         """Prove everything again, on the next batch."""
         self._proved_before_repeat, self._proved = self._proved_before_repeat | self._proved, {}
