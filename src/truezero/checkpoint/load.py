@@ -115,7 +115,10 @@ class _Load:
         self._match_gradients(names)
         self.loads_schedule = options.scheduler and not options.module_only and self._schedule_fits()
         self.client_state = checkpoint.client_state(self.world.rank if self.same_ranks else 0)
-        self.random_state = checkpoint.random_state(self.world.rank) if self.same_ranks else None
+        # Ranks that pass the same batch stand for one process, also if they did not when they saved.
+        rank, group = self.world.rank, engine._sharded.mesh.sequence
+        drawing = rank if group.share_the_loss else rank - rank % group.size
+        self.random_state = checkpoint.random_state(drawing) if self.same_ranks else None
 
     def _check_names(self) -> None:
         inventory, excluded = self.inventory, set(self.run.excluded)
