@@ -226,6 +226,15 @@ def test_ranks_with_other_random_states_drop_the_layers_of_the_first(generator):
     equals_one_process(skipping(draw), split(), loss=loss, steps=1)
 
 
+@pooled
+def test_a_group_resumes_an_unsplit_run_with_the_random_state_of_its_first_rank(tmp_path):
+    unsplit = start(seeded(LLAMA), settings())
+    torch.manual_seed(dist.get_rank())
+    unsplit.save_checkpoint(tmp_path)
+    start(seeded(LLAMA), split()).load_checkpoint(tmp_path)
+    assert torch.rand(1) == torch.rand(1, generator=torch.Generator().manual_seed(0))
+
+
 def test_ranks_that_drop_other_layers_by_a_generator_of_their_own_are_told():
     def script():
         draws = itertools.cycle([dist.get_rank(), 1 - dist.get_rank()])

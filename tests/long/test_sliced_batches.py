@@ -206,6 +206,20 @@ def test_a_teacher_attends_over_the_whole_sequence_and_still_takes_whole_ones(te
     on_ranks(script)
 
 
+def test_hooks_get_slices_and_the_ranks_draw_alike_only_inside_the_model():
+    def script():
+        engine, seen = start(seeded(LLAMA), config(2)), []
+        engine.module.model.layers[0].mlp.register_forward_hook(lambda module, args, out: seen.append(out.shape[1]))
+        engine.module.model.rotary_emb.register_forward_hook(lambda *_: seen.append(torch.rand(1)))
+        generator = torch.Generator().manual_seed(dist.get_rank())
+        torch.set_rng_state(generator.get_state())
+        engine(own(text(0, 0)["input_ids"]))
+        assert seen == [torch.rand(1, generator=torch.Generator().manual_seed(0)), 12]
+        assert dist.get_rank() == 0 or torch.rand(1) == torch.rand(1, generator=generator)
+
+    on_ranks(script)
+
+
 def test_a_teacher_that_got_a_slice_of_the_scripts_own_before_the_student_is_reported():
     def script():
         student, teacher, ids = start(seeded(LLAMA), config(2)), seeded(LLAMA, 1), text(0, 0)["input_ids"]

@@ -177,6 +177,27 @@ def test_hidden_states_retain_their_whole_gradients():
 
 
 @pooled
+def test_the_heads_input_retains_its_whole_gradient():
+    def gradient(model, head):
+        head.register_forward_pre_hook(lambda module, args: kept.append(args[0]))
+        output = model(**text(0, 0))
+        kept[-1].retain_grad()
+        (output.loss + output.logits.square().mean()).backward()
+        return kept[-1].grad
+
+    kept, engine, plain = [], start(seeded(LLAMA), SPLIT), seeded(LLAMA)
+    close(gradient(engine, engine.module.lm_head), gradient(plain, plain.lm_head))
+
+
+@slow
+@pooled
+def test_a_compiled_block_with_a_layer_that_mixes_tokens():
+    build = language_model("lfm2", reentrant=False, layer_types=["conv", "full_attention"])
+    engine = equals_one_process(build, SPLIT, prepare=lambda engine: engine.compile("aot_eager"))
+    assert all(region.compiled for region in engine._regions)
+
+
+@pooled
 def test_hooks_on_one_rank_alone_see_whole_tensors():
     def hook(engine):
         if dist.get_rank() == 1:

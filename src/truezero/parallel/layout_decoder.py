@@ -61,6 +61,8 @@ class LayoutDecoder(Transform):
         decoder = anatomy.decoder
         self._names = {module: name for name, module in decoder.named_modules()}
         self._always_whole = {self._names[block] for block in anatomy.blocks}
+        # One of these makes the decoder's output.
+        self._last_modules = {self._names[anatomy.blocks[-1]], *plan.tokenwise}
         self._embedding = layout_blocks.LocalEmbedding(self._names.get(embedding := decoder.get_input_embeddings(), ""))
         torch_private.hide_from_compiler(LocalTokens)
         if plan.has_local_embedding:
@@ -134,13 +136,18 @@ class LayoutDecoder(Transform):
 
     def _choose_modules(self, stack: tuple[TokenLayout, ...], returns_hidden_states: bool) -> Layouts:
         """A hook may be on one rank only, and the ranks that share the batch must all treat its module alike."""
+        off = self._always_whole | {self._names[module] for module, switch in self.switches.items() if not switch.is_on}
+        if all(layout.is_chosen_by_script for layout in stack):
+            return Layouts(stack, frozenset(off))
         hooked = {self._names[module] for module in self.switches if self._has_hooks_inside(module)}
         watched = {self._names[module] for module in self.switches if returns_hidden_states or has_own_hooks(module)}
+        anatomy = self._anatomy
+        if any(each is not None and has_own_hooks(each) for each in (anatomy.decoder, anatomy.backbone, anatomy.head)):
+            watched |= self._last_modules
         for layout in stack:
             of_ranks = layout.from_each_rank((sorted(hooked), sorted(watched)), "the script's hooks")
             hooked, watched = (set().union(*names) for names in zip(*of_ranks, strict=True))
-        off = {self._names[module] for module, switch in self.switches.items() if not switch.is_on}
-        return Layouts(stack, frozenset(self._always_whole | off | hooked), frozenset(watched))
+        return Layouts(stack, frozenset(off | hooked), frozenset(watched))
 
     def _has_hooks_inside(self, module: nn.Module) -> bool:
         if has_inner_hooks(module):

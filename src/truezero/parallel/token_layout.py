@@ -46,6 +46,11 @@ class TokenLayout(abc.ABC):
     def local_shape(self) -> tuple[int, int]:
         """The rows and tokens that this rank computes."""
 
+    @property
+    def is_chosen_by_script(self) -> bool:
+        """Whether the script itself divides the tokens in this way, so that its hooks expect the local ones."""
+        return False
+
     @abc.abstractmethod
     def select(self, whole: Tensor, dim: int) -> Tensor:
         """The local tokens of a tensor. In backward, `whole` gets the gradient of one process."""

@@ -46,6 +46,10 @@ class Slices(TokenLayout):
     def local_shape(self) -> tuple[int, int]:
         return self.rows, self.bounds[self.place + 1] - self.bounds[self.place]
 
+    @property
+    def is_chosen_by_script(self) -> bool:
+        return not self.has_whole_loss
+
     def select(self, whole: Tensor, dim: int) -> Tensor:
         if self.has_whole_loss and whole.requires_grad and torch.is_grad_enabled():
             return _Select.apply(whole, self, dim)
