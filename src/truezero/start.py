@@ -86,6 +86,8 @@ def initialize(
         engine = DeepSpeedEngine(sharded, sharded_optimizer, raw)
         engine.lr_scheduler = lr_scheduler
         vars(engine).update(_mpu=mpu, _collate_fn=collate_fn)  # Never as submodules.
+        if optimizer is not None:
+            watch_gradient_hooks(sharded)
         _add_features(engine)
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data)
@@ -93,28 +95,33 @@ def initialize(
 
 
 def _add_features(engine: DeepSpeedEngine) -> None:
-    """Every feature, in order. First come the transforms of the model, and then the extensions of the engine."""
+    """Every feature, in the order in which their hooks run. A new one gets its line here."""
     sharded, optimizer, settings = engine._sharded, engine._optimizer, engine.settings
     trains = optimizer.optimizer is not None
     has_budget = trains and settings.truezero.memory_budget is not None
 
+    # Transforms change how the model computes. The first adds the extension that proves them all.
     spread_experts(sharded)
     tiles = apply_long_sequences(sharded, adjustable=has_budget)
 
+    # Memory and traffic.
     if trains:
-        watch_gradient_hooks(sharded)
         sharded.extend(GradientDtype(sharded, probe := SpeedProbe(sharded)))
         sharded.extend(Budget(sharded, optimizer.updater.state, tiles, probe) if has_budget else BudgetHint(sharded))
     if settings.truezero.offload_activations or (has_budget and tiles):
         sharded.extend(OffloadActivations(sharded, tiles))
+
+    # A step is reported before preemption may end the run.
     with runtime.failing_together("opening the monitor"):
         sharded.extend(progress := Progress(sharded, optimizer))
     engine.monitor = progress.monitor
+    announce(sharded, optimizer)
     if trains and (trainer := trainer_preemption.calling_trainer()):
         trainer_preemption.attach(trainer, sharded)
     elif trains and settings.checkpoint.preemption_dir is not None:
         sharded.extend(Preemption(engine))
-    announce(sharded, optimizer)
+
+    # Last, so that it sees the model as it trains, and is nearest to the update.
     if trains and settings.audit.enabled:
         from truezero.audit.auditor import Auditor  # Not loaded while it is off.
 

@@ -83,9 +83,10 @@ def test_bit_in_an_offloaded_master_too_low_to_reach_its_copies(tmp_path):
 
 
 def test_persistent_weights_that_the_update_does_not_refresh(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        FlatParam, "refresh_buffer", lambda flat, *_, **__: flat.buffer.fill_from(None, flat.master.version)
-    )
+    def only_mark_as_fresh(flat, *args, **kwargs):
+        flat.buffer.version = flat.master.version
+
+    monkeypatch.setattr(FlatParam, "refresh_buffer", only_mark_as_fresh)
     on_ranks(lambda: failure(engine_for(tmp_path, config(2)), tmp_path))
 
 
