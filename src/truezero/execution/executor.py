@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from truezero.distributed.coordinator import Phase, Request, RequestKind, Round
@@ -13,14 +14,13 @@ from truezero.distributed.rendezvous import Arrival, Rendezvous
 from truezero.distributed.transfer import Transfer
 from truezero.distributed.world import World
 from truezero.errors import RankError, TruezeroError, UsageError
-from truezero.execution.backlog import Backlog
 from truezero.execution.launch_queue import LaunchQueue
 from truezero.execution.reads import Read, read_whole
 from truezero.execution.thread_guard import ThreadGuard
-from truezero.execution.tracing import traced
 from truezero.params.flat_param import FlatParam, FlatState
+from truezero.params.grad_shard import Backlog
 from truezero.params.unsharded import Precision
-from truezero.torch_private import in_backward, unobserved
+from truezero.torch_private import in_backward, profiling, unobserved
 
 ALL_GATHER_KINDS = {Precision.EXACT: RequestKind.ALL_GATHER, Precision.QUANTIZED: RequestKind.ALL_GATHER_QUANTIZED}
 
@@ -368,6 +368,13 @@ class Executor:
             return self._reads[flat, read]
         finally:
             del self._reads[flat, read]
+
+
+def traced(action: str, flats: Iterable[FlatParam]) -> contextlib.AbstractContextManager[object]:
+    """A span in a profiler trace, named after the units that it is for."""
+    if not profiling():
+        return contextlib.nullcontext()
+    return torch.profiler.record_function(f"truezero {action}: {', '.join(dict.fromkeys(f.name for f in flats))}")
 
 
 def _deleted() -> RankError:

@@ -16,14 +16,13 @@ from truezero.distributed.mesh import SHARD, WHOLE_SEQUENCES, Mesh, MeshShape, S
 from truezero.distributed.startup import start_default_group
 from truezero.distributed.world import World
 from truezero.errors import TruezeroError, UsageError
-from truezero.execution import signals
 from truezero.execution.backward import BackwardTracker
 from truezero.execution.executor import Executor
 from truezero.execution.extension import Extension
 from truezero.execution.gather_scheduler import GatherScheduler
 from truezero.execution.grad_edits import GradEdits
 from truezero.execution.script_waits import ScriptWaits
-from truezero.execution.thread_guard import current_thread
+from truezero.execution.thread_guard import ALL_SIGNALS, current_thread, deferring_signals
 from truezero.execution.unit_calls import Unit, UnitCalls
 from truezero.params.flat_param import FlatParam
 from truezero.params.registry import Registry
@@ -133,7 +132,7 @@ class Runtime:
         Transactions do not nest, except inside the one that `within` names.
         """
         guard = self.executor.guard
-        with guard.held(doing), signals.deferring(signals.ALL_SIGNALS):
+        with guard.held(doing), deferring_signals(ALL_SIGNALS):
             outer = self._transaction
             if outer not in (None, within) or self.backward.is_open:
                 raise UsageError(

@@ -1,17 +1,21 @@
-"""Lets one thread at a time use the ranks' connections, and keeps forked children away from them."""
+"""Lets one thread at a time use the ranks' connections, and keeps signal handlers and forked children away."""
 
 import contextlib
 import os
+import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from truezero import torch_private
 from truezero.distributed.watchdog import Watchdog
 from truezero.errors import UsageError
-from truezero.execution import signals
 
 # In torch's thread-local storage during a backward pass: the thread that started it.
 STARTING_THREAD = "truezero starting thread"
+# Schedulers announce preemption with these, and their handlers save.
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT)
+ALL_SIGNALS = tuple(signal.valid_signals())
 
 
 def current_thread() -> int:
@@ -52,7 +56,7 @@ class ThreadGuard:
         if self._holder != thread:
             patience = self._watchdog.timeout.total_seconds() if thread == self.training_thread else 0
             with contextlib.ExitStack() as deferred:  # First, so that no handler can raise with the lock half taken.
-                deferred.enter_context(signals.deferring(signals.STOP_SIGNALS, yields_to_second_interrupt=True))
+                deferred.enter_context(deferring_signals(_STOP_SIGNALS, yields_to_second_interrupt=True))
                 if not self._lock.acquire(timeout=min(patience, threading.TIMEOUT_MAX)):
                     raise UsageError(
                         f"This thread is {activity} while another is {self._watchdog.activity}. Use the model from one "
@@ -75,3 +79,31 @@ class ThreadGuard:
             yield
         finally:
             self.release()
+
+
+@contextlib.contextmanager
+def deferring_signals(numbers: Iterable[int], *, yields_to_second_interrupt: bool = False) -> Iterator[None]:
+    """Run the handlers of these signals after the block. A long block may let a second Ctrl-C through at once."""
+    if threading.current_thread() is not threading.main_thread():  # Only that one may set handlers.
+        yield
+        return
+    handlers: dict[int, Any] = {number: found for number in numbers if callable(found := signal.getsignal(number))}
+    arrived: dict[int, Any] = {}
+
+    def note(number: int, frame: Any) -> None:
+        if yields_to_second_interrupt and number == signal.SIGINT and number in arrived:
+            handlers[number](number, arrived.pop(number))
+        else:
+            arrived[number] = frame
+
+    try:
+        for number in handlers:
+            signal.signal(number, note)
+        yield
+    finally:
+        with contextlib.ExitStack() as deliveries:  # One handler that raises must not swallow the others.
+            for number, handler in handlers.items():
+                if signal.getsignal(number) is note:
+                    signal.signal(number, handler)
+            for number, frame in reversed(arrived.items()):
+                deliveries.callback(handlers[number], number, frame)

@@ -19,10 +19,9 @@ from truezero import torch_private
 from truezero.distributed.coordinator import Phase
 from truezero.errors import UsageError
 from truezero.execution.backward import BackwardTracker
-from truezero.execution.executor import Executor
+from truezero.execution.executor import Executor, traced
 from truezero.execution.gather_scheduler import GatherScheduler, Needs, Pass, Visit
 from truezero.execution.saved_tensors import SavedActivation, WeightHandle, handle_for
-from truezero.execution.tracing import traced
 from truezero.params.flat_param import FlatParam
 from truezero.params.registry import Registry
 from truezero.params.unsharded import Precision

@@ -1,6 +1,7 @@
 """One flat's gradient: what this rank has not reduced yet, and its shard of the sum over ranks."""
 
 import functools
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -258,6 +259,33 @@ class GradShard:
         elif self.tier.device == self._storage.device:
             self._sum = move_to(self.tier, self._sum)  # `offload_states` may have taken it away.
         return fetch(self._sum), is_new
+
+
+class Backlog:
+    """A queue of launched reductions whose wait is put off. It stays empty until an extension gives it `room`."""
+
+    def __init__(self) -> None:
+        # Bytes for the buffers of reductions in flight.
+        self.room = 0
+        self._waiting: deque[tuple[GradShard, int]] = deque()
+        self._nbytes = 0
+
+    def add(self, grad: GradShard, nbytes: int) -> None:
+        self._waiting.append((grad, nbytes))
+        self._nbytes += nbytes
+
+    def make_room(self, nbytes: int) -> None:
+        while self._waiting and self._nbytes + nbytes > self.room:
+            self._finish_oldest()
+
+    def finish(self) -> None:
+        while self._waiting:
+            self._finish_oldest()
+
+    def _finish_oldest(self) -> None:
+        grad, nbytes = self._waiting.popleft()
+        self._nbytes -= nbytes
+        grad.finish_reduce()
 
 
 class _Sum:
