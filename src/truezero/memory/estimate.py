@@ -124,11 +124,11 @@ class _Rank:
         for shards in {self._shards[plan] for plan in self._trained}:
             plans = (plan for plan in self._trained if self._shards[plan] == shards)
             sizes = {name: numel for plan in plans for name, numel in _numels(plan)}
-            holders, loads = deal_out(sizes, [0] * shards), Counter[int]()
-            for name, holder in holders.items():
-                loads[holder] += sizes[name] * (2 + copies.get(name, 0))
+            owners, loads = deal_out(sizes, [0] * shards), Counter[int]()
+            for name, owner in owners.items():
+                loads[owner] += sizes[name] * (2 + copies.get(name, 0))
             fullest = max(loads, key=loads.__getitem__)
-            held |= {name for name, holder in holders.items() if holder == fullest}
+            held |= {name for name, owner in owners.items() if owner == fullest}
         return held
 
     def _held_bytes(self, plan: FlatPlan) -> int:
@@ -293,7 +293,7 @@ class _Rank:
         return round(sent)
 
     def update_traffic(self) -> int:
-        """Bytes sent for a whole-tensor optimizer: pieces go to each tensor's holder, and new weights come back."""
+        """Bytes sent for a whole-tensor optimizer: pieces go to each tensor's owner, and new weights come back."""
         sent = 0.0
         for plan in (plan for plan in self._trained if self._whole_tensors and self._shards[plan] > 1):
             held, shards = self._held_bytes(plan), self._shards[plan]
