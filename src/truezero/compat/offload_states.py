@@ -48,7 +48,7 @@ def offload_states(
     """
     model = optimizer.model
     with runtime.transaction(doing := "offloading the engine's states"):
-        _tell_budget()
+        _release_caches()
         model.synchronize(doing, gradients=True)
         with runtime.failing_together(doing):
             named = OffloadStateTypeEnum if include is None else [include] if isinstance(include, str) else include
@@ -83,7 +83,7 @@ def reload_states(optimizer: ShardedOptimizer, non_blocking: bool = False) -> No
 def empty_partition_cache(optimizer: ShardedOptimizer) -> None:
     """Free the gathered weights that stage 3 keeps for reuse, and hpZ's copies. All ranks call this."""
     model = optimizer.model
-    _tell_budget()
+    _release_caches()
     if model.is_stage3:
         with runtime.transaction(doing := "emptying the partition cache"):
             model.synchronize(doing)
@@ -111,7 +111,7 @@ def get_state_devices(model: Any, state: OffloadStateTypeEnum) -> set[torch.devi
     return {getattr(each, "device", torch.device("cpu")) for each in stored if is_bulky(each)}
 
 
-def _tell_budget() -> None:
+def _release_caches() -> None:
     for extension in runtime.each_extension():
         extension.release_memory()
 

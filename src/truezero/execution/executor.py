@@ -18,7 +18,7 @@ from truezero.execution.launch_queue import LaunchQueue
 from truezero.execution.reads import Read, read_whole
 from truezero.execution.thread_guard import ThreadGuard
 from truezero.params.flat_param import FlatParam, FlatState
-from truezero.params.grad_shard import Backlog
+from truezero.params.grad_shard import PendingReductions
 from truezero.params.unsharded import Precision
 from truezero.torch_private import in_backward, profiling, unobserved
 
@@ -53,7 +53,7 @@ class Executor:
         self._flats: weakref.WeakValueDictionary[int, FlatParam] = weakref.WeakValueDictionary()
         self.services: weakref.WeakValueDictionary[int, Service] = weakref.WeakValueDictionary()
         self._transfers: list[Transfer] = []
-        self.backlog = Backlog()
+        self.pending_reductions = PendingReductions()
         self._waits = Rendezvous(world.coordinator, world.watchdog, self._run)
         self.launch_queue = LaunchQueue(self._waits)
         # What this rank has asked to read, until it is delivered.
@@ -142,10 +142,10 @@ class Executor:
             raise _deleted()
         with traced("reduce", [flat]):
             nbytes = flat.grad.bytes_in_flight
-            self.backlog.make_room(nbytes)
-            if nbytes <= self.backlog.room and flat.grad.can_finish_alone:
+            self.pending_reductions.make_room(nbytes)
+            if nbytes <= self.pending_reductions.room and flat.grad.can_finish_alone:
                 flat.grad.start_reduce_for_later(requests)
-                self.backlog.add(flat.grad, nbytes)
+                self.pending_reductions.add(flat.grad, nbytes)
             else:
                 self._transfers.append(flat.grad.start_reduce(requests))
 
@@ -186,7 +186,7 @@ class Executor:
         if agreed.earliest_phase != Phase.WORKING:
             self._finish_transfers()
         if agreed.earliest_phase == Phase.BLOCKED:
-            self.backlog.finish()
+            self.pending_reductions.finish()
         self.launch_queue.end_round(agreed)
         if refusal := next(filter(None, refusals), None):
             self._refused = self._is_needed = True

@@ -24,7 +24,7 @@ class CacheManager:
         self.activations = KeptActivations()
         self._flats, self._scheduler, self._grads = model.flats, model.scheduler, model.grads
         self._settings, self._accumulation, self._state = model.settings, model.accumulation, state
-        self._on_device, self._backlog = model.storage.on_device, runtime.executor.backlog
+        self._on_device, self._pending = model.storage.on_device, runtime.executor.pending_reductions
         # For each flat whose state has come back to the device: where the config keeps its master and the rest.
         self._homes: dict[FlatParam, tuple[StorageTier, StorageTier | None]] = {}
 
@@ -44,7 +44,7 @@ class CacheManager:
         state = _first_that_fit({flat: cost.state for flat, cost in costs.items()}, spending.state)
         self._scheduler.retain(weights)
         self._grads.summed_locally = set(sums)
-        self.activations.allowance, self._backlog.room = spending.activations, spending.overlap
+        self.activations.allowance, self._pending.room = spending.activations, spending.overlap
         for flat in state:
             self._homes[flat] = flat.master.tier, flat.grad.tier if flat.takes_grads else None
             self._relocate(flat, self._on_device, self._on_device)
@@ -63,8 +63,8 @@ class CacheManager:
     def release_local(self) -> None:
         """Give back all that needs no other rank."""
         self.activations.drop()
-        self._backlog.room = 0
-        self._backlog.finish()
+        self._pending.room = 0
+        self._pending.finish()
         for flat in self._scheduler.retain(()):
             if flat.buffer and not flat.in_use and not flat.writes.find():
                 flat.drop_buffer()
