@@ -38,7 +38,7 @@ def with_alias(function, ranks=1):
         sys.path.insert(0, str(alias.SITE))
         return function(importlib.import_module("deepspeed"))
 
-    return run_ranks(rank, ranks, env={"TRUEZERO_TRANSPORT": "gloo"})
+    return run_ranks(rank, ranks)
 
 
 def test_every_path_imports_and_nothing_exists_twice():

@@ -13,7 +13,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from truezero import torch_private
-from truezero.distributed.shared_memory import SharedMemoryRings
 from truezero.distributed.transfer import Wait
 from truezero.distributed.watchdog import Watchdog
 
@@ -160,9 +159,8 @@ class GlooGroup(Group):
         """gloo keeps nothing on the device."""
 
     def all_gather(self, whole: Tensor) -> Wait:
-        return super().all_gather(whole) if self.is_large and whole.is_cpu else self._all_gather_by_sends(whole)
-
-    def _all_gather_by_sends(self, whole: Tensor) -> Wait:
+        if self.is_large and whole.is_cpu:
+            return super().all_gather(whole)
         parts = whole.view(self.size, -1).unbind()
         return self.all_to_all([parts[self.index]] * self.size, parts)
 
@@ -188,22 +186,3 @@ class GlooGroup(Group):
 
     def _wait(self, work: Any) -> None:
         work.wait(self._watchdog.timeout_here)
-
-
-class SharedMemoryGroup(GlooGroup):
-    """For CPU ranks on one host. All-gathers and all-to-alls go through shared memory, and the rest through gloo."""
-
-    def __init__(
-        self, handle: Any, ranks: Sequence[int], rank: int, watchdog: Watchdog, rings: SharedMemoryRings
-    ) -> None:
-        super().__init__(handle, ranks, rank, watchdog)
-        self._rings = rings
-
-    def all_gather(self, whole: Tensor) -> Wait:
-        return self._all_gather_by_sends(whole)
-
-    def _send_and_receive(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> Wait:
-        sends, receives = dict(zip(self.ranks, outgoing, strict=True)), dict(zip(self.ranks, incoming, strict=True))
-        with self._watchdog.communicating():
-            work = self._rings.start(sends, receives, self._watchdog.timeout)
-        return self._wait_for([work], incoming)

@@ -21,7 +21,6 @@ import torch.distributed as dist
 
 from truezero import torch_private
 from truezero.distributed.group import Group
-from truezero.distributed.shared_memory import SharedMemoryRings
 from truezero.distributed.world import Purpose, World
 
 Axes = tuple[str, ...]
@@ -55,14 +54,8 @@ class Mesh:
     opened before it is needed. All ranks ask for their groups in the same order.
     """
 
-    def __init__(
-        self,
-        world: World,
-        shape: MeshShape,
-        rings: SharedMemoryRings | None = None,
-        sequence: SequenceRanks = WHOLE_SEQUENCES,
-    ) -> None:
-        self.world, self.shape, self._rings, self.sequence = world, shape, rings, sequence
+    def __init__(self, world: World, shape: MeshShape, sequence: SequenceRanks = WHOLE_SEQUENCES) -> None:
+        self.world, self.shape, self.sequence = world, shape, sequence
         self.device_mesh = torch_private.mesh_without_groups(world.device.type, shape)
         with torch_private.unobserved():
             self._ranks = np.array(self.device_mesh.mesh.tolist())
@@ -89,7 +82,7 @@ class Mesh:
     @property
     def transport(self) -> str:
         """What moves the weights and gradients, for messages."""
-        return "shared memory" if self._rings else str(dist.get_backend(self.all_ranks.handle))
+        return str(dist.get_backend(self.all_ranks.handle))
 
     @property
     def all_ranks(self) -> Group:
@@ -124,7 +117,5 @@ class Mesh:
             rows = self._rows(axes)
             runs = rows.reshape(len(rows), -1, size)
             partition = runs if inner else runs.swapaxes(1, 2)
-            self._groups[key] = self.world.group(
-                partition.reshape(-1, partition.shape[2]).tolist(), purpose, self._rings
-            )
+            self._groups[key] = self.world.group(partition.reshape(-1, partition.shape[2]).tolist(), purpose)
         return self._groups[key]

@@ -20,10 +20,10 @@ from truezero.errors import ConfigError, RankError, TruezeroError
 # When one rank gives up, its connections close and the other waiting ranks follow within this time.
 _REPORT_SECONDS = 3.0
 _UNBOUNDED = timedelta(days=365)
-# How gloo, NCCL, the store and our shared memory say that the fault lies with another rank.
+# How gloo, NCCL and the store say that the fault lies with another rank.
 _PEER_IS_GONE = re.compile(
     r"connection (closed|reset|refused)|closed by peer|broken pipe|socket closed|timed? ?out|remote process exited"
-    r"|communicator was aborted|failed to recv|closed its end|does not answer|read error|unable to connect",
+    r"|communicator was aborted|failed to recv|does not answer|read error|unable to connect",
     re.IGNORECASE,
 )
 

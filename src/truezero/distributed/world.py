@@ -13,9 +13,8 @@ from truezero import torch_private
 from truezero.distributed import loopback
 from truezero.distributed.channel import Channel
 from truezero.distributed.coordinator import Coordinator
-from truezero.distributed.group import DIRECT_RANKS, GlooGroup, Group, SharedMemoryGroup
+from truezero.distributed.group import DIRECT_RANKS, GlooGroup, Group
 from truezero.distributed.interfaces import choose_interface, gloo_options
-from truezero.distributed.shared_memory import SharedMemoryRings
 from truezero.distributed.startup import current_device
 from truezero.distributed.streams import HomeStream
 from truezero.distributed.watchdog import Watchdog
@@ -63,9 +62,7 @@ class World:
         # Nodes of unequal size are treated as one, which is slower but right.
         self.node_size = per_node.pop() if len(per_node) == 1 else self.size
 
-    def group(
-        self, partition: Sequence[Sequence[int]], purpose: Purpose, rings: SharedMemoryRings | None = None
-    ) -> Group:
+    def group(self, partition: Sequence[Sequence[int]], purpose: Purpose) -> Group:
         """This rank's group in `partition`, which divides all ranks. All ranks ask for groups in the same order."""
         ranks = next(ranks for ranks in partition if self.rank in ranks)
         if len(ranks) == 1 and (purpose == "control" or not self.opens_groups_of_one):
@@ -73,10 +70,7 @@ class World:
         key = purpose, tuple(map(tuple, partition))
         if is_new := key not in self._handles:
             self._handles[key] = self._new_handle(partition, purpose)
-        handle = self._handles[key]
-        if rings:
-            return SharedMemoryGroup(handle, ranks, self.rank, self.watchdog, rings)
-        group = self.wrap(handle, ranks)
+        group = self.wrap(self._handles[key], ranks)
         if is_new and purpose != "control":
             group.warm_up(self.device)
         return group
@@ -109,6 +103,3 @@ class World:
             self.watchdog.timeout = timeout
             for handle in self._handles.values():
                 torch_private.set_group_timeout(handle, timeout)
-
-    def wants_shared_memory(self) -> bool:
-        return False

@@ -11,8 +11,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from truezero.config.blocks import DEFAULT_TIMEOUT_SECONDS
-from truezero.distributed import shared_memory
-from truezero.distributed.mesh import SHARD, WHOLE_SEQUENCES, Mesh, MeshShape, SequenceRanks
+from truezero.distributed.mesh import WHOLE_SEQUENCES, Mesh, MeshShape, SequenceRanks
 from truezero.distributed.startup import start_default_group
 from truezero.distributed.world import World
 from truezero.errors import TruezeroError, UsageError
@@ -74,7 +73,6 @@ class Runtime:
         self.script_collectives = 0
         # What the running step, save or load calls itself.
         self._transaction: str | None = None
-        self._rings: shared_memory.SharedMemoryRings | None = None
 
     def connect(self) -> World:
         """The first call starts the process groups, so all ranks make it."""
@@ -83,7 +81,7 @@ class Runtime:
                 self.script_waits.deactivate()
             if not dist.is_initialized():
                 start_default_group()
-            self.world, self._rings = World(self._timeout(DEFAULT_TIMEOUT_SECONDS)), None
+            self.world = World(self._timeout(DEFAULT_TIMEOUT_SECONDS))
             self.executor = Executor(self.world)
             self.backward = BackwardTracker(self.executor)
             self.calls = UnitCalls(self.executor, self.backward, self.registry, self.schedulers)
@@ -99,13 +97,9 @@ class Runtime:
 
     def new_mesh(self, shape: MeshShape, sequence: SequenceRanks = WHOLE_SEQUENCES) -> Mesh:
         """All ranks call this."""
-        world, doing = self.connect(), "choosing the transport"
-        with self.failing_together(doing):
-            is_wanted = world.wants_shared_memory() and max(shape[SHARD], sequence.size) > 1
-        if not all(self.all_gather_object(doing, is_wanted)):
-            return Mesh(world, shape, None, sequence)
-        self._rings = self._rings or shared_memory.connect(world.rank, world.size, world.coordinator.all_gather_in_step)
-        return Mesh(world, shape, self._rings, sequence)
+        world = self.connect()
+        self.all_gather_object("setting up the process groups")
+        return Mesh(world, shape, sequence)
 
     def all_gather_object(self, doing: str, value: Any = None) -> list[Any]:
         """See `Executor.all_gather_object`."""
