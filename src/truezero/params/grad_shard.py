@@ -261,7 +261,7 @@ class GradShard:
         return fetch(self._sum), is_new
 
 
-class Backlog:
+class PendingReductions:
     """A queue of launched reductions whose wait is put off. It stays empty until an extension gives it `room`."""
 
     def __init__(self) -> None:
