@@ -86,6 +86,8 @@ def peak_of(work):
 def test_all_tokens_choosing_one_rank_take_little_more_memory_than_an_even_routing():
     build, inputs = mixture(moe_intermediate_size=256), text(dist.get_rank(), 0, length=128, device=device())
     engines = [start(model, spread(4)) for model in (seeded(build), choosing(seeded(build), 0, 1))]
+    for engine in engines:
+        engine(**inputs)  # The proof gathers whole layers.
     even, skewed = (peak_of(lambda engine=engine: engine.backward(engine(**inputs).loss)) for engine in engines)
     assert skewed < 1.5 * max(runtime.all_gather_object("comparing peaks", even))
 

@@ -10,8 +10,10 @@ import torch
 from peft.helpers import rescale_adapter_scale
 from torch import nn
 
+import truezero
+from support.language import language_model, settings, text
 from support.pool import pooled
-from support.training import config, start
+from support.training import config, parity, start
 from truezero.parallel.tiles import in_tiles
 
 OPTIONS = types.SimpleNamespace(gain=1.0)
@@ -57,3 +59,24 @@ def test_a_change_that_ends_before_backward(change):
         result.square().sum().backward()
     torch.testing.assert_close(*([param.grad for param in mlp.parameters()] for mlp in (tiled, plain)))
     assert (tiled.nested, tiled.up.scaling, OPTIONS.gain, SHIFT) == (plain.nested, plain.up.scaling, 1.0, 0.0)
+
+
+@pooled(ranks=1)
+def test_a_declared_loss_whose_coefficient_changes_before_backward():
+    coefficient = [0.0]
+
+    def loss_function(logits, labels, shift_labels=None, num_items_in_batch=None, **_):
+        targets = nn.functional.pad(labels[:, 1:], (0, 1), value=-100) if shift_labels is None else shift_labels
+        counted = targets != -100
+        return coefficient[0] * logits[counted].square().sum() / (num_items_in_batch or counted.sum())
+
+    def build():
+        model = language_model(num_hidden_layers=1)()
+        model.loss_function = truezero.tokenwise(loss_function)
+        return model
+
+    def loss_of(model, rank, step):
+        with entry(coefficient, 0, 0.1):
+            return model(**text(rank, step)).loss
+
+    parity(build, settings(chunked_loss=15), loss_of, steps=1)

@@ -189,9 +189,9 @@ class _Loss:
             layouts = hidden.layouts
             with layouts.computing("the head"):
                 local = [layouts.select(each, 1) for each in (hidden, targets)]
-                loss = layouts.sum(in_tiles(tiles.module, of_chunk, local, 1, tiles.size), "the loss")
+                loss = layouts.sum(in_tiles(tiles.module, of_chunk, local, 1, tiles.size, self.inner), "the loss")
         else:
-            loss = in_tiles(tiles.module, of_chunk, [hidden, targets], 1, tiles.size)
+            loss = in_tiles(tiles.module, of_chunk, [hidden, targets], 1, tiles.size, self.inner)
         return logits.behind(loss, lambda values: loss_of(values, targets.contiguous()))
 
 

@@ -11,7 +11,7 @@ from truezero.parallel import survey
 from truezero.parallel.anatomy import Anatomy
 from truezero.parallel.chunked_loss import ChunkedLoss
 from truezero.parallel.proof import proof_of
-from truezero.parallel.tiled_mlp import TiledForward, find_tileable
+from truezero.parallel.tiled_mlp import TiledMLPs, find_tileable
 from truezero.params.storage import return_freed_memory
 from truezero.sharding.model import ShardedModel
 
@@ -21,7 +21,8 @@ class ChunksAndTiles:
 
     def __init__(self, model: ShardedModel, anatomy: Anatomy, cleanup: contextlib.ExitStack) -> None:
         self.anatomy, self._settings, self._cleanup = anatomy, model.settings, cleanup
-        self._loss = ChunkedLoss(anatomy, proof_of(model), cleanup) if anatomy.head is not None else None
+        self._proof = proof_of(model)
+        self._loss = ChunkedLoss(anatomy, self._proof, cleanup) if anatomy.head is not None else None
         # Around the survey, which one rank may run alone.
         self.unsplit: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         self.policy = ActivationPolicy()
@@ -53,5 +54,4 @@ class ChunksAndTiles:
                 f"tiled_mlp finds no MLP in {type(anatomy.blocks[0]).__name__} that is a module of its own and treats "
                 "each token alone. That part is computed whole."
             )
-        for module in modules:
-            TiledForward(module, tokens).install(self._cleanup, module)
+        self._proof.add(TiledMLPs(modules, tokens, self._cleanup))

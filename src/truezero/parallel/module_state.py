@@ -20,8 +20,9 @@ class ModuleState(Snapshot):
     script's code in it names, the generators and autocast. A script may change any of these before backward.
     """
 
-    def __init__(self, module: nn.Module, device: torch.device) -> None:
-        super().__init__(dict.fromkeys(module.modules()), None, device)
+    def __init__(self, module: nn.Module, device: torch.device, uses: Any = None) -> None:
+        """`uses` is any further code or object that the call depends on."""
+        super().__init__(dict.fromkeys(module.modules()), uses, device)
         self._device = device
         is_on = torch.is_autocast_enabled(device.type)
         self.autocast_dtype = torch.get_autocast_dtype(device.type) if is_on else None

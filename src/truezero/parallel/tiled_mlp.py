@@ -1,7 +1,8 @@
 """`truezero.tiled_mlp`: MLPs, experts and norms run in tiles, so their wide and fp32 intermediates are never whole."""
 
+import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,41 +11,62 @@ from torch import Tensor, nn
 from truezero import torch_private
 from truezero.parallel import survey
 from truezero.parallel.anatomy import Anatomy
-from truezero.parallel.script_hooks import has_inner_hooks, script_hooks_off
+from truezero.parallel.script_hooks import has_inner_hooks
 from truezero.parallel.tiles import in_tiles
+from truezero.parallel.transform import Switch, Transform, is_proving
 from truezero.sharding.chain import Link, Order, breaks_graphs
 
 _ATTRIBUTES = re.compile("mlp|feed_forward|ffn|experts")
 _CLASSES = re.compile(".*(MLP|Mlp|FeedForward|Norm)")
 
 
+class TiledMLPs(Transform):
+    """Tiles the `modules`, with at most `tokens` tokens in a tile."""
+
+    setting, cost = "tiled_mlp", "saves no memory there"
+
+    def __init__(self, modules: Iterable[nn.Module], tokens: int, cleanup: contextlib.ExitStack) -> None:
+        super().__init__()
+        self.tokens = tokens
+        for module in modules:
+            TiledForward(self, self.switch(module)).install(cleanup, module)
+
+    def applies(self, rows: int, length: int) -> bool:
+        return rows * length > self.tokens
+
+
 class TiledForward(Link):
     order = Order.TILES
     as_method = True
 
-    def __init__(self, module: nn.Module, tokens: int) -> None:
-        self._module, self._tokens = module, tokens
+    def __init__(self, transform: TiledMLPs, switch: Switch) -> None:
+        self._transform, self._switch = transform, switch
         # A budget may turn tiling on between a forward pass and its recomputation, which must then not be tiled.
         self._since = torch_private.next_node_number()
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs or not args or not all(isinstance(arg, Tensor) for arg in args) or args[0].ndim not in (2, 3):
             return self.inner(*args, **kwargs)
-        dim = args[0].ndim - 2
-        size = max(self._tokens // max(args[0].shape[0], 1), 1) if dim else self._tokens
-        is_earlier = not torch.compiler.is_compiling() and torch_private.is_in_node_before(self._since)
-        if args[0].shape[dim] <= size or is_earlier or has_inner_hooks(self._module):
+        dim, tokens = args[0].ndim - 2, self._transform.tokens
+        length, size = args[0].shape[dim], max(tokens // max(args[0].shape[0], 1), 1) if dim else tokens
+        if not torch.compiler.is_compiling() and is_proving():  # The proof may have less than one tile of the batch.
+            size = min(size, -(-length // 2))
+        if length <= size or not self._is_allowed():
             return self.inner(*args)
-        return in_tiles(self._module, self.inner, args, dim, size)
+        return in_tiles(self.module, self.inner, args, dim, size)
+
+    def _is_allowed(self) -> bool:
+        if torch.compiler.is_compiling():
+            return self._switch.is_on and not has_inner_hooks(self.module)
+        return not torch_private.is_in_node_before(self._since) and self._transform.allows(self.module)
 
 
 def find_tileable(anatomy: Anatomy) -> list[nn.Module]:
     """Call this inside `survey.trial_runs`."""
     length = survey.survey_length(anatomy)
-    with script_hooks_off(anatomy.model):
-        with survey.recording(_candidates(anatomy.decoder)) as calls:
-            survey.run_decoder(anatomy, 1, length)
-        return [module for module, call in calls.items() if survey.is_tokenwise(module, call, length)]
+    with survey.recording(_candidates(anatomy.decoder)) as calls:
+        survey.run_decoder(anatomy, 1, length)
+    return [module for module, call in calls.items() if survey.is_tokenwise(module, call, length)]
 
 
 def _candidates(module: nn.Module) -> Iterator[nn.Module]:

@@ -19,15 +19,18 @@ from truezero.parallel.module_state import ModuleState
 from truezero.parallel.repeated import plain_graph, weights_of
 
 
-def in_tiles(module: nn.Module, function: Callable[..., Tensor], inputs: Sequence[Tensor], dim: int, size: int) -> Any:
+def in_tiles(
+    module: nn.Module, function: Callable[..., Tensor], inputs: Sequence[Tensor], dim: int, size: int, uses: Any = None
+) -> Any:
     """`function(*inputs)`, with all inputs cut along `dim`. It computes with the weights of `module`.
 
-    The tiles' results are joined along `dim`, or summed if they are scalars.
+    The tiles' results are joined along `dim`, or summed if they are scalars. `uses` is any further code of the
+    script's that `function` calls, such as a loss.
     """
     if inputs[0].shape[dim] <= size:
         return function(*(each.contiguous() for each in inputs))
     if not torch.compiler.is_compiling():
-        return repeated.apply(Tiles(module, function, inputs[0].device, dim, size), inputs)
+        return repeated.apply(Tiles(module, function, inputs[0].device, dim, size, uses), inputs)
     results = checkpointed_tiles(function, [each.split(size, dim) for each in inputs])
     return torch.cat(results, dim) if results[0].ndim else torch.stack(results).sum()
 
@@ -42,14 +45,20 @@ class Tiles:
     """One tiled computation, and the `ModuleState` in which backward repeats it."""
 
     def __init__(
-        self, module: nn.Module, function: Callable[..., Tensor], device: torch.device, dim: int, size: int
+        self,
+        module: nn.Module,
+        function: Callable[..., Tensor],
+        device: torch.device,
+        dim: int,
+        size: int,
+        uses: Any = None,
     ) -> None:
         self.module, self.function, self._dim, self.size = module, function, dim, size
         with torch_private.subclasses_off():
             self.params = self.watched = [param for param in module.parameters() if param.requires_grad]
         # To compute with in place of `params`, which may have been updated since.
         self.old_values: list[Tensor] | None = None
-        self._state = ModuleState(module, device)
+        self._state = ModuleState(module, device, uses)
 
     def as_at_first(self) -> contextlib.AbstractContextManager[None]:
         return self._state.replayed(dict(zip(self.params, self.old_values or (), strict=False)))
