@@ -77,7 +77,7 @@ def compile_regions(model: ShardedModel, options: dict[str, Any]) -> list[Region
 
 
 def _unbroken_parts(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """The largest parts without spread experts. With a graph break inside it, a whole checkpoint would run eagerly."""
+    """The largest parts without expert parallelism. A graph break makes a whole checkpoint run eagerly."""
     if not any(map(breaks_graphs, module.modules())):
         yield path, module
     elif not breaks_graphs(module):

@@ -28,7 +28,7 @@ from truezero.monitor.progress import Progress, announce
 from truezero.optim.build import build_optimizer, build_schedule
 from truezero.optim.sharded import ShardedOptimizer
 from truezero.parallel.apply import apply_long_sequences, check_applicable
-from truezero.parallel.experts.setup import check_experts, spread_experts
+from truezero.parallel.experts.setup import apply_expert_parallel, check_experts
 from truezero.preemption import Preemption
 from truezero.sharding.model import ShardedModel
 from truezero.utils.leaves import apply_zero_leaf_module_config
@@ -101,7 +101,7 @@ def _add_features(engine: DeepSpeedEngine) -> None:
     has_budget = trains and settings.truezero.memory_budget is not None
 
     # Transforms change how the model computes. The first adds the extension that proves them all.
-    spread_experts(sharded)
+    apply_expert_parallel(sharded)
     tiles = apply_long_sequences(sharded, adjustable=has_budget)
 
     # Memory and traffic.

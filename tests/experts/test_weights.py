@@ -233,8 +233,10 @@ def test_the_audit_finds_damage_in_an_owners_experts(tmp_path, check):
             (cache,) = (each._caches[flat] for each in runtime.executor.services.values() if flat in each._caches)
             flip_bit(cache.values(flat.infos[0]), 3)
         if rank == 1 and check == "gradients":
-            reduce = flat.grad.start_reduce_stripes
-            flat.grad.start_reduce_stripes = lambda grads, factor: reduce({i: 2 * grads[i] for i in grads}, factor)
+            reduce = flat.grad.start_reduce_expert_shards
+            flat.grad.start_reduce_expert_shards = lambda grads, factor: reduce(
+                {i: 2 * grads[i] for i in grads}, factor
+            )
         return loss
 
     found = failure(engine, tmp_path, loss_of)

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from truezero.plan.layout import ALIGNMENT, Layout, StripedLayout
+from truezero.plan.layout import ALIGNMENT, ExpertLayout, Layout
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 
@@ -27,14 +27,14 @@ def test_every_element_has_one_owner_at_its_place_in_the_buffer(numels, ranks):
 
 @seeded
 @given(st.lists(st.integers(1, 150), min_size=1, max_size=4), st.integers(2, 4), st.integers(1, 3))
-def test_a_rank_owns_one_run_of_each_tensor_within_its_stripe(sizes, stripes, sharers):
-    ranks = stripes * sharers
-    layout, taken = StripedLayout([size * stripes for size in sizes], ranks, stripes), []
+def test_a_rank_owns_one_run_of_each_tensor_within_its_expert_shard(sizes, expert_shards, sharers):
+    ranks = expert_shards * sharers
+    layout, taken = ExpertLayout([size * expert_shards for size in sizes], ranks, expert_shards), []
     assert layout.numel == layout.shard_numel * ranks >= layout.span(len(sizes) - 1).stop
     for index, size in enumerate(sizes):
-        tensor = list(range(size * stripes))
+        tensor = list(range(size * expert_shards))
         owned = [tensor[layout.piece(index, rank).in_tensor] for rank in range(ranks)]
         assert sorted(at for run in owned for at in run) == tensor and 0 in owned[layout.first_owner(index)]
-        assert all(at // size == rank % stripes for rank, run in enumerate(owned) for at in run)
+        assert all(at // size == rank % expert_shards for rank, run in enumerate(owned) for at in run)
         taken += [offset + at for offset, run in layout.runs(index) for at in range(run.stop - run.start)]
     assert len(taken) == len(set(taken)) == sum(layout.numels) and max(taken) < layout.numel

@@ -179,13 +179,13 @@ class Auditor(Extension):
         if self._step:
             self._step.gradients.arrived(info, values)
 
-    def stripe_in_use(self, info: ParamInfo, values: Tensor) -> None:
+    def expert_shard_in_use(self, info: ParamInfo, values: Tensor) -> None:
         if self._step:
-            self._step.weights.stripe_in_use(info, values)
+            self._step.weights.expert_shard_in_use(info, values)
 
-    def stripe_gradient_produced(self, info: ParamInfo, values: Tensor) -> None:
+    def expert_shard_gradient_produced(self, info: ParamInfo, values: Tensor) -> None:
         if self._step:
-            self._step.gradients.stripe_produced(info, values)
+            self._step.gradients.expert_shard_produced(info, values)
 
     def gradients_dropped(self, infos: Iterable[ParamInfo]) -> None:
         if self._step and not self._updating:

@@ -25,7 +25,7 @@ from truezero.distributed.mesh import DATA_PARALLEL, Mesh
 from truezero.execution.runtime import runtime
 from truezero.parallel.transform import is_proving
 from truezero.params.flat_param import ParamInfo
-from truezero.params.pieces import cut_stripe
+from truezero.params.pieces import cut_expert_shard
 from truezero.params.step_state import StepState
 
 _STRETCHES = 4096
@@ -146,10 +146,10 @@ class GradientCheck:
             self._book(info, gradients[0], accumulation.loss_scale * share / scaling.applied, provisional=waits)
             self._on_the_way[info] = _digest(gradients[0])
 
-    def stripe_produced(self, info: ParamInfo, values: Tensor) -> None:
+    def expert_shard_produced(self, info: ParamInfo, values: Tensor) -> None:
         scaling, accumulation, stretches = runtime.backward.scaling, self._accumulation, self._stretches(info)
         factor = accumulation.loss_scale / (accumulation.length if scaling.wants_average else 1) / scaling.applied
-        for peer, piece in cut_stripe(info, values).items():
+        for peer, piece in cut_expert_shard(info, values).items():
             _enter(self._account(info)[:, stretches.columns[peer]], stretches.of_piece(piece), factor, by_script=False)
 
     def _adopt(self, info: ParamInfo, *, average: bool) -> None:
@@ -273,7 +273,7 @@ class GradientCheck:
         return bound
 
     def _quantized_hops(self, info: ParamInfo) -> int:
-        if not self._settings.zero.quantized_gradients or info.flat.placement.is_spread:
+        if not self._settings.zero.quantized_gradients or info.flat.placement.is_expert_parallel:
             return 0
         shards, per_sum = info.flat.shard_group.size, 1 if self._world.node_size == self._world.size else 2
         return per_sum * (shards > 1) + (per_sum + 1) * (info.flat.replica_group.size > 1)

@@ -19,7 +19,7 @@ from truezero.distributed import quantize
 from truezero.distributed.world import World
 from truezero.execution.runtime import runtime
 from truezero.params.flat_param import ParamInfo
-from truezero.params.pieces import cut, cut_stripe
+from truezero.params.pieces import cut, cut_expert_shard
 from truezero.params.sharded_parameter import raw_data
 from truezero.params.unsharded import Precision
 from truezero.params.writes import writes_of
@@ -78,9 +78,9 @@ class WeightCheck:
         is_exact, writes = buffer.precision is Precision.EXACT, writes_of(info.flat)
         self._note_use(info, dict(enumerate(pieces)), is_exact, lambda: writes.has_write(info))
 
-    def stripe_in_use(self, info: ParamInfo, values: Tensor) -> None:
+    def expert_shard_in_use(self, info: ParamInfo, values: Tensor) -> None:
         if info in self._uses:
-            self._note_use(info, cut_stripe(info, values), True, lambda: False)
+            self._note_use(info, cut_expert_shard(info, values), True, lambda: False)
 
     def _note_use(self, info: ParamInfo, pieces: dict[int, Tensor], exact: bool, is_edited: Callable[[], bool]) -> None:
         uses = self._uses[info][-1]

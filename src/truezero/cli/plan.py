@@ -45,19 +45,19 @@ def plan(
     accumulation = settings.batch(ranks).accumulation
     module = load_on_meta(model)
     traces = traces_of(module, settings, tokens)
-    spread, traffic = None, traffic_by_expert_ranks(module, raw, ranks, tokens)
+    variant, traffic = None, traffic_by_expert_ranks(module, raw, ranks, tokens)
     if traffic:
         size = min(list(traffic)[1:], key=traffic.__getitem__)
-        spread = ExpertVariant(size, traces_of(without_experts(module), settings, tokens) if traces[False] else traces)
+        variant = ExpertVariant(size, traces_of(without_experts(module), settings, tokens) if traces[False] else traces)
     own = settings if raw.get("zero_optimization") else load_settings(raw | {"zero_optimization": {"stage": 3}})
     subject, preview = "your config" if own is settings else "stage 3", Preview(module, own, ranks, tokens)
-    own_traces = spread.traces if spread and own.expert_ranks > 1 else traces
+    own_traces = variant.traces if variant and own.expert_ranks > 1 else traces
     planned = preview.under_budget(budget, own_traces, link_speed) if budget else None
     policy = planned.plan.policy if planned else preview.policy
     traces, saving = preview.with_policy(traces, policy), policy.names
-    spread = spread and spread._replace(traces=preview.with_policy(spread.traces, policy))
+    variant = variant and variant._replace(traces=preview.with_policy(variant.traces, policy))
     longest = preview.longest_sequences(budget or int(USABLE_SHARE * capacity))
-    found = list(choices(module, raw, ranks, traces, tokens, spread))
+    found = list(choices(module, raw, ranks, traces, tokens, variant))
 
     typer.echo(
         f"{type(module).__name__}, {sum(param.numel() for param in module.parameters()):,} parameters, "

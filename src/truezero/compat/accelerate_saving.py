@@ -6,7 +6,7 @@ from typing import Any
 
 
 def copy_experts_one_by_one(module: Any) -> None:
-    """Below stage 3, accelerate saves a model's `state_dict()`, which would put all spread experts on one device.
+    """Below stage 3, accelerate saves a model's `state_dict()`, which would put all experts on one device.
 
     `module` is `accelerate.accelerator`. Nothing changes for a model without `expert_parallel`.
     """

@@ -134,13 +134,13 @@ class GradCollector:
             raise UsageError(UNSCALED_LOSS)
         return accumulation.loss_scale / (accumulation.length if scaling.wants_average else 1) / scaling.applied, False
 
-    def reduce_stripes(self, flat: FlatParam, stripes: Mapping[int, Tensor], factor: float) -> None:
+    def reduce_expert_shards(self, flat: FlatParam, expert_shards: Mapping[int, Tensor], factor: float) -> None:
         """All ranks call this in step, inside a backward pass. It reduces at once, at every stage."""
         self._backward.join(self.after_backward)
-        for index, values in stripes.items():
+        for index, values in expert_shards.items():
             for observer in flat.observers:
-                observer.stripe_gradient_produced(flat.infos[index], values)
-        self._executor.finish_later(flat.grad.start_reduce_stripes(stripes, factor))
+                observer.expert_shard_gradient_produced(flat.infos[index], values)
+        self._executor.finish_later(flat.grad.start_reduce_expert_shards(expert_shards, factor))
 
     def _is_postponed(self, flat: FlatParam) -> bool:
         return flat in self.summed_locally and not self._accumulation.is_boundary
@@ -270,10 +270,12 @@ class GradCollector:
 
 
 def _choose_reduction(flat: FlatParam, settings: Settings) -> Reduction:
-    axes, stripes = flat.placement.shard_axes, flat.placement.stripes
-    quantized = settings.zero.quantized_gradients and not flat.placement.is_spread
+    axes, expert_shards = flat.placement.shard_axes, flat.placement.expert_shards
+    quantized = settings.zero.quantized_gradients and not flat.placement.is_expert_parallel
     dtype = None if flat.dtype.is_complex else settings.communication_dtype
     reducer = choose_reducer(flat.mesh, axes, quantized=quantized, dtype=dtype)
     replica_sum = choose_replica_sum(flat.mesh, flat.placement.replica_axes, quantized=quantized, dtype=dtype)
-    of_stripes = exact_reducer(flat.mesh.outer_group(axes, stripes, "reduce"), dtype) if stripes > 1 else None
-    return Reduction(reducer, replica_sum, dtype, of_stripes)
+    expert_reducer = (
+        exact_reducer(flat.mesh.outer_group(axes, expert_shards, "reduce"), dtype) if expert_shards > 1 else None
+    )
+    return Reduction(reducer, replica_sum, dtype, expert_reducer)

@@ -40,10 +40,10 @@ class Unit:
     flats_below: tuple[FlatParam, ...] = ()
 
 
-class Call:
+class UnitCall:
     """One run of a unit or, with no unit, one use of parameters elsewhere. The autograd graph keeps it alive."""
 
-    def __init__(self, unit: Unit | None, needs: Needs, parent: "Call | None", during: Pass = Pass.SCRIPT) -> None:
+    def __init__(self, unit: Unit | None, needs: Needs, parent: "UnitCall | None", during: Pass = Pass.SCRIPT) -> None:
         self.unit, self.needs, self.parent, self.during = unit, needs, parent, during
         self.thread = threading.get_ident()
         # Also has the flats of enclosing units whose weights were passed in.
@@ -66,12 +66,12 @@ class Call:
 class _Borrowed(NamedTuple):
     """A weight of a unit that is not running. Backward unshards it for this one operation only."""
 
-    call: Call
+    call: UnitCall
     handle: WeightHandle
 
 
 class _Hook(functools.partial[Any]):
-    """One of our saved-tensor hooks, bound to its `Call`."""
+    """One of our saved-tensor hooks, bound to its `UnitCall`."""
 
 
 class UnitCalls:
@@ -85,9 +85,9 @@ class UnitCalls:
         schedulers: Mapping[FlatParam, GatherScheduler],
     ) -> None:
         self._executor, self._backward, self._registry, self._schedulers = executor, backward, registry, schedulers
-        self._running: list[Call] = []
+        self._running: list[UnitCall] = []
         # Calls that backward has come back to, outermost first, with what is unsharded for them.
-        self._reopened: dict[Call, Needs] = {}
+        self._reopened: dict[UnitCall, Needs] = {}
         # Unsharded until the next backward pass ends, because autograd has saved the parameters and not handles.
         self._saved_directly: list[Needs] = []
         # Aliases that keep buffers alive, because the script took an address outside a pass.
@@ -103,7 +103,7 @@ class UnitCalls:
         # If this is the outermost unit, its buffers stay after forward, because backward needs them first.
         limits = [scheduler.limits for flat in unit.needs if (scheduler := self._schedulers.get(flat))]
         keep = during is Pass.FORWARD and all(limit.live and limit.reuse_distance for limit in limits)
-        call = Call(unit, unit.needs, None, during)
+        call = UnitCall(unit, unit.needs, None, during)
         call.cleanup.enter_context(
             self.scope(Phase.AFTER_FORWARD, "running a forward pass", unit.needs if keep else {})
         )
@@ -122,7 +122,7 @@ class UnitCalls:
             if call.unit is unit:
                 return
 
-    def _start(self, call: Call, visit: Visit | None) -> None:
+    def _start(self, call: UnitCall, visit: Visit | None) -> None:
         self.unshard(call.needs, visit)
         for flat in call.needs:
             if flat.is_unsharded:  # If the script holds exact weights, backward must see the same.
@@ -144,18 +144,18 @@ class UnitCalls:
         call.cleanup.callback(torch_private.pop_saved_hooks)
         self._backward.note_gathering_graph(call)
 
-    def _pack(self, call: Call, tensor: Tensor) -> Any:
+    def _pack(self, call: UnitCall, tensor: Tensor) -> Any:
         if handle := handle_for(tensor, {} if call.outer_hooks else call.needs, self._registry):
             flat = handle.info.flat
             if not flat.is_unsharded:
-                return _Borrowed(Call(None, {flat: handle.precision}, call), handle)
+                return _Borrowed(UnitCall(None, {flat: handle.precision}, call), handle)
             call.need_in_backward(flat, handle.precision)
             return handle
         if call.outer_hooks:
             return call.outer_hooks[0](tensor)
         return SavedActivation.of(tensor)
 
-    def _pack_for_outer_hooks(self, call: Call, tensor: Tensor) -> Any:
+    def _pack_for_outer_hooks(self, call: UnitCall, tensor: Tensor) -> Any:
         """For a parameter that is gathered on use inside a checkpoint, which must get every saved tensor.
 
         It counts them, and the count must not depend on whether a weight happened to be unsharded. It would also keep
@@ -166,7 +166,7 @@ class UnitCalls:
 
     # Backward.
 
-    def _unpack(self, call: Call, packed: Any) -> Tensor:
+    def _unpack(self, call: UnitCall, packed: Any) -> Tensor:
         if isinstance(packed, _Borrowed):
             return self._unpack(packed.call, packed.handle)
         is_unsharded = bool(self._reopened) and next(reversed(self._reopened)) is call
@@ -178,7 +178,7 @@ class UnitCalls:
             assert call.outer_hooks is not None
             return call.outer_hooks[1](packed)
 
-    def _reopen(self, call: Call) -> None:
+    def _reopen(self, call: UnitCall) -> None:
         """Backward has reached `call`, and so has finished with every call that does not enclose it."""
         if call in self._reopened:
             return
@@ -220,7 +220,7 @@ class UnitCalls:
     def using(self, needs: Needs, doing: str) -> Iterator[None]:
         """Unshard flats for one use. Their buffers stay until the next all-gather, for a run of such uses."""
         with self.scope(Phase.AFTER_USE, doing, keep=needs):
-            call = Call(None, needs, self._innermost())
+            call = UnitCall(None, needs, self._innermost())
             with call.cleanup:
                 self._start(call, call.visit(call.parent.during) if call.parent else None)
                 yield
@@ -295,7 +295,7 @@ class UnitCalls:
         while self._active_schedulers:
             self._active_schedulers.popitem()[0].end_pass(keep)
 
-    def _innermost(self) -> Call | None:
+    def _innermost(self) -> UnitCall | None:
         return self._running[-1] if self._running else next(reversed(self._reopened), None)
 
     @staticmethod
@@ -318,5 +318,5 @@ class UnitCalls:
         return sum(call.unit is unit for call in self._running) if self._executor.guard.is_mine else 0
 
 
-def _call_of(hooks: torch_private.SavedHooks | None) -> Call | None:
+def _call_of(hooks: torch_private.SavedHooks | None) -> UnitCall | None:
     return hooks[0].args[0] if hooks and isinstance(hooks[0], _Hook) else None

@@ -27,7 +27,7 @@ _FOR_EXPERTS = [name for name, block in _BLOCKS.items() if block["stage"] == 3]
 
 
 class ExpertVariant(NamedTuple):
-    """The `autoep_size` worth comparing, and the activations with spread experts."""
+    """The `autoep_size` worth comparing, and the activations under expert parallelism."""
 
     size: int
     traces: dict[bool, Trace]
@@ -58,16 +58,16 @@ def choices(
     ranks: int,
     traces: Mapping[bool, Trace],
     tokens: int = 0,
-    spread: ExpertVariant | None = None,
+    variant: ExpertVariant | None = None,
 ) -> Iterator[Choice]:
     """Estimate `config` with its own ZeRO block and each preset. `traces` is keyed by whether checkpointing is on."""
     rows = {"your config": {}} if config.get("zero_optimization") else dict[str, dict[str, Any]]()
     rows |= {name: _changes(block, 1) for name, block in _BLOCKS.items()}
-    if spread:
-        rows |= {f"{name}, experts over {spread.size}": _changes(_BLOCKS[name], spread.size) for name in _FOR_EXPERTS}
+    if variant:
+        rows |= {f"{name}, experts over {variant.size}": _changes(_BLOCKS[name], variant.size) for name in _FOR_EXPERTS}
     for name, changes in rows.items():
         settings = load_settings(changed := {**config, **changes})
-        for checkpointing, trace in (spread.traces if spread and settings.expert_ranks > 1 else traces).items():
+        for checkpointing, trace in (variant.traces if variant and settings.expert_ranks > 1 else traces).items():
             found = estimate(model, settings, ranks, trace, tokens)
             yield Choice(name, changed["zero_optimization"], settings, checkpointing, found)
 

@@ -84,9 +84,9 @@ class _Rank:
         self._layouts = {plan: plan.layout(mesh) for plan in plans}
         self._trained = [plan for plan in plans if plan.placement.trainable]
         self._gathered = [plan for plan in plans if plan.placement.is_gathered_in_passes]
-        self._experts = [plan for plan in plans if plan.placement.is_spread]
+        self._experts = [plan for plan in plans if plan.placement.is_expert_parallel]
         # The flats whose gradients come whole from autograd.
-        self._dense = [plan for plan in self._trained if not plan.placement.is_spread]
+        self._dense = [plan for plan in self._trained if not plan.placement.is_expert_parallel]
         copies, self._whole_tensors = _optimizer_state(model, settings)
 
         self.state: Counter[tuple[str, Medium]] = Counter()
@@ -141,12 +141,12 @@ class _Rank:
         return self._numel(plan) * _itemsize(plan)
 
     def _numel(self, plan: FlatPlan) -> int:
-        """What a rank computes with: all of a flat, or its stripe of the experts."""
-        return self._layouts[plan].numel // plan.placement.stripes
+        """What a rank computes with: all of a flat, or its expert shard."""
+        return self._layouts[plan].numel // plan.placement.expert_shards
 
     def _sharers(self, plan: FlatPlan) -> int:
         """The ranks over which that is sharded."""
-        return self._shards[plan] // plan.placement.stripes
+        return self._shards[plan] // plan.placement.expert_shards
 
     def _shard_bytes(self, plan: FlatPlan) -> int:
         return self._layouts[plan].shard_numel * _grad_size(plan)
@@ -285,7 +285,7 @@ class _Rank:
     def gradient_traffic(self) -> int:
         sent = 0.0
         for plan in self._trained:
-            numel, sharers, is_dense = self._numel(plan), self._sharers(plan), not plan.placement.is_spread
+            numel, sharers, is_dense = self._numel(plan), self._sharers(plan), not plan.placement.is_expert_parallel
             quantized = self._zero.quantized_gradients and is_dense
             whole = payload_bytes(numel, 4) if quantized else numel * self._wire_bytes(plan)
             once = whole * _to_others(sharers) + 2 * whole / sharers * _to_others(self._ranks // self._shards[plan])

@@ -1,4 +1,4 @@
-"""What spread experts cost in memory and traffic, if the routing is even."""
+"""What expert parallelism costs in memory and traffic, if the routing is even."""
 
 import copy
 import math
@@ -56,7 +56,7 @@ def possible_sizes(model: nn.Module, ranks: int) -> list[int]:
 
 
 def without_experts(model: nn.Module) -> nn.Module:
-    """A copy for tracing activations, in which the experts save only their inputs, as spread ones do."""
+    """A copy for tracing activations, in which the experts save only their inputs, as under expert parallelism."""
     twin = copy.deepcopy(model)
     for experts in find_experts(twin):
         experts.module.forward = _SavesInputs.apply

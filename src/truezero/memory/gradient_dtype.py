@@ -51,7 +51,7 @@ class GradientDtype(Extension):
         if self._model.settings.communication_dtype:
             return []
         flats = [flat for flat in self._model.grads.flats if flat.placement.trainable and flat.dtype.itemsize == 2]
-        flats = [flat for flat in flats if not flat.placement.is_spread]
+        flats = [flat for flat in flats if not flat.placement.is_expert_parallel]
         return [flat for flat in flats if isinstance(flat.grad.reduction.reducer, ReduceScatter)]
 
     def _decide(self, step_seconds: float) -> None:

@@ -53,7 +53,10 @@ class Preview:
             settings,
             micro_batches=settings.batch(ranks).accumulation,
             recomputed_bytes=plain.activations - step.activations,
-            forward_seconds=2 * sum(f.plan.numel // f.plan.placement.stripes for f in flats) * self._tokens / _FLOPS,
+            forward_seconds=2
+            * sum(f.plan.numel // f.plan.placement.expert_shards for f in flats)
+            * self._tokens
+            / _FLOPS,
             speeds=Speeds(link_speed if ranks > 1 else float("inf"), _MEMORY_SPEED),
         )
         return BudgetPreview(plan_memory(limit, step.peak, policy, batch, profile), profile.wanted)

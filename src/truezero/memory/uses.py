@@ -34,7 +34,7 @@ def full_cost(flat: FlatFacts, mesh: MeshShape, settings: Settings, micro_batche
     gradient = layout.numel * gradient_itemsize * (settings.zero.stage >= 2)
 
     is_fetched = placement.is_gathered_in_passes and (is_sharded or flat.is_offloaded)
-    may_sum = micro_batches > 1 and not placement.is_spread and _sums_exactly(settings)
+    may_sum = micro_batches > 1 and not placement.is_expert_parallel and _sums_exactly(settings)
     may_overlap = flat.reduces_in_one_launch and not is_replicated and not flat.is_offloaded
     state = 0
     # Replicas must all update with the same kernel, and one rank alone may have to move its state back.

@@ -10,7 +10,7 @@ from truezero import torch_private
 from truezero.parallel.anatomy import argument_names, by_name, replace_arguments
 from truezero.parallel.block_arguments import BlockArguments
 from truezero.parallel.deferred import Deferred
-from truezero.parallel.survey import Call, first_of, with_first
+from truezero.parallel.survey import ProbedCall, first_of, with_first
 from truezero.parallel.token_layout import KEYWORD, Layouts, LocalTokens, token_dim
 from truezero.sharding.chain import Link, Order
 
@@ -114,7 +114,7 @@ class WholeLayer(Link):
         layouts = kwargs.pop(KEYWORD, None)
         if not isinstance(layouts, Layouts):
             return self.inner(*args, **kwargs)
-        call = Call(args, layouts.with_whole_arguments(kwargs), None)
+        call = ProbedCall(args, layouts.with_whole_arguments(kwargs), None)
         args, kwargs = call.with_hidden(layouts.restore(call.hidden, 1, "a layer's input"))
         output = self.inner(*args, **kwargs)
         return with_first(output, layouts.select(first_of(output), 1).contiguous())

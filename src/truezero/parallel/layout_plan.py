@@ -20,8 +20,8 @@ from truezero.parallel import survey
 from truezero.parallel.anatomy import Anatomy, argument_names, by_name, replace_arguments
 from truezero.parallel.block_arguments import BlockArguments
 from truezero.parallel.layout_attention import intercepting_attention
-from truezero.parallel.repeated import weights_of
-from truezero.parallel.survey import Call, first_of, with_first
+from truezero.parallel.recomputation import weights_of
+from truezero.parallel.survey import ProbedCall, first_of, with_first
 from truezero.parallel.token_layout import KEYWORD, token_dim
 
 _DOING = "choosing the modules that a token layout applies to"
@@ -81,7 +81,7 @@ class _AttentionCall(NamedTuple):
     module: nn.Module
     query_key_value: tuple[Tensor, ...]
     # The mask, positions and so on.
-    others: Call
+    others: ProbedCall
 
 
 class _NoAttention:
@@ -91,7 +91,7 @@ class _NoAttention:
         self.calls: list[_AttentionCall] = []
 
     def __call__(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, /, *args: Any, **rest: Any) -> Any:
-        self.calls.append(_AttentionCall(module, (query, key, value), Call(args, rest, None)))
+        self.calls.append(_AttentionCall(module, (query, key, value), ProbedCall(args, rest, None)))
         result = query.mean((1, 3), keepdim=True) + query.new_zeros(query.shape[1], 1, value.shape[3])
         for each in (key, value):
             result = result + (each.mean((1, 3), keepdim=True) if each.shape[2] == query.shape[2] else each.mean())
@@ -99,12 +99,12 @@ class _NoAttention:
 
 
 class _Trial:
-    def __init__(self, block: nn.Module, call: Call, length: int) -> None:
+    def __init__(self, block: nn.Module, call: ProbedCall, length: int) -> None:
         self._block, self._call, self._length = block, call, length
         self._names, self._layer_names = argument_names(type(block).forward), dict(_layers(block))
         self._dim = token_dim(call.hidden, length) if isinstance(call.hidden, Tensor) else None
         # Of the run on the whole sequence.
-        self._layer_calls: dict[nn.Module, Call] = {}
+        self._layer_calls: dict[nn.Module, ProbedCall] = {}
         self._attention_calls: list[_AttentionCall] = []
 
     def plan(self) -> BlockPlan:
@@ -144,7 +144,7 @@ class _Trial:
         def after(layer: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
             if counter.take() and not survey.has_experts(layer):
                 found.add(layer)
-            given, result = Call(args, kwargs, output).hidden, first_of(output)
+            given, result = ProbedCall(args, kwargs, output).hidden, first_of(output)
             is_by_token = self._is_by_token(given) and self._is_by_token(result)
             if not is_by_token or survey.has_spread(given, 1) or not survey.has_spread(result, 1):
                 return None
@@ -184,13 +184,13 @@ def _suffix(whole: Tensor, dim: int) -> Tensor:
     return whole.narrow(dim, survey.SKIPPED, whole.shape[dim] - survey.SKIPPED)
 
 
-def _as_gathered(whole: Call, unsliced: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+def _as_gathered(whole: ProbedCall, unsliced: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
     """What `WholeLayer` would return."""
-    _require(_shapes(whole._replace(args=whole.args[1:]), {}) == _shapes(Call(args[1:], kwargs, None), unsliced))
+    _require(_shapes(whole._replace(args=whole.args[1:]), {}) == _shapes(ProbedCall(args[1:], kwargs, None), unsliced))
     return with_first(whole.output, _suffix(first_of(whole.output), 1).clone())
 
 
-def _shapes(call: Call, unsliced: dict[str, Any]) -> list[torch.Size]:
+def _shapes(call: ProbedCall, unsliced: dict[str, Any]) -> list[torch.Size]:
     """Masks, positions and the like must arrive whole, or under a name by which they can be made whole again."""
     tensors: list[Tensor] = []
     keywords = [unsliced.get(name, each) for name, each in call.kwargs.items() if name != "hidden_states"]

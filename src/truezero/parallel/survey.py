@@ -18,7 +18,7 @@ from truezero.errors import RankError
 from truezero.execution.runtime import runtime
 from truezero.parallel.anatomy import Anatomy
 from truezero.parallel.dry_run import dry_run
-from truezero.parallel.repeated import weights_of
+from truezero.parallel.recomputation import weights_of
 
 # Lengths to choose from. One that is no size of the model tells which dimensions run over the tokens.
 _LENGTHS = (11, 13, 17, 19, 23)
@@ -29,7 +29,7 @@ SKIPPED = 3
 _TOLERANCE_16_BIT, _TOLERANCE = 0.05, 0.005
 
 
-class Call(NamedTuple):
+class ProbedCall(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     output: Any
@@ -69,17 +69,17 @@ def trial_runs(model: nn.Module, autocast: torch.dtype | None) -> Iterator[None]
 
 
 @contextlib.contextmanager
-def recording(modules: Iterable[nn.Module], *, before_hooks: bool = False) -> Iterator[dict[nn.Module, Call]]:
+def recording(modules: Iterable[nn.Module], *, before_hooks: bool = False) -> Iterator[dict[nn.Module, ProbedCall]]:
     """Gives each module's first call. Its tensors are copies, since some modules write to their inputs."""
     begun: dict[nn.Module, Any] = {}
-    calls: dict[nn.Module, Call] = {}
+    calls: dict[nn.Module, ProbedCall] = {}
 
     def before(module: nn.Module, args: Any, kwargs: Any) -> None:
         begun.setdefault(module, (tuple(map(_copied, args)), {name: _copied(each) for name, each in kwargs.items()}))
 
     def after(module: nn.Module, args: Any, output: Any) -> None:
         calls.setdefault(
-            module, Call(begun[module][0], begun[module][1], with_first(output, _copied(first_of(output))))
+            module, ProbedCall(begun[module][0], begun[module][1], with_first(output, _copied(first_of(output))))
         )
 
     with contextlib.ExitStack() as hooks:
@@ -180,7 +180,7 @@ class PositionCounter(TorchFunctionMode):
         return has_counted
 
 
-def is_tokenwise(module: nn.Module, call: Call, length: int) -> bool:
+def is_tokenwise(module: nn.Module, call: ProbedCall, length: int) -> bool:
     """Whether it maps each token's inputs to that token's result, in `[batch, tokens, ...]` or `[tokens, ...]`."""
     tensors = [*call.args, call.output]
     if call.kwargs or not call.args or has_known_mixer(module) or not all(type(each) is Tensor for each in tensors):

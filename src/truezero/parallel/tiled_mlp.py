@@ -72,7 +72,7 @@ def find_tileable(anatomy: Anatomy) -> list[nn.Module]:
 def _candidates(module: nn.Module) -> Iterator[nn.Module]:
     for name, child in module.named_children():
         # A router's output is collected for the auxiliary loss, and must be that of all tokens at once.
-        if breaks_graphs(child):  # Only spread experts do, and their waves are tiles already.
+        if breaks_graphs(child):  # Only expert parallelism does, and its waves are tiles already.
             continue
         has_router = any(
             inner.rpartition(".")[2] in ("experts", "router") for inner, _ in child.named_modules() if inner

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from truezero import torch_private
 from truezero.errors import UsageError
-from truezero.parallel import repeated
+from truezero.parallel import recomputation
 from truezero.parallel.module_state import ModuleState
-from truezero.parallel.repeated import plain_graph, weights_of
+from truezero.parallel.recomputation import plain_graph, weights_of
 
 
 def in_tiles(
@@ -30,7 +30,7 @@ def in_tiles(
     if inputs[0].shape[dim] <= size:
         return function(*(each.contiguous() for each in inputs))
     if not torch.compiler.is_compiling():
-        return repeated.apply(Tiles(module, function, inputs[0].device, dim, size, uses), inputs)
+        return recomputation.apply(Tiles(module, function, inputs[0].device, dim, size, uses), inputs)
     results = checkpointed_tiles(function, [each.split(size, dim) for each in inputs])
     return torch.cat(results, dim) if results[0].ndim else torch.stack(results).sum()
 

@@ -1,4 +1,4 @@
-"""What chunks, tiles, slices and spread experts have in common: each can compute any of its modules the plain way."""
+"""What chunks, tiles, slices and expert parallelism share: each can compute any of its modules the plain way."""
 
 import contextlib
 import dataclasses

@@ -19,7 +19,7 @@ from truezero.distributed.transfer import Transfer
 from truezero.params.master import MasterShard
 from truezero.params.storage import Storage, StorageTier, StoredTensor, fetch
 from truezero.params.unsharded import Precision
-from truezero.plan.layout import Layout, StripedLayout
+from truezero.plan.layout import ExpertLayout, Layout
 from truezero.plan.placement import Placement
 
 
@@ -79,11 +79,11 @@ class QuantizedAllGather(AllGather):
 
 
 @dataclass
-class StripedAllGather(AllGather):
-    """Whole tensors from striped shards, by way of a second buffer. Passes do not need it, only a script's reads."""
+class ExpertAllGather(AllGather):
+    """Whole tensors of experts, by way of a second buffer. A pass needs it only if its tokens cannot travel."""
 
     of_shards: AllGather
-    layout: StripedLayout
+    layout: ExpertLayout
 
     def start(self, master: MasterShard, out: Tensor) -> Transfer:
         return Transfer(self._steps(master, out))
@@ -150,8 +150,8 @@ def choose_all_gathers(
 ) -> dict[Precision, AllGather]:
     group = mesh.group(placement.shard_axes)
     exact = PlainAllGather(group, storage)
-    if isinstance(layout, StripedLayout):
-        return {Precision.EXACT: StripedAllGather(exact, layout)}
+    if isinstance(layout, ExpertLayout):
+        return {Precision.EXACT: ExpertAllGather(exact, layout)}
     for_passes: AllGather = QuantizedAllGather(group) if placement.quantized else exact
     if placement.hpz_size > 1:
         node = mesh.inner_group(placement.shard_axes, placement.hpz_size)

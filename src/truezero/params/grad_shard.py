@@ -15,7 +15,7 @@ from truezero.distributed.reducers import LocalGrad, Reducer, ReplicaSum
 from truezero.distributed.transfer import Transfer
 from truezero.params.step_state import StepState
 from truezero.params.storage import Storage, StorageTier, StoredTensor, fetch, move_to
-from truezero.plan.layout import ALIGNMENT, Layout, StripedLayout
+from truezero.plan.layout import ALIGNMENT, ExpertLayout, Layout
 from truezero.plan.shard_plan import FlatPlan
 
 # On CPU, sums go through pieces of this many elements, which stay in the cache from one term to the next.
@@ -32,8 +32,8 @@ class Reduction:
     replica_sum: ReplicaSum | None
     # `communication_data_type`.
     wire_dtype: torch.dtype | None
-    # For a striped flat: among the ranks that share this one's stripe.
-    stripe_reducer: Reducer | None = None
+    # For a flat of experts: among the ranks that own the same expert shard.
+    expert_reducer: Reducer | None = None
 
 
 class ReduceRequest(NamedTuple):
@@ -164,15 +164,17 @@ class GradShard:
         ready = [index for index in asked if index in grads and grads[index].dtype in (dtype, self._weights_dtype)]
         return self._start(self.reduction.reducer, self._layout, {index: grads.pop(index) for index in ready}, dtype)
 
-    def start_reduce_stripes(self, stripes: Mapping[int, Tensor], factor: float) -> Transfer:
-        """All ranks call this in step, with the gradients of their own stripe of the same parameters."""
-        assert isinstance(self._layout, StripedLayout) and self.reduction.stripe_reducer
+    def start_reduce_expert_shards(self, expert_shards: Mapping[int, Tensor], factor: float) -> Transfer:
+        """All ranks call this in step, with the gradients of their own expert shard of the same parameters."""
+        assert isinstance(self._layout, ExpertLayout) and self.reduction.expert_reducer
         self.finish_reduce()
-        self.present.update(stripes)
+        self.present.update(expert_shards)
         self.reductions += 1
         dtype = self._weights_dtype if factor == 1 else self.dtype
-        grads = {at: (each if factor == 1 else each.to(dtype) * factor).reshape(-1) for at, each in stripes.items()}
-        return self._start(self.reduction.stripe_reducer, self._layout.stripe, grads, dtype)
+        grads = {
+            at: (each if factor == 1 else each.to(dtype) * factor).reshape(-1) for at, each in expert_shards.items()
+        }
+        return self._start(self.reduction.expert_reducer, self._layout.expert_shard, grads, dtype)
 
     def _start(self, reducer: Reducer, layout: Layout, grads: dict[int, Tensor], dtype: torch.dtype) -> Transfer:
         parts = [(offset, grads[index][run]) for index in grads for offset, run in layout.runs(index)]

@@ -21,11 +21,11 @@ class Observer(Generic[Info]):
     def gradient_arrived(self, info: Info, values: Tensor | None) -> None:
         """The engine has taken this from the parameter's `.grad`."""
 
-    def stripe_in_use(self, info: Info, values: Tensor) -> None:
-        """This rank computes with its own stripe of a parameter."""
+    def expert_shard_in_use(self, info: Info, values: Tensor) -> None:
+        """This rank computes with its own expert shard of a parameter."""
 
-    def stripe_gradient_produced(self, info: Info, values: Tensor) -> None:
-        """Autograd has made the gradient of this rank's stripe, which goes past the parameter's hooks."""
+    def expert_shard_gradient_produced(self, info: Info, values: Tensor) -> None:
+        """Autograd has made the gradient of this rank's expert shard, which goes past the parameter's hooks."""
 
     def backward_ending(self) -> None:
         """A backward pass that has reached the engine is over, and its remaining gradients are about to be reduced."""

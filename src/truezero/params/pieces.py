@@ -48,9 +48,9 @@ def cut(info: ParamInfo, whole: Tensor) -> list[Tensor]:
     return [values[layout.piece(info.index, peer).in_tensor] for peer in range(info.flat.shard_group.size)]
 
 
-def cut_stripe(info: ParamInfo, stripe: Tensor) -> dict[int, Tensor]:
-    """Views of the pieces that make up this rank's stripe, by their owners' indexes in the shard group."""
-    group, stripes = info.flat.shard_group, info.flat.placement.stripes
-    peers = range(group.index % stripes, group.size, stripes)
+def cut_expert_shard(info: ParamInfo, expert_shard: Tensor) -> dict[int, Tensor]:
+    """Views of the pieces that make up this rank's expert shard, by their owners' indexes in the shard group."""
+    group, expert_shards = info.flat.shard_group, info.flat.placement.expert_shards
+    peers = range(group.index % expert_shards, group.size, expert_shards)
     sizes = [info.flat.layout.piece(info.index, peer).numel for peer in peers]
-    return dict(zip(peers, stripe.reshape(-1).split_with_sizes(sizes), strict=True))
+    return dict(zip(peers, expert_shard.reshape(-1).split_with_sizes(sizes), strict=True))

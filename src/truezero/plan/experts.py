@@ -37,7 +37,7 @@ def find_experts(module: nn.Module, path: str = "", wrappers: tuple[nn.Module, .
         yield from find_experts(child, f"{path}.{name}".lstrip("."), around_child)
 
 
-def weights_to_spread(model: nn.Module, ranks: int) -> dict[nn.Parameter, str]:
+def expert_weights(model: nn.Module, ranks: int) -> dict[nn.Parameter, str]:
     """Each weight whose experts are spread over `ranks` ranks, with the path of its module."""
     weights: dict[nn.Parameter, str] = {}
     for experts in find_experts(model) if ranks > 1 else ():

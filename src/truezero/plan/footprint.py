@@ -28,9 +28,9 @@ def memory_footprint(flat: FlatPlan, mesh: MeshShape, *, trains: bool = True) ->
         yield Allocation("gradients", tier, layout.shard_numel * placement.grad_dtype.itemsize)
     if not placement.persistent and is_offloaded and (is_wider or tier.medium != placement.cache_tier.medium):
         yield Allocation("weights", placement.cache_tier, layout.shard_numel * itemsize)
-    if placement.is_spread and not placement.is_stage3:  # The rank's own experts stay gathered.
-        stripe_numel = layout.numel // placement.stripes
-        if stripe_numel > layout.shard_numel or (is_wider and not is_offloaded):
-            yield Allocation("weights", ON_DEVICE, stripe_numel * itemsize)
+    if placement.is_expert_parallel and not placement.is_stage3:  # The rank's own experts stay gathered.
+        expert_shard_numel = layout.numel // placement.expert_shards
+        if expert_shard_numel > layout.shard_numel or (is_wider and not is_offloaded):
+            yield Allocation("weights", ON_DEVICE, expert_shard_numel * itemsize)
     if placement.hpz_size > 1:
         yield Allocation("weights", placement.cache_tier, layout.numel // placement.hpz_size * itemsize)

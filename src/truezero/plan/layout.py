@@ -55,27 +55,30 @@ class Layout:
         return self.runs(index)[0][0] // self.shard_numel
 
 
-class StripedLayout(Layout):
-    """Cuts every tensor into equal stripes, and gives a rank parts of one stripe only. A stripe is a run of experts.
+class ExpertLayout(Layout):
+    """Cuts every tensor into equal runs of experts, the expert shards, and gives a rank parts of only one of them.
 
-    With tensors a and b, two stripes and four ranks:
+    With tensors a and b, two expert shards and four ranks:
 
-        stripe 0    [a0 a0 a0 a0 b0 b0]     rank 0 owns [a0 a0 a0], and rank 2 [a0 b0 b0]
-        stripe 1    [a1 a1 a1 a1 b1 b1]     rank 1 owns [a1 a1 a1], and rank 3 [a1 b1 b1]
+        expert shard 0    [a0 a0 a0 a0 b0 b0]     rank 0 owns [a0 a0 a0], and rank 2 [a0 b0 b0]
+        expert shard 1    [a1 a1 a1 a1 b1 b1]     rank 1 owns [a1 a1 a1], and rank 3 [a1 b1 b1]
 
     A rank's piece of a tensor is still one run, so checkpoints and optimizers see no difference. `span` describes the
     buffer of whole tensors, which is no longer the shards laid end to end.
     """
 
-    def __init__(self, numels: Sequence[int], ranks: int, stripes: int) -> None:
+    def __init__(self, numels: Sequence[int], ranks: int, expert_shards: int) -> None:
         super().__init__(numels, ranks)
-        self.stripes, self._ranks = stripes, ranks
-        # The layout of one stripe of each tensor, over the ranks that share it.
-        self.stripe = Layout([numel // stripes for numel in numels], ranks // stripes)
-        self.shard_numel, self.numel = self.stripe.shard_numel, self.stripe.numel * stripes
+        self.expert_shards, self._ranks = expert_shards, ranks
+        # The layout of one expert shard of each tensor, over the ranks that share it.
+        self.expert_shard = Layout([numel // expert_shards for numel in numels], ranks // expert_shards)
+        self.shard_numel, self.numel = self.expert_shard.shard_numel, self.expert_shard.numel * expert_shards
 
     def piece(self, index: int, rank: int) -> Piece:
-        piece, start = self.stripe.piece(index, rank // self.stripes), rank % self.stripes * self.stripe.numels[index]
+        piece, start = (
+            self.expert_shard.piece(index, rank // self.expert_shards),
+            rank % self.expert_shards * self.expert_shard.numels[index],
+        )
         shifted = slice(piece.in_tensor.start + start, piece.in_tensor.stop + start)
         return Piece(shifted, piece.in_shard) if piece.numel else piece
 

@@ -45,8 +45,8 @@ class Placement:
     # One copy of the master is cut along `shard_axes`. Ranks along `replica_axes` hold the same shard.
     shard_axes: Axes = (SHARD,)
     replica_axes: Axes = (REPLICATE,)
-    # For experts: the first dimension is cut into this many stripes, and a rank computes with only one of them.
-    stripes: int = 1
+    # For experts: into how many parts the first dimension is cut. A rank computes with only one of them.
+    expert_shards: int = 1
     master_tier: TierSpec = ON_DEVICE
     # For the gradient shard and the optimizer's state, and for the fp32 master that a frozen weight gets if it thaws.
     optimizer_tier: TierSpec = ON_DEVICE
@@ -63,14 +63,14 @@ class Placement:
     in_zero_init: bool = False
 
     @property
-    def is_spread(self) -> bool:
+    def is_expert_parallel(self) -> bool:
         """Whether these are experts under `expert_parallel`."""
-        return self.stripes > 1
+        return self.expert_shards > 1
 
     @property
     def is_gathered_in_passes(self) -> bool:
         """Whether its unit unshards it for forward and for backward."""
-        return not self.persistent and not self.is_spread
+        return not self.persistent and not self.is_expert_parallel
 
     @functools.cached_property
     def grad_dtype(self) -> torch.dtype:

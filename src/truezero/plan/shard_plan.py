@@ -13,8 +13,8 @@ from truezero import torch_private
 from truezero.config import Settings
 from truezero.config.settings import check_divides
 from truezero.distributed.mesh import DATA_PARALLEL, REPLICATE, SHARD, MeshShape, size_along
-from truezero.plan.experts import weights_to_spread
-from truezero.plan.layout import Layout, StripedLayout
+from truezero.plan.experts import expert_weights
+from truezero.plan.layout import ExpertLayout, Layout
 from truezero.plan.placement import ON_DEVICE, Placement, TierSpec, mesh_shape
 from truezero.plan.units import UnitPlan, plan_units
 
@@ -41,8 +41,8 @@ class FlatPlan:
 
     def layout(self, mesh: MeshShape) -> Layout:
         numels, ranks = [shape.numel() for shape in self.shapes.values()], size_along(mesh, self.placement.shard_axes)
-        stripes = self.placement.stripes
-        return StripedLayout(numels, ranks, stripes) if stripes > 1 else Layout(numels, ranks)
+        expert_shards = self.placement.expert_shards
+        return ExpertLayout(numels, ranks, expert_shards) if expert_shards > 1 else Layout(numels, ranks)
 
 
 @dataclass(frozen=True)
@@ -69,9 +69,9 @@ def make_plan(
     hpz_size = zero.hpz_partition_size if zero.hpz_partition_size <= shape[SHARD] else 1
     if zero.stage == 3:
         check_divides("zero_hpz_partition_size", hpz_size, shape[SHARD], "ranks that share the weights")
-    spread = weights_to_spread(model, settings.expert_ranks)
-    units = plan_units(model, settings, leaves, spread)
-    groups = list(_group_parameters(model, units, settings, leave_out, spread))
+    experts = expert_weights(model, settings.expert_ranks)
+    units = plan_units(model, settings, leaves, experts)
+    groups = list(_group_parameters(model, units, settings, leave_out, experts))
     # `ratio` offloads whole flats, from the first on.
     to_offload = zero.offload_optimizer.ratio * sum(_numel(shapes) for _, kind, shapes in groups if kind.trainable)
     flats = []
@@ -116,7 +116,7 @@ def _group_parameters(
     units: list[UnitPlan],
     settings: Settings,
     leave_out: Container[str],
-    spread: Mapping[nn.Parameter, str],
+    experts: Mapping[nn.Parameter, str],
 ) -> Iterator[tuple[UnitPlan, _Kind, dict[str, torch.Size]]]:
     """Yields each flat when it is begun. Its shapes are complete once the iterator has ended."""
     params, zero = dict(model.named_parameters()), settings.zero
@@ -137,8 +137,8 @@ def _group_parameters(
             small = max(param.numel(), 1) <= zero.param_persistence_threshold
             small |= has_adapters and param.requires_grad and param.numel() <= _PERSISTENT_FLAT
             fits = persistent_numel + param.numel() <= zero.model_persistence_threshold
-            persistent = param not in spread and (zero.stage < 3 or (small and fits))
-            kind = _Kind(settings.dtype if cast else param.dtype, param.requires_grad, persistent, spread.get(param))
+            persistent = param not in experts and (zero.stage < 3 or (small and fits))
+            kind = _Kind(settings.dtype if cast else param.dtype, param.requires_grad, persistent, experts.get(param))
             persistent_numel += param.numel() * kind.persistent
             if kind not in filling:
                 yield unit, kind, filling.setdefault(kind, {})
@@ -157,9 +157,9 @@ def _numel(shapes: dict[str, torch.Size]) -> int:
 
 def _place(kind: _Kind, settings: Settings, hpz_size: int, trains: bool, offloaded: bool) -> Placement:
     zero, updated = settings.zero, kind.trainable and trains and can_train(kind.dtype)
-    is_spread = kind.experts is not None
-    # ZeRO++ saves on the all-gathers of whole units, which spread experts do not need.
-    is_gathered, is_sharded = not (kind.persistent or is_spread), zero.stage > 0 or is_spread
+    is_expert_parallel = kind.experts is not None
+    # ZeRO++ saves on the all-gathers of whole units, which expert parallelism does not need.
+    is_gathered, is_sharded = not (kind.persistent or is_expert_parallel), zero.stage > 0 or is_expert_parallel
     param_tier = ON_DEVICE if kind.persistent or zero.stage < 3 else TierSpec.from_config(zero.offload_param)
     optimizer_tier = TierSpec.from_config(zero.offload_optimizer)
     master_tier = param_tier if not updated else optimizer_tier if offloaded else ON_DEVICE
@@ -173,7 +173,7 @@ def _place(kind: _Kind, settings: Settings, hpz_size: int, trains: bool, offload
         is_stage3=zero.stage == 3,
         shard_axes=(SHARD,) if is_sharded else (),
         replica_axes=(REPLICATE,) if is_sharded else DATA_PARALLEL,
-        stripes=settings.expert_ranks if is_spread else 1,
+        expert_shards=settings.expert_ranks if is_expert_parallel else 1,
         master_tier=master_tier,
         optimizer_tier=master_tier if kind.trainable else optimizer_tier,
         cache_tier=param_tier,

@@ -34,13 +34,13 @@ class UnitPlan:
 
 
 def plan_units(
-    model: nn.Module, settings: Settings, leaves: Container[nn.Module] = (), spread: Collection[nn.Parameter] = ()
+    model: nn.Module, settings: Settings, leaves: Container[nn.Module] = (), experts: Collection[nn.Parameter] = ()
 ) -> list[UnitPlan]:
     """The root first, then the rest in the order of the model's modules.
 
-    `leaves` are never split. The `spread` parameters have an owner, but no unit gathers them.
+    `leaves` are never split. `experts` are weights that belong to a unit, but that it does not gather.
     """
-    ignored = set(spread)
+    ignored = set(experts)
     chosen = _Chooser(model, settings, leaves, ignored).choose()
     names = {param: name for name, param in model.named_parameters()}
     units = {model: UnitPlan("", None)}

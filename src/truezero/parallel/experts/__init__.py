@@ -7,7 +7,7 @@
     routes.py         which token goes to which owner, in waves of bounded size
     task.py           finds the ranks that are at the same call
     dispatch.py       runs the exchange on all ranks, also on those that only lend their experts
-    stripe_cache.py   an owner's weights, gathered from the ranks that own the same experts
+    shard_cache.py    an owner's weights, gathered from the ranks that own the same experts
     exchange.py       the all-to-alls of each wave
     local_experts.py  the work between them: the model's own experts, computing with an owner's weights
 

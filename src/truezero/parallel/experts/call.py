@@ -17,7 +17,7 @@ from truezero.distributed.group import Group
 from truezero.errors import UsageError
 from truezero.execution.runtime import runtime
 from truezero.intercept.gather_on_use import unsharded
-from truezero.parallel import repeated
+from truezero.parallel import recomputation
 from truezero.parallel.anatomy import argument_names, by_name
 from truezero.parallel.experts import exchange
 from truezero.parallel.experts.dispatch import Dispatcher
@@ -72,13 +72,13 @@ class ExpertsForward(Link):
             state = ModuleState(layer.module, layer.device)
             mode = layer.mode_in(state, with_adapters=self.module is not layer.module)
             if (obstacle := self._obstacles.find(given, state, mode)) is None:
-                return repeated.apply(_ExpertsRun(self, state, mode), given)
+                return recomputation.apply(_ExpertsRun(self, state, mode), given)
             _warn_of_gathering(obstacle)
         return self.run_plain(*args, **kwargs)
 
     @torch_private.never_compiled
     def run_plain(self, /, *args: Any, **kwargs: Any) -> Any:
-        with repeated.weights_of(self.module, spread_too=True):
+        with recomputation.weights_of(self.module, experts_too=True):
             return self.inner(*args, **kwargs)
 
 
@@ -175,7 +175,7 @@ class _ExpertsRun:
         """The exchange in a group of one, with all experts gathered. Their gradients then take autograd's usual way."""
         layer, world = self._layer, runtime.world
         alone, routes = Group(None, [world.rank], world.rank, world.watchdog), self._route(*tokens[:2], owners=1)
-        with repeated.weights_of(layer.outermost, spread_too=True):
+        with recomputation.weights_of(layer.outermost, experts_too=True):
             values = {param: raw_data.__get__(param) for param in self.watched}
             experts = LocalExperts(layer, range(layer.count), values, self._mode, trained)
             result = direction(alone, routes.waves(alone, routes.chunks), experts, tokens, *gradient)

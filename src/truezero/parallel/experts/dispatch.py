@@ -15,7 +15,7 @@ from truezero.parallel.experts.exchange import Gradients, Tokens
 from truezero.parallel.experts.layer import Layer
 from truezero.parallel.experts.local_experts import LocalExperts
 from truezero.parallel.experts.routes import Routes
-from truezero.parallel.experts.stripe_cache import StripeCache
+from truezero.parallel.experts.shard_cache import ExpertShardCache
 from truezero.parallel.experts.task import SharedTask, Task
 from truezero.params.sharded_parameter import raw_data
 from truezero.params.writes import writes_of
@@ -43,8 +43,8 @@ class Dispatcher:
         self._cpu_group = model.mesh.inner_group((SHARD,), self.owners, "control")
         self._group.connect_pairs(model.world.device)
         flats = dict.fromkeys(flat for layer in layers for flat in layer.flats)
-        self._caches = {flat: StripeCache(flat) for flat in flats}
-        self._keeps_stripes = not model.is_stage3
+        self._caches = {flat: ExpertShardCache(flat) for flat in flats}
+        self._keeps_expert_shards = not model.is_stage3
         self._request: _Request | None = None
         self._service = runtime.executor.add_service(self)
 
@@ -62,7 +62,7 @@ class Dispatcher:
         return request.result
 
     def backward(self, shared: SharedTask, routes: Routes, tokens: Tokens, gradient: Tensor) -> Gradients:
-        """All ranks have come. The spread weights' gradients go to their reductions, and the others' are returned."""
+        """All ranks have come. The expert weights' gradients go to their reductions, and the others' are returned."""
         task, layer = shared.task, self.layers[shared.task.layer]
         assert shared.is_complete and task.gradients
         with runtime.world.watchdog.fatal_on_error():
@@ -70,11 +70,11 @@ class Dispatcher:
             found = exchange.backward(self._group, waves, experts, tokens, gradient)
             del experts
             for flat in layer.flats:
-                if not self._keeps_stripes:
+                if not self._keeps_expert_shards:
                     self._caches[flat].drop()
                 own = [(info.index, info.param) for info in flat.infos if info.param in found.weights]
-                if stripes := {index: found.weights.pop(param) for index, param in own}:
-                    self.collector.reduce_stripes(flat, stripes, task.gradients.factor)
+                if expert_shards := {index: found.weights.pop(param) for index, param in own}:
+                    self.collector.reduce_expert_shards(flat, expert_shards, task.gradients.factor)
         return found
 
     @torch_private.never_compiled
@@ -118,21 +118,23 @@ class Dispatcher:
     def _local(self, task: Task, dense: Mapping[Any, Tensor]) -> LocalExperts:
         layer = self.layers[task.layer]
         self._prefetch(task)
-        stripes = {param: self._caches[info.flat].values(info) for param, info in layer.spread.items()}
-        for param, info in layer.spread.items():
+        expert_shards = {param: self._caches[info.flat].values(info) for param, info in layer.expert_weights.items()}
+        for param, info in layer.expert_weights.items():
             for observer in info.flat.observers:
-                observer.stripe_in_use(info, stripes[param])
+                observer.expert_shard_in_use(info, expert_shards[param])
         trained = [layer.params[at] for at in task.gradients.trained] if task.gradients else []
         size, index = layer.count // self.owners, self._group.index
-        return LocalExperts(layer, range(index * size, (index + 1) * size), {**stripes, **dense}, task.mode, trained)
+        return LocalExperts(
+            layer, range(index * size, (index + 1) * size), {**expert_shards, **dense}, task.mode, trained
+        )
 
     def _prefetch(self, task: Task) -> None:
-        """At stage 3, only this layer's stripes and the next one's stay gathered."""
+        """At stage 3, only this layer's expert shards and the next one's stay gathered."""
         wanted = [self.layers[task.layer]]
         if 0 <= task.next_layer < len(self.layers) and self.layers[task.next_layer].is_managed:
             wanted.append(self.layers[task.next_layer])
         flats = [flat for layer in wanted for flat in layer.flats]
-        for flat in () if self._keeps_stripes else self._caches.keys() - flats:
+        for flat in () if self._keeps_expert_shards else self._caches.keys() - flats:
             self._caches[flat].drop()
         for flat in flats:
             self._caches[flat].prefetch()

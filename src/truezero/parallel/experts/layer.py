@@ -45,8 +45,8 @@ class Layer:
         self.params, self._own_params = list(self.outermost.parameters()), list(self.module.parameters())
         self._infos = {param: info for param in self.params if (info := info_of(param))}
         # The weights that have a row for each expert.
-        self.spread = {param: self._infos[param] for param in experts.stacked.values()}
-        self.flats = list(dict.fromkeys(info.flat for info in self.spread.values()))
+        self.expert_weights = {param: self._infos[param] for param in experts.stacked.values()}
+        self.flats = list(dict.fromkeys(info.flat for info in self.expert_weights.values()))
         self._targets = [wrapper.get_param() for wrapper in self.wrappers]
         self.device = self.flats[0].device
         self._tables = Snapshot((), list(map(torch_private.parameter_table, self.outermost.modules())), None)
@@ -60,7 +60,7 @@ class Layer:
     @property
     def is_managed(self) -> bool:
         """False once its experts have left their flats, for instance for those of a later engine."""
-        return all(info.param is param for param, info in self.spread.items())
+        return all(info.param is param for param, info in self.expert_weights.items())
 
     @property
     def has_stand_ins(self) -> bool:
@@ -87,7 +87,7 @@ class Layer:
 
     def dense_in(self, mode: Mode) -> dict[nn.Parameter, ParamInfo]:
         """Of those, the ones that every owner needs whole: adapters, or a norm that all experts share."""
-        return {param: self._infos[param] for param in self.used_in(mode) if param not in self.spread}
+        return {param: self._infos[param] for param in self.used_in(mode) if param not in self.expert_weights}
 
     def with_adapters(self, values: Mapping[Any, Tensor], mode: Mode, experts: range) -> dict[Any, Tensor]:
         """The weights that the module computes with. peft itself would add its factors to all experts."""

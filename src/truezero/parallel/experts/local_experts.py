@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from truezero.parallel.experts.layer import Layer, Mode
 from truezero.parallel.module_state import ModuleState, autocast_to
-from truezero.parallel.repeated import plain_graph
+from truezero.parallel.recomputation import plain_graph
 from truezero.parallel.script_hooks import script_hooks_off
 
 
@@ -19,7 +19,7 @@ class LocalExperts:
     def __init__(
         self, layer: Layer, experts: range, values: Mapping[Any, Tensor], mode: Mode, trained: Sequence[nn.Parameter]
     ) -> None:
-        """`values` has the rows of these `experts` for each spread parameter, and all of each other one."""
+        """`values` has the rows of these `experts` for each expert weight, and all of each other one."""
         self._layer, self.indexes, self._mode = layer, experts, mode
         self._device, self._state = layer.device, ModuleState(layer.module, layer.device)
         self._leaves = {param: values[param].detach().requires_grad_() for param in trained}

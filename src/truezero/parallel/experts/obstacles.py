@@ -65,7 +65,8 @@ class Obstacles:
         layer, mode = self._layer, mode._replace(adapters=())
         with torch_private.unobserved(), torch_private.as_in_a_script(), script_hooks_off(layer.module):
             shapes = {
-                param: (1, *param.shape[1:]) if param in layer.spread else param.shape for param in layer.used_in(mode)
+                param: (1, *param.shape[1:]) if param in layer.expert_weights else param.shape
+                for param in layer.used_in(mode)
             }
             zeros = {
                 param: torch.zeros(shape, dtype=param.dtype, device=layer.device) for param, shape in shapes.items()

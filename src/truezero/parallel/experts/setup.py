@@ -11,7 +11,7 @@ from truezero.parallel.experts.dispatch import Dispatcher
 from truezero.parallel.experts.layer import Layer
 from truezero.parallel.experts.load import ExpertLoad
 from truezero.parallel.proof import proof_of
-from truezero.plan.experts import Experts, find_experts, weights_to_spread
+from truezero.plan.experts import Experts, expert_weights, find_experts
 from truezero.plan.placement import mesh_shape
 from truezero.plan.shard_plan import is_quantized
 from truezero.sharding.model import ShardedModel
@@ -26,7 +26,7 @@ def check_experts(module: nn.Module, settings: Settings, ranks: int, *, trains: 
             log.warn_once("expert_parallel is enabled, but autoep_size is 1 or missing, so no experts are spread.")
         return
     mesh_shape(settings, ranks)
-    if not weights_to_spread(module, settings.expert_ranks) and trains:
+    if not expert_weights(module, settings.expert_ranks) and trains:
         raise ConfigError(
             f"expert_parallel finds no module with transformers' experts interface in {type(module).__name__}. "
             f"Experts of your own get it from the decorator use_experts_implementation. Or: {_INSTEAD}"
@@ -50,7 +50,7 @@ def _obstacle(experts: Experts) -> str | None:
     return None
 
 
-def spread_experts(model: ShardedModel) -> None:
+def apply_expert_parallel(model: ShardedModel) -> None:
     """All ranks call this. The wrappers stay when the engine closes, since the experts stay spread."""
     settings, own = model.settings, set(model.infos.values())
     found = {each.module: each for each in find_experts(model.module)} if settings.expert_ranks > 1 else {}

@@ -29,10 +29,10 @@ class Recomputable(Protocol):
         """For each input and then each of `params`."""
 
 
-def weights_of(module: nn.Module, *, spread_too: bool = False) -> contextlib.AbstractContextManager[None]:
-    """Keeps the module's weights unsharded in the block. Spread experts stay on their ranks, unless `spread_too`."""
+def weights_of(module: nn.Module, *, experts_too: bool = False) -> contextlib.AbstractContextManager[None]:
+    """Keeps the module's weights unsharded in the block. Experts stay on their owners, unless `experts_too`."""
     infos = (info for param in module.parameters() if (info := info_of(param)))
-    return unsharded([info for info in infos if spread_too or not info.flat.placement.is_spread])
+    return unsharded([info for info in infos if experts_too or not info.flat.placement.is_expert_parallel])
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The experts of one flat that this rank computes with, gathered from the ranks that own the same stripe."""
+"""The experts of one flat that this rank computes with, gathered from the ranks that own the same expert shard."""
 
 import torch
 from torch import Tensor
@@ -7,17 +7,17 @@ from truezero.distributed.transfer import Transfer
 from truezero.execution.runtime import runtime
 from truezero.params.all_gather import PlainAllGather
 from truezero.params.flat_param import FlatParam, ParamInfo
-from truezero.plan.layout import StripedLayout
+from truezero.plan.layout import ExpertLayout
 
 
-class StripeCache:
+class ExpertShardCache:
     """A cache of the master, like the flat's own buffer. All ranks call its methods in step."""
 
     def __init__(self, flat: FlatParam) -> None:
-        assert isinstance(flat.layout, StripedLayout)
-        self._flat, self._layout, self._stripes = flat, flat.layout.stripe, flat.placement.stripes
-        same_stripe = flat.mesh.outer_group(flat.placement.shard_axes, self._stripes)
-        self._all_gather = PlainAllGather(same_stripe, flat.context.storage)
+        assert isinstance(flat.layout, ExpertLayout)
+        self._flat, self._layout, self._expert_shards = flat, flat.layout.expert_shard, flat.placement.expert_shards
+        same_experts = flat.mesh.outer_group(flat.placement.shard_axes, self._expert_shards)
+        self._all_gather = PlainAllGather(same_experts, flat.context.storage)
         self._data: Tensor | None = None
         self._transfer: Transfer | None = None
         self._version = -1
@@ -41,7 +41,7 @@ class StripeCache:
         if self._transfer:
             self._transfer.finish()
         assert self._data is not None
-        return self._data[self._layout.span(info.index)].view(info.shape[0] // self._stripes, *info.shape[1:])
+        return self._data[self._layout.span(info.index)].view(info.shape[0] // self._expert_shards, *info.shape[1:])
 
     def drop(self) -> None:
         self._data = self._transfer = None
