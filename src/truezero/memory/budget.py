@@ -24,7 +24,6 @@ from truezero.memory.tracing import Trace
 from truezero.memory.uses import profile_step
 from truezero.optim.state import ShardedState
 from truezero.parallel.chunks_and_tiles import ChunksAndTiles
-from truezero.parallel.transform import is_proving
 from truezero.plan.placement import ON_DEVICE
 from truezero.sharding import hooks
 from truezero.sharding.model import ShardedModel
@@ -60,7 +59,7 @@ class Budget(Extension):
         self._cleanup = contextlib.ExitStack()
 
         # The modules that are called with a batch of tokens.
-        self._roots = weakref.WeakSet((model.module, tiles.anatomy.model) if tiles else ())
+        self._roots = weakref.WeakSet((model.module, tiles.parts.model) if tiles else ())
         # The peak apart from activations: estimated at first, and raised by measurements.
         self._fixed_bytes = _estimate_fixed_bytes(model) if tiles else 0
         # This step's largest micro-batch, and the bytes that were predicted for its activations.
@@ -115,10 +114,9 @@ class Budget(Extension):
         if (name := self._names.get(module)) is not None:
             tensors: list[Tensor] = []
             torch_private.map_instances(Tensor, tensors.append, (args, kwargs))
-            # A proof's passes are rare work. Counted as training, they would make a longer batch seem measured.
-            is_training = torch.is_grad_enabled() and module in self._model.units and not is_proving()
+            is_training = torch.is_grad_enabled() and module in self._model.units
             self._before_unit(name, Size.of(tensors), is_training)
-        if module in self._roots and not is_proving():
+        if module in self._roots:
             candidates = kwargs.get("input_ids"), kwargs.get("inputs_embeds"), *args
             if isinstance(inputs := next((each for each in candidates if each is not None), None), Tensor):
                 self._fit_batch(inputs.shape[:2].numel())
@@ -126,11 +124,11 @@ class Budget(Extension):
     def _fit_batch(self, all_tokens: int) -> None:
         assert self._tiles is not None
         tiles, settings = self._tiles, self._model.settings
-        sizes = ModelSizes.from_config(tiles.anatomy.config, settings.dtype.itemsize)
+        sizes = ModelSizes.from_config(tiles.parts.config, settings.dtype.itemsize)
         batch = MicroBatch(
             sizes if torch.is_grad_enabled() else sizes._replace(depth=0),
             tokens=-(-all_tokens // settings.truezero.sequence_parallel),
-            checkpointing=any(getattr(block, "gradient_checkpointing", False) for block in tiles.anatomy.blocks),
+            checkpointing=any(getattr(block, "gradient_checkpointing", False) for block in tiles.parts.blocks),
             allowed=ActivationPolicy.of(settings.truezero, sizes.width, default=True),
         )
         policy = plan_memory(self._limit, self._fixed_bytes + batch.nbytes(tiles.policy), tiles.policy, batch).policy

@@ -10,7 +10,7 @@ from truezero.memory.estimate import assumed_flats, estimate
 from truezero.memory.ladder import MemoryPlan, Speeds, Spending, decimal_size, plan_memory
 from truezero.memory.tracing import Trace
 from truezero.memory.uses import profile_step
-from truezero.parallel.anatomy import find_anatomy
+from truezero.parallel.model_parts import find_parts
 from truezero.plan.placement import mesh_shape
 
 # Roughly what an H100 sustains.
@@ -32,8 +32,8 @@ class Preview:
         self._fixed_bytes = estimate(model, settings, ranks, Trace()).peak
         # The config's own policy, and the micro-batch if the model is one that a policy applies to.
         self.policy, self._batch = ActivationPolicy(), None
-        if anatomy := find_anatomy(model):
-            sizes = ModelSizes.from_config(anatomy.config, settings.dtype.itemsize)
+        if parts := find_parts(model):
+            sizes = ModelSizes.from_config(parts.config, settings.dtype.itemsize)
             self.policy = ActivationPolicy.of(settings.truezero, sizes.width)
             allowed = ActivationPolicy.of(settings.truezero, sizes.width, default=True)
             self._batch = MicroBatch(sizes, tokens, model.supports_gradient_checkpointing, allowed)

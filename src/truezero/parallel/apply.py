@@ -6,10 +6,10 @@ from torch import nn
 
 from truezero.config import Settings
 from truezero.errors import ConfigError
-from truezero.parallel.anatomy import find_anatomy
 from truezero.parallel.chunks_and_tiles import ChunksAndTiles
 from truezero.parallel.layout_decoder import LayoutDecoder
 from truezero.parallel.layout_plan import plan_layout
+from truezero.parallel.model_parts import find_parts
 from truezero.parallel.proof import proof_of
 from truezero.parallel.sequence.groups import groups
 from truezero.parallel.sequence.losses import SlicedLosses
@@ -24,8 +24,8 @@ def check_applicable(module: nn.Module, settings: Settings, *, trains: bool) -> 
     needing += ["sequence_parallel"] * _splits(settings)
     if not needing:
         return
-    anatomy = find_anatomy(module)
-    if trains and anatomy is None:
+    parts = find_parts(module)
+    if trains and parts is None:
         raise ConfigError(
             f"{needing[0]} needs a decoder-only transformers model, and {type(module).__name__} is not one and does "
             "not contain one. Remove the setting. A model of your own can use the tiling functions and "
@@ -36,8 +36,8 @@ def check_applicable(module: nn.Module, settings: Settings, *, trains: bool) -> 
             f"{needing[0]} cannot be used with aLoRA (alora_invocation_tokens), whose layers count positions from the "
             "end of whatever they are given. Remove the setting, or use plain LoRA."
         )
-    if trains and options.chunked_loss and anatomy and anatomy.head is None:
-        raise ConfigError(f"chunked_loss is set, but {type(anatomy.model).__name__} has no language head. Remove it.")
+    if trains and options.chunked_loss and parts and parts.head is None:
+        raise ConfigError(f"chunked_loss is set, but {type(parts.model).__name__} has no language head. Remove it.")
 
 
 def apply_long_sequences(model: ShardedModel, *, adjustable: bool) -> ChunksAndTiles | None:
@@ -48,15 +48,15 @@ def apply_long_sequences(model: ShardedModel, *, adjustable: bool) -> ChunksAndT
         SlicedLosses(model, patches)
     if not (splits or adjustable or options.chunked_loss or options.tiled_mlp or options.offload_activations):
         return None
-    anatomy, cleanup = find_anatomy(model.module), contextlib.ExitStack()
+    parts, cleanup = find_parts(model.module), contextlib.ExitStack()
     model.on_close(cleanup.close)
-    if anatomy is None or _has_activated_lora(model.module):
+    if parts is None or _has_activated_lora(model.module):
         return None
-    tiles = ChunksAndTiles(model, anatomy, cleanup)
+    tiles = ChunksAndTiles(model, parts, cleanup)
     if splits:
-        plan = plan_layout(anatomy, model.settings.autocast_dtype, cleanup)
-        split = split_sequences(model, anatomy, plan, cleanup)
-        proof_of(model).add(LayoutDecoder(anatomy, plan, [split], cleanup))
+        plan = plan_layout(parts, model.settings.autocast_dtype, cleanup)
+        split = split_sequences(model, parts, plan, cleanup)
+        proof_of(model).add(LayoutDecoder(parts, plan, [split], cleanup))
         tiles.unsplit = split.suspended
     return tiles
 

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from truezero import log, torch_private
 from truezero.intercept.patching import patched
-from truezero.parallel.anatomy import Anatomy, argument_names, by_name
 from truezero.parallel.logits import Logits
+from truezero.parallel.model_parts import ModelParts, argument_names, by_name
 from truezero.parallel.proof import Proof, Subject
 from truezero.parallel.proof_batch import Batch
 from truezero.parallel.randomness import RandomState
@@ -37,19 +37,19 @@ class ChunkedLoss(Transform):
     setting = "chunked_loss"
     cost = "holds the whole logits"
 
-    def __init__(self, anatomy: Anatomy, proof: Proof, cleanup: contextlib.ExitStack) -> None:
+    def __init__(self, parts: ModelParts, proof: Proof, cleanup: contextlib.ExitStack) -> None:
         super().__init__()
         # Tokens per chunk. 0 turns chunking off; under sequence parallelism each rank still takes only its own slice.
         self.tokens = 0
-        self.model, self.proof, self.vocabulary = anatomy.model, proof, anatomy.config.vocab_size
+        self.model, self.proof, self.vocabulary = parts.model, proof, parts.config.vocab_size
         self._has_warned = False
         # While a forward pass with labels runs: the logits that it has made, each from the one before.
         self.deferred: list[Logits] | None = None
-        assert anatomy.head is not None
+        assert parts.head is not None
         torch_private.hide_from_compiler(Logits)
-        self.switch(anatomy.head)
-        _Model(self, argument_names(type(anatomy.model).forward)).install(cleanup, anatomy.model)
-        _Head(self).install(cleanup, anatomy.head)
+        self.switch(parts.head)
+        _Model(self, argument_names(type(parts.model).forward)).install(cleanup, parts.model)
+        _Head(self).install(cleanup, parts.head)
 
     def fall_back(self, reason: str, like: Tensor, advice: str = "") -> None:
         if not self._has_warned:

@@ -7,9 +7,9 @@ from truezero import log
 from truezero.config.memory import ActivationPolicy
 from truezero.errors import TruezeroError
 from truezero.execution.runtime import runtime
-from truezero.parallel import survey
-from truezero.parallel.anatomy import Anatomy
+from truezero.parallel import probe
 from truezero.parallel.chunked_loss import ChunkedLoss
+from truezero.parallel.model_parts import ModelParts
 from truezero.parallel.proof import proof_of
 from truezero.parallel.tiled_mlp import TiledMLPs, find_tileable
 from truezero.params.storage import return_freed_memory
@@ -19,14 +19,14 @@ from truezero.sharding.model import ShardedModel
 class ChunksAndTiles:
     """Applies an `ActivationPolicy` to one model: the config's at first, and a stricter one if a budget needs it."""
 
-    def __init__(self, model: ShardedModel, anatomy: Anatomy, cleanup: contextlib.ExitStack) -> None:
-        self.anatomy, self._settings, self._cleanup = anatomy, model.settings, cleanup
+    def __init__(self, model: ShardedModel, parts: ModelParts, cleanup: contextlib.ExitStack) -> None:
+        self.parts, self._settings, self._cleanup = parts, model.settings, cleanup
         self._proof = proof_of(model)
-        self._loss = ChunkedLoss(anatomy, self._proof, cleanup) if anatomy.head is not None else None
-        # Around the survey, which one rank may run alone.
+        self._loss = ChunkedLoss(parts, self._proof, cleanup) if parts.head is not None else None
+        # Around the probe, which one rank may run alone.
         self.unsplit: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         self.policy = ActivationPolicy()
-        self.turn_on(ActivationPolicy.of(model.settings.truezero, anatomy.config.hidden_size))
+        self.turn_on(ActivationPolicy.of(model.settings.truezero, parts.config.hidden_size))
 
     def turn_on(self, policy: ActivationPolicy) -> None:
         """One rank may call this alone, before a forward pass. What is on must stay on."""
@@ -39,19 +39,19 @@ class ChunksAndTiles:
         self.policy = policy
 
     def _tile(self, tokens: int) -> None:
-        anatomy = self.anatomy
+        parts = self.parts
         try:
-            with self.unsplit(), survey.trial_runs(anatomy.model, self._settings.autocast_dtype):
-                modules = find_tileable(anatomy)
+            with self.unsplit(), probe.trial_runs(parts.model, self._settings.autocast_dtype):
+                modules = find_tileable(parts)
         except TruezeroError:
             raise
         except Exception as error:  # Whatever the model's own code raises.
-            name = type(anatomy.decoder).__name__
+            name = type(parts.decoder).__name__
             log.warn(f"tiled_mlp has no effect, since {name} fails on a trial batch of token ids ({error!r}).")
             return
         if all(type(module).__name__.endswith("Norm") for module in modules) and self._settings.expert_ranks == 1:
             log.warn(
-                f"tiled_mlp finds no MLP in {type(anatomy.blocks[0]).__name__} that is a module of its own and treats "
+                f"tiled_mlp finds no MLP in {type(parts.blocks[0]).__name__} that is a module of its own and treats "
                 "each token alone. That part is computed whole."
             )
         self._proof.add(TiledMLPs(modules, tokens, self._cleanup))

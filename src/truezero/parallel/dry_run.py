@@ -36,6 +36,7 @@ def dry_run(model: nn.Module) -> Iterator[None]:
     runtime.world.coordinator.forecast.skip_step()
     with contextlib.ExitStack() as stack:
         stack.callback(vars(runtime.backward).update, passes=passes, scaling=scaling)
+        stack.callback(torch.clear_autocast_cache)
         for scheduler in set(runtime.schedulers.values()):
             stack.enter_context(scheduler.unrecorded())
         with (

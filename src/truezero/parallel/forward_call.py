@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from truezero import torch_private
-from truezero.parallel.anatomy import argument_names, by_name, replace_arguments
+from truezero.parallel.model_parts import argument_names, by_name, replace_arguments
 from truezero.sharding.chain import Link, Order
 
 

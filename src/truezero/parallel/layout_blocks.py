@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from truezero import torch_private
-from truezero.parallel.anatomy import argument_names, by_name, replace_arguments
 from truezero.parallel.block_arguments import BlockArguments
 from truezero.parallel.deferred import Deferred
-from truezero.parallel.survey import ProbedCall, first_of, with_first
+from truezero.parallel.model_parts import argument_names, by_name, replace_arguments
+from truezero.parallel.probe import ProbedCall, first_of, with_first
 from truezero.parallel.token_layout import KEYWORD, Layouts, LocalTokens, token_dim
 from truezero.sharding.chain import Link, Order
 

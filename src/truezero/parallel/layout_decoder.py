@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from truezero import log, torch_private
 from truezero.errors import UsageError
 from truezero.parallel import layout_blocks
-from truezero.parallel.anatomy import Anatomy
 from truezero.parallel.forward_call import CallLink, ForwardCall, map_output, tokens_of
 from truezero.parallel.layout_blocks import CACHE_NAMES
 from truezero.parallel.layout_plan import LayoutPlan
+from truezero.parallel.model_parts import ModelParts
 from truezero.parallel.script_hooks import has_gradient_hooks, has_inner_hooks, has_own_hooks
 from truezero.parallel.token_layout import KEYWORD, Layouts, LocalTokens, TokenLayout
 from truezero.parallel.transform import Transform, is_proving
@@ -53,22 +53,22 @@ class LayoutDecoder(Transform):
     cost = "saves nothing there"
 
     def __init__(
-        self, anatomy: Anatomy, plan: LayoutPlan, sources: Sequence[LayoutSource], cleanup: contextlib.ExitStack
+        self, parts: ModelParts, plan: LayoutPlan, sources: Sequence[LayoutSource], cleanup: contextlib.ExitStack
     ) -> None:
         super().__init__()
-        self._anatomy, self._sources, self._cleanup = anatomy, sources, cleanup
+        self._parts, self._sources, self._cleanup = parts, sources, cleanup
         self.setting = " with ".join(source.setting for source in sources)
-        decoder = anatomy.decoder
+        decoder = parts.decoder
         self._names = {module: name for name, module in decoder.named_modules()}
-        self._always_whole = {self._names[block] for block in anatomy.blocks}
+        self._always_whole = {self._names[block] for block in parts.blocks}
         # One of these makes the decoder's output.
-        self._last_modules = {self._names[anatomy.blocks[-1]], *plan.tokenwise}
+        self._last_modules = {self._names[parts.blocks[-1]], *plan.tokenwise}
         self._embedding = layout_blocks.LocalEmbedding(self._names.get(embedding := decoder.get_input_embeddings(), ""))
         torch_private.hide_from_compiler(LocalTokens)
         if plan.has_local_embedding:
             self._embedding.install(cleanup, embedding)
             self.switch(embedding)
-        for block, each in zip(anatomy.blocks, plan.blocks, strict=True):
+        for block, each in zip(parts.blocks, plan.blocks, strict=True):
             layout_blocks.LayoutBlock(self._names[block], block).install(cleanup, block)
             if each.is_local:
                 self._always_whole.remove(self._names[block])
@@ -94,7 +94,7 @@ class LayoutDecoder(Transform):
             return call.run()
         layouts = self._choose_modules(stack, self._asks_for("output_hidden_states", arguments))
         if not is_proving():  # Scripts turn checkpointing on at any time.
-            for block in filter(layout_blocks.LocalCheckpoint.is_needed, self._anatomy.blocks):
+            for block in filter(layout_blocks.LocalCheckpoint.is_needed, self._parts.blocks):
                 layout_blocks.LocalCheckpoint().install(self._cleanup, block, "_gradient_checkpointing_func")
         self._embedding.tokens, self._embedding.layouts = arguments.get("input_ids"), layouts
         try:
@@ -132,7 +132,7 @@ class LayoutDecoder(Transform):
 
     def _asks_for(self, output: str, arguments: dict[str, Any]) -> bool:
         given = arguments.get(output)
-        return bool(getattr(self._anatomy.config, output, False) if given is None else given)
+        return bool(getattr(self._parts.config, output, False) if given is None else given)
 
     def _choose_modules(self, stack: tuple[TokenLayout, ...], returns_hidden_states: bool) -> Layouts:
         """A hook may be on one rank only, and the ranks that share the batch must all treat its module alike."""
@@ -141,8 +141,8 @@ class LayoutDecoder(Transform):
             return Layouts(stack, frozenset(off))
         hooked = {self._names[module] for module in self.switches if self._has_hooks_inside(module)}
         watched = {self._names[module] for module in self.switches if returns_hidden_states or has_own_hooks(module)}
-        anatomy = self._anatomy
-        if any(each is not None and has_own_hooks(each) for each in (anatomy.decoder, anatomy.backbone, anatomy.head)):
+        parts = self._parts
+        if any(each is not None and has_own_hooks(each) for each in (parts.decoder, parts.backbone, parts.head)):
             watched |= self._last_modules
         for layout in stack:
             of_ranks = layout.from_each_rank((sorted(hooked), sorted(watched)), "the script's hooks")

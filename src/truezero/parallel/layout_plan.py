@@ -16,12 +16,12 @@ from truezero import torch_private
 from truezero.errors import RankError, TruezeroError
 from truezero.execution.runtime import runtime
 from truezero.intercept.patching import patched
-from truezero.parallel import survey
-from truezero.parallel.anatomy import Anatomy, argument_names, by_name, replace_arguments
+from truezero.parallel import probe
 from truezero.parallel.block_arguments import BlockArguments
 from truezero.parallel.layout_attention import intercepting_attention
+from truezero.parallel.model_parts import ModelParts, argument_names, by_name, replace_arguments
+from truezero.parallel.probe import ProbedCall, first_of, with_first
 from truezero.parallel.recomputation import weights_of
-from truezero.parallel.survey import ProbedCall, first_of, with_first
 from truezero.parallel.token_layout import KEYWORD, token_dim
 
 _DOING = "choosing the modules that a token layout applies to"
@@ -42,36 +42,33 @@ class LayoutPlan(NamedTuple):
     failure: str | None = None
 
 
-def plan_layout(anatomy: Anatomy, autocast: torch.dtype | None, cleanup: contextlib.ExitStack) -> LayoutPlan:
+def plan_layout(parts: ModelParts, autocast: torch.dtype | None, cleanup: contextlib.ExitStack) -> LayoutPlan:
     """Hook attention, and try the model. All ranks call this and get rank 0's plan, since rounding may differ."""
     runtime.all_gather_object(_DOING)
     cleanup.enter_context(intercepting_attention())
     try:
-        with survey.trial_runs(anatomy.model, autocast):
-            found = _plan(anatomy)
+        with probe.trial_runs(parts.model, autocast):
+            found = _plan(parts)
     except TruezeroError:
         raise
     except Exception as error:  # Whatever the model's own code raises.
-        found = LayoutPlan([BlockPlan(False)] * len(anatomy.blocks), [], False, f"{type(error).__name__}: {error}")
+        found = LayoutPlan([BlockPlan(False)] * len(parts.blocks), [], False, f"{type(error).__name__}: {error}")
     return runtime.all_gather_object(_DOING, found)[0]
 
 
-def _plan(anatomy: Anatomy) -> LayoutPlan:
-    length, embedding = survey.survey_length(anatomy), anatomy.decoder.get_input_embeddings()
-    inside = {each for block in anatomy.blocks for each in block.modules()}
+def _plan(parts: ModelParts) -> LayoutPlan:
+    length, embedding = probe.probe_length(parts), parts.decoder.get_input_embeddings()
+    inside = {each for block in parts.blocks for each in block.modules()}
     between = {
         module: name
-        for name, module in anatomy.decoder.named_modules()
+        for name, module in parts.decoder.named_modules()
         if module not in inside and type(module).__name__.endswith(("Norm", "Dropout"))
     }
-    with survey.recording([*anatomy.blocks, *between, embedding]) as calls:
-        survey.run_decoder(anatomy, 1, length, **{KEYWORD: _NoAttention()})
-    alone = [each for each in (*between, embedding) if each in calls and survey.is_tokenwise(each, calls[each], length)]
+    with probe.recording([*parts.blocks, *between, embedding]) as calls:
+        probe.run_decoder(parts, 1, length, **{KEYWORD: _NoAttention()})
+    alone = [each for each in (*between, embedding) if each in calls and probe.is_tokenwise(each, calls[each], length)]
     return LayoutPlan(
-        [
-            _Trial(block, calls[block], length).plan() if block in calls else BlockPlan(False)
-            for block in anatomy.blocks
-        ],
+        [_Trial(block, calls[block], length).plan() if block in calls else BlockPlan(False) for block in parts.blocks],
         [between[module] for module in alone if module in between],
         embedding in alone and not any(vars(each).get("scale_grad_by_freq") for each in embedding.modules()),
     )
@@ -112,7 +109,7 @@ class _Trial:
             return BlockPlan(False)
         with weights_of(self._block):
             held = _tensors_in(self._call)
-            with survey.recording(self._layer_names) as self._layer_calls:
+            with probe.recording(self._layer_names) as self._layer_calls:
                 _, self._attention_calls = self._run(*self._call.with_hidden(self._call.hidden.clone()))
             if list(map(id, held)) != list(map(id, _tensors_in(self._call))):  # Only a mapping can hand tensors on.
                 return BlockPlan(False)
@@ -139,25 +136,25 @@ class _Trial:
     def _find_mixers(self) -> set[nn.Module]:
         """The layers that mix tokens, count positions or have side effects. It raises if the block's own code does."""
         assert self._dim is not None
-        found, counter = set(filter(survey.has_known_mixer, self._layer_calls)), survey.PositionCounter(self._length)
+        found, counter = set(filter(probe.has_known_mixer, self._layer_calls)), probe.PositionCounter(self._length)
 
         def after(layer: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-            if counter.take() and not survey.has_experts(layer):
+            if counter.take() and not probe.has_experts(layer):
                 found.add(layer)
             given, result = ProbedCall(args, kwargs, output).hidden, first_of(output)
             is_by_token = self._is_by_token(given) and self._is_by_token(result)
-            if not is_by_token or survey.has_spread(given, 1) or not survey.has_spread(result, 1):
+            if not is_by_token or probe.has_spread(given, 1) or not probe.has_spread(result, 1):
                 return None
             found.add(layer)
             # With its result the layers after it would be blamed too.
-            return with_first(output, survey.poisoned(first_of(self._layer_calls[layer].output), 1))
+            return with_first(output, probe.poisoned(first_of(self._layer_calls[layer].output), 1))
 
-        with survey.as_in_training(self._block) as changed, contextlib.ExitStack() as hooks, counter:
+        with probe.as_in_training(self._block) as changed, contextlib.ExitStack() as hooks, counter:
             for layer in self._layer_calls:
                 hooks.enter_context(layer.register_forward_pre_hook(lambda *_: _require(not counter.take())))
                 hooks.enter_context(layer.register_forward_hook(after, with_kwargs=True))
-            result, _ = self._run(*self._call.with_hidden(survey.poisoned(self._call.hidden, self._dim)))
-        _require(not counter.take() and not survey.has_spread(result, self._dim) and self._block not in changed)
+            result, _ = self._run(*self._call.with_hidden(probe.poisoned(self._call.hidden, self._dim)))
+        _require(not counter.take() and not probe.has_spread(result, self._dim) and self._block not in changed)
         return found | {layer for layer in self._layer_calls if not changed.isdisjoint(layer.modules())}
 
     def _is_by_token(self, value: Any) -> bool:
@@ -177,11 +174,11 @@ class _Trial:
         expected = [call for call in self._attention_calls if not _is_inside(call.module, gathered)]
         for want, got in zip(expected, own_attention, strict=True):
             _require(_shapes(want.others, {}) == _shapes(got.others, unsliced))
-            _require(all(each.shape[2] == self._length - survey.SKIPPED for each in got.query_key_value))
+            _require(all(each.shape[2] == self._length - probe.SKIPPED for each in got.query_key_value))
 
 
 def _suffix(whole: Tensor, dim: int) -> Tensor:
-    return whole.narrow(dim, survey.SKIPPED, whole.shape[dim] - survey.SKIPPED)
+    return whole.narrow(dim, probe.SKIPPED, whole.shape[dim] - probe.SKIPPED)
 
 
 def _as_gathered(whole: ProbedCall, unsliced: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -11,8 +11,8 @@ from truezero import log, torch_private
 from truezero.errors import TruezeroError
 from truezero.execution.extension import Extension
 from truezero.execution.runtime import runtime
-from truezero.parallel.anatomy import argument_names, by_name, find_anatomy
 from truezero.parallel.dry_run import dry_run, gradients_diverted, turn_dropout_off
+from truezero.parallel.model_parts import argument_names, by_name, find_parts
 from truezero.parallel.proof_batch import Batch, most_tokens, part_of_batch
 from truezero.parallel.proof_pass import Difference, Pass, difference_of, tolerance_for
 from truezero.parallel.transform import Switch, Transform, is_proving
@@ -76,7 +76,7 @@ class Proof(Extension):
         # For the audit, since `repeat`.
         self.refusals: list[Refusal] = []
         self.segments_compared = 0
-        self._parts = parts = find_anatomy(model.module)
+        self._parts = parts = find_parts(model.module)
         # Experts can be spread in any model. It is then proved whole, and cut at its units.
         leaves = [each for each, unit in model.units.items() if not unit.has_children and each is not model.module]
         self._blocks = parts.blocks if parts else leaves
@@ -149,6 +149,7 @@ class Proof(Extension):
         due = [each for each in open_ if each in due or each.depends_on_length]
         self._checked |= dict.fromkeys(due)
         frozen = [param for each in self._transforms for param in each.frozen]
+        runtime.may_need_memory("proving transforms")
         trial = _Trial(self._model, subject, due, batch(), frozen, self._refused)
         found = trial.run()
         if isinstance(found, Exception):

@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from truezero import torch_private
 from truezero.execution.runtime import runtime
 from truezero.parallel.deferred import Deferred
+from truezero.parallel.probe import has_experts, with_first
 from truezero.parallel.randomness import RandomState
-from truezero.parallel.survey import has_experts, with_first
 
 # A gradient is reduced to this many rows and columns, by random projections.
 _SKETCH = 8

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from truezero import torch_private
-from truezero.parallel import survey
-from truezero.parallel.anatomy import Anatomy
+from truezero.parallel import probe
+from truezero.parallel.model_parts import ModelParts
 from truezero.parallel.script_hooks import has_inner_hooks
 from truezero.parallel.tiles import in_tiles
 from truezero.parallel.transform import Switch, Transform, is_proving
@@ -61,12 +61,12 @@ class TiledForward(Link):
         return not torch_private.is_in_node_before(self._since) and self._transform.allows(self.module)
 
 
-def find_tileable(anatomy: Anatomy) -> list[nn.Module]:
-    """Call this inside `survey.trial_runs`."""
-    length = survey.survey_length(anatomy)
-    with survey.recording(_candidates(anatomy.decoder)) as calls:
-        survey.run_decoder(anatomy, 1, length)
-    return [module for module, call in calls.items() if survey.is_tokenwise(module, call, length)]
+def find_tileable(parts: ModelParts) -> list[nn.Module]:
+    """Call this inside `probe.trial_runs`."""
+    length = probe.probe_length(parts)
+    with probe.recording(_candidates(parts.decoder)) as calls:
+        probe.run_decoder(parts, 1, length)
+    return [module for module, call in calls.items() if probe.is_tokenwise(module, call, length)]
 
 
 def _candidates(module: nn.Module) -> Iterator[nn.Module]:

@@ -18,7 +18,6 @@ from truezero.errors import UsageError
 from truezero.execution.runtime import runtime
 from truezero.intercept.gather_on_use import unsharded
 from truezero.parallel import recomputation
-from truezero.parallel.anatomy import argument_names, by_name
 from truezero.parallel.experts import exchange
 from truezero.parallel.experts.dispatch import Dispatcher
 from truezero.parallel.experts.exchange import Gradients, Tokens
@@ -28,6 +27,7 @@ from truezero.parallel.experts.local_experts import LocalExperts
 from truezero.parallel.experts.obstacles import Obstacles
 from truezero.parallel.experts.routes import Routes
 from truezero.parallel.experts.task import GradientRequest, SharedTask, Task, share
+from truezero.parallel.model_parts import argument_names, by_name
 from truezero.parallel.module_state import ModuleState
 from truezero.parallel.script_hooks import has_gradient_hooks
 from truezero.parallel.transform import Transform, is_proving

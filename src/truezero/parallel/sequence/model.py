@@ -19,9 +19,9 @@ from torch import Tensor
 
 from truezero import log
 from truezero.errors import UsageError
-from truezero.parallel.anatomy import Anatomy
 from truezero.parallel.forward_call import CallLink, ForwardCall, map_output, tokens_of
 from truezero.parallel.layout_decoder import continues_a_cache
+from truezero.parallel.model_parts import ModelParts
 from truezero.parallel.sequence import batches, fused_heads
 from truezero.parallel.sequence.groups import groups
 from truezero.parallel.sequence.losses import SHARE_OF_LABELS
@@ -47,14 +47,14 @@ class SequenceSplit:
     # The present pass's.
     _slices: Slices
 
-    def __init__(self, anatomy: Anatomy, ranks: tuple[int, ...], cleanup: contextlib.ExitStack) -> None:
-        self.anatomy, self.ranks, self._pass = anatomy, ranks, _Pass.NONE
-        for module in dict.fromkeys((anatomy.decoder, anatomy.backbone, anatomy.model)):
+    def __init__(self, parts: ModelParts, ranks: tuple[int, ...], cleanup: contextlib.ExitStack) -> None:
+        self.parts, self.ranks, self._pass = parts, ranks, _Pass.NONE
+        for module in dict.fromkeys((parts.decoder, parts.backbone, parts.model)):
             _Entry(self.run, module).install(cleanup, module)
             other_models.split_modules.add(module)
             cleanup.callback(other_models.split_modules.discard, module)
-        if hasattr(anatomy.model, "generate"):
-            _Generate(self).install(cleanup, anatomy.model, "generate")
+        if hasattr(parts.model, "generate"):
+            _Generate(self).install(cleanup, parts.model, "generate")
 
     def applies(self, rows: int, length: int) -> bool:
         return self._pass is _Pass.INPUTS_WHOLE and length >= len(self.ranks)
@@ -109,7 +109,7 @@ class WholeBatches(SequenceSplit):
 
     def _splits(self, arguments: dict[str, Any]) -> bool:
         has_cache = continues_a_cache(arguments)
-        if has_cache and torch.is_grad_enabled() and self.anatomy.model.training:
+        if has_cache and torch.is_grad_enabled() and self.parts.model.training:
             log.warn_once("A forward pass with a cache is not split: each rank computes the whole sequence.")
         return not has_cache
 
@@ -117,7 +117,7 @@ class WholeBatches(SequenceSplit):
         batches.check_same_batch(self.ranks, forward.arguments)
         self._slices = slices = Slices.even(self.ranks, *tokens.shape[:2])
         adopt_first_state(slices)
-        with self._in(_Pass.INPUTS_WHOLE), fused_heads.sharing_tokens(self.ranks, self.anatomy.head):
+        with self._in(_Pass.INPUTS_WHOLE), fused_heads.sharing_tokens(self.ranks, self.parts.head):
             output = forward.replacing(batches.sharing_gradients(slices, forward.arguments)).run()
         return map_output(output, lambda each: each.whole() if isinstance(each, LocalTokens) else each)
 
@@ -126,7 +126,7 @@ class SlicedBatches(SequenceSplit):
     """Ulysses: each rank passes its slice, and gets that slice's logits and loss."""
 
     def _splits(self, arguments: dict[str, Any]) -> bool:
-        expects_whole = groups.ulysses_attention == "in training" and not self.anatomy.model.training
+        expects_whole = groups.ulysses_attention == "in training" and not self.parts.model.training
         if expects_whole and not other_models.is_slice(tokens_of(arguments)):
             return False
         if (has_cache := continues_a_cache(arguments)) and torch.is_grad_enabled():
@@ -135,7 +135,7 @@ class SlicedBatches(SequenceSplit):
 
     def _begin(self, forward: ForwardCall, tokens: Tensor) -> Any:
         arguments = forward.arguments
-        has_labels = self.anatomy.head is not None and arguments.get("labels") is not None
+        has_labels = self.parts.head is not None and arguments.get("labels") is not None
         if has_labels and arguments.get("shift_labels") is None:
             raise UsageError(
                 "Under Ulysses the model got labels without shift_labels, so this batch is either no slice, or each "
@@ -152,7 +152,7 @@ class SlicedBatches(SequenceSplit):
 
     def _note_share_of_labels(self, loss: Any, arguments: dict[str, Any]) -> None:
         """Mark the loss with its slice's share of the labels. Only transformers' own loss is known to be a mean."""
-        source = getattr(self.anatomy.model.loss_function, "__module__", None) or ""
+        source = getattr(self.parts.model.loss_function, "__module__", None) or ""
         if loss.grad_fn is not None and source.startswith("transformers."):
             labelled = (arguments["shift_labels"] != arguments.get("ignore_index", -100)).sum()
             of_group = self._slices.sum(labelled, "the number of labels")
@@ -161,10 +161,10 @@ class SlicedBatches(SequenceSplit):
     def _continue(self, forward: ForwardCall) -> Any:
         if self._pass is not _Pass.INPUTS_SLICED:
             return forward.run()
-        if forward.module in (self.anatomy.backbone, self.anatomy.decoder):
+        if forward.module in (self.parts.backbone, self.parts.decoder):
             return self._run_backbone(forward)
         # The router logits will be those of the whole sequence, and the auxiliary loss masks them.
-        names = ("attention_mask",) if hasattr(self.anatomy.config, "output_router_logits") else ()
+        names = ("attention_mask",) if hasattr(self.parts.config, "output_router_logits") else ()
         forward = forward.replacing(batches.gathered_inputs(self._slices, forward.arguments, names))
         if not names or any(forward.arguments.get(name) is None for name in ("labels", "num_items_in_batch")):
             return forward.run()
@@ -173,7 +173,7 @@ class SlicedBatches(SequenceSplit):
     def _sharing_auxiliary_loss(self, forward: ForwardCall) -> Any:
         """Divided by the whole group's labels, the slices' losses add up. So each may hold only a share of this one."""
         output, arguments = forward.adding(return_dict=True).run(), forward.arguments
-        sources = (self.anatomy.model, self.anatomy.config)
+        sources = (self.parts.model, self.parts.config)
         factors = (getattr(each, name, None) for each in sources for name in ("router_aux_loss_coef", "aux_loss_coef"))
         factor = next((each for each in factors if each is not None), None)
         if factor and isinstance(getattr(output, "aux_loss", None), Tensor):

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from truezero import torch_private
 from truezero.errors import UsageError
-from truezero.parallel.anatomy import argument_names
 from truezero.parallel.forward_call import ForwardCall
 from truezero.parallel.layout_blocks import CACHE_NAMES
+from truezero.parallel.model_parts import argument_names
 from truezero.parallel.sequence import batches
 from truezero.parallel.sequence.groups import groups
 

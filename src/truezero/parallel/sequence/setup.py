@@ -9,8 +9,8 @@ from truezero import log, torch_private
 from truezero.errors import ConfigError, UsageError
 from truezero.execution.runtime import info_of, runtime
 from truezero.intercept.patching import patched
-from truezero.parallel.anatomy import Anatomy
 from truezero.parallel.layout_plan import LayoutPlan
+from truezero.parallel.model_parts import ModelParts
 from truezero.parallel.sequence.groups import groups
 from truezero.parallel.sequence.model import SequenceSplit, SlicedBatches, WholeBatches
 from truezero.parallel.sequence.random_draws import adopt_first_state
@@ -19,34 +19,34 @@ from truezero.sharding.model import ShardedModel
 
 
 def split_sequences(
-    model: ShardedModel, anatomy: Anatomy, plan: LayoutPlan, cleanup: contextlib.ExitStack
+    model: ShardedModel, parts: ModelParts, plan: LayoutPlan, cleanup: contextlib.ExitStack
 ) -> SequenceSplit:
     """All ranks call this."""
     runtime.all_gather_object("setting sequence parallelism up")
     group = model.mesh.sequence_group
     group.connect_pairs(model.world.device)
     groups.by_ranks[ranks := tuple(group.ranks)] = group
-    _report(anatomy, plan)
+    _report(parts, plan)
     if model.mesh.sequence.share_the_loss:
-        return SlicedBatches(anatomy, ranks, cleanup)
+        return SlicedBatches(parts, ranks, cleanup)
     adopt_first_state(Slices.even(ranks, 1, len(ranks)))
     for place in torch_private.BACKWARD_ENTRIES:
         cleanup.enter_context(patched(*place, functools.partial(_refusing_partial_gradients, getattr(*place))))
-    return WholeBatches(anatomy, ranks, cleanup)
+    return WholeBatches(parts, ranks, cleanup)
 
 
-def _report(anatomy: Anatomy, plan: LayoutPlan) -> None:
+def _report(parts: ModelParts, plan: LayoutPlan) -> None:
     if plan.failure:
         raise ConfigError(
-            f"sequence_parallel cannot split {type(anatomy.model).__name__}, whose {type(anatomy.decoder).__name__} "
+            f"sequence_parallel cannot split {type(parts.model).__name__}, whose {type(parts.decoder).__name__} "
             f"fails on a trial batch of token ids with a further keyword ({plan.failure}). "
             "Turn sequence parallelism off."
         )
-    pairs = list(zip(anatomy.blocks, plan.blocks, strict=True))
+    pairs = list(zip(parts.blocks, plan.blocks, strict=True))
     whole = [type(block).__name__ for block, each in pairs if not each.is_local]
     if len(whole) == len(pairs):
         raise ConfigError(
-            f"sequence_parallel cannot split {type(anatomy.model).__name__}: {whole[0]} mixes tokens outside "
+            f"sequence_parallel cannot split {type(parts.model).__name__}: {whole[0]} mixes tokens outside "
             "transformers' attention interface, or does not pass keywords on to the layer that does. Turn sequence "
             "parallelism off. chunked_loss, tiled_mlp and offload_activations do not need it."
         )

@@ -10,7 +10,7 @@ from torch import nn
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class ModelParts:
     # The outermost transformers model, below peft's wrappers. It has the head and the loss function.
     model: Any
     # The model without its head. In a vision-language model it has the towers too.
@@ -28,7 +28,7 @@ class Anatomy:
         return self.decoder.config.get_text_config()
 
 
-def find_anatomy(module: nn.Module) -> Anatomy | None:
+def find_parts(module: nn.Module) -> ModelParts | None:
     """None unless `module` is or holds a transformers model that takes tokens through one stack of blocks."""
     kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     model: Any = next((each for each in module.modules() if isinstance(each, kind) and _takes_tokens(each)), None)
@@ -51,7 +51,7 @@ def find_anatomy(module: nn.Module) -> Anatomy | None:
         ]
         if lists and decoder.config.get_text_config().model_type == text.model_type:
             blocks = max(lists, key=lambda each: sum(param.numel() for param in each.parameters()))
-            return Anatomy(model, model.base_model, decoder, list(dict.fromkeys(blocks)))
+            return ModelParts(model, model.base_model, decoder, list(dict.fromkeys(blocks)))
     return None
 
 

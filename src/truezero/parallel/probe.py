@@ -16,8 +16,8 @@ from torch.overrides import TorchFunctionMode
 from truezero import torch_private
 from truezero.errors import RankError
 from truezero.execution.runtime import runtime
-from truezero.parallel.anatomy import Anatomy
 from truezero.parallel.dry_run import dry_run
+from truezero.parallel.model_parts import ModelParts
 from truezero.parallel.recomputation import weights_of
 
 # Lengths to choose from. One that is no size of the model tells which dimensions run over the tokens.
@@ -52,9 +52,9 @@ def with_first(output: Any, first: Tensor) -> Any:
     return type(output)((first, *output[1:])) if isinstance(output, tuple | list) else first
 
 
-def survey_length(anatomy: Anatomy) -> int:
-    taken = {size for param in anatomy.decoder.parameters() for size in param.shape}
-    taken |= {value for value in vars(anatomy.config).values() if isinstance(value, int)}
+def probe_length(parts: ModelParts) -> int:
+    taken = {size for param in parts.decoder.parameters() for size in param.shape}
+    taken |= {value for value in vars(parts.config).values() if isinstance(value, int)}
     return next((length for length in _LENGTHS if length not in taken), _LENGTHS[-1])
 
 
@@ -93,11 +93,11 @@ def _copied(value: Any) -> Any:
     return value.clone() if type(value) is Tensor else value
 
 
-def run_decoder(anatomy: Anatomy, rows: int, length: int, **keywords: Any) -> None:
+def run_decoder(parts: ModelParts, rows: int, length: int, **keywords: Any) -> None:
     """The first token is padding, so that the model builds its masks."""
     positions = torch.arange(rows * length, device=runtime.world.device).view(rows, length)
-    tokens = (positions * 7 + 3) % min(anatomy.config.vocab_size, 1000)
-    anatomy.decoder(input_ids=tokens, attention_mask=(positions > 0).long(), use_cache=False, **keywords)
+    tokens = (positions * 7 + 3) % min(parts.config.vocab_size, 1000)
+    parts.decoder(input_ids=tokens, attention_mask=(positions > 0).long(), use_cache=False, **keywords)
 
 
 def poisoned(hidden: Tensor, dim: int) -> Tensor:
@@ -127,7 +127,7 @@ def has_experts(module: nn.Module) -> bool:
 
 
 def has_known_mixer(module: nn.Module) -> bool:
-    """These may mix tokens only beyond the survey's length, or only in training."""
+    """These may mix tokens only beyond the probe's length, or only in training."""
     return any(
         isinstance(each, nn.Conv1d | nn.RNNBase | nn.BatchNorm1d | nn.SyncBatchNorm) for each in module.modules()
     )
@@ -160,7 +160,7 @@ def as_in_training(module: nn.Module) -> Iterator[set[nn.Module]]:
 
 
 class PositionCounter(TorchFunctionMode):
-    """Notices `torch.arange(length)`. Its effect may begin far beyond the survey's length, as in Llama 4 at 8,192.
+    """Notices `torch.arange(length)`. Its effect may begin far beyond the probe's length, as in Llama 4 at 8,192.
 
     Experts number their tokens only to sort them.
     """
