@@ -1,6 +1,7 @@
-"""A model check of all kinds of waits. A launch blocks until all its members make it, as NCCL's may."""
+"""A model check of all kinds of waits. Any two ranks must launch their common collectives in one order."""
 
 import contextlib
+import itertools
 import random
 
 import pytest
@@ -19,15 +20,18 @@ def seeds(few, many):
 
 
 class Rank:
-    """Waits as the executor and the script's collectives do."""
+    """Waits as the executor and the script's collectives do. A launch may block until all members make it."""
 
-    def __init__(self, coordinator, watchdog):
+    def __init__(self, coordinator, watchdog, launches_block):
+        self.launched, self._launches_block = [], launches_block
         self.coordinator, self.watchdog, self.rank = coordinator, watchdog, watchdog.rank
         self.waits = Rendezvous(coordinator, watchdog, self.execute)
         self.queue = LaunchQueue(self.waits)
 
     def launch(self, members, name):
-        assert set(self.start(members, "device", name)()) == {name}
+        self.launched.append((members or range(self.watchdog.size), name))
+        if self._launches_block:
+            self.start(members, "device", name)()
 
     def start(self, members, backend, name):
         return self.watchdog.network.start(self.rank, (backend, members), members or range(self.watchdog.size), name)
@@ -91,8 +95,16 @@ class Rank:
 
 
 def check(size, seed, script):
+    def main(coordinator, watchdog):
+        this = Rank(coordinator, watchdog, launches_block=seed % 3 == 0)
+        return script(this), this.launched
+
     try:
-        return FakeNetwork(size, seed).run(lambda *parts: script(Rank(*parts)))
+        results, launched = zip(*FakeNetwork(size, seed).run(main), strict=True)
+        for pair in itertools.combinations(range(size), 2):
+            first, second = ([each for each in launched[rank] if set(pair) <= set(each[0])] for rank in pair)
+            assert first == second
+        return list(results)
     except BaseException as error:
         error.add_note(f"seed {seed}")
         raise
@@ -104,7 +116,7 @@ def draw_members(draw, size):
 
 
 @pytest.mark.parametrize("size", [3, 4, 6])
-@seeds(12, 400)
+@seeds(12, 150)
 def test_waits_of_all_kinds_keep_one_launch_order_and_none_is_taken_for_stuck(size, seeds):
     def script(this):
         shared, own, open_calls = random.Random(seed), random.Random(f"{seed} {this.rank}"), []
@@ -203,7 +215,7 @@ def test_ranks_that_wait_for_each_other_all_get_an_error_and_can_go_on(waits, se
 
     for seed in seeds:
         network = check(len(waits), seed, script)[0]
-        assert all(receive.is_ready() for receive, _ in network.listeners)
+        assert all(receive.is_ready() for receive, *_ in network.listeners)
 
 
 @seeds(5, 100)

@@ -27,6 +27,10 @@ class FakeNetwork:
         (values := self._exchanges[name, self.sent[name, rank]])[rank] = value
         return _Receive(self, rank, members, values)
 
+    def draw_speed(self):
+        """The chance that a listening thread runs when it could. Races show when one is far slower than the next."""
+        return self._random.choice([1, 0.3, 0.01])
+
     def pause(self, rank, is_ready=lambda: True):
         self._needs[rank] = is_ready
         if (chosen := self._choose()) != rank:
@@ -39,7 +43,7 @@ class FakeNetwork:
             ready += [each for each in self.listeners if each[0].is_ready()]
             if not isinstance(chosen := self._random.choice(ready or [None]), tuple):
                 return chosen
-            if len(ready) == 1 or self._random.random() < 0.3:  # Late, since that is when races show.
+            if len(ready) == 1 or self._random.random() < chosen[2]:
                 self.listeners.remove(chosen)
                 chosen[1].set_result(chosen[0].values())
 
@@ -99,7 +103,7 @@ class _Watchdog:
         self.network, self.rank, self.size = network, rank, network.size
 
     def listen(self, receive):
-        self.network.listeners.append((receive, future := Future()))
+        self.network.listeners.append((receive, future := Future(), self.network.draw_speed()))
         return future
 
     def is_any_done(self, futures, seconds=0):

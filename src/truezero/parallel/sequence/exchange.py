@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from truezero import torch_private
+from truezero.errors import RankError
 from truezero.execution.runtime import runtime
 from truezero.parallel.sequence.groups import groups
 
@@ -64,7 +65,13 @@ def _exchange(
     group = groups.by_ranks[tuple(ranks)]
     runtime.script_collectives += 1
     # A member may still be waiting for an all-gather of weights, which needs this rank.
-    groups.meet(ranks, f"exchanging {what} for sequence_parallel")
+    origins = groups.meet(ranks, f"exchanging {what} for sequence_parallel", groups.transposing)
+    if len(set(origins) - {None}) > 1:
+        raise RankError(
+            f"With sequence_parallel, the ranks {ranks} backpropagate through different layers or forward passes: "
+            f"{' and '.join(dict.fromkeys(filter(None, origins)))}. Call backward on the same losses in the same order."
+        )
+    groups.exchanges[tuple(ranks)] += 1
     with torch_private.unobserved():
         results = _empty_results(tensors, cuts, joins, ranks, place, what)
         for tensor, result, cut, join in zip(
@@ -107,11 +114,17 @@ def _empty_results(
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     _, ctx.cuts, ctx.joins, ctx.ranks, ctx.place, ctx.what = inputs
+    is_traced, number = type(output[0]) is not Tensor, groups.exchanges[tuple(ctx.ranks)]
+    ctx.origin = None if is_traced else f"exchange {number} ({groups.computing or ctx.what})"
 
 
 def _transposed(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
     what = f"the gradient of {ctx.what}"
-    return _exchange(gradients, ctx.joins, ctx.cuts, ctx.ranks, ctx.place, what), *[None] * 5
+    groups.transposing = ctx.origin
+    try:
+        return _exchange(gradients, ctx.joins, ctx.cuts, ctx.ranks, ctx.place, what), *[None] * 5
+    finally:
+        groups.transposing = None
 
 
 _exchange.register_fake(_empty_results)

@@ -1,5 +1,6 @@
 """The process-wide state of sequence parallelism."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -17,6 +18,10 @@ class SequenceGroups:
         self.by_ranks: dict[tuple[int, ...], Group] = {}
         # The name of the module that is computing a slice. As an argument it would give each block a graph of its own.
         self.computing: str | None = None
+        # By their ranks: how many exchanges each group has made.
+        self.exchanges: Counter[tuple[int, ...]] = Counter()
+        # In backward: the exchange of forward whose gradient is being exchanged. Compiled code does not know it.
+        self.transposing: str | None = None
         # What the script has set up through DeepSpeed's Ulysses: its process group, and when attention is split.
         self.of_script: Any = None
         self.ulysses_attention: Literal["always", "in training"] | None = None
