@@ -372,7 +372,8 @@ def test_the_plan_foresees_the_uses_that_the_engine_finds(zero):
         Preview(build(), load_settings(settings), dist.get_world_size(), 4).under_budget(10**9, {False: {}}, 1e9)
         train(start(seeded(build), budgeted(settings), adamw), range(4), loss_on(lambda rank, step: 4))
     planned, found = wanted
-    assert any(planned) and tuple(planned) == pytest.approx(tuple(found._replace(activations=0)), rel=0.01)
+    assert any(planned) == (zero["stage"] > 0)  # Replicas hold no offloaded state, and stage 0 has no other use.
+    assert tuple(planned) == pytest.approx(tuple(found._replace(activations=0)), rel=0.01)
 
 
 def messages_of(settings, steps=3):
