@@ -35,10 +35,16 @@ def experts_of(model, layer=0):
 @contextlib.contextmanager
 def reasons_for_gathering():
     """A list that gets the reason of each call whose tokens could not travel."""
-    reasons = []
+    reasons, allows = [], call.ExpertParallel.allows
+
+    def noting(transform, module):
+        if not (is_allowed := allows(transform, module)) and not is_proving():
+            reasons.append("a hook runs inside" if transform.switch(module).is_on else "the proof has failed")
+        return is_allowed
+
     with (
         mock.patch.object(call, "_warn_of_gathering", lambda reason: is_proving() or reasons.append(reason)),
-        mock.patch.object(call.ExpertParallel, "note_hooks", lambda *_: reasons.append("a hook runs inside")),
+        mock.patch.object(call.ExpertParallel, "allows", noting),
     ):
         yield reasons
 
