@@ -25,9 +25,10 @@ class MLP(nn.Module):
         super().__init__()
         self.up, self.activation, self.down = nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 4)
         self.nested = {"scales": [1.0]}
+        self.register_buffer("offset", torch.zeros(6))
 
     def forward(self, x):
-        return self.down(self.activation(self.up(x) * self.nested["scales"][0] * OPTIONS.gain + SHIFT))
+        return self.down(self.activation(self.up(x) * self.nested["scales"][0] * OPTIONS.gain + SHIFT + self.offset))
 
 
 @contextlib.contextmanager
@@ -37,7 +38,14 @@ def entry(table, key, value):
     table[key] = before
 
 
+@contextlib.contextmanager
+def edited_in_place(mlp):
+    yield
+    mlp.offset.add_(0.5)
+
+
 CHANGES = {
+    "buffer's values": edited_in_place,
     "peft's scale": lambda mlp: rescale_adapter_scale(mlp, 0.25),
     "entry of a nested list": lambda mlp: entry(mlp.nested["scales"], 0, 3.0),
     "global": lambda mlp: entry(globals(), "SHIFT", 0.5),

@@ -35,6 +35,11 @@ class ModuleState(Snapshot):
         """The tensors, containers and objects that were reached, without the tables that every object has."""
         return {path: value for value, path, _ in self.reached if path[-1] not in _BOOKKEEPING}
 
+    def constants(self) -> list[torch.Tensor]:
+        """The tensors that were reached and have no gradient, such as buffers and a loss's class weights."""
+        tensors = (value for value, _, _ in self.reached if type(value) is torch.Tensor)
+        return [each for each in tensors if not each.requires_grad and not each.is_inference()]
+
     def plain_values(self) -> bytes:
         """The numbers, flags, strings and lists of them, for `assign` on another rank. Equal values pickle alike."""
         found = {table.path: plain for table, entries in self.tables if (plain := self._plain_entries(entries))}

@@ -19,8 +19,8 @@ class Recomputable(Protocol):
     module: nn.Module
     # Those of the module's parameters that train.
     params: list[nn.Parameter]
-    # Those that must not change between forward and backward.
-    watched: list[nn.Parameter]
+    # The tensors that must not change between forward and backward.
+    watched: list[Any]
 
     def compute(self, inputs: Sequence[Tensor]) -> Tensor:
         """The result, with no graph."""
@@ -74,8 +74,8 @@ class _Recompute(torch.autograd.Function):
         inputs = ctx.saver.saved_tensors
         if ctx.versions != _versions(ctx.work):
             raise UsageError(
-                f"The weights of a {type(ctx.work.module).__name__} have been modified by an inplace operation since "
-                "the forward pass. Run backward before the step or edit that changes them."
+                f"The weights or buffers of a {type(ctx.work.module).__name__} have been modified by an inplace "
+                "operation since the forward pass. Run backward before the step or edit that changes them."
             )
         return None, None, *ctx.work.gradients(inputs, ctx.needs_input_grad[2 : 2 + len(inputs)], gradient)
 

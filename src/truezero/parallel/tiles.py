@@ -18,6 +18,9 @@ from truezero.parallel import recomputation
 from truezero.parallel.module_state import ModuleState
 from truezero.parallel.recomputation import plain_graph, weights_of
 
+# In elements. An edit of a larger buffer between forward and backward is an error, as for a weight.
+_LARGEST_COPY = 1 << 19
+
 
 def in_tiles(
     module: nn.Module, function: Callable[..., Tensor], inputs: Sequence[Tensor], dim: int, size: int, uses: Any = None
@@ -55,13 +58,17 @@ class Tiles:
     ) -> None:
         self.module, self.function, self._dim, self.size = module, function, dim, size
         with torch_private.subclasses_off():
-            self.params = self.watched = [param for param in module.parameters() if param.requires_grad]
+            self.params = [param for param in module.parameters() if param.requires_grad]
         # To compute with in place of `params`, which may have been updated since.
         self.old_values: list[Tensor] | None = None
         self._state = ModuleState(module, device, uses)
+        # A script may edit a buffer in place before backward, as it does with a router's bias.
+        constants = self._state.constants() if torch.is_grad_enabled() else []
+        self._copies = {each: each.clone() for each in constants if each.numel() <= _LARGEST_COPY}
+        self.watched: list[Tensor] = [*self.params, *(each for each in constants if each not in self._copies)]
 
     def as_at_first(self) -> contextlib.AbstractContextManager[None]:
-        return self._state.replayed(dict(zip(self.params, self.old_values or (), strict=False)))
+        return self._state.replayed(self._copies | dict(zip(self.params, self.old_values or (), strict=False)))
 
     def keep_present_values(self) -> None:
         with weights_of(self.module), torch_private.unobserved():
@@ -98,7 +105,7 @@ class Tiles:
         leaves = [Tensor.detach(each).requires_grad_() for each in self.old_values or self.params]
         sums: dict[int, Tensor] = {}
         # A partial gradient must not reach a parameter's hooks, which expect to see the whole gradient once.
-        with self._state.replayed(dict(zip(self.params, leaves, strict=True))):
+        with self._state.replayed(self._copies | dict(zip(self.params, leaves, strict=True))):
             for start, length in self._spans(inputs[0]):
                 tiles = [each.narrow(self._dim, start, length).detach() for each in inputs]
                 with plain_graph():
