@@ -151,7 +151,7 @@ class Pass:
 
 def _signs(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Random signs that are the same in both passes and on all ranks."""
-    bits = torch.randint(2, shape, generator=torch.Generator().manual_seed(shape[0]), dtype=torch.int8, device="cpu")
+    bits = torch.randint(2, shape, generator=torch.Generator().manual_seed(sum(shape)), dtype=torch.int8, device="cpu")
     return (2 * bits - 1).to(device, dtype)
 
 

@@ -1,0 +1,278 @@
+"""A transform that would change the model's numbers is found on the real batch, and the proof leaves no trace."""
+
+import contextlib
+import json
+from unittest import mock
+
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import truezero
+from support.language import equals_one_process, language_model, settings, text
+from support.pool import pooled
+from support.training import close, seeded, start, train
+from truezero.errors import AuditError
+from truezero.parallel import proof, proof_batch
+from truezero.utils import safe_get_full_grad
+
+slow = pytest.mark.slow
+LLAMA = language_model(num_hidden_layers=3, reentrant=False)
+TRANSFORMS = {"tiled_mlp": {"tiled_mlp": 30}, "sequence_parallel": {"sequence_parallel": 2}}
+
+
+class FarMLP(nn.Module):
+    """Adds the token sixteen places back, which the probe's few tokens cannot show."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def far(self, x):
+        return nn.functional.pad(x, (0, 0, 16, 0))[:, : x.shape[1]]
+
+    def forward(self, x):
+        return self.inner(x + self.far(x))
+
+
+class FarOnceTrained(FarMLP):
+    """At first only a weight's gradient depends on other tokens."""
+
+    def __init__(self, inner):
+        super().__init__(inner)
+        self.weight = nn.Parameter(torch.zeros(32))
+
+    def forward(self, x):
+        return self.inner(x + self.weight * self.far(x))
+
+
+class FarAndRandom(FarMLP):
+    def forward(self, x):
+        return super().forward(x) + 0 * nn.functional.dropout(x, 0.5, self.training)
+
+
+class WithPenalty(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, result, penalty):
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, gradient.new_ones(())
+
+
+class Penalised(FarMLP):
+    """Its backward adds the gradient of a small balance loss, as DeepSeek's routers do."""
+
+    def forward(self, x):
+        result = self.inner(x)
+        return WithPenalty.apply(result, 1e-3 * result.mean(1).square().sum()) if self.training else result
+
+
+class PenalisedWeights(FarMLP):
+    def forward(self, x):
+        return WithPenalty.apply(self.inner(x), self.inner(x.detach()).mean(1).square().sum())
+
+
+def with_mlp(kind, build=LLAMA):
+    model = build()
+    model.model.layers[1].mlp = kind(model.model.layers[1].mlp)
+    return model
+
+
+@contextlib.contextmanager
+def warnings_given():
+    with mock.patch.object(truezero.log, "warn_once", lambda message, **_: told.append(message)):
+        told = []
+        yield told
+
+
+def gradients_equal_the_plain_ones(build, config, batch, tolerance=2e-5):
+    """Both ranks pass the same batch. An added gradient ignores the loss's factor, so no step is taken."""
+    engine, plain = start(seeded(build), config), seeded(build)
+    engine.backward(engine(**batch).loss)
+    plain(**batch).loss.backward()
+    close([safe_get_full_grad(p) for p in engine.parameters()], [p.grad for p in plain.parameters()], tolerance)
+
+
+@pytest.mark.parametrize("setting", TRANSFORMS)
+@pytest.mark.parametrize(
+    "kind",
+    [FarMLP, Penalised, *(pytest.param(each, marks=slow) for each in (FarOnceTrained, FarAndRandom, PenalisedWeights))],
+)
+@pooled
+def test_a_block_that_would_differ_is_named_and_runs_the_plain_way(kind, setting):
+    with warnings_given() as told:
+        gradients_equal_the_plain_ones(lambda: with_mlp(kind), settings(**TRANSFORMS[setting]), text(0, 0))
+    assert [line.partition(":")[0] for line in told] == [f"{setting} would change the numbers of model.layers.1"]
+    assert "So that module will run the plain way" in told[0]
+
+
+@slow
+@pooled
+def test_of_two_transforms_only_the_one_at_fault_is_turned_off():
+    class Last(FarMLP):
+        def forward(self, x):  # A slice has 12 tokens, and a tile 3.
+            return self.inner(x) * (2 if 2 < x.shape[1] < 5 else 1)
+
+    with warnings_given() as told:
+        gradients_equal_the_plain_ones(lambda: with_mlp(Last), settings(sequence_parallel=2, tiled_mlp=9), text(0, 0))
+    assert [line.split()[0] for line in told] == ["tiled_mlp"]
+
+
+@pooled
+def test_a_much_longer_batch_is_proved_again_by_one_rank_alone():
+    def loss(model, given):
+        short = {name: each[:, 15:] for name, each in given.items()}
+        has_long_batch = bool(given["labels"][0, 16] == -100)
+        return model(**short).loss + (model(**given).loss if has_long_batch else 0)
+
+    build = language_model(num_hidden_layers=3)
+    with warnings_given() as told:
+        equals_one_process(lambda: with_mlp(FarMLP, build), settings(tiled_mlp=15), loss=loss, length=30, steps=1)
+    assert len(set(told)) == 1 and "model.layers.1" in told[0]  # Rank 0 has learned of it at the update.
+
+
+@pooled
+def test_a_forward_that_is_replaced_later_is_proved_again():
+    engine, plain = start(seeded(LLAMA), settings(tiled_mlp=30)), seeded(LLAMA)
+    engine(**text(0, 0))
+    for model in (engine, plain):
+        layer = model.model.layers[1].mlp.up_proj
+        layer.forward = lambda x, inner=layer.forward: inner(x + x.roll(1, 1))
+    close(engine(**text(0, 0)).loss, plain(**text(0, 0)).loss)
+
+
+@pooled
+def test_a_head_that_mixes_far_tokens_is_not_chunked():
+    def build():
+        model = LLAMA()
+        model.lm_head = FarMLP(model.lm_head)
+        return model
+
+    with warnings_given() as told:
+        equals_one_process(build, settings(chunked_loss=9), steps=1)
+    assert told[0].startswith("chunked_loss would change the numbers of lm_head: its output is")
+
+
+@slow
+@pooled
+def test_a_part_of_a_padded_batch_is_proved_if_all_would_not_fit():
+    def build():
+        model = with_mlp(FarMLP)
+        attention = model.model.layers[0].self_attn
+        attention.forward = lambda inner=attention.forward, **given: (
+            record(tuple(given["hidden_states"].shape[:2])),
+            inner(**given),
+        )[1]
+        return model
+
+    batch, record = text(0, 0, "left padded", length=40), mock.Mock()
+    batch = {name: each[[2, 1]] for name, each in batch.items()}
+    with mock.patch.multiple(proof_batch, _FEWEST_TOKENS=30, _SPARE_BYTES=0), warnings_given() as told:
+        gradients_equal_the_plain_ones(build, settings(tiled_mlp=20), batch)
+    assert mock.call((1, 30)) in record.call_args_list and "model.layers.1" in told[0]
+
+
+class Counting(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.calls, self.lengths = inner, 0, []
+        self.register_buffer("tokens", torch.zeros(()))
+
+    def forward(self, hidden_states, **rest):
+        self.calls += 1
+        self.lengths.append(hidden_states.shape[1])
+        self.tokens += hidden_states.shape[1]
+        return self.inner(hidden_states, **rest)
+
+
+@pytest.mark.parametrize("stage", [3, pytest.param(1, marks=slow)])
+@pooled
+def test_a_run_with_dropout_and_hooks_is_the_same_with_and_without_the_proof(stage):
+    def run():
+        lora = peft.LoraConfig(r=2, lora_dropout=0.3, init_lora_weights=False, target_modules=["up_proj", "lm_head"])
+        model = seeded(lambda: peft.get_peft_model(language_model(attention_dropout=0.3)(), lora))
+        block, events = model.get_decoder().layers[0], []
+        block.self_attn = Counting(block.self_attn)
+        engine = start(model, settings(stage, 2, chunked_loss=15, tiled_mlp=15))
+        block.register_forward_hook(lambda *_: events.append("forward"))
+        block.mlp.up_proj.lora_A.default.weight.register_hook(lambda gradient: events.append("gradient"))
+        torch.manual_seed(dist.get_rank())
+        losses = train(
+            engine, range(4), lambda model, rank, step: model(**text(rank, step, length=12 + 12 * step)).loss
+        )
+        counted = block.self_attn.calls, block.self_attn.lengths, block.self_attn.tokens.item()
+        return losses, events, counted, torch.rand(1).item()
+
+    with mock.patch.object(proof.Proof, "check"):
+        without = run()
+    with warnings_given() as told:
+        assert run() == without
+    assert not told
+
+
+@pytest.mark.parametrize(
+    ("kind", "precision"),
+    [(FarMLP, "bf16"), pytest.param(Penalised, "bf16", marks=slow), pytest.param(FarMLP, "fp16", marks=slow)],
+)
+@pooled
+def test_in_16_bits_rounding_and_rerouting_are_told_from_a_fault(kind, precision):
+    sizes = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "mlp_only_layers": [1]}
+    model = seeded(lambda: with_mlp(kind, language_model("qwen3_moe", num_hidden_layers=4, **sizes)))
+    engine = start(model, settings(precision=precision, sequence_parallel=2, tiled_mlp=30))
+    with warnings_given() as told:
+        engine(**text(0, 0, length=64))
+    assert told and all("numbers of model.layers.1: " in line and "So that module will" in line for line in told)
+
+
+@slow
+@pooled
+def test_a_batch_that_the_model_refuses_does_not_turn_a_transform_off():
+    engine = start(seeded(LLAMA), settings(tiled_mlp=30))
+    with pytest.raises(IndexError):
+        engine(input_ids=text(0, 0)["input_ids"] + 100)
+    with torch_shapes() as shapes:
+        engine(**text(0, 0))
+        shapes.clear()
+        engine(**text(0, 0))
+    assert (3, 10, 48) in shapes and (3, 24, 48) not in shapes
+
+
+@contextlib.contextmanager
+def torch_shapes():
+    shapes = set()
+    with truezero.torch_private.watching_results(lambda result: shapes.add(tuple(result.shape))):
+        yield shapes
+
+
+def audited(tmp_path, **ours):
+    return settings(accumulation=2, **ours) | {"audit": {"output": str(tmp_path / "audit.json"), "first_steps": 2}}
+
+
+@slow
+@pooled
+def test_each_audited_step_repeats_the_proof_and_sees_nothing_of_its_passes(tmp_path):
+    equals_one_process(LLAMA, audited(tmp_path, tiled_mlp=30), steps=2)
+    dist.barrier()
+    steps = json.loads((tmp_path / "audit.json").read_text())["steps"]
+    assert [(step["checks"]["splitting"]["result"], step["findings"]) for step in steps] == [("ok", [])] * 2
+
+
+@pooled
+def test_the_audit_stops_at_a_layer_that_has_begun_to_mix_tokens(tmp_path):
+    class Gated(FarMLP):
+        share = 0.0
+
+        def forward(self, x):
+            return self.inner(x + self.share * self.far(x))
+
+    def loss(model, rank, step):
+        model.model.layers[1].mlp.share = float(step > 1)
+        return model(**text(rank, step)).loss
+
+    engine = start(seeded(lambda: with_mlp(Gated)), audited(tmp_path, tiled_mlp=30))
+    with pytest.raises(AuditError, match=r"splitting: step 2, all ranks, module model\.layers\.1"):
+        train(engine, range(4), loss)
