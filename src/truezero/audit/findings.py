@@ -110,7 +110,7 @@ class Tally:
 
     @property
     def checks(self) -> list[str]:
-        """Those to report. Only an engine that splits sequences has the check of that."""
+        """The checks to report. `splitting` is left out if it had nothing to check."""
         return [check for check in CHECKS if check != "splitting" or self.counted(check) or self.result(check) != "-"]
 
     def counted(self, check: str) -> dict[str, int]:

@@ -93,7 +93,7 @@ class GradientCheck:
         self._mesh = mesh
         self._stretches = functools.cache(Stretches)
         self._accounts: dict[ParamInfo, Tensor] = {}
-        # Of backward passes inside a loss. They wait for the factor of the pass that follows.
+        # The accounts of backward passes inside a loss. They wait for the factor of the pass that follows.
         self._provisional: dict[ParamInfo, Tensor] = {}
         self._dropped: Counter[str] = Counter()
         # The digests of what autograd has produced and the engine has yet to take.

@@ -94,7 +94,7 @@ def _address_towards(host: str) -> str | None:
 
 
 def _addresses_by_interface() -> dict[str, list[str]]:
-    """Of the interfaces that are up."""
+    """The IP addresses of each interface that is up."""
     stats, families = psutil.net_if_stats(), (socket.AF_INET, socket.AF_INET6)
     found = {
         name: [entry.address.partition("%")[0] for entry in entries if entry.family in families]

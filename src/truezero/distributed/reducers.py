@@ -51,7 +51,7 @@ class LocalGrad:
         return buffer
 
     def contiguous(self, start: int, numel: int) -> Tensor:
-        """That range of the buffer. If it lies inside one of autograd's tensors, it is not copied."""
+        """`numel` elements of the buffer from `start` on. No copy is made if one autograd tensor holds them."""
         first, last, values = next(self.spans(start, start + numel))
         is_inside = values is not None and last - first == numel and values.dtype == self.dtype
         return cast(Tensor, values).contiguous() if is_inside else self.fill(self.empty(numel), start)

@@ -37,7 +37,7 @@ class Arrival(NamedTuple):
     members: tuple[int, ...] | None = None
     # None if ranks are not matched by the count of their calls.
     call: CallId | None = None
-    # Of waits for whoever comes, the lowest ends first.
+    # Among waits that go on with whoever comes, the one with the lowest order ends first.
     order: tuple[int, ...] = ()
     # False if the wait may end without some member, as a poll does.
     needs_all: bool = True

@@ -14,11 +14,11 @@ from truezero.params.storage import fetch
 class Read(NamedTuple):
     """The detail of a `READ` request."""
 
-    # Of the parameter in its flat.
+    # The parameter's index in its flat.
     position: int
     # An "object" is optimizer state that is no plain tensor. It comes as the bytes of `torch.save`.
     what: Literal["grad", "master", "state", "object"]
-    # Of the optimizer's state.
+    # The key in the optimizer's state.
     key: str = ""
 
 

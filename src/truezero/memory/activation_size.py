@@ -16,7 +16,7 @@ _TEMPORARY, _TEMPORARY_WHEN_TILED = 6, 3
 
 class ModelSizes(NamedTuple):
     width: int
-    # Of the MLP, or of all the experts that one token goes to.
+    # The inner width of the MLP, or of all the experts that one token goes to.
     inner: int
     depth: int
     vocabulary: int

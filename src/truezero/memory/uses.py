@@ -17,7 +17,7 @@ class FlatFacts(NamedTuple):
     plan: FlatPlan
     is_trained: bool
     is_offloaded: bool
-    # Of this rank's optimizer state. None if that state cannot change its device.
+    # The size of this rank's optimizer state. None if that state cannot change its device.
     moment_bytes: int | None
     # The bytes that an element of the gradient takes on the link.
     wire_itemsize: float

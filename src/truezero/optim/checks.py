@@ -15,7 +15,7 @@ from truezero.execution.runtime import runtime
 from truezero.optim.updates import Members
 from truezero.optim.wrapped import all_groups
 
-# Of the size of a gradient. Cards of different kinds may round the same edit differently.
+# The tolerance, as a share of a gradient's size. Cards of different kinds may round the same edit differently.
 _ROUNDING = 1e-5
 
 

@@ -27,7 +27,7 @@ class StepOutcomes:
         self.scaler = scaler
         self.overflow = False
         self.skipped_steps = 0
-        # Of the last step, before clipping.
+        # The last step's gradient norm, before clipping.
         self.grad_norm: float | None = None
         self._pending: deque[_PendingNorm] = deque()
         self._lock = threading.RLock()

@@ -100,7 +100,7 @@ class _Trial:
         self._block, self._call, self._length = block, call, length
         self._names, self._layer_names = argument_names(type(block).forward), dict(_layers(block))
         self._dim = token_dim(call.hidden, length) if isinstance(call.hidden, Tensor) else None
-        # Of the run on the whole sequence.
+        # The calls that the run on the whole sequence made.
         self._layer_calls: dict[nn.Module, ProbedCall] = {}
         self._attention_calls: list[_AttentionCall] = []
 

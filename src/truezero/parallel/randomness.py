@@ -11,7 +11,7 @@ from truezero import torch_private
 
 
 class RandomState:
-    """That of the host's generator and of the device's, as they are now."""
+    """The current states of the host's generator and of the device's."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

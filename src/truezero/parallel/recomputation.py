@@ -17,7 +17,7 @@ class Recomputable(Protocol):
     """Work that `apply` runs without a graph, and that computes its own gradients from its inputs."""
 
     module: nn.Module
-    # Those of the module's parameters that train.
+    # The module's trainable parameters.
     params: list[nn.Parameter]
     # The tensors that must not change between forward and backward.
     watched: list[Any]

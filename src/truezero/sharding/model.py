@@ -169,7 +169,7 @@ class ShardedModel:
         return list(values)
 
     def unmanaged_parameters(self) -> Iterator[tuple[str, Tensor]]:
-        """Those in none of this engine's flats: quantised ones, and frozen ones shared with an earlier engine."""
+        """Parameters in none of this engine's flats: quantised ones, and frozen ones shared with an earlier engine."""
         return ((name, param) for name, param in self.module.named_parameters() if name not in self.infos)
 
     def _take_over(self) -> set[str]:

@@ -19,7 +19,7 @@ from truezero.sharding.chain import own_method
 class Adapter(NamedTuple):
     """A LoRA adapter that is on."""
 
-    # Of its wrapper in `Experts.wrappers`.
+    # The index of its wrapper in `Experts.wrappers`.
     position: int
     name: str
     scaling: float
@@ -86,7 +86,7 @@ class Layer:
         return [param for param in self.params if param in used]
 
     def dense_in(self, mode: Mode) -> dict[nn.Parameter, ParamInfo]:
-        """Of those, the ones that every owner needs whole: adapters, or a norm that all experts share."""
+        """The parameters in use that every owner needs whole: adapters, or a norm that all experts share."""
         return {param: self._infos[param] for param in self.used_in(mode) if param not in self.expert_weights}
 
     def with_adapters(self, values: Mapping[Any, Tensor], mode: Mode, experts: range) -> dict[Any, Tensor]:

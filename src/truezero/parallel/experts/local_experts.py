@@ -35,7 +35,7 @@ class LocalExperts:
             return self.forward(hidden, chosen, routing)
 
     def gradients(self, hidden: Tensor, chosen: Tensor, routing: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        """Those of `hidden` and `routing`."""
+        """The gradients of `hidden` and `routing`."""
         trained = {param: weight for param, weight in self._weights.items() if weight.requires_grad}
         with plain_graph():
             result = self.compute(hidden.requires_grad_(), chosen, routing.requires_grad_())

@@ -29,7 +29,7 @@ from truezero.intercept.patching import patched
 from truezero.parallel.sequence.groups import groups
 from truezero.sharding.model import ShardedModel
 
-Node = Any  # Of the autograd graph. torch's own annotation takes `metadata` for a method.
+Node = Any  # An autograd node. torch's own annotation takes `metadata` for a method.
 
 # In the metadata of the node that made a slice's mean loss: which output it is, and the slice's share of the labels.
 SHARE_OF_LABELS = "truezero share of labels"
