@@ -48,7 +48,7 @@ class Engine(CheckpointMethods, nn.Module):
         world = sharded.world
         self.device, self.global_rank, self.world_size = world.device, world.rank, world.size
         self.local_rank = int(os.environ.get("LOCAL_RANK", "0"))
-        self._sharded, self._optimizer, self._accumulation = sharded, optimizer, sharded.accumulation
+        self._sharded, self._optimizer, self._step_state = sharded, optimizer, sharded.step_state
         self._extensions = sharded.extensions
         self._regions: list[Region] = []
         self._collate_fn: Callable[..., Any] | None = None  # What the script gave to `initialize`.
@@ -87,8 +87,8 @@ class Engine(CheckpointMethods, nn.Module):
     ) -> Tensor:
         """Add the gradients of `loss`, divided by the accumulation count unless `scale_wrt_gas` is false."""
         self._sharded.check_open()
-        share = 1 / self._accumulation.length if scale_wrt_gas else 1.0
-        scaling = LossScaling(by_backward=share * self._accumulation.loss_scale, wants_average=scale_wrt_gas)
+        share = 1 / self._step_state.length if scale_wrt_gas else 1.0
+        scaling = LossScaling(by_backward=share * self._step_state.loss_scale, wants_average=scale_wrt_gas)
         for extension in self._extensions:
             extension.before_backward(loss, is_share=not scale_wrt_gas)
         with self._phase("backward"), runtime.backward.run(scaling, self._sharded.grads.after_backward):
@@ -98,7 +98,7 @@ class Engine(CheckpointMethods, nn.Module):
 
     def scale(self, loss: Tensor) -> Tensor:
         """`loss` times fp16's loss scale, for a script that calls `backward()` on it by itself."""
-        scale = self._accumulation.loss_scale
+        scale = self._step_state.loss_scale
 
         def note_scale(gradient: Tensor) -> None:
             runtime.backward.join()
@@ -112,18 +112,18 @@ class Engine(CheckpointMethods, nn.Module):
     @torch_private.never_compiled
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """End a micro-batch. If it is the last of an update: clip, update, clear and advance the schedule."""
-        self._accumulation.begin_step()
+        self._step_state.begin_step()
         if isinstance(self.training_dataloader, DistributedLoader):
             self.training_dataloader.check_resumed()
         with runtime.transaction(ENGINE_STEP, is_step=True):
-            self._accumulation.apply_postponed_clears()
-            is_boundary = self._accumulation.is_boundary
+            self._step_state.apply_postponed_clears()
+            is_boundary = self._step_state.is_boundary
             learning_rate = float(next(iter(self.get_lr()), 0.0)) if is_boundary else 0.0
             if is_boundary:
                 with self._phase("step"):
                     self._optimizer.step()
                 self.global_samples += self._batch.train_batch_size
-            self._accumulation.end_step(updated=is_boundary)
+            self._step_state.end_step(updated=is_boundary)
             if self.lr_scheduler is not None and self.was_step_applied():
                 advance_schedule(self.lr_scheduler, lr_kwargs or {})
             for extension in self._extensions if is_boundary else ():
@@ -140,7 +140,7 @@ class Engine(CheckpointMethods, nn.Module):
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """At stages 0 and 1, keep gradients on their rank inside. The result is the same at every stage."""
-        return self._accumulation.syncing(False)
+        return self._step_state.syncing(False)
 
     def compile(self, backend: Any = "inductor", compile_kwargs: dict[str, Any] | None = None, **options: Any) -> None:  # type: ignore[override]
         """Compile the model's blocks and its loss. The options are those of `torch.compile`."""
@@ -177,18 +177,18 @@ class Engine(CheckpointMethods, nn.Module):
             pin_memory=pin_memory and self.device.type != "cpu",
             num_workers=num_local_io_workers or 0,
             sampler=data_sampler if data_sampler is not None or route == "train" else range(len(dataset)),
-            accumulation=self._accumulation,
+            step_state=self._step_state,
             all_gather=Exchange(),
         )
 
     # Accumulation.
 
     def is_gradient_accumulation_boundary(self) -> bool:
-        return self._accumulation.is_boundary
+        return self._step_state.is_boundary
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
         """Decide whether the next `step` updates. From now on the engine no longer counts micro-batches for this."""
-        self._accumulation.force_boundary(is_boundary)
+        self._step_state.force_boundary(is_boundary)
 
     # Where the run stands.
 
@@ -199,19 +199,19 @@ class Engine(CheckpointMethods, nn.Module):
 
     @property
     def global_steps(self) -> int:
-        return self._accumulation.steps
+        return self._step_state.steps
 
     @global_steps.setter
     def global_steps(self, steps: int) -> None:
-        self._accumulation.set_steps(steps)
+        self._step_state.set_steps(steps)
 
     @property
     def micro_steps(self) -> int:
-        return self._accumulation.micro_steps
+        return self._step_state.micro_steps
 
     @micro_steps.setter
     def micro_steps(self, steps: int) -> None:
-        self._accumulation.set_micro_steps(steps)
+        self._step_state.set_micro_steps(steps)
 
     @property
     def skipped_steps(self) -> int:
@@ -222,7 +222,7 @@ class Engine(CheckpointMethods, nn.Module):
         return bool(self._regions)
 
     def was_step_applied(self) -> bool:
-        return self._accumulation.last_step_updated and not self._optimizer.overflow
+        return self._step_state.last_step_updated and not self._optimizer.overflow
 
     def get_global_grad_norm(self) -> float | None:
         """The norm of the last step's gradients, before clipping."""
@@ -235,7 +235,7 @@ class Engine(CheckpointMethods, nn.Module):
         return [group.get("betas", group.get("momentum", 0.0)) for group in self._optimizer.param_groups]
 
     def loss_scale(self) -> float:
-        return self._accumulation.loss_scale
+        return self._step_state.loss_scale
 
 
 def __getattr__(name: str) -> Any:

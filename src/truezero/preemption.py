@@ -159,7 +159,7 @@ class Preemption(Extension):
             self._listener.note_saved()
             leave(self._root)
         self._check(engine)
-        self._steps.update({model: model.accumulation.steps for model in ShardedModel.instances})
+        self._steps.update({model: model.step_state.steps for model in ShardedModel.instances})
 
     def _save(self, engine: Any) -> None:
         salvage.optional(lambda: self._check(engine))
@@ -180,7 +180,7 @@ class Preemption(Extension):
                 "preemption can keep the schedule."
             )
         if engine.preemption_state is None:
-            if any(model is not engine._sharded and model.accumulation.steps > n for model, n in self._steps.items()):
+            if any(model is not engine._sharded and model.step_state.steps > n for model, n in self._steps.items()):
                 raise UsageError(
                     "Another engine trains beside the one with checkpoint.preemption_dir, and a save on preemption "
                     "would lose it. Call its save_checkpoint in engine.preemption_state."

@@ -13,7 +13,7 @@ from truezero.params.step_state import StepState, UpdatePhase
 @pooled
 def test_an_engine_goes_through_the_phases():
     engine, seen = start(seeded(Stack), config(2, accumulation=2)), []
-    state, updater = engine._sharded.accumulation, engine.optimizer.updater
+    state, updater = engine._sharded.step_state, engine.optimizer.updater
     update = updater.update
     updater.update = lambda *args: seen.append(state.phase.name) or update(*args)
     for step in range(2):

@@ -221,8 +221,8 @@ LOOPS = {
 @pytest.mark.parametrize("passes", [1, 2])
 @pytest.mark.parametrize("loop", LOOPS)
 def test_a_save_at_any_point_is_at_the_first_batch_that_was_not_trained_on(loop, passes):
-    accumulation, trained = StepState(1), 0
-    loader = DistributedLoader(range(10), batch_size=1, rank=0, world_size=1, accumulation=accumulation)
+    step_state, trained = StepState(1), 0
+    loader = DistributedLoader(range(10), batch_size=1, rank=0, world_size=1, step_state=step_state)
 
     def saved():
         state = loader.state_for_checkpoint()
@@ -231,8 +231,8 @@ def test_a_save_at_any_point_is_at_the_first_batch_that_was_not_trained_on(loop,
     for batches in LOOPS[loop](loader):
         assert saved() == trained or (not trained and loop != "one by one")
         for _ in range(passes):
-            accumulation.end_backward()
-        accumulation.end_step(updated=False)
+            step_state.end_backward()
+        step_state.end_step(updated=False)
         trained += len(batches)
         # After one step, two batches in a pass look like one that was drawn ahead.
         assert saved() == trained - ((loop, trained) == ("in pairs", 2))

@@ -31,7 +31,7 @@ class Auditor(Extension):
     def __init__(self, optimizer: ShardedOptimizer, *, scheduled: bool) -> None:
         """`scheduled` says that the engine has a learning-rate schedule."""
         model, self._optimizer = optimizer.model, weakref.proxy(optimizer)
-        self._settings, self._world, self._accumulation = model.settings, model.world, model.accumulation
+        self._settings, self._world, self._step_state = model.settings, model.world, model.step_state
         self._mesh = model.mesh
         self._proof = next((each for each in model.extensions if isinstance(each, Proof)), None)
         self._units, self._flats, self._gradients = model.units, model.flats, model.grads
@@ -60,13 +60,13 @@ class Auditor(Extension):
 
     def _is_periodic(self) -> bool:
         every = self._settings.audit.every
-        return bool(every and (self._accumulation.steps + 1) % every == 0)
+        return bool(every and (self._step_state.steps + 1) % every == 0)
 
     def _begin_if_due(self, *, edited: bool = False) -> None:
         if self._step is None and (edited or self._owed or self._is_periodic()):
             runtime.may_need_memory("auditing a step")
             self._step = AuditedStep(
-                self._units, self._infos, self._settings, self._mesh, self._accumulation, self._history
+                self._units, self._infos, self._settings, self._mesh, self._step_state, self._history
             )
 
     def close(self) -> None:
@@ -82,7 +82,7 @@ class Auditor(Extension):
         optimizer = self._optimizer
         stands = runtime.all_gather_object("auditing a step", (self._step is not None, self._owed))
         step = self._step if all(begun for begun, _ in stands) else None
-        number, self._owed = self._accumulation.steps + 1, max(max(owed, begun and not step) for begun, owed in stands)
+        number, self._owed = self._step_state.steps + 1, max(max(owed, begun and not step) for begun, owed in stands)
         owed_later, self._edited_meanwhile = self._edited_meanwhile, False
         self._updating = True
         try:

@@ -86,10 +86,10 @@ def _in_rows(values: Tensor, length: int) -> Tensor:
 
 class GradientCheck:
     def __init__(
-        self, infos: Sequence[ParamInfo], settings: Settings, mesh: Mesh, accumulation: StepState, tally: Tally
+        self, infos: Sequence[ParamInfo], settings: Settings, mesh: Mesh, step_state: StepState, tally: Tally
     ) -> None:
         self._infos = [info for info in infos if info.flat.takes_grads and info.shape.numel()]
-        self._settings, self._world, self._accumulation, self._tally = settings, mesh.world, accumulation, tally
+        self._settings, self._world, self._step_state, self._tally = settings, mesh.world, step_state, tally
         self._mesh = mesh
         self._stretches = functools.cache(Stretches)
         self._accounts: dict[ParamInfo, Tensor] = {}
@@ -139,23 +139,23 @@ class GradientCheck:
     def _produced(self, info: ParamInfo, gradients: tuple[Tensor | None]) -> None:
         if gradients[0] is not None and not is_proving():
             runtime.backward.join()
-            scaling, accumulation = runtime.backward.scaling, self._accumulation
-            waits = scaling.is_inside_loss and accumulation.length > 1
-            share = 1 / accumulation.length if scaling.wants_average and not waits else 1.0
+            scaling, step_state = runtime.backward.scaling, self._step_state
+            waits = scaling.is_inside_loss and step_state.length > 1
+            share = 1 / step_state.length if scaling.wants_average and not waits else 1.0
             self._adopt_early([info])
-            self._book(info, gradients[0], accumulation.loss_scale * share / scaling.applied, provisional=waits)
+            self._book(info, gradients[0], step_state.loss_scale * share / scaling.applied, provisional=waits)
             self._on_the_way[info] = _digest(gradients[0])
 
     def expert_shard_produced(self, info: ParamInfo, values: Tensor) -> None:
-        scaling, accumulation, stretches = runtime.backward.scaling, self._accumulation, self._stretches(info)
-        factor = accumulation.loss_scale / (accumulation.length if scaling.wants_average else 1) / scaling.applied
+        scaling, step_state, stretches = runtime.backward.scaling, self._step_state, self._stretches(info)
+        factor = step_state.loss_scale / (step_state.length if scaling.wants_average else 1) / scaling.applied
         for peer, piece in cut_expert_shard(info, values).items():
             _enter(self._account(info)[:, stretches.columns[peer]], stretches.of_piece(piece), factor, by_script=False)
 
     def _adopt(self, info: ParamInfo, *, average: bool) -> None:
         with torch_private.unobserved():
             waiting = self._provisional.pop(info)
-            waiting[:_TERMS] /= self._accumulation.length if average else 1
+            waiting[:_TERMS] /= self._step_state.length if average else 1
             waiting[_TERMS] += 1
             self._account(info).add_(waiting)
 
@@ -206,7 +206,7 @@ class GradientCheck:
         if values is not None:
             self._withdraw(info)
             self._provisional.pop(info, None)
-            self._book(info, values, self._accumulation.loss_scale, by_script=True)
+            self._book(info, values, self._step_state.loss_scale, by_script=True)
         elif torch_private.in_backward():
             self._mishaps[info.name] = "taken"
         else:
@@ -318,7 +318,7 @@ class GradientCheck:
     def expect_update(self, members: Iterable[ParamInfo]) -> None:
         """All ranks call this. Works out anew what the reduced gradients are to be divided by."""
         losses = self._world.size // self._settings.sequence_parallel_size
-        self._unclipped_divisor = losses * self._accumulation.loss_scale
+        self._unclipped_divisor = losses * self._step_state.loss_scale
         if self._infos and self._settings.gradient_clipping:
             counted = (info for info in members if is_reduced(info) and info.flat.replica_group.index == 0)
             pieces = (info.flat.grad.piece(info.index) for info in counted)

@@ -35,7 +35,7 @@ class AuditedStep:
         infos: Sequence[ParamInfo],
         settings: Settings,
         mesh: Mesh,
-        accumulation: StepState,
+        step_state: StepState,
         history: History,
     ) -> None:
         """The first of the `units` is the model."""
@@ -43,7 +43,7 @@ class AuditedStep:
         self._above_units = {each for each in self._model.modules() if len(blocks.intersection(each.modules())) > 1}
         self.tally, own = Tally(), set(infos)
         self.weights = WeightCheck(infos, world, self.tally)
-        self.gradients = GradientCheck(infos, settings, mesh, accumulation, self.tally)
+        self.gradients = GradientCheck(infos, settings, mesh, step_state, self.tally)
         self.learning = LearningCheck(self._model, infos, mesh, self.tally)
         unmanaged = (name for name, param in self._model.named_parameters() if info_of(param) not in own)
         self.tally.skip("weights", "quantised, or another engine's", unmanaged)

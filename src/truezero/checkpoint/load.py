@@ -44,7 +44,7 @@ def load(
     engine: live.Engine, root: Any, tag: Any, options: Options, custom: CustomLoad | None = None
 ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
     model = engine._sharded
-    with model.accumulation.despite_failure():
+    with model.step_state.despite_failure():
         everyone = live.synchronize(model, _DOING, options)
     if any(other != options for other in everyone):
         raise CheckpointError("The ranks passed different options to load_checkpoint. Pass the same on all.")
@@ -252,10 +252,10 @@ class _Load:
             if isinstance(loader, DistributedLoader) and self.run.loader is not None and not self.options.module_only:
                 if "micro_batch_size" in self.overrides:
                     loader.set_batch_size(self.engine._sharded.batch.micro_batch_size)
-                loader.resume(self.run.loader, self.engine._sharded.accumulation.length)  # It communicates.
+                loader.resume(self.run.loader, self.engine._sharded.step_state.length)  # It communicates.
             self._mend()
         except CheckpointError as error:
-            self.engine._sharded.accumulation.fail("a load failed halfway")
+            self.engine._sharded.step_state.fail("a load failed halfway")
             raise CheckpointError(
                 f"{error} This happened after the files had been verified, so the engine is partly loaded. "
                 "Load a checkpoint again before you train."
@@ -272,19 +272,19 @@ class _Load:
             problem = error
         self._untouched = {info for info in self.sharded if writes_of(info.flat).activity(info) == before[info]}
         if reports := [report for report in gathered(_DOING, lambda: problem and repr(problem)) if report]:
-            model.accumulation.fail("custom_load_fn raised halfway")
+            model.step_state.fail("custom_load_fn raised halfway")
             raise CheckpointError(
                 f"custom_load_fn raised {reports[0]}, so the engine is partly loaded. Load a checkpoint again."
             ) from problem
-        with model.accumulation.despite_failure():
+        with model.step_state.despite_failure():
             live.synchronize(model, _DOING)
 
     def _mend(self) -> None:
         """Clear the failure of a half-done update, if this load has replaced all that the update touched."""
         model, optimizer = self.engine._sharded, self.engine._optimizer
-        has_failed = model.accumulation.phase is UpdatePhase.FAILED
+        has_failed = model.step_state.phase is UpdatePhase.FAILED
         if has_failed and all(info in self.sharded for info in model.infos.values() if info.was_trained):
-            model.accumulation.recover()
+            model.step_state.recover()
             if self.optimizer is None and optimizer.optimizer is not None:
                 model.grads.clear()
                 optimizer.updater.state.forget()
@@ -340,7 +340,7 @@ class _Load:
             _overwrite(tensor, self.checkpoint, key)
         if self.options.module_only:
             return
-        engine, run, accumulation = self.engine, self.run, self.engine._sharded.accumulation
+        engine, run, step_state = self.engine, self.run, self.engine._sharded.step_state
         if self.optimizer:
             self.optimizer.apply()
         if self.is_resume:
@@ -351,13 +351,13 @@ class _Load:
         engine._sharded.grads.clear()
         saved = SavedStep(*(getattr(run, name) for name in SavedStep._fields))
         saved = saved if self.optimizer else saved._replace(owed_step=None)
-        accumulation.resume(saved, keeps_window=self.keeps_accumulation, has_gradients=bool(self.gradients))
-        if self.gradients and not accumulation.is_managed:
+        step_state.resume(saved, keeps_window=self.keeps_accumulation, has_gradients=bool(self.gradients))
+        if self.gradients and not step_state.is_managed:
             warn(
                 f"{self.checkpoint.folder} holds the gradients of {run.pending_passes} backward pass(es). Further "
                 "passes add to them. If an update was next, call engine.step() first."
             )
-        if accumulation.owed_step is not None:
+        if step_state.owed_step is not None:
             owed_step.take_before_forward(engine)
         frozen = set(run.frozen)
         for info, key in self.sharded.items():

@@ -80,7 +80,7 @@ class CheckpointMethods:
 
     def _save_16bit_model(self, save_dir: _Path, save_filename: str, exclude_frozen_parameters: bool) -> bool:
         model = self._sharded
-        model.accumulation.check_intact()
+        model.step_state.check_intact()
         path = folder.checked_root(folder.checked_root(save_dir) / save_filename)
         if not model.is_stage3:
             if model.world.rank == 0:

@@ -35,7 +35,7 @@ def restore(engine: live.Engine, saved: dict[str, float]) -> None:
     if "clip_grad" in saved:
         model.settings.gradient_clipping = saved["clip_grad"]
     if "loss_scale" in saved:
-        model.accumulation.set_loss_scale(saved["loss_scale"])
+        model.step_state.set_loss_scale(saved["loss_scale"])
         engine._optimizer.loss_scaler.dynamic = False
     values = ", ".join(f"{name} = {model.overrides[name]:g}" for name in saved)
     log.inform(f"As the saved run had set: {values}. To change that, set it after the load.")

@@ -24,7 +24,7 @@ def take_before_forward(engine: live.Engine) -> None:
     @torch_private.never_compiled
     def on_forward(module: nn.Module, args: Any) -> None:
         engine = reference()
-        if engine is None or engine._sharded.closed or engine._sharded.accumulation.owed_step is None:
+        if engine is None or engine._sharded.closed or engine._sharded.step_state.owed_step is None:
             hook.remove()
         elif module is engine._sharded.module and torch.is_grad_enabled():
             hook.remove()
@@ -44,7 +44,7 @@ def _take(engine: live.Engine, saved_groups: list[dict[str, Any]], saved_setting
         changes.append((group, changed))
         group.update({key: old[key] for key in changed})
     try:
-        with model.accumulation.taking_owed_step(), torch.autocast(model.world.device.type, enabled=False):
+        with model.step_state.taking_owed_step(), torch.autocast(model.world.device.type, enabled=False):
             engine.step()
     finally:
         for group, changed in changes:

@@ -55,7 +55,7 @@ def save(
 ) -> None:
     model = engine._sharded
     settings = model.settings.checkpoint
-    counts = model.accumulation
+    counts = model.step_state
     client_state = _fetched(client_state)
     if engine._optimizer.optimizer is not None:
         engine._optimizer.synchronize(_DOING)
@@ -208,10 +208,10 @@ class _Snapshot:
         clipping.follow_edits(model)
         return RunRecord(
             stage=model.settings.zero.stage,
-            **model.accumulation.saved()._asdict(),
+            **model.step_state.saved()._asdict(),
             global_samples=int(engine.global_samples),
             skipped_steps=optimizer.skipped_steps,
-            gradient_divisor=float(model.mesh.gradient_divisor(model.accumulation.loss_scale)),
+            gradient_divisor=float(model.mesh.gradient_divisor(model.step_state.loss_scale)),
             frozen=[entry.name for entry in self.frozen],
             excluded=[name for entry in self.excluded for name in entry.names],
             extra_state=self.inventory.extra_state,

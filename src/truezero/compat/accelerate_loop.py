@@ -52,7 +52,7 @@ class AccelerateLoop:
     """
 
     def __init__(self, engine: DeepSpeedEngine) -> None:
-        self._engine, self._model, self._state = engine, engine._sharded, engine._sharded.accumulation
+        self._engine, self._model, self._state = engine, engine._sharded, engine._sharded.step_state
         # What the script has shown of itself: that it calls `optimizer.step()`, and where its windows end.
         self._script_steps = self._marks_windows = False
         # If it does not step: after how many calls that clip the update is taken. None until that is known.

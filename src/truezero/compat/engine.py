@@ -69,15 +69,15 @@ class DeepSpeedEngine(SettingsGetters, Engine):
         if self.settings.managed_gradient_accumulation:
             super().step(lr_kwargs)
             return
-        accumulation, batch = self._accumulation, self._batch
+        step_state, batch = self._step_state, self._batch
         # The update counts one whole batch, but the script has chosen how many micro-batches it had.
-        surplus = (accumulation.pending_passes or batch.accumulation) - batch.accumulation
+        surplus = (step_state.pending_passes or batch.accumulation) - batch.accumulation
         self.global_samples += surplus * batch.train_batch_size // batch.accumulation
-        accumulation.force_boundary(True)
+        step_state.force_boundary(True)
         try:
             super().step(lr_kwargs)
         finally:
-            accumulation.force_boundary(False)
+            step_state.force_boundary(False)
 
     def get_global_grad_norm(self) -> float | None:
         if self._early_norm and self.global_steps - self._early_norm[0] in (0, 1):
@@ -95,9 +95,9 @@ class DeepSpeedEngine(SettingsGetters, Engine):
     @contextlib.contextmanager
     def coalesce_grad_reduction(self) -> Iterator[None]:
         """Keep whole gradients on their rank inside, at every stage, and reduce them once at the end."""
-        with self._accumulation.syncing(False, coalesce=True):
+        with self._step_state.syncing(False, coalesce=True):
             yield
-        if not self._accumulation.is_coalescing:
+        if not self._step_state.is_coalescing:
             self.allreduce_gradients()
 
     def allreduce_gradients(self, bucket_size: int | None = None) -> None:

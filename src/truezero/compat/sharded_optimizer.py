@@ -97,7 +97,7 @@ class ZeROOptimizer(ShardedOptimizer):
         if scale != self._get_loss_scale():
             if has_grads:
                 raise UsageError("The gradients so far have the old loss scale. Set it directly after an update.")
-            self.model.accumulation.set_loss_scale(scale)
+            self.model.step_state.set_loss_scale(scale)
         if not self.loss_scaler.dynamic:
             self.model.overrides["loss_scale"] = float(scale)
 

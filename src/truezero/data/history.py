@@ -28,8 +28,8 @@ class DrawHistory:
     The loader calls `note_draw` for each draw, also for one that finds the epoch over.
     """
 
-    def __init__(self, accumulation: StepState) -> None:
-        self._accumulation = accumulation
+    def __init__(self, step_state: StepState) -> None:
+        self._step_state = step_state
         self.restart(None)
 
     def restart(self, saved_lead: int | None) -> None:
@@ -42,7 +42,7 @@ class DrawHistory:
         self._places: deque[Place] = deque(maxlen=_MOST_PLACES)
         # The current cycle's draws, whether the last found the epoch over, and the counters at that draw.
         self._draws, self._has_ended = 0, False
-        self._passes_at_draw, self._steps_at_draw = self._accumulation.passes, self._accumulation.micro_steps
+        self._passes_at_draw, self._steps_at_draw = self._step_state.passes, self._step_state.micro_steps
 
     def copy(self) -> "DrawHistory":
         other = copy.copy(self)
@@ -60,7 +60,7 @@ class DrawHistory:
 
     @property
     def _passes(self) -> int:
-        return self._accumulation.passes - self._passes_at_draw if self._draws else 0
+        return self._step_state.passes - self._passes_at_draw if self._draws else 0
 
     def note_draw(self, place: Place, *, has_ended: bool = False) -> None:
         if self._passes:
@@ -72,7 +72,7 @@ class DrawHistory:
             self._draws -= 1
         self._places.append(place)
         self._draws, self._has_ended = self._draws + 1, has_ended
-        self._passes_at_draw, self._steps_at_draw = self._accumulation.passes, self._accumulation.micro_steps
+        self._passes_at_draw, self._steps_at_draw = self._step_state.passes, self._step_state.micro_steps
 
     def forget_draws(self) -> None:
         """Call this when the script moves the loader, since it will not train on what it drew before."""
@@ -92,7 +92,7 @@ class DrawHistory:
 
     def _trained_of_first_cycle(self) -> int:
         """Estimate how many of the first cycle's batches were trained on: one for each micro-step."""
-        return min(self._draws, max(1, self._accumulation.micro_steps - self._steps_at_draw))
+        return min(self._draws, max(1, self._step_state.micro_steps - self._steps_at_draw))
 
     def first_untrained(self) -> Place | None:
         """Where the oldest batch that still awaits training was drawn. None if there is no such batch."""

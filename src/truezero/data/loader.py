@@ -39,7 +39,7 @@ class DistributedLoader:
         pin_memory: bool = False,
         num_workers: int = 0,
         sampler: Iterable[Any] | None = None,
-        accumulation: StepState | None = None,
+        step_state: StepState | None = None,
         all_gather: Callable[[Any], list[Any]] = lambda value: [value],
     ) -> None:
         """The engine's `accumulation` tells which batches were trained on. All ranks call `all_gather`."""
@@ -62,9 +62,9 @@ class DistributedLoader:
         # Where the current pass began and how far it has come, in samples over all ranks.
         self._start = self._position = 0
         self._batches: Iterator[Any] | None = None
-        self._accumulation = accumulation or StepState(1)
-        self._history = DrawHistory(self._accumulation)
-        self._passes = Passes(self._accumulation, self._bookmark)
+        self._step_state = step_state or StepState(1)
+        self._history = DrawHistory(self._step_state)
+        self._passes = Passes(self._step_state, self._bookmark)
         # What an indexed data set was last identified as, and the identity of the stream that a loaded position is in.
         self._identity: dict[str, Any] = {}
         self._saved_stream: Mapping[str, Any] | None = None
@@ -125,13 +125,13 @@ class DistributedLoader:
         self._passes.return_to_training()
         return self._with_identity(self._history.first_untrained() or self._place()) | {"lead": self._history.lead}
 
-    def resume(self, state: Mapping[str, Any], accumulation: int) -> None:
+    def resume(self, state: Mapping[str, Any], step_state: int) -> None:
         """All ranks call this with rank 0's state. Each may have a data set of its own, so one match is enough."""
         self._load(state, fits=any(self._all_gather(self._fits(state))))
         self._history.restart(state.get("lead"))
         self._has_evaluated_since_load = False
         if self._epoch or self._position:
-            self._watch = SkipWatch(self._position // self._samples_per_batch, state.get("lead"), accumulation)
+            self._watch = SkipWatch(self._position // self._samples_per_batch, state.get("lead"), step_state)
 
     def check_resumed(self) -> None:
         """Raise if the script has begun to train after skipping batches that the loader had skipped already."""
@@ -212,7 +212,7 @@ class DistributedLoader:
             self._passes.close(this_pass)
 
     def _draws(self, this_pass: Pass) -> Iterator[Any]:
-        forward_passes = self._accumulation.forward_passes
+        forward_passes = self._step_state.forward_passes
         while True:
             self._passes.resume(this_pass)
             if self._batches is None:
@@ -231,7 +231,7 @@ class DistributedLoader:
 
     def _end_epoch(self, forward_passes_before: int) -> None:
         self.check_resumed()
-        if self._watch and self._accumulation.forward_passes == forward_passes_before:
+        if self._watch and self._step_state.forward_passes == forward_passes_before:
             self._watch.check_at_end(has_evaluated=not torch.is_grad_enabled())
         elif self._watch and self._start and not self._has_evaluated_since_load:
             self._has_evaluated_since_load = True  # The rest of the epoch is still to be trained on.

@@ -25,11 +25,11 @@ class Pass:
 class Passes:
     """The loader has one place, that of the running pass. Passes that it has interrupted keep theirs here."""
 
-    def __init__(self, accumulation: StepState, bookmark: Callable[[], GoBack]) -> None:
-        self._accumulation, self._bookmark = accumulation, bookmark
+    def __init__(self, step_state: StepState, bookmark: Callable[[], GoBack]) -> None:
+        self._step_state, self._bookmark = step_state, bookmark
         self._running = Pass(is_open=False)
         self._waiting: WeakSet[Pass] = WeakSet()
-        self._backward_passes = accumulation.passes
+        self._backward_passes = step_state.passes
 
     def begin(self, *, is_under_way: bool) -> Pass:
         """A new pass. It interrupts the running one, if that `is_under_way`."""
@@ -60,8 +60,8 @@ class Passes:
             each.go_back = None
 
     def _note_training(self) -> None:
-        self._running.was_trained_on |= self._accumulation.passes > self._backward_passes
-        self._backward_passes = self._accumulation.passes
+        self._running.was_trained_on |= self._step_state.passes > self._backward_passes
+        self._backward_passes = self._step_state.passes
 
     def _hand_over(self, new: Pass, *, keeps_place: bool) -> None:
         self._note_training()

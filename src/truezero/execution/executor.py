@@ -161,12 +161,12 @@ class Executor:
     def _reduce_for_reading(self, flat: FlatParam) -> None:
         if not flat.takes_grads:
             raise _deleted()
-        accumulation, is_reader = flat.grad.accumulation, any(read.what == "grad" for _, read in self._reads)
-        reports = self.coordinator.all_gather_in_step((flat.grad.request(), accumulation.last_gradient_at, is_reader))
+        step_state, is_reader = flat.grad.step_state, any(read.what == "grad" for _, read in self._reads)
+        reports = self.coordinator.all_gather_in_step((flat.grad.request(), step_state.last_gradient_at, is_reader))
         if requests := [request for request, _, _ in reports if request.mask]:
             self._reduce(flat, requests)
         if is_reader:
-            self._read_too_late = any(accumulation.is_overtaken_by(at, peer_is_here=here) for _, at, here in reports)
+            self._read_too_late = any(step_state.is_overtaken_by(at, peer_is_here=here) for _, at, here in reports)
 
     def _run(self, rounds: Iterable[Round]) -> Round:
         """Execute the rounds, and return the last one."""

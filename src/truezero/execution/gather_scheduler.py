@@ -308,4 +308,4 @@ class GatherScheduler:
 
 
 def _is_updated_next(flat: FlatParam) -> bool:
-    return flat.placement.trainable and flat.takes_grads and flat.grad.accumulation.is_boundary
+    return flat.placement.trainable and flat.takes_grads and flat.grad.step_state.is_boundary

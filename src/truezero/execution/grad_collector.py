@@ -43,14 +43,14 @@ class GradCollector:
         self,
         flats: list[FlatParam],
         settings: Settings,
-        accumulation: StepState,
+        step_state: StepState,
         executor: Executor,
         backward: BackwardTracker,
         all_edits: dict[FlatParam, GradEdits],
     ) -> None:
         """`all_edits` is the table of all engines, in which the patches of `.grad` look a flat up."""
         self.flats = [flat for flat in flats if can_train(flat.dtype)]
-        self._accumulation, self._executor, self._backward = accumulation, executor, backward
+        self._step_state, self._executor, self._backward = step_state, executor, backward
         self._all_edits = all_edits
         self._bucket = min(settings.zero.reduce_bucket_size, LARGEST_BUCKET)
         self._reduces_every_micro_batch = settings.zero.stage >= 2
@@ -69,7 +69,7 @@ class GradCollector:
         self._edits: dict[FlatParam, GradEdits] = {}
         for flat in self.flats:
             reduction = _choose_reduction(flat, settings)
-            flat.set_grad(GradShard(flat.plan, flat.mesh, flat.context.storage, reduction, accumulation))
+            flat.set_grad(GradShard(flat.plan, flat.mesh, flat.context.storage, reduction, step_state))
             all_edits[flat] = self._edits[flat] = GradEdits(flat, backward)
         self.observers: list[Observer[ParamInfo]] = []
         self._hooks = [self._hook(info) for flat in self.flats for info in flat.infos]
@@ -125,14 +125,14 @@ class GradCollector:
 
         Returns the factor from its loss's scaling to that of the gradient shards, and whether they are provisional.
         """
-        accumulation, scaling = self._accumulation, self._backward.scaling
-        accumulation.note_gradient()
-        if scaling.is_inside_loss and accumulation.length > 1:
-            return accumulation.loss_scale / scaling.applied, True
+        step_state, scaling = self._step_state, self._backward.scaling
+        step_state.note_gradient()
+        if scaling.is_inside_loss and step_state.length > 1:
+            return step_state.loss_scale / scaling.applied, True
         is_scaled = scaling.by_backward is not None or scaling.by_scale is not None
         if self._needs_scaled_loss and not is_scaled and not scaling.is_inside_loss:
             raise UsageError(UNSCALED_LOSS)
-        return accumulation.loss_scale / (accumulation.length if scaling.wants_average else 1) / scaling.applied, False
+        return step_state.loss_scale / (step_state.length if scaling.wants_average else 1) / scaling.applied, False
 
     def reduce_expert_shards(self, flat: FlatParam, expert_shards: Mapping[int, Tensor], factor: float) -> None:
         """All ranks call this in step, inside a backward pass. It reduces at once, at every stage."""
@@ -143,13 +143,13 @@ class GradCollector:
         self._executor.finish_later(flat.grad.start_reduce_expert_shards(expert_shards, factor))
 
     def _is_postponed(self, flat: FlatParam) -> bool:
-        return flat in self.summed_locally and not self._accumulation.is_boundary
+        return flat in self.summed_locally and not self._step_state.is_boundary
 
     @property
     def _reduces_now(self) -> bool:
-        accumulation = self._accumulation
-        is_due = self._reduces_every_micro_batch or (accumulation.is_boundary and not accumulation.no_sync)
-        return is_due and not accumulation.is_coalescing
+        step_state = self._step_state
+        is_due = self._reduces_every_micro_batch or (step_state.is_boundary and not step_state.no_sync)
+        return is_due and not step_state.is_coalescing
 
     def _finished_flat(self, arrived: ParamInfo) -> FlatParam | None:
         """A flat that now has all its gradients, or has waited long enough for those that it lacks."""
@@ -190,7 +190,7 @@ class GradCollector:
                 flat.writes.note_pass()  # The script may have called the model and not the engine.
         if not scaling.is_inside_loss:
             self.adopt_provisional(average=scaling.wants_average)
-            self._accumulation.end_backward()
+            self._step_state.end_backward()
         self.awaits_scaled_pass = scaling.is_inside_loss and self._needs_scaled_loss and scaling.by_scale is None
         if self._reduces_now:
             self._executor.mark_needed()
@@ -253,16 +253,16 @@ class GradCollector:
     def zero_grad(self, *, set_to_none: bool = True) -> None:
         """The script's `zero_grad`. It keeps the gradients that faster ranks have already reduced."""
         self._executor.catch_up()
-        self._accumulation.note_zero_grad()
+        self._step_state.note_zero_grad()
         self.awaits_scaled_pass = False
         for flat, edits in self._edits.items():
             clears = [edits.discard_all] if set_to_none else [functools.partial(edits.zero, i) for i in flat.infos]
             for clear in clears:
-                self._accumulation.clear_now_or_later(clear)
+                self._step_state.clear_now_or_later(clear)
 
     def clear(self) -> None:
         """After a step or a load, when all ranks are in step."""
-        self._accumulation.forget_gradients()
+        self._step_state.forget_gradients()
         for flat, edits in self._edits.items():
             edits.clear()
             for observer in flat.observers:

@@ -73,7 +73,7 @@ class GradEdits:
         )
 
     def generation(self, info: ParamInfo) -> Generation:
-        return self._grad.accumulation.steps, self._drops[None] + self._drops[info.index]
+        return self._grad.step_state.steps, self._drops[None] + self._drops[info.index]
 
     def summary(self) -> EditSummary:
         sums = torch.stack(self._written_sums).sum(0).tolist() if self._written_sums else (0.0, 0.0)
@@ -120,7 +120,7 @@ class GradEdits:
         self.was_rescaled |= values is not None and self._is_reduced(info)
         self.discard(info)
         if values is not None:
-            self._grad.accumulate(info.index, values, self._grad.accumulation.loss_scale)
+            self._grad.accumulate(info.index, values, self._grad.step_state.loss_scale)
 
     def set_whole(self, info: ParamInfo, values: Tensor) -> None:
         """Store the result of an in-place edit, which every rank has made on its own."""

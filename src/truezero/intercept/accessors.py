@@ -219,7 +219,7 @@ def _set_grad(param: nn.Parameter, values: Tensor | None) -> None:
         raise UsageError(f"The gradient given to {info.name} has shape {list(values.shape)}, not {list(info.shape)}.")
     edits = runtime.grad_edits[info.flat]
     if values is None:
-        info.flat.grad.accumulation.clear_now_or_later(functools.partial(edits.assign, info, None))
+        info.flat.grad.step_state.clear_now_or_later(functools.partial(edits.assign, info, None))
     else:
         edits.assign(info, values)
 

@@ -82,11 +82,11 @@ class GradSource(Source):
         operator = operator.removeprefix("_foreach_")
         if is_clamp or operator == "copy_" or (by_number and operator in ("mul_", "div_")):
             self.edits().was_rescaled = True
-        if is_clamp and self.info.flat.grad.accumulation.loss_scale != 1:
+        if is_clamp and self.info.flat.grad.step_state.loss_scale != 1:
             values.masked_fill_(values.isinf(), torch.nan)  # The step must still see that fp16 has overflowed.
 
     def zero(self) -> None:
-        self.info.flat.grad.accumulation.clear_now_or_later(functools.partial(self.edits().zero, self.info))
+        self.info.flat.grad.step_state.clear_now_or_later(functools.partial(self.edits().zero, self.info))
 
 
 class _GraphLost(torch.autograd.Function):

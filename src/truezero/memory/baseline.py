@@ -101,7 +101,7 @@ class BaselineStep:
         self._peak = self._peak_at_units = 0
         self._trained, self._passes, self._buffers = (
             self._count_trained(),
-            model.accumulation.passes,
+            model.step_state.passes,
             self._fingerprints(),
         )
         self._begun: dict[nn.Module, Timestamp] = {}
@@ -126,7 +126,7 @@ class BaselineStep:
         return 0 < self._trained == self._count_trained()
 
     def finish(self, sizes: dict[WorkKind, Size]) -> Reading:
-        passes = max(self._model.accumulation.passes - self._passes, 1)
+        passes = max(self._model.step_state.passes - self._passes, 1)
         seconds = sum(end.seconds_since(begun) for end, begun in reversed(self._spans)) / passes
         peak = max(self._peak, peak_memory(self._device))
         before, after = ([each.digest for each in prints] for prints in (self._buffers, self._fingerprints()))

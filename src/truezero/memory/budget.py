@@ -52,7 +52,7 @@ class Budget(Extension):
     ) -> None:
         """All ranks call this."""
         self._model, self._tiles, self._probe = weakref.proxy(model), tiles, probe
-        self._device, self._accumulation = model.world.device, model.accumulation
+        self._device, self._step_state = model.world.device, model.step_state
         self._amount = parse_amount(model.settings.truezero.memory_budget)
         # The budget as far as the device has room for it, and what is left unspent of it after overshooting.
         self._limit, self._held_back = meter.capacity(model.world).limit(self._amount), 0
@@ -75,7 +75,7 @@ class Budget(Extension):
         self._expected_peak, self._has_overshot, self._has_used_slack = 0, False, False
         self._chosen = self._spent = Spending()
         self._last_message = ""
-        self._passes, self._passes_at_update = -1, self._accumulation.passes
+        self._passes, self._passes_at_update = -1, self._step_state.passes
         # The modules whose calls count as work.
         self._names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self._with_buffers = weakref.WeakSet(each for each in model.module.modules() if [*each.buffers(recurse=False)])
@@ -168,10 +168,10 @@ class Budget(Extension):
         self._caches.return_state()
 
     def _note(self, name: str, size: Size, *, is_training: bool) -> None:
-        position = min(self._accumulation.passes - self._passes_at_update, 2)
+        position = min(self._step_state.passes - self._passes_at_update, 2)
         is_measured = True
-        if self._passes != self._accumulation.passes:
-            self._passes = self._accumulation.passes
+        if self._passes != self._step_state.passes:
+            self._passes = self._step_state.passes
             self._workload.end_micro_batch()
             is_measured = self._workload.add(WorkKind("trainable parameters", True, 0), self._trainable_size())
             # Batch norm that leaves `eval()` begins to change its buffers.
@@ -207,7 +207,7 @@ class Budget(Extension):
         reports = runtime.all_gather_object(_DOING, (reading, self._has_overshot, is_ready))
         readings, overshoots, ready = zip(*reports, strict=True)
         workload.end_step()
-        self._has_overshot, self._passes, self._passes_at_update = False, -1, self._accumulation.passes
+        self._has_overshot, self._passes, self._passes_at_update = False, -1, self._step_state.passes
         self._caches.activations.thread, self._largest = None, (0, None)
         self._held_back += int(_OVERSHOOT_MARGIN * self._limit) * any(overshoots)
         has_news = any(readings) or any(overshoots)
@@ -263,7 +263,7 @@ class Budget(Extension):
             list(self._caches.facts().values()),
             model.mesh.shape,
             model.settings,
-            micro_batches=self._accumulation.length,
+            micro_batches=self._step_state.length,
             recomputed_bytes=self._caches.activations.wanted,
             forward_seconds=worst.forward_seconds,
             speeds=self._probe.speeds,
@@ -326,7 +326,7 @@ def _estimate_fixed_bytes(model: ShardedModel) -> int:
 
 
 def _could_use_memory(model: ShardedModel) -> bool:
-    stage, accumulates = model.settings.zero.stage, model.accumulation.length > 1
+    stage, accumulates = model.settings.zero.stage, model.step_state.length > 1
     repeats_traffic = model.world.size > 1 and (stage == 3 or (stage == 2 and accumulates))
     offloads = any(flat.placement.master_tier != ON_DEVICE for flat in model.flats)
     recomputes = any(vars(module).get("gradient_checkpointing") is True for module in model.module.modules())

@@ -23,7 +23,7 @@ class CacheManager:
     def __init__(self, model: ShardedModel, state: ShardedState) -> None:
         self.activations = KeptActivations()
         self._flats, self._scheduler, self._grads = model.flats, model.scheduler, model.grads
-        self._settings, self._accumulation, self._state = model.settings, model.accumulation, state
+        self._settings, self._step_state, self._state = model.settings, model.step_state, state
         self._on_device, self._pending = model.storage.on_device, runtime.executor.pending_reductions
         # For each flat whose state has come back to the device: where the config keeps its master and the rest.
         self._homes: dict[FlatParam, tuple[StorageTier, StorageTier | None]] = {}
@@ -34,7 +34,7 @@ class CacheManager:
 
     def spend(self, spending: Spending) -> Spending:
         """Call this between steps, with nothing spent. Returns what is taken, which is whole flats."""
-        length = self._accumulation.length
+        length = self._step_state.length
         costs = {
             flat: full_cost(facts, flat.mesh.shape, self._settings, length) for flat, facts in self.facts().items()
         }

@@ -56,7 +56,7 @@ class GradientDtype(Extension):
 
     def _decide(self, step_seconds: float) -> None:
         model, seconds = self._model, min(runtime.all_gather_object("timing a step", step_seconds))
-        passes = model.accumulation.length if model.settings.zero.stage >= 2 else int(model.accumulation.length == 1)
+        passes = model.step_state.length if model.settings.zero.stage >= 2 else int(model.step_state.length == 1)
         saved_bytes = 2 * passes * sum(flat.layout.numel for flat in self._candidates())
         self._switch_if(saved_bytes / self._probe.speeds.link >= _WORTHWHILE * seconds)
 

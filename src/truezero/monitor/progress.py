@@ -68,7 +68,7 @@ class Progress(Extension):
     def __init__(self, model: ShardedModel, optimizer: ShardedOptimizer) -> None:
         self._optimizer: ShardedOptimizer = weakref.proxy(optimizer)
         self.monitor = Monitor(model.settings, model.world.rank)
-        self._world, self._accumulation = model.world, model.accumulation
+        self._world, self._step_state = model.world, model.step_state
         self._timed = model.settings.wall_clock_breakdown
         self._losses: list[Tensor] = []
         self._restart()
@@ -85,20 +85,20 @@ class Progress(Extension):
             self._phase_seconds[phase] += self._now() - start
 
     def before_backward(self, loss: Tensor, *, is_share: bool) -> None:
-        if self.monitor.due(self._accumulation.steps + 1):
-            self._losses.append(loss.detach().float().mean() / (1 if is_share else self._accumulation.length))
+        if self.monitor.due(self._step_state.steps + 1):
+            self._losses.append(loss.detach().float().mean() / (1 if is_share else self._step_state.length))
 
     def after_step(self, learning_rate: float, samples: int) -> None:
         optimizer = self._optimizer
         self._steps += 1
-        if not self.monitor.due(self._accumulation.steps):
+        if not self.monitor.due(self._step_state.steps):
             return
         mine, self._losses = float(sum(self._losses)) if self._losses else None, []
         losses = [loss for loss in runtime.all_gather_object("reporting a step", mine) if loss is not None]
         further = {name: value for each in optimizer.model.extensions for name, value in each.metrics().items()}
         seconds = (self._now() - self._since) / self._steps
         record = StepRecord(
-            step=self._accumulation.steps,
+            step=self._step_state.steps,
             samples=samples,
             loss=sum(losses) / len(losses) if losses else None,
             learning_rate=learning_rate,

@@ -83,7 +83,7 @@ def _norm_of_reduced(model: ShardedModel) -> Tensor:
     with torch_private.unobserved():
         flats = [flat for flat in model.grads.flats if flat.grad.present]
         squares = measure_on_device(model, flats).sum() if flats else torch.zeros((), device=model.world.device)
-        norm = squares.sqrt() / model.mesh.gradient_divisor(model.accumulation.loss_scale)
+        norm = squares.sqrt() / model.mesh.gradient_divisor(model.step_state.loss_scale)
         return norm.nan_to_num(math.inf, math.inf).float()
 
 

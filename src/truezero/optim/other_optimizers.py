@@ -28,8 +28,8 @@ class ClearedGradients:
     Once one of those is trainable, a global step hook watches every optimizer. It must not keep the engine alive.
     """
 
-    def __init__(self, accumulation: StepState, infos: Iterable[ParamInfo]) -> None:
-        self._accumulation, self._infos = accumulation, [info for info in infos if info.flat.takes_grads]
+    def __init__(self, step_state: StepState, infos: Iterable[ParamInfo]) -> None:
+        self._step_state, self._infos = step_state, [info for info in infos if info.flat.takes_grads]
         # The engine's optimizer as last seen, and the parameters that are not in it, frozen or not.
         self._members: Members = {}
         self._others = self._infos
@@ -42,7 +42,7 @@ class ClearedGradients:
 
     def watch(self, members: Members, cleared: Iterable[ParamInfo] = ()) -> None:
         """Call this at the start, and after each update with the gradients outside `members` that it `cleared`."""
-        self._cleared, self._passes = set(cleared), self._accumulation.passes
+        self._cleared, self._passes = set(cleared), self._step_state.passes
         for info in (self._cleared & self._outside) - self._stepped:
             runtime.grad_edits[info.flat].lost.add(info.index)
         if members != self._members:
@@ -72,7 +72,7 @@ class ClearedGradients:
         self._stepped.update(infos)
         if any(map(callable, (*args[1:], *kwargs.values()))):  # A closure makes its own gradients.
             return
-        has_new_gradients = self._accumulation.passes != self._passes
+        has_new_gradients = self._step_state.passes != self._passes
         for info in infos:
             is_gone = info in self._cleared and not has_new_gradients and getattr(info.param, "grad", None) is None
             if is_gone or info.index in runtime.grad_edits[info.flat].lost:

@@ -34,11 +34,11 @@ class _RecentSkips:
 
 
 class LossScaler:
-    def __init__(self, settings: Settings, accumulation: StepState) -> None:
-        self._fp16, self._accumulation, self._most_skipped = settings.fp16, accumulation, settings.max_skipped_steps
+    def __init__(self, settings: Settings, step_state: StepState) -> None:
+        self._fp16, self._step_state, self._most_skipped = settings.fp16, step_state, settings.max_skipped_steps
         self.dynamic = settings.scales_loss and not self._fp16.loss_scale
         if settings.scales_loss:
-            accumulation.set_loss_scale(self._fp16.loss_scale or 2**self._fp16.initial_scale_power)
+            step_state.set_loss_scale(self._fp16.loss_scale or 2**self._fp16.initial_scale_power)
         self._good_steps = 0
         # Steps that no smaller loss scale could have saved, and those that count as the search for one.
         self._bad_steps = _RecentSkips(self._most_skipped)
@@ -47,7 +47,7 @@ class LossScaler:
 
     @property
     def cur_scale(self) -> float:
-        return self._accumulation.loss_scale
+        return self._step_state.loss_scale
 
     loss_scale = cur_scale
 
@@ -58,7 +58,7 @@ class LossScaler:
         before = self._good_steps - 1  # As in DeepSpeed, the scale grows in the step after a full window.
         grows = self.dynamic and before > 0 and before % self._fp16.loss_scale_window == 0
         if grows:
-            self._accumulation.set_loss_scale(2 * self.cur_scale)
+            self._step_state.set_loss_scale(2 * self.cur_scale)
         if grows or self._fp16.consecutive_hysteresis:
             self._patience = self._fp16.hysteresis
 
@@ -82,7 +82,7 @@ class LossScaler:
             if self._patience > 1:
                 self._patience -= 1
             else:
-                self._accumulation.set_loss_scale(max(self.cur_scale / 2, self._fp16.min_loss_scale))
+                self._step_state.set_loss_scale(max(self.cur_scale / 2, self._fp16.min_loss_scale))
             log.inform(f"Step {step} overflowed and is skipped. The loss scale is now {self.cur_scale:g}.")
             return
         log.warn(f"Step {step} is skipped, because the gradient of {culprit} is infinite or NaN.")
@@ -96,6 +96,6 @@ class LossScaler:
         self._bad_steps = _RecentSkips(self._most_skipped, int(state.get("bad_steps", 0)))
         self._overflows = _RecentSkips(self._overflows.limit)
         if self.dynamic and state.get("dynamic", True):
-            self._accumulation.set_loss_scale(state["scale"])
+            self._step_state.set_loss_scale(state["scale"])
             self._good_steps = int(state.get("good_steps", 0))
             self._patience = int(state.get("patience", self._fp16.hysteresis))

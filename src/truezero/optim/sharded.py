@@ -75,7 +75,7 @@ class ShardedOptimizer(Optimizer):
     def __init__(self, model: ShardedModel, optimizer: Optimizer | None) -> None:
         # Not `super().__init__`: it would make groups and state of our own.
         self.model, self.optimizer = model, optimizer
-        self._outcomes = StepOutcomes(LossScaler(model.settings, model.accumulation))
+        self._outcomes = StepOutcomes(LossScaler(model.settings, model.step_state))
         weakref.finalize(self, self._outcomes.take_arrivals)  # Tells of a skipped last step, if it has arrived.
         self._updater: Updater | None = None
         # Closes the present updater when the model closes.
@@ -84,7 +84,7 @@ class ShardedOptimizer(Optimizer):
         self._needs = Needs.PIECES
         # What this rank's `step` must see, and the `step_methods` that this was worked out for.
         self._own_needs, self._step_methods = Needs.PIECES, list[object]()
-        self._cleared = ClearedGradients(model.accumulation, model.infos.values())
+        self._cleared = ClearedGradients(model.step_state, model.infos.values())
         self._step_guard = _StepGuard()
         self._last_mode: str | None = None
         if optimizer is not None:
@@ -162,7 +162,7 @@ class ShardedOptimizer(Optimizer):
 
     @property
     def loss_scale(self) -> float:
-        return self.model.accumulation.loss_scale
+        return self.model.step_state.loss_scale
 
     cur_scale = loss_scale
 
@@ -207,7 +207,7 @@ class ShardedOptimizer(Optimizer):
             self.unguarded(),
             torch_private.step_hooks_run_once(optimizer),
         ):
-            self.model.accumulation.apply_postponed_clears()
+            self.model.step_state.apply_postponed_clears()
             members = self.synchronize(_DOING, for_step=True)
             if self._needs is Needs.ALL_PARAMETERS and not self.updater.replicated:
                 self._replicate(members)
@@ -273,10 +273,10 @@ class ShardedOptimizer(Optimizer):
 
     def _update(self, members: Members) -> None:
         model, culprit = self.model, None
-        with model.accumulation.update(), torch_private.unobserved():
+        with model.step_state.update(), torch_private.unobserved():
             used = model.grads.keep_only(members)
             with_grads = {info: group for info, group in members.items() if info in used}
-            divisor = model.mesh.gradient_divisor(model.accumulation.loss_scale)
+            divisor = model.mesh.gradient_divisor(model.step_state.loss_scale)
             if self._can_decide_on_device(with_grads):
                 self._update_unless_skipped(members, with_grads, divisor)
             else:
@@ -284,7 +284,7 @@ class ShardedOptimizer(Optimizer):
         model.buffer_backup.after_step()
         model.grads.clear()
         if culprit is not None:
-            self._outcomes.conclude(model.accumulation.steps, culprit)
+            self._outcomes.conclude(model.step_state.steps, culprit)
 
     def _measure_and_update(self, members: Members, with_grads: Members, divisor: float) -> str:
         """The host waits for the norm. Returns the name of a gradient that is not finite, if there is one."""
@@ -297,7 +297,7 @@ class ShardedOptimizer(Optimizer):
             shrunk_by = max(1.0, (self.grad_norm + 1e-6) / limit) if limit else 1.0
             divisor *= shrunk_by
             with (
-                self.model.accumulation.changing_masters(),
+                self.model.step_state.changing_masters(),
                 clipping.yielding_to_step(self.model, shrunk_by)
                 if self.updater.replicated
                 else contextlib.nullcontext(),
@@ -319,10 +319,10 @@ class ShardedOptimizer(Optimizer):
         """The device clips and skips by itself, so the host does not wait."""
         flats = list(by_flat(with_grads))
         squares = measure_on_device(self.model, flats)
-        self._outcomes.conclude_later(self.model.accumulation.steps + 1, [f.name for f in flats], squares, divisor)
+        self._outcomes.conclude_later(self.model.step_state.steps + 1, [f.name for f in flats], squares, divisor)
         scaling = DeviceScaling.of(squares.sum(), divisor, self.model.settings.gradient_clipping)
         self.model.buffer_backup.restore(scaling.found_inf)
-        with self.model.accumulation.changing_masters():
+        with self.model.step_state.changing_masters():
             self._publish_or_raise(members, cast(PieceUpdater, self.updater).update(members, with_grads, scaling))
 
     def _publish_or_raise(self, members: Members, failure: BaseException | None) -> None:
@@ -331,10 +331,10 @@ class ShardedOptimizer(Optimizer):
         state.publish(members, [changes for _, changes in reports])
         for rank, (problem, _) in enumerate(reports):
             if problem:
-                self.model.accumulation.fail(f"rank {rank} raised {problem}")
+                self.model.step_state.fail(f"rank {rank} raised {problem}")
                 if failure:
                     raise failure
-                self.model.accumulation.check_intact()
+                self.model.step_state.check_intact()
 
     def _switch_mode(self, name: str, *args: Any, **kwargs: Any) -> Any:
         """Run `train` or `eval` on the fp32 masters. A repeat, as Trainer makes many, skips the collectives."""
@@ -345,7 +345,7 @@ class ShardedOptimizer(Optimizer):
             return method()
         with runtime.transaction(doing := f"calling the optimizer's {name}()"), self.unguarded():
             members = self.synchronize(doing)
-            with torch_private.unobserved(), self.model.accumulation.changing_masters():
+            with torch_private.unobserved(), self.model.step_state.changing_masters():
                 result = updater.run(method, trainable(members))
                 self._publish_or_raise(members, None)
         self._last_mode = mode

@@ -300,7 +300,7 @@ class FlatParam:
     @property
     def is_in_first_step(self) -> bool:
         """Whether an engine trains it that has not updated yet."""
-        return self._grad is not None and self._grad.accumulation.is_first_step
+        return self._grad is not None and self._grad.step_state.is_first_step
 
     def set_grad(self, grad: GradShard | None) -> None:
         self._grad = grad

@@ -51,9 +51,9 @@ class GradShard:
     """
 
     def __init__(
-        self, plan: FlatPlan, mesh: Mesh, storage: Storage, reduction: Reduction, accumulation: StepState
+        self, plan: FlatPlan, mesh: Mesh, storage: Storage, reduction: Reduction, step_state: StepState
     ) -> None:
-        self.accumulation = accumulation
+        self.step_state = step_state
         self.dtype = plan.placement.grad_dtype
         self.tier = storage.tiers[plan.placement.optimizer_tier]
         self._weights_dtype = plan.placement.dtype
@@ -85,7 +85,7 @@ class GradShard:
     @property
     def divisor(self) -> float:
         """`sharded_grad` divided by this is the gradient of one process."""
-        return self._mesh.gradient_divisor(self.accumulation.loss_scale)
+        return self._mesh.gradient_divisor(self.step_state.loss_scale)
 
     def accumulate(self, index: int, gradient: Tensor, factor: float = 1.0, *, provisional: bool = False) -> None:
         sums = self.provisional if provisional else self.unreduced_grads
@@ -98,7 +98,7 @@ class GradShard:
         sums[index] = gradient if earlier is None else earlier.to(self.dtype).add_(gradient)
 
     def adopt_provisional(self, *, average: bool = True) -> None:
-        factor = 1 / self.accumulation.length if average else 1.0
+        factor = 1 / self.step_state.length if average else 1.0
         while self.provisional:
             self.accumulate(*self.provisional.popitem(), factor)
 
@@ -180,7 +180,7 @@ class GradShard:
         parts = [(offset, grads[index][run]) for index in grads for offset, run in layout.runs(index)]
         grads.clear()  # The reducer frees each gradient as soon as it can.
         parts.sort(key=lambda part: part[0])
-        seed = xxhash.xxh32_intdigest(f"{self._seed_prefix} {self.accumulation.steps} {self.reductions}".encode())
+        seed = xxhash.xxh32_intdigest(f"{self._seed_prefix} {self.step_state.steps} {self.reductions}".encode())
         local = LocalGrad(parts, layout.numel, self.reduction.wire_dtype or dtype, self._storage.device, seed)
         return Transfer((self._reduce_in_place if self._is_direct else self._reduce_then_add)(reducer, local))
 
@@ -222,7 +222,7 @@ class GradShard:
 
         yield from reducer(local, add)
         self._squares = None
-        if self.accumulation.is_boundary:
+        if self.step_state.is_boundary:
             self._squares = _sum_of_squares(self._claim()[0])  # Now, while the shard is in the processor's cache.
 
     def _could_be_the_sum(self, term: Tensor, local: LocalGrad) -> bool:

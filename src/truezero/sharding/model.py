@@ -49,7 +49,7 @@ class ShardedModel:
         sequence = SequenceRanks(settings.sequence_ranks, share_the_loss=settings.sequence_parallel_size > 1)
         self.mesh = runtime.new_mesh(mesh_shape(settings, self.world.size), sequence)
         self.batch = settings.batch(self.world.size)
-        self.accumulation = StepState(
+        self.step_state = StepState(
             self.batch.accumulation, is_managed=settings.managed_gradient_accumulation, trains=trains
         )
         # What the script has set since, in place of the config's values. Checkpoints keep it.
@@ -79,7 +79,7 @@ class ShardedModel:
         self._broadcast_unmanaged()
         self.buffer_backup = BufferBackup(module if trains else nn.Module())
         self.grads = GradCollector(
-            self.flats, settings, self.accumulation, runtime.executor, runtime.backward, runtime.grad_edits
+            self.flats, settings, self.step_state, runtime.executor, runtime.backward, runtime.grad_edits
         )
         for flat in self.flats:
             if flat.is_unsharded:
@@ -99,17 +99,17 @@ class ShardedModel:
 
     def set_batch(self, batch: Batch) -> None:
         self.batch = batch
-        self.accumulation.set_length(batch.accumulation)
+        self.step_state.set_length(batch.accumulation)
         sizes = {"train_batch_size": batch.train_batch_size, "micro_batch_size": batch.micro_batch_size}
         self.overrides |= {name: size for name, size in sizes.items() if name in self.overrides}
 
     def check_open(self) -> None:
         if self.closed:
             raise UsageError("This engine was destroyed, or its model was initialized again. Use the newer engine.")
-        self.accumulation.check_intact()
+        self.step_state.check_intact()
 
     def before_forward(self) -> None:
-        self.accumulation.begin_forward()
+        self.step_state.begin_forward()
         self.buffer_backup.before_forward()
         for flat in self.flats:
             if flat.placement.persistent:

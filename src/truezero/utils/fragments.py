@@ -65,7 +65,7 @@ def _committed(param: nn.Parameter, doing: str) -> ParamInfo:
     if info is None:
         raise UsageError(f"This parameter of shape {list(param.shape)} belongs to no engine. Call initialize() first.")
     if optimizer := optimizer_of(info):
-        optimizer.model.accumulation.check_intact()
+        optimizer.model.step_state.check_intact()
     runtime.executor.synchronize([info.flat], f"{doing} of {info.name}")
     return info
 
