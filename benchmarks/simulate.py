@@ -20,8 +20,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import truezero
 from truezero.config import load_settings
-from truezero.memory.estimate import estimate
-from truezero.memory.tracing import language_loss, trace_activations
+from truezero.features.memory.estimate import estimate
+from truezero.features.memory.tracing import language_loss, trace_activations
 
 SHAPES = {
     "7B": {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "heads": (32, 32)},

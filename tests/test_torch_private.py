@@ -12,7 +12,7 @@ from torch import nn
 
 from support.ranks import run_ranks
 from truezero import torch_private
-from truezero.intercept.proxy import Proxy
+from truezero.semantics.proxy import Proxy
 
 
 def test_versions_count_in_place_operations_but_not_writes_through_data():

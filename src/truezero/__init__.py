@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from truezero import errors, utils, zero
     from truezero import recompute as checkpointing
     from truezero.compat.engine import DeepSpeedEngine
-    from truezero.execution.init_distributed import init_distributed
-    from truezero.parallel.script_hooks import tokenwise
+    from truezero.core.init_distributed import init_distributed
     from truezero.start import initialize
+    from truezero.transforms.base.script_hooks import tokenwise
 
 __all__ = [
     "DeepSpeedEngine",
@@ -34,8 +34,8 @@ _MODULES = {"checkpointing": "recompute", "errors": "errors", "utils": "utils", 
 _NAMES = {
     "DeepSpeedEngine": "compat.engine",
     "initialize": "start",
-    "init_distributed": "execution.init_distributed",
-    "tokenwise": "parallel.script_hooks",
+    "init_distributed": "core.init_distributed",
+    "tokenwise": "transforms.base.script_hooks",
 }
 
 

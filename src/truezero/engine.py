@@ -11,20 +11,20 @@ from torch import Tensor, nn
 
 from truezero import torch_private
 from truezero.checkpoint.methods import CheckpointMethods
-from truezero.compile import Region, compile_regions
 from truezero.config import Batch
+from truezero.core.backward import LossScaling
+from truezero.core.extension import StepPhase, nested
+from truezero.core.runtime import runtime
 from truezero.data import DistributedLoader
 from truezero.data.exchange import Exchange
 from truezero.errors import UsageError
-from truezero.execution.backward import LossScaling
-from truezero.execution.extension import StepPhase, nested
-from truezero.execution.runtime import runtime
-from truezero.monitor import Monitor
+from truezero.features.monitor import Monitor
 from truezero.optim.build import advance_schedule
 from truezero.optim.other_optimizers import note_cleared
 from truezero.optim.sharded import ENGINE_STEP, ShardedOptimizer
 from truezero.sharding import hooks
 from truezero.sharding.model import ShardedModel
+from truezero.transforms.compile import Region, compile_regions
 
 
 class Engine(CheckpointMethods, nn.Module):

@@ -15,9 +15,9 @@ import torch
 import torch.utils.checkpoint
 
 from truezero.config import load_settings
+from truezero.core.storage import Storage
 from truezero.distributed.startup import current_device
-from truezero.memory.offload import ActivationOffload
-from truezero.params.storage import Storage
+from truezero.features.memory.offload import ActivationOffload
 from truezero.sharding.model import ShardedModel
 
 __all__ = ["checkpoint", "configure", "is_configured", "non_reentrant_checkpoint", "reset"]

@@ -16,21 +16,21 @@ from truezero.compat.sequence_groups import open_group, settle_sequence_size
 from truezero.compat.sharded_optimizer import BY_STAGE
 from truezero.config import ConfigSource, Settings, load_settings, read_config
 from truezero.config.auto import check_filled_in
+from truezero.core.init_distributed import init_distributed
+from truezero.core.runtime import runtime
 from truezero.data import DistributedLoader
 from truezero.errors import ConfigError, UsageError
-from truezero.execution.init_distributed import init_distributed
-from truezero.execution.runtime import runtime
-from truezero.memory.budget import Budget, BudgetHint
-from truezero.memory.gradient_dtype import GradientDtype
-from truezero.memory.meter import SpeedProbe
-from truezero.memory.offload import OffloadActivations
-from truezero.monitor.progress import Progress, announce
+from truezero.features.memory.budget import Budget, BudgetHint
+from truezero.features.memory.gradient_dtype import GradientDtype
+from truezero.features.memory.meter import SpeedProbe
+from truezero.features.memory.offload import OffloadActivations
+from truezero.features.monitor.progress import Progress, announce
+from truezero.features.preemption import Preemption
 from truezero.optim.build import build_optimizer, build_schedule
 from truezero.optim.sharded import ShardedOptimizer
-from truezero.parallel.apply import apply_long_sequences, check_applicable
-from truezero.parallel.experts.setup import apply_expert_parallel, check_experts
-from truezero.preemption import Preemption
 from truezero.sharding.model import ShardedModel
+from truezero.transforms.apply import apply_long_sequences, check_applicable
+from truezero.transforms.experts.setup import apply_expert_parallel, check_experts
 from truezero.utils.leaves import apply_zero_leaf_module_config
 from truezero.zero.init import suspended
 
@@ -123,7 +123,7 @@ def _add_features(engine: DeepSpeedEngine) -> None:
 
     # Last, so that it sees the model as it trains, and is nearest to the update.
     if trains and settings.audit.enabled:
-        from truezero.audit.auditor import Auditor  # Not loaded while it is off.
+        from truezero.features.audit.auditor import Auditor  # Not loaded while it is off.
 
         sharded.extend(Auditor(optimizer, scheduled=engine.lr_scheduler is not None))
 

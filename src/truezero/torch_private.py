@@ -32,7 +32,7 @@ no_torch_function = torch._C._disabled_torch_function_impl
 profiling: Callable[[], bool] = torch.autograd._profiler_enabled
 saved_hooks_allowed: Callable[[], bool] = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
 pop_saved_hooks: Callable[[], None] = torch._C._autograd._pop_saved_tensors_default_hooks
-# Owners and names, for `intercept` to patch. Every `backward()` and `autograd.grad()` goes through the first.
+# Owners and names, for `semantics` to patch. Every `backward()` and `autograd.grad()` goes through the first.
 BACKWARD_ENTRIES = ((torch.autograd, "_engine_run_backward"), (torch.autograd.graph, "_engine_run_backward"))
 # Each non-reentrant checkpoint calls this as it begins, with the function that will recompute it.
 CHECKPOINT_BEGIN = (torch.utils.checkpoint._CheckpointFrame, "__init__")

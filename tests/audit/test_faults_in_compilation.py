@@ -45,7 +45,7 @@ def test_compiler_faults(tmp_path, warm_compiler, fault, noise, how, place):
 
 
 def test_large_blocks_that_share_a_graph_take_turns(tmp_path, warm_compiler, monkeypatch):
-    monkeypatch.setattr("truezero.audit.compilation._SMALL", 0)
+    monkeypatch.setattr("truezero.features.audit.compilation._SMALL", 0)
 
     class Skewed(Block):
         def __init__(self):

@@ -9,9 +9,9 @@ from support.auditing import VICTIM, engine_for, failure, flip_bit, victim, wher
 from support.pool import pooled
 from support.training import config, on_ranks, train
 from truezero import torch_private
+from truezero.core.storage import fetch
 from truezero.distributed import quantize
 from truezero.distributed.reducers import LocalGrad
-from truezero.params.storage import fetch
 
 
 def after_backward(engine, action):

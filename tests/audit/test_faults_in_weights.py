@@ -6,8 +6,8 @@ import torch.distributed as dist
 from support.auditing import VICTIM, Net, engine_for, failure, flip_bit, victim, where
 from support.pool import pooled
 from support.training import config, masters, on_ranks, seeded, squared, train
+from truezero.core.flat_param import FlatParam
 from truezero.distributed import quantize
-from truezero.params.flat_param import FlatParam
 
 
 def test_hpz_cache_left_stale_by_a_load(tmp_path):

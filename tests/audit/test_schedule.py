@@ -22,8 +22,8 @@ from support.auditing import Net, audited, report
 from support.pool import pooled
 from support.training import config, on_ranks, seeded, squared, start, train
 from truezero import torch_private
-from truezero.audit.autograd_patches import around_autograd
 from truezero.errors import UsageError
+from truezero.features.audit.autograd_patches import around_autograd
 
 
 def audited_steps(folder):

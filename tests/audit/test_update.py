@@ -14,11 +14,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from support.auditing import VICTIM, Net, audited, engine_for, failure, passes_unnoticed, report, victim
 from support.pool import pooled
 from support.training import adamw, config, seeded, sgd, start, train, trainable
-from truezero.audit import update
+from truezero.core.storage import fetch
+from truezero.features.audit import update
 from truezero.optim.lamb import Lamb
 from truezero.optim.lion import Lion
 from truezero.optim.muon import Muon
-from truezero.params.storage import fetch
 from truezero.utils import declare_tensor_wise
 
 MATCH = "sampled pieces match a plain step"

@@ -19,8 +19,8 @@ from truezero.checkpoint import disk, manifest
 from truezero.checkpoint.export import ModelView, write_model
 from truezero.checkpoint.formats import open_checkpoint
 from truezero.cli.export import export
+from truezero.core.disk import DiskTier
 from truezero.errors import CheckpointError, OffloadError
-from truezero.params.disk import DiskTier
 from truezero.utils import zero_to_fp32
 
 SOURCE = DEEPSPEED_FIXTURES[0]

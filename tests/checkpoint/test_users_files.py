@@ -16,10 +16,10 @@ import truezero
 from support.checkpoints import FIXTURES, assert_same, own_batch, tiny_engine
 from support.pool import pooled
 from support.training import config, sgd, train
-from truezero.audit import findings
 from truezero.checkpoint import disk, folder
 from truezero.cli.export import export
 from truezero.errors import CheckpointError
+from truezero.features.audit import findings
 from truezero.utils.zero_to_fp32 import convert_zero_checkpoint_to_fp32_state_dict as convert
 
 SOURCE = FIXTURES / "format1"

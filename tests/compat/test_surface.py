@@ -37,8 +37,8 @@ from truezero.compat import alias
 from truezero.compat import config as getters
 from truezero.config.keys import Verdict
 from truezero.config.review import review
+from truezero.core.runtime import info_of, runtime
 from truezero.errors import CheckpointError, ConfigError, UsageError
-from truezero.execution.runtime import info_of, runtime
 from truezero.optim.lamb import Lamb
 
 

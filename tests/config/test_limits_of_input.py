@@ -13,8 +13,8 @@ from truezero import init_distributed
 from truezero.config import load_settings, read_config
 from truezero.config.limits import NEVER_SECONDS
 from truezero.config.review import review
+from truezero.core.runtime import runtime
 from truezero.errors import ConfigError
-from truezero.execution.runtime import runtime
 
 bad_paths = pytest.mark.parametrize(
     "path", ["a\0b", "a\ud800", "a" * 300, "a/" * 3000], ids=lambda path: str(len(path))

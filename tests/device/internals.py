@@ -3,16 +3,15 @@
 import contextlib
 from unittest import mock
 
+from truezero.core.runtime import runtime
+from truezero.core.storage import SideCopy, Storage
 from truezero.distributed import reducers
 from truezero.distributed.group import GlooGroup, Group
 from truezero.distributed.world import World
-from truezero.execution import build
-from truezero.execution.runtime import runtime
-from truezero.intercept.work import ScriptWork
-from truezero.memory import gradient_dtype, ladder, meter
-from truezero.memory.ladder import Speeds, Spending
-from truezero.params import fingerprint
-from truezero.params.storage import SideCopy, Storage
+from truezero.features.memory import gradient_dtype, ladder, meter
+from truezero.features.memory.ladder import Speeds, Spending
+from truezero.semantics import build, fingerprint
+from truezero.semantics.work import ScriptWork
 
 fold = fingerprint.fold
 

@@ -29,7 +29,7 @@ from support.training import (
     train_plain,
 )
 from truezero.config import load_settings
-from truezero.memory.preview import Preview
+from truezero.features.memory.preview import Preview
 
 EVERYTHING = {"weights": 1, "gradients": 1, "activations": 1, "state": 1, "overlap": 1}
 HALF = dict.fromkeys(EVERYTHING, 0.5)

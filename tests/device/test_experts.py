@@ -14,8 +14,8 @@ from support.experts import choosing, mixture, next_token, spread, tokens_travel
 from support.language import equals_one_process, text
 from support.training import close, seeded, sgd, start, train, train_plain
 from truezero.config import load_settings
-from truezero.execution.runtime import runtime
-from truezero.memory.estimate import estimate
+from truezero.core.runtime import runtime
+from truezero.features.memory.estimate import estimate
 
 QWEN = mixture(reentrant=False)
 

@@ -14,7 +14,7 @@ from support.auditing import Net, non_reentrant
 from support.language import equals_one_process, language_model, settings, text
 from support.training import config, parity, seeded, start
 from truezero import recompute
-from truezero.memory.activation_size import MicroBatch
+from truezero.features.memory.activation_size import MicroBatch
 
 OFFLOAD = {"offload_activations": True}
 

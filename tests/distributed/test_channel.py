@@ -2,8 +2,8 @@ import pytest
 import torch.distributed as dist
 
 from support.ranks import run_ranks
+from truezero.core.runtime import runtime
 from truezero.distributed import group
-from truezero.execution.runtime import runtime
 
 
 @pytest.mark.parametrize("direct_ranks", [8, 1], ids=["sends", "collective"])

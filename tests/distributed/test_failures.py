@@ -7,9 +7,9 @@ import torch.distributed as dist
 from support.ranks import run_ranks
 from support.training import Stack, config, start, train
 from truezero.cli.launch import failures
+from truezero.core.flat_param import FlatParam
 from truezero.distributed.watchdog import Watchdog
 from truezero.errors import RankError
-from truezero.params.flat_param import FlatParam
 
 
 def test_a_rank_that_fails_inside_a_gather_says_so_at_once():

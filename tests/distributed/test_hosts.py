@@ -11,9 +11,9 @@ from support.hosts import on_two_hosts
 from support.ranks import free_port, run_ranks
 from support.training import Stack, config, parity
 from truezero.cli import cluster
+from truezero.core.runtime import runtime
 from truezero.distributed import interfaces, loopback
 from truezero.errors import CheckpointError
-from truezero.execution.runtime import runtime
 
 
 @pytest.mark.parametrize(

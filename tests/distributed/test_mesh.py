@@ -8,9 +8,9 @@ import torch.distributed as dist
 import truezero
 from support.pool import pooled
 from support.training import Stack, close, config, same_weights, seeded, sgd, train, train_plain
+from truezero.core.runtime import runtime
 from truezero.distributed.mesh import REPLICATE, SHARD
 from truezero.errors import ConfigError
-from truezero.execution.runtime import runtime
 
 
 @pooled(ranks=4, per_node=2)

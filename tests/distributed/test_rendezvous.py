@@ -7,10 +7,10 @@ import random
 import pytest
 
 from support.fake_network import FakeNetwork
+from truezero.core.launch_queue import LaunchQueue, Series
 from truezero.distributed.coordinator import Phase, RequestKind, Round
 from truezero.distributed.rendezvous import Arrival, Rendezvous
 from truezero.errors import RankError, UsageError
-from truezero.execution.launch_queue import LaunchQueue, Series
 
 
 def seeds(few, many):

@@ -10,11 +10,11 @@ from pathlib import Path
 import truezero
 from support.pool import pooled
 from support.training import Stack, batch, config, seeded, start, train
-from truezero.execution.extension import Extension
-from truezero.execution.runtime import info_of, runtime
+from truezero.core.extension import Extension
+from truezero.core.runtime import info_of, runtime
 from truezero.sharding import hooks
 
-CORE = ("execution", "params", "sharding", "intercept", "optim", "plan", "distributed")
+CORE = ("core", "semantics", "sharding", "optim", "plan", "distributed")
 FEATURE = re.compile("audit|budget|tuner|preempt|monitor(?!ed_barrier)|background_save", re.IGNORECASE)
 
 

@@ -6,11 +6,11 @@ import pytest
 
 from support.pool import pooled
 from support.training import Stack, config, on_ranks, parity, start
+from truezero.core.flat_param import FlatState
+from truezero.core.runtime import info_of
+from truezero.core.unsharded import Precision
 from truezero.distributed.mesh import DATA_PARALLEL
-from truezero.execution.runtime import info_of
-from truezero.params.flat_param import FlatState
-from truezero.params.unsharded import Precision
-from truezero.params.writes import writes_of
+from truezero.semantics.writes import writes_of
 from truezero.sharding import model as sharding
 
 

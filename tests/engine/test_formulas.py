@@ -8,8 +8,8 @@ import torch
 from support.pool import pooled
 from support.ranks import run_ranks
 from support.training import Stack, adamw, config, squared, start, train
-from truezero.execution.runtime import runtime
-from truezero.intercept.proxy import Proxy
+from truezero.core.runtime import runtime
+from truezero.semantics.proxy import Proxy
 
 RANKS = 4
 NOTHING_KEPT = {"stage3_max_live_parameters": 0}

@@ -10,7 +10,7 @@ from torch import nn
 
 import truezero
 from support.training import Stack, batch, config, on_ranks, start, train
-from truezero.execution.runtime import info_of, runtime
+from truezero.core.runtime import info_of, runtime
 
 OWNERS = (
     *(nn.Parameter, torch.Tensor, nn.Module, torch.autograd, torch.autograd.graph, torch.distributed),

@@ -10,9 +10,9 @@ from torch import nn
 from support.pool import pooled
 from support.training import Stack, batch, close, config, seeded, squared, start, train
 from truezero.config import load_settings
+from truezero.core.step_state import StepState
 from truezero.errors import NonFiniteError
 from truezero.optim.scaler import LossScaler
-from truezero.params.step_state import StepState
 
 
 def count(pattern, **fp16):

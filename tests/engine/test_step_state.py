@@ -6,8 +6,8 @@ import torch.distributed as dist
 
 from support.pool import pooled
 from support.training import Stack, config, seeded, squared, start
+from truezero.core.step_state import StepState, UpdatePhase
 from truezero.errors import UsageError
-from truezero.params.step_state import StepState, UpdatePhase
 
 
 @pooled

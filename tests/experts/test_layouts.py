@@ -10,7 +10,7 @@ from support.experts import experts_of, mixture, next_token, spread, tokens_trav
 from support.language import equals_one_process
 from support.pool import pooled
 from support.training import adamw, close, masters, parity, seeded, start, train, train_plain
-from truezero.execution.runtime import info_of
+from truezero.core.runtime import info_of
 from truezero.optim.muon import Muon
 
 slow = pytest.mark.slow

@@ -23,10 +23,10 @@ from support.experts import (
 from support.language import text
 from support.pool import pooled
 from support.training import adamw, close, parity, same_weights, seeded, sgd, start, train, train_plain
-from truezero.execution.runtime import info_of, runtime
-from truezero.parallel.experts.local_experts import LocalExperts
-from truezero.parallel.experts.routes import wave_bounds
-from truezero.params.flat_param import FlatParam
+from truezero.core.flat_param import FlatParam
+from truezero.core.runtime import info_of, runtime
+from truezero.transforms.experts.local_experts import LocalExperts
+from truezero.transforms.experts.routes import wave_bounds
 
 slow = pytest.mark.slow
 QWEN, EAGER = mixture(), mixture(experts_implementation="eager")

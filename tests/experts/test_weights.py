@@ -15,7 +15,7 @@ from support.experts import experts_of, mixture, next_token, reasons_for_gatheri
 from support.pool import pooled
 from support.training import adamw, close, config, parity, same_weights, seeded, sgd, start, train, train_plain
 from truezero import utils
-from truezero.execution.runtime import info_of, runtime
+from truezero.core.runtime import info_of, runtime
 from truezero.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
 slow = pytest.mark.slow

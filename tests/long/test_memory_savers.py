@@ -19,7 +19,7 @@ from support.training import Stack, close, seeded, start, train
 from truezero import torch_private
 from truezero.config import load_settings
 from truezero.errors import ConfigError
-from truezero.memory.activation_size import MicroBatch
+from truezero.features.memory.activation_size import MicroBatch
 from truezero.utils import safe_get_full_grad
 
 slow = pytest.mark.slow

@@ -14,7 +14,7 @@ import truezero
 from support.language import language_model, settings, text
 from support.pool import pooled
 from support.training import config, parity, start
-from truezero.parallel.tiles import in_tiles
+from truezero.transforms.tiles import in_tiles
 
 OPTIONS = types.SimpleNamespace(gain=1.0)
 SHIFT = 0.0

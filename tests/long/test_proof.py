@@ -15,7 +15,7 @@ from support.language import equals_one_process, language_model, settings, text
 from support.pool import pooled
 from support.training import close, seeded, start, train
 from truezero.errors import AuditError
-from truezero.parallel import proof, proof_batch
+from truezero.transforms.base import proof, proof_batch
 from truezero.utils import safe_get_full_grad
 
 slow = pytest.mark.slow

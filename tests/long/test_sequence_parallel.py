@@ -13,7 +13,7 @@ import transformers
 from torch import nn
 
 import truezero
-import truezero.audit.auditor
+import truezero.features.audit.auditor
 from support.families import FAMILIES
 from support.language import equals_one_process, language_model, lengths_seen, settings, text
 from support.pool import pooled

@@ -12,9 +12,9 @@ from support.language import equals_one_process, language_model, lengths_seen, s
 from support.pool import pooled
 from support.training import close, seeded, start
 from truezero.errors import UsageError
-from truezero.parallel import apply
-from truezero.parallel.layout_decoder import LayoutDecoder
-from truezero.parallel.token_layout import TokenLayout
+from truezero.transforms import apply
+from truezero.transforms.layout.decoder import LayoutDecoder
+from truezero.transforms.layout.token_layout import TokenLayout
 
 slow = pytest.mark.slow
 LLAMA = language_model(tie_word_embeddings=True)

@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch import nn
 
 from support.training import Stack, batch, same_weights, seeded, sgd, start
-from truezero.execution.runtime import info_of
+from truezero.core.runtime import info_of
 
 
 def variant(forward, **parts):

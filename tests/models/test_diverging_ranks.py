@@ -14,8 +14,8 @@ import truezero
 from support.pool import everywhere, everywhere_on_three
 from support.ranks import run_ranks
 from support.training import Stack, adamw, batch, close, config, parity, seeded, start, train, weights
+from truezero.core.runtime import runtime
 from truezero.errors import RankError, UsageError
-from truezero.execution.runtime import runtime
 
 PATHS = {
     "a block on one rank": lambda rank, step: [0, 1, 2] if rank == step else [0, 2],

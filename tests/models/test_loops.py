@@ -28,8 +28,8 @@ from support.training import (
     train,
     train_plain,
 )
+from truezero.core.flat_param import FlatParam
 from truezero.errors import UsageError
-from truezero.params.flat_param import FlatParam
 
 
 def once(model, rank, step, backward):

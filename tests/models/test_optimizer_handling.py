@@ -26,8 +26,8 @@ from support.training import (
     train,
     train_plain,
 )
+from truezero.core.runtime import info_of
 from truezero.errors import UsageError
-from truezero.execution.runtime import info_of
 
 
 def equal_layers():

@@ -31,9 +31,9 @@ from support.training import (
     weights,
 )
 from truezero.config import load_settings
+from truezero.core.runtime import runtime
+from truezero.core.sharded_parameter import raw_data
 from truezero.errors import UsageError
-from truezero.execution.runtime import runtime
-from truezero.params.sharded_parameter import raw_data
 from truezero.plan.units import plan_units
 
 

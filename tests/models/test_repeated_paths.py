@@ -10,7 +10,7 @@ from models.kit import fit
 
 from support.pool import everywhere_on_three, pooled
 from support.training import Stack, adamw, config, parity, seeded, start, train
-from truezero.execution.runtime import runtime
+from truezero.core.runtime import runtime
 
 DEEP = functools.partial(Stack, depth=6)
 USUAL = list(range(6))

@@ -10,7 +10,7 @@ import torch
 from truezero.config import load_settings
 from truezero.device_memory import memory_in_use
 from truezero.errors import ConfigError
-from truezero.monitor import Monitor, StepRecord
+from truezero.features.monitor import Monitor, StepRecord
 
 RECORD = StepRecord(
     step=10,

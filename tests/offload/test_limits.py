@@ -27,9 +27,9 @@ from support.training import (
     train_plain,
     trainable,
 )
+from truezero.core.disk import DiskTier
+from truezero.core.storage import fetch
 from truezero.errors import OffloadError
-from truezero.params.disk import DiskTier
-from truezero.params.storage import fetch
 
 
 def on_disk(folder, **zero):

@@ -23,10 +23,10 @@ from support.training import (
     train_plain,
     trainable,
 )
-from truezero.execution.runtime import info_of
+from truezero.core.disk import DiskTensor
+from truezero.core.runtime import info_of
 from truezero.optim.lamb import Lamb
 from truezero.optim.muon import Muon
-from truezero.params.disk import DiskTensor
 
 
 def offload(folder, optimizer="none", param="none", **options):

@@ -16,9 +16,9 @@ from support.training import (
     train,
     train_plain,
 )
+from truezero.core.disk import DiskTensor
 from truezero.errors import UsageError
 from truezero.offload_states import OffloadDeviceEnum, OffloadStateTypeEnum
-from truezero.params.disk import DiskTensor
 
 
 def in_files(engine):

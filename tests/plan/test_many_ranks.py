@@ -6,8 +6,8 @@ import torch.distributed as dist
 
 import truezero
 from support.training import Stack, close, config, masters, on_ranks, parity, seeded, squared
+from truezero.core.runtime import runtime
 from truezero.distributed import group, quantize
-from truezero.execution.runtime import runtime
 
 
 @pytest.mark.parametrize("ranks", [2, 5])

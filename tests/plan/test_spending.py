@@ -7,8 +7,8 @@ import pytest
 from truezero.config import load_settings
 from truezero.config.memory import ActivationPolicy, parse_amount
 from truezero.errors import ConfigError
-from truezero.memory.activation_size import MicroBatch, ModelSizes
-from truezero.memory.ladder import Speeds, Spending, StepProfile, plan_memory, step_seconds
+from truezero.features.memory.activation_size import MicroBatch, ModelSizes
+from truezero.features.memory.ladder import Speeds, Spending, StepProfile, plan_memory, step_seconds
 
 GB = 10**9
 # Llama 8B at stage 3 on eight GPUs with a fast link.

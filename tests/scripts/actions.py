@@ -14,8 +14,8 @@ from weights.twins import Twins, noise, other_state, refused, small
 from scripts.optimizers import GlobalNorm, Lookahead, RowWise
 from support.training import close, config, masters, squared, start
 from truezero import utils
+from truezero.core.runtime import info_of, runtime
 from truezero.errors import UsageError
-from truezero.execution.runtime import info_of, runtime
 from truezero.zero import GatheredParameters
 
 NAMES = [name for name, _ in small().named_parameters()]

@@ -16,8 +16,8 @@ from torch.distributed import all_reduce
 from support.pool import pooled
 from support.ranks import free_port, run_ranks
 from support.training import Stack, batch, close, config, parity, seeded, sgd, squared, start, train, train_plain
+from truezero.core.runtime import runtime
 from truezero.errors import RankError
-from truezero.execution.runtime import runtime
 
 
 def _sum():

@@ -14,9 +14,9 @@ from torch.utils.data import Dataset, IterableDataset
 import truezero
 from support.pool import pooled
 from support.training import config, seeded, sgd
+from truezero.core.step_state import StepState
 from truezero.data import DistributedLoader, RepeatingLoader
 from truezero.errors import UsageError
-from truezero.params.step_state import StepState
 
 
 def begin(data, folder=None):

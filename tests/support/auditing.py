@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-import truezero.audit.auditor  # noqa: F401  Loaded before ranks are forked.
+import truezero.features.audit.auditor  # noqa: F401  Loaded before ranks are forked.
 from support import training
+from truezero.core.runtime import info_of
 from truezero.errors import AuditError
-from truezero.execution.runtime import info_of
 
 VICTIM = "blocks.1.up.weight"
 

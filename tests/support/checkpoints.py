@@ -11,7 +11,7 @@ from support.training import masters, seeded
 from truezero.checkpoint import codec, writer
 from truezero.checkpoint.contents import Piece, RunRecord, TensorInfo
 from truezero.checkpoint.formats import open_checkpoint
-from truezero.execution.runtime import runtime
+from truezero.core.runtime import runtime
 
 FIXTURES = Path(__file__).parents[1] / "checkpoint" / "fixtures"
 DEEPSPEED_FIXTURES = sorted(path.parent for path in FIXTURES.glob("deepspeed/*/expected.safetensors"))

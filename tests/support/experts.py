@@ -8,8 +8,8 @@ from transformers import Qwen3MoeForCausalLM  # noqa: F401  Loaded before ranks 
 
 from support.language import language_model, text
 from support.training import config
-from truezero.parallel.experts import call
-from truezero.parallel.transform import is_proving
+from truezero.transforms.base.transform import is_proving
+from truezero.transforms.experts import call
 
 SIZES = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 

@@ -9,8 +9,8 @@ from weights.twins import Twins, everywhere, noise, run_scenario, small
 from support.pool import pooled
 from support.training import close, config
 from truezero import utils
+from truezero.core.runtime import info_of
 from truezero.errors import UsageError
-from truezero.execution.runtime import info_of
 from truezero.zero import GatheredParameters
 
 

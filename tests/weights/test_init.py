@@ -12,8 +12,8 @@ from weights.twins import Twins, small
 from support.pool import pooled
 from support.training import close, config, on_ranks, same_weights, seeded, start, weights
 from truezero import zero
+from truezero.core.runtime import info_of
 from truezero.errors import UsageError
-from truezero.execution.runtime import info_of
 
 
 def partitioned(model):

@@ -23,10 +23,10 @@ from support.training import (
     weights,
 )
 from truezero import utils
+from truezero.core.runtime import runtime
 from truezero.distributed import quantize
 from truezero.distributed.group import Group
 from truezero.errors import ConfigError
-from truezero.execution.runtime import runtime
 from truezero.zero import GatheredParameters
 
 HPZ, QWZ, QGZ = {"zero_hpz_partition_size": 2}, {"zero_quantized_weights": True}, {"zero_quantized_gradients": True}

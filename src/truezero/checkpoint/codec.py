@@ -23,8 +23,8 @@ import torch
 from truezero.checkpoint import omega, pickled, salvage
 from truezero.checkpoint.objects import Trusted, find_class, is_record, with_attributes
 from truezero.checkpoint.tensor_file import DTYPE_NAMES
+from truezero.core.storage import is_plain
 from truezero.errors import CheckpointError
-from truezero.params.storage import is_plain
 
 MAX_DEPTH = 64
 _SALVAGE_DEPTH = 4  # deeper down, a value that contains itself would be tried without end

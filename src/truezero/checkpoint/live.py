@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from truezero.checkpoint.objects import Trusted
 from truezero.checkpoint.series import History
+from truezero.core.flat_param import ParamInfo
+from truezero.core.runtime import info_of, runtime
 from truezero.data import DistributedLoader
-from truezero.execution.runtime import info_of, runtime
 from truezero.optim.sharded import ShardedOptimizer
 from truezero.optim.wrapped import family
-from truezero.params.flat_param import ParamInfo
 from truezero.sharding.model import ShardedModel
 
 

@@ -16,15 +16,15 @@ from truezero.checkpoint.export import ModelView
 from truezero.checkpoint.formats import open_tag
 from truezero.checkpoint.load_optimizer import OptimizerLoad
 from truezero.checkpoint.together import gathered, on_first_rank, together
+from truezero.core.flat_param import ParamInfo
+from truezero.core.rewrite import rewrite
+from truezero.core.runtime import runtime
+from truezero.core.step_state import SavedStep, UpdatePhase
+from truezero.core.subclasses import inner_tensors, is_wrapper
 from truezero.data import DistributedLoader
 from truezero.errors import CheckpointError
-from truezero.execution.runtime import runtime
 from truezero.log import warn
-from truezero.params.flat_param import ParamInfo
-from truezero.params.rewrite import rewrite
-from truezero.params.step_state import SavedStep, UpdatePhase
-from truezero.params.subclasses import inner_tensors, is_wrapper
-from truezero.params.writes import writes_of
+from truezero.semantics.writes import writes_of
 
 _DOING = "loading a checkpoint"
 

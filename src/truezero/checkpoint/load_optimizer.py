@@ -10,13 +10,13 @@ from truezero import torch_private
 from truezero.checkpoint import codec, live
 from truezero.checkpoint.contents import OBJECTS, OWN_STATE, Checkpoint, GroupRecord, StateRecord, optimizer_key
 from truezero.checkpoint.objects import Trusted
+from truezero.core.disk import DiskTensor
+from truezero.core.flat_param import ParamInfo
+from truezero.core.storage import StoredTensor, fetch
 from truezero.errors import CheckpointError
 from truezero.log import warn
 from truezero.optim import own_state
 from truezero.optim.sharded import ShardedOptimizer
-from truezero.params.disk import DiskTensor
-from truezero.params.flat_param import ParamInfo
-from truezero.params.storage import StoredTensor, fetch
 
 # DeepSpeed does not record which optimizer it saved, so its state is recognised by the names of the tensors.
 _TENSORS = {

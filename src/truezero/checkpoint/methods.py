@@ -15,10 +15,10 @@ from truezero.checkpoint import disk, export_target, folder, live, load, save, w
 from truezero.checkpoint.series import History
 from truezero.checkpoint.tensor_file import write_tensors
 from truezero.checkpoint.together import on_first_rank
-from truezero.execution.runtime import info_of, runtime
+from truezero.core.pieces import assemble
+from truezero.core.runtime import info_of, runtime
+from truezero.core.subclasses import dense, is_wrapper
 from truezero.log import warn
-from truezero.params.pieces import assemble
-from truezero.params.subclasses import dense, is_wrapper
 from truezero.sharding.model import ShardedModel
 
 _Path = str | os.PathLike[str]

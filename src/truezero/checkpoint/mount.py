@@ -6,9 +6,9 @@ from pathlib import Path
 
 from truezero.checkpoint import disk
 from truezero.checkpoint.together import gathered, on_first_rank
+from truezero.core.runtime import runtime
 from truezero.distributed.watchdog import name_ranks
 from truezero.errors import CheckpointError
-from truezero.execution.runtime import runtime
 
 _DOING = "checking a checkpoint folder"
 

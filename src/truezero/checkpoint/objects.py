@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from truezero.checkpoint.pickled import attributes_of
-from truezero.params.subclasses import is_wrapper
+from truezero.core.subclasses import is_wrapper
 
 # transformers 4 and 5 spell the first differently. Only from 5 on is it a dataclass.
 _CONFIG_BASES = (

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from truezero.checkpoint.objects import find_class
-from truezero.intercept.patching import patched
 from truezero.log import warn_once
+from truezero.semantics.patching import patched
 
 _CLASSES = ("DictConfig", "ListConfig")
 _HARMLESS_RESOLVERS = ("oc.create", "oc.decode", "oc.deprecated", "oc.dict.keys", "oc.dict.values", "oc.select")

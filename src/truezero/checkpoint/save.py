@@ -34,17 +34,17 @@ from truezero.checkpoint.objects import Trusted
 from truezero.checkpoint.reader import CLIENT_STATE, RANDOM_STATE, RUN
 from truezero.checkpoint.tensor_file import host_chunks
 from truezero.checkpoint.together import gathered, together
+from truezero.core.flat_param import ParamInfo
+from truezero.core.runtime import info_of
+from truezero.core.storage import fetch, is_bulky, is_plain
+from truezero.core.subclasses import dense, inner_tensors, is_wrapper
 from truezero.data import DistributedLoader
 from truezero.distributed.group import Group
 from truezero.errors import CheckpointError
-from truezero.execution.runtime import info_of
-from truezero.intercept.grad_proxy import has_grad
-from truezero.intercept.proxy import Proxy
 from truezero.log import warn
 from truezero.optim import clipping, own_state
-from truezero.params.flat_param import ParamInfo
-from truezero.params.storage import fetch, is_bulky, is_plain
-from truezero.params.subclasses import dense, inner_tensors, is_wrapper
+from truezero.semantics.grad_proxy import has_grad
+from truezero.semantics.proxy import Proxy
 
 _DOING = "saving a checkpoint"
 _SMALLEST_SPLIT = 1 << 18  # elements; one replica writes a smaller piece alone

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+from truezero.core.runtime import runtime
 from truezero.errors import CheckpointError, RankError, TruezeroError
-from truezero.execution.runtime import runtime
 
 T = TypeVar("T")
 

@@ -30,8 +30,8 @@ from truezero.checkpoint.manifest import BLOCK_BYTES, FileEntry, Manifest, Piece
 from truezero.checkpoint.series import History
 from truezero.checkpoint.tensor_file import DTYPE_NAMES, TensorFile, host_chunks
 from truezero.checkpoint.together import gathered, on_first_rank, together
+from truezero.core.runtime import runtime
 from truezero.errors import CheckpointError
-from truezero.execution.runtime import runtime
 from truezero.log import logger
 
 STALL_SECONDS = 600.0  # how long rank 0's background thread waits for a rank whose file has stopped growing

@@ -11,10 +11,10 @@ import psutil
 import torch
 
 from truezero.checkpoint import folder, mount
+from truezero.core.init_distributed import init_distributed
+from truezero.core.runtime import runtime
 from truezero.distributed.group import Group
 from truezero.errors import RankError, UsageError
-from truezero.execution.init_distributed import init_distributed
-from truezero.execution.runtime import runtime
 
 _DOING = "checking the cluster"
 _TIMEOUT = timedelta(minutes=2)

@@ -12,8 +12,8 @@ from truezero.errors import UsageError
 
 if TYPE_CHECKING:
     from truezero.config import Settings
-    from truezero.memory.choices import Choice
-    from truezero.memory.preview import BudgetPreview
+    from truezero.features.memory.choices import Choice
+    from truezero.features.memory.preview import BudgetPreview
 
 _PARTS = ("weights", "gradients", "optimizer", "buffers", "activations", "peak")
 
@@ -31,10 +31,10 @@ def plan(
     from truezero.config import load_settings, read_config
     from truezero.config.limits import path_fault
     from truezero.config.memory import USABLE_SHARE
-    from truezero.memory.choices import ExpertVariant, choices, fastest_that_fits, traffic_by_expert_ranks
-    from truezero.memory.experts import without_experts
-    from truezero.memory.preview import Preview
-    from truezero.memory.tracing import load_on_meta, traces_of
+    from truezero.features.memory.choices import ExpertVariant, choices, fastest_that_fits, traffic_by_expert_ranks
+    from truezero.features.memory.experts import without_experts
+    from truezero.features.memory.preview import Preview
+    from truezero.features.memory.tracing import load_on_meta, traces_of
 
     if fault := path_fault(model):
         raise UsageError(f"The model is {model!r:.200}, which {fault}. Give its name on the Hub, or its folder.")
@@ -98,7 +98,7 @@ def _recommended(best: "Choice", given: "Settings", ours: dict[str, Any]) -> dic
 
 
 def _spending(planned: "BudgetPreview", budget: int, subject: str) -> str:
-    from truezero.memory.ladder import decimal_size, describe
+    from truezero.features.memory.ladder import decimal_size, describe
 
     if (excess := planned.plan.peak - budget) > 0:
         return f"Budget {decimal_size(budget)}: {subject} is {decimal_size(excess)} over it."
@@ -107,7 +107,7 @@ def _spending(planned: "BudgetPreview", budget: int, subject: str) -> str:
 
 def _parse_budget(text: str | None, capacity: int) -> int:
     from truezero.config.memory import parse_amount
-    from truezero.memory.meter import Capacity
+    from truezero.features.memory.meter import Capacity
 
     try:
         return Capacity(total=capacity, free=capacity, reserved=0).limit(parse_amount(text)) if text else 0

@@ -18,7 +18,7 @@ from truezero import torch_private
 from truezero.config import load_settings
 from truezero.config.settings import check_divides
 from truezero.errors import ConfigError
-from truezero.intercept.patching import patched
+from truezero.semantics.patching import patched
 
 
 def adapt_accelerate(module: Any) -> None:

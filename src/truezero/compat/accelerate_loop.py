@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from truezero import torch_private
 from truezero.compat.engine import DeepSpeedEngine
+from truezero.core.step_state import UpdatePhase
 from truezero.errors import UsageError
-from truezero.intercept.patching import patched
 from truezero.optim import clipping
-from truezero.params.step_state import UpdatePhase
+from truezero.semantics.patching import patched
 from truezero.sharding.model import ShardedModel
 
 # A script that calls one of these methods of the engine believes that the last update is done.

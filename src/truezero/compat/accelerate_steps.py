@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from truezero.compat import alias
-from truezero.intercept.patching import patched
+from truezero.semantics.patching import patched
 
 _KEY = "gradient_clipping"
 # The 1.0 that accelerate would write for "auto". Its identity tells it from a 1.0 that the user has set.

@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from truezero.compat.partition import PartitionSource, partition_numel
-from truezero.execution.runtime import info_of, runtime
-from truezero.intercept.install import add_patches
-from truezero.intercept.proxy import Proxy
+from truezero.core.runtime import info_of, runtime
+from truezero.semantics.install import add_patches
+from truezero.semantics.proxy import Proxy
 
 
 class ZeroParamStatus(enum.Enum):

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from truezero import torch_private
 from truezero.compat.accelerate_loop import check_in_time
-from truezero.execution.runtime import info_of, runtime
-from truezero.intercept.install import add_patches
+from truezero.core.runtime import info_of, runtime
 from truezero.optim import clipping
+from truezero.semantics.install import add_patches
 from truezero.sharding.model import ShardedModel
 
 

@@ -35,9 +35,9 @@ from torch.distributed import (
 
 from truezero import log
 from truezero.compat.accelerate_ranks import supply_backend
+from truezero.core.init_distributed import init_distributed
+from truezero.core.runtime import runtime
 from truezero.distributed.group import all_gather_single, reduce_scatter_single
-from truezero.execution.init_distributed import init_distributed
-from truezero.execution.runtime import runtime
 
 __all__ = [
     "P2POp",

@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from truezero import torch_private
-from truezero.execution.runtime import runtime
-from truezero.parallel.sequence.attention import HeadShares, to_heads, to_tokens
-from truezero.parallel.sequence.exchange import Cut
-from truezero.parallel.sequence.groups import groups
+from truezero.core.runtime import runtime
+from truezero.transforms.sequence.attention import HeadShares, to_heads, to_tokens
+from truezero.transforms.sequence.exchange import Cut
+from truezero.transforms.sequence.groups import groups
 
 __all__ = ["DistributedAttention"]
 

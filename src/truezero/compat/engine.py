@@ -16,11 +16,11 @@ from truezero.compat.getters import SettingsGetters
 from truezero.compat.lacking import OF_ENGINE, missing_attribute
 from truezero.compat.sharded_optimizer import agree_on
 from truezero.config import Batch
+from truezero.core.runtime import runtime
 from truezero.data import DistributedLoader
 from truezero.engine import Engine
 from truezero.errors import ArgumentError, UsageError
-from truezero.execution.runtime import runtime
-from truezero.parallel.sequence.groups import groups
+from truezero.transforms.sequence.groups import groups
 
 # Looked up last, so that a script can assign these and a model's own attributes of these names stay visible.
 _ATTRIBUTES: dict[str, Callable[[Any], Any]] = {

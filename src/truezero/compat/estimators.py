@@ -8,7 +8,7 @@ from torch import nn
 
 from truezero.config import load_settings
 from truezero.errors import ArgumentError
-from truezero.memory.estimate import estimate
+from truezero.features.memory.estimate import estimate
 
 __all__ = [
     "estimate_zero2_model_states_mem_needs_all_cold",

@@ -12,7 +12,7 @@ from typing import Any
 
 from truezero.compat import alias
 from truezero.errors import ConfigError
-from truezero.intercept.patching import patched
+from truezero.semantics.patching import patched
 
 _KEY = "gradient_clipping"
 

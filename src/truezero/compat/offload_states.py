@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 import torch
 
 from truezero import log, torch_private
+from truezero.core.disk import DiskTier
+from truezero.core.flat_param import FlatParam
+from truezero.core.runtime import runtime
+from truezero.core.storage import MemoryTier, StorageTier, is_bulky
 from truezero.errors import ArgumentError, UsageError
-from truezero.execution.runtime import runtime
 from truezero.optim.sharded import ShardedOptimizer
-from truezero.params.disk import DiskTier
-from truezero.params.flat_param import FlatParam
-from truezero.params.storage import MemoryTier, StorageTier, is_bulky
 from truezero.sharding.model import ShardedModel
 
 __all__ = ["OffloadDeviceEnum", "OffloadStateTypeEnum"]

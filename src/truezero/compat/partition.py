@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from truezero.compat.offload_states import drop_gathered
+from truezero.core.flat_param import ParamInfo
+from truezero.core.reads import Read
+from truezero.core.runtime import runtime
 from truezero.distributed.coordinator import Phase, RequestKind
-from truezero.execution.reads import Read
-from truezero.execution.runtime import runtime
-from truezero.intercept.proxy import Source, fetch_whole
-from truezero.params.flat_param import ParamInfo
-from truezero.params.writes import writes_of
+from truezero.semantics.proxy import Source, fetch_whole
+from truezero.semantics.writes import writes_of
 from truezero.torch_private import unobserved
 
 

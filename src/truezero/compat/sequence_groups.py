@@ -8,10 +8,10 @@ from truezero.compat.accelerate_ranks import is_under_accelerate
 from truezero.compat.comm import get_rank, get_world_group, get_world_size
 from truezero.config import Settings
 from truezero.config.settings import check_divides
+from truezero.core.runtime import runtime
 from truezero.distributed.mpu import check_mesh_param, check_mpu, data_parallel_groups
 from truezero.errors import ConfigError, UsageError
-from truezero.execution.runtime import runtime
-from truezero.parallel.sequence.groups import groups
+from truezero.transforms.sequence.groups import groups
 
 __all__ = [
     "initialize_sequence_parallel",

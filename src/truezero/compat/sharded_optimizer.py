@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from truezero.compat.lacking import OF_OPTIMIZER, missing_attribute
 from truezero.compat.offload_states import empty_partition_cache, offload_states, reload_states
+from truezero.core.runtime import runtime
 from truezero.errors import ArgumentError, UsageError
-from truezero.execution.runtime import runtime
 from truezero.optim.sharded import ShardedOptimizer
 from truezero.sharding.model import ShardedModel
 

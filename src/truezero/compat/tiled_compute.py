@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from truezero.errors import ArgumentError
-from truezero.parallel.tiles import checkpointed_tiles
+from truezero.transforms.tiles import checkpointed_tiles
 
 __all__ = ["TiledFusedLogitsLoss", "TiledMLP", "sequence_tiled_compute"]
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from truezero.errors import ArgumentError
-from truezero.parallel.sequence.exchange import even_bounds
+from truezero.transforms.sequence.exchange import even_bounds
 from truezero.zero import GatheredParameters
 
 

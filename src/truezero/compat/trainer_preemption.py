@@ -11,12 +11,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from truezero import log, preemption
+from truezero import log
 from truezero.checkpoint import disk, mount, salvage
 from truezero.checkpoint.together import on_first_rank
 from truezero.compat import trainer_saving
-from truezero.execution.runtime import runtime
-from truezero.intercept.patching import patched
+from truezero.core.runtime import runtime
+from truezero.features import preemption
+from truezero.semantics.patching import patched
 from truezero.sharding.model import ShardedModel
 
 _DOING = "saving before preemption"

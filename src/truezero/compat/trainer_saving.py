@@ -42,7 +42,7 @@ def delete_only_after_commit(module: Any) -> None:
     def save_checkpoint(trainer: Any, *args: Any, **kwargs: Any) -> Any:
         if not _saves_in_background(trainer):
             return plain(trainer, *args, **kwargs)
-        from truezero.intercept.patching import patched
+        from truezero.semantics.patching import patched
 
         finish_save(trainer)
         if not any(isinstance(each, FinishSave) for each in trainer.callback_handler.callbacks):

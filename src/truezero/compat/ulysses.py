@@ -12,9 +12,9 @@ from torch import Tensor
 from truezero import torch_private
 from truezero.compat.sequence_groups import initialize_sequence_parallel
 from truezero.errors import UsageError
-from truezero.parallel.sequence.exchange import even_bounds
-from truezero.parallel.sequence.groups import groups
-from truezero.parallel.sequence.other_models import other_models
+from truezero.transforms.sequence.exchange import even_bounds
+from truezero.transforms.sequence.groups import groups
+from truezero.transforms.sequence.other_models import other_models
 
 __all__ = ["UlyssesSPAttentionHF", "UlyssesSPDataLoaderAdapter"]
 

@@ -5,9 +5,9 @@ import time
 from typing import Any
 
 from truezero import torch_private
+from truezero.core.runtime import runtime
+from truezero.core.thread_guard import current_thread
 from truezero.errors import RankError
-from truezero.execution.runtime import runtime
-from truezero.execution.thread_guard import current_thread
 
 _DOING = "comparing the loaders' data"
 _LONGEST_PAUSE_SECONDS = 0.02

@@ -9,7 +9,7 @@ import math
 from collections import deque
 from typing import Any, NamedTuple
 
-from truezero.params.step_state import StepState
+from truezero.core.step_state import StepState
 
 # A loader's state before one draw.
 Place = dict[str, Any]

@@ -10,13 +10,13 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
 
 from truezero import log
+from truezero.core.step_state import StepState
 from truezero.data.dealing import Dealer, StreamDealer
 from truezero.data.digests import content_digest
 from truezero.data.history import DrawHistory, Place
 from truezero.data.passes import GoBack, Pass, Passes
 from truezero.data.skipping import SkipWatch
 from truezero.errors import UsageError
-from truezero.params.step_state import StepState
 
 
 class DistributedLoader:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from weakref import WeakSet
 
-from truezero.params.step_state import StepState
+from truezero.core.step_state import StepState
 
 # Puts the loader back where it was.
 GoBack = Callable[[], None]

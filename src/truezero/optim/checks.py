@@ -9,9 +9,9 @@ import xxhash
 from torch import Tensor
 from torch.optim import Optimizer
 
+from truezero.core.grad_edits import EditSummary
+from truezero.core.runtime import runtime
 from truezero.errors import UsageError
-from truezero.execution.grad_edits import EditSummary
-from truezero.execution.runtime import runtime
 from truezero.optim.updates import Members
 from truezero.optim.wrapped import all_groups
 

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from truezero import log, torch_private
+from truezero.core.flat_param import ParamInfo
+from truezero.core.runtime import info_of, runtime
 from truezero.errors import ConfigError
-from truezero.execution.runtime import info_of, runtime
 from truezero.optim.norm import measure_on_device
-from truezero.params.flat_param import ParamInfo
 from truezero.sharding.model import ShardedModel
 
 _DOING = "measuring the gradient's norm"

@@ -7,8 +7,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from truezero.execution.runtime import runtime
-from truezero.params.flat_param import FlatParam, ParamInfo
+from truezero.core.flat_param import FlatParam, ParamInfo
+from truezero.core.runtime import runtime
 from truezero.sharding.model import ShardedModel
 
 

@@ -14,12 +14,12 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from truezero import torch_private
+from truezero.core.flat_param import ParamInfo
+from truezero.core.runtime import info_of, runtime
+from truezero.core.step_state import StepState
 from truezero.errors import UsageError
-from truezero.execution.runtime import info_of, runtime
-from truezero.intercept.patching import patched
 from truezero.optim.updates import Members
-from truezero.params.flat_param import ParamInfo
-from truezero.params.step_state import StepState
+from truezero.semantics.patching import patched
 
 
 class ClearedGradients:

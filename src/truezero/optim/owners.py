@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from truezero.core.flat_param import ParamInfo
+from truezero.core.pieces import cut
 from truezero.distributed.group import Group
-from truezero.params.flat_param import ParamInfo
-from truezero.params.pieces import cut
 
 # Each parameter's owner, as an index in its shard group.
 Owners = Mapping[ParamInfo, int]

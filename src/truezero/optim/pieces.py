@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from truezero.core.flat_param import ParamInfo
+from truezero.core.rewrite import by_flat, rewrite
+from truezero.core.storage import fetch, is_bulky, prefetch
 from truezero.optim.kinds import steps_like
 from truezero.optim.norm import DeviceScaling
 from truezero.optim.updates import Members, Updater, for_update, written_back
-from truezero.params.flat_param import ParamInfo
-from truezero.params.rewrite import by_flat, rewrite
-from truezero.params.storage import fetch, is_bulky, prefetch
 
 _Groups = Mapping[int, dict[str, Any]]
 

@@ -4,8 +4,8 @@ from collections import deque
 
 from truezero import log
 from truezero.config import Settings
+from truezero.core.step_state import StepState
 from truezero.errors import NonFiniteError
-from truezero.params.step_state import StepState
 
 # A search for the loss scale that has skipped this many of twice as many steps leads nowhere. One from 2**32 takes 33.
 _LONGEST_SEARCH = 64

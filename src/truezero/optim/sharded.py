@@ -11,13 +11,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from truezero import log, torch_private
+from truezero.core.extension import nested
+from truezero.core.flat_param import ParamInfo
+from truezero.core.grad_collector import UNSCALED_LOSS
+from truezero.core.grad_edits import EditSummary
+from truezero.core.rewrite import by_flat
+from truezero.core.runtime import info_of, runtime
 from truezero.cores import usable_cores
 from truezero.errors import UsageError
-from truezero.execution.build import check_disk, reserve_disk
-from truezero.execution.extension import nested
-from truezero.execution.grad_collector import UNSCALED_LOSS
-from truezero.execution.grad_edits import EditSummary
-from truezero.execution.runtime import info_of, runtime
 from truezero.optim import checks, clipping
 from truezero.optim.choice import Needs, make_updater, needs_of, step_methods
 from truezero.optim.norm import DeviceScaling, measure_on_device, measure_on_host
@@ -30,8 +31,7 @@ from truezero.optim.state_proxy import fetched
 from truezero.optim.updates import Members, Updater
 from truezero.optim.whole import WholeUpdater, trainable
 from truezero.optim.wrapped import family
-from truezero.params.flat_param import ParamInfo
-from truezero.params.rewrite import by_flat
+from truezero.semantics.build import check_disk, reserve_disk
 from truezero.sharding.model import ShardedModel
 
 __all__ = ["ShardedOptimizer"]

@@ -15,16 +15,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from truezero import torch_private
-from truezero.execution.grad_edits import EditSummary, checksum
-from truezero.execution.runtime import runtime
-from truezero.intercept.proxy import Proxy
+from truezero.core.disk import DiskTensor
+from truezero.core.flat_param import OptimizerState, ParamInfo, TensorSpec
+from truezero.core.grad_edits import EditSummary, checksum
+from truezero.core.runtime import runtime
+from truezero.core.storage import StorageTier, copy_to, fetch, is_bulky, is_plain, move_to
+from truezero.core.subclasses import is_wrapper
 from truezero.optim.kinds import COUNTERS, MOMENTS
 from truezero.optim.state_proxy import EditLog, OwnedElsewhere, StateSource, fetched
 from truezero.optim.wrapped import family
-from truezero.params.disk import DiskTensor
-from truezero.params.flat_param import OptimizerState, ParamInfo, TensorSpec
-from truezero.params.storage import StorageTier, copy_to, fetch, is_bulky, is_plain, move_to
-from truezero.params.subclasses import is_wrapper
+from truezero.semantics.proxy import Proxy
 
 # One parameter's state. The keys of a wrapped optimizer begin with its path, as in "inner./exp_avg".
 State = dict[str, Any]

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from truezero import torch_private
+from truezero.core.runtime import info_of, runtime
 from truezero.errors import ArgumentError
-from truezero.execution.runtime import info_of, runtime
 from truezero.optim import checks, own_state
 from truezero.optim.state_proxy import OwnedElsewhere, copy_from_owner
 from truezero.optim.updates import SHARD_MARK, Members, Updater

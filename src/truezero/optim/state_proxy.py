@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from truezero import torch_private
+from truezero.core.flat_param import ParamInfo, TensorSpec
+from truezero.core.grad_edits import checksum
+from truezero.core.reads import Read
+from truezero.core.storage import MemoryTier, fetch, is_bulky, move_to
 from truezero.errors import UsageError
-from truezero.execution.grad_edits import checksum
-from truezero.execution.reads import Read
-from truezero.intercept.proxy import Proxy, Source, fetch_whole
-from truezero.params.flat_param import ParamInfo, TensorSpec
-from truezero.params.storage import MemoryTier, fetch, is_bulky, move_to
+from truezero.semantics.proxy import Proxy, Source, fetch_whole
 
 # For each parameter's name, the checksum of each edit that the script has made to its state.
 EditLog = dict[str, list[Tensor]]

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from truezero.core.flat_param import ParamInfo
+from truezero.core.runtime import runtime
+from truezero.core.storage import StorageTier, StoredTensor, fetch, is_bulky
 from truezero.errors import UsageError
-from truezero.execution.runtime import runtime
 from truezero.optim.kinds import state_copies
 from truezero.optim.state import ShardedState, is_narrowed, is_paged
-from truezero.params.flat_param import ParamInfo
-from truezero.params.storage import StorageTier, StoredTensor, fetch, is_bulky
 
 # Each parameter's group, as an index into the optimizer's groups.
 Members = Mapping[ParamInfo, int]

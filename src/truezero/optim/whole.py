@@ -16,17 +16,17 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from truezero import generators, torch_private
+from truezero.core.flat_param import ParamInfo
+from truezero.core.pieces import assemble
+from truezero.core.rewrite import by_flat, rewrite
+from truezero.core.runtime import info_of, runtime
+from truezero.core.storage import is_bulky
 from truezero.errors import UsageError
-from truezero.execution.runtime import info_of, runtime
 from truezero.optim.kinds import ELEMENT_WISE, KNOWN_WHOLE, steps_like
 from truezero.optim.owners import Owners, from_owners, in_batches, to_owners
 from truezero.optim.state import ShardedState
 from truezero.optim.updates import Members, Updater, for_update, written_back
 from truezero.optim.wrapped import all_groups, family, seeing_only
-from truezero.params.flat_param import ParamInfo
-from truezero.params.pieces import assemble
-from truezero.params.rewrite import by_flat, rewrite
-from truezero.params.storage import is_bulky
 from truezero.plan.placement import ON_DEVICE
 
 _Key = TypeVar("_Key")

@@ -15,7 +15,7 @@ Medium = Literal["device", "cpu", "nvme"]
 
 @dataclass(frozen=True)
 class TierSpec:
-    """Names a storage tier. `params.storage` opens it."""
+    """Names a storage tier. `core.storage` opens it."""
 
     medium: Medium = "device"
     pinned: bool = False

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from truezero import torch_private
-from truezero.execution.runtime import info_of
-from truezero.intercept.gather_on_use import unsharded
-from truezero.params.sharded_parameter import raw_data
-from truezero.params.writes import writes_of
+from truezero.core.runtime import info_of
+from truezero.core.sharded_parameter import raw_data
+from truezero.semantics.gather_on_use import unsharded
+from truezero.semantics.writes import writes_of
 
 
 @contextlib.contextmanager

@@ -9,10 +9,10 @@ import xxhash
 from torch import Tensor, nn
 
 from truezero.config import Settings
+from truezero.core.runtime import info_of, runtime
+from truezero.core.subclasses import inner_tensors, is_wrapper
 from truezero.distributed.world import World
 from truezero.errors import UsageError
-from truezero.execution.runtime import info_of, runtime
-from truezero.params.subclasses import inner_tensors, is_wrapper
 from truezero.plan.shard_plan import can_train, is_quantized
 
 DOING = "initializing an engine"

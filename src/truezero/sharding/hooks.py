@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import nn
 
+from truezero.core.extension import Extension
+from truezero.core.runtime import runtime
+from truezero.core.unit_calls import Unit
 from truezero.distributed.coordinator import Phase
-from truezero.execution.extension import Extension
-from truezero.execution.runtime import runtime
-from truezero.execution.unit_calls import Unit
 from truezero.sharding.chain import Link, Order
 from truezero.torch_private import calls_under_way, never_compiled
 

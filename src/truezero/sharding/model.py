@@ -11,24 +11,24 @@ from torch import Tensor, nn
 
 from truezero import torch_private
 from truezero.config import Batch, Settings
+from truezero.core.extension import Extension
+from truezero.core.flat_param import FlatContext, FlatParam, ParamInfo
+from truezero.core.gather_scheduler import GatherLimits, GatherScheduler, Needs
+from truezero.core.grad_collector import GradCollector
+from truezero.core.runtime import info_of, runtime
+from truezero.core.sharded_parameter import raw_grad
+from truezero.core.step_state import StepState
+from truezero.core.subclasses import inner_tensors
+from truezero.core.unit_calls import Unit
 from truezero.distributed.mesh import Mesh, SequenceRanks
 from truezero.errors import UsageError
-from truezero.execution.build import open_context, reserve_disk
-from truezero.execution.extension import Extension
-from truezero.execution.gather_scheduler import GatherLimits, GatherScheduler, Needs
-from truezero.execution.grad_collector import GradCollector
-from truezero.execution.runtime import info_of, runtime
-from truezero.execution.unit_calls import Unit
-from truezero.intercept.gather_on_use import GatherOnUse
-from truezero.intercept.install import manage
-from truezero.params.flat_param import FlatContext, FlatParam, ParamInfo
-from truezero.params.sharded_parameter import raw_grad
-from truezero.params.step_state import StepState
-from truezero.params.subclasses import inner_tensors
-from truezero.params.writes import WriteTracker, writes_of
 from truezero.plan.footprint import memory_footprint
 from truezero.plan.placement import mesh_shape
 from truezero.plan.shard_plan import CAST_DTYPES, ShardPlan, make_plan
+from truezero.semantics.build import open_context, reserve_disk
+from truezero.semantics.gather_on_use import GatherOnUse
+from truezero.semantics.install import manage
+from truezero.semantics.writes import WriteTracker, writes_of
 from truezero.sharding import hooks
 from truezero.sharding.aliases import following
 from truezero.sharding.buffers import BufferBackup

@@ -12,18 +12,18 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
+from truezero.core.flat_param import ParamInfo
+from truezero.core.pieces import assemble, whole_master
+from truezero.core.rewrite import rewrite
+from truezero.core.runtime import info_of, runtime
+from truezero.core.subclasses import dense, is_wrapper
 from truezero.distributed.watchdog import name_ranks
 from truezero.errors import UsageError
-from truezero.execution.runtime import info_of, runtime
-from truezero.intercept.grad_proxy import has_grad, whole_grad
-from truezero.intercept.proxy import Proxy
 from truezero.optim.kinds import COUNTERS
 from truezero.optim.sharded import ShardedOptimizer, optimizer_of
-from truezero.params.fingerprint import Fingerprint
-from truezero.params.flat_param import ParamInfo
-from truezero.params.pieces import assemble, whole_master
-from truezero.params.rewrite import rewrite
-from truezero.params.subclasses import dense, is_wrapper
+from truezero.semantics.fingerprint import Fingerprint
+from truezero.semantics.grad_proxy import has_grad, whole_grad
+from truezero.semantics.proxy import Proxy
 from truezero.torch_private import unobserved
 
 __all__ = [

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from truezero.core.runtime import runtime
 from truezero.errors import ArgumentError
-from truezero.execution.runtime import runtime
 from truezero.plan.units import is_of_class
 
 

@@ -7,14 +7,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from truezero.core.flat_param import FlatState
+from truezero.core.gather_scheduler import Pass
+from truezero.core.rewrite import by_flat
+from truezero.core.runtime import info_of, runtime
+from truezero.core.unsharded import Precision
 from truezero.distributed.coordinator import Phase, RequestKind
 from truezero.errors import RankError, UsageError
-from truezero.execution.gather_scheduler import Pass
-from truezero.execution.runtime import info_of, runtime
-from truezero.params.flat_param import FlatState
-from truezero.params.rewrite import by_flat
-from truezero.params.unsharded import Precision
-from truezero.params.writes import OuterModifiers, writes_of
+from truezero.semantics.writes import OuterModifiers, writes_of
 from truezero.zero.init import partition_early
 
 

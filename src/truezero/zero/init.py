@@ -16,20 +16,20 @@ from torch import nn
 
 from truezero import torch_private
 from truezero.config import ConfigSource, Settings, load_settings
+from truezero.core.flat_param import FlatParam, FlatState
+from truezero.core.gather_scheduler import GatherLimits, GatherScheduler
+from truezero.core.runtime import info_of, runtime
 from truezero.distributed.mesh import REPLICATE, SHARD
 from truezero.distributed.mpu import check_data_parallel_group, check_mpu
 from truezero.distributed.watchdog import describe_ranks
 from truezero.errors import UsageError
-from truezero.execution.build import check_disk, open_context
-from truezero.execution.gather_scheduler import GatherLimits, GatherScheduler
-from truezero.execution.runtime import info_of, runtime
-from truezero.intercept.construction import watching_construction
-from truezero.intercept.default_device import building_on
-from truezero.intercept.gather_on_use import GatherOnUse
-from truezero.intercept.install import manage
-from truezero.params.flat_param import FlatParam, FlatState
 from truezero.plan.placement import Placement, TierSpec, mesh_shape
 from truezero.plan.shard_plan import CAST_DTYPES, FlatPlan, is_quantized, kept_in_fp32
+from truezero.semantics.build import check_disk, open_context
+from truezero.semantics.construction import watching_construction
+from truezero.semantics.default_device import building_on
+from truezero.semantics.gather_on_use import GatherOnUse
+from truezero.semantics.install import manage
 
 _DOING = "building a model under zero.Init"
 # The builders of the open `Init` blocks, and None for each block that suspends them.

@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from truezero import launcher_protocol, torch_private
-from truezero.intercept.patching import patched
+from truezero.semantics.patching import patched
 
 _LISTENERS = "listeners"
 

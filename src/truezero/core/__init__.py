@@ -1,0 +1,1 @@
+"""ZeRO itself: flat parameters, gradient shards, and when they are gathered and reduced."""

@@ -1,0 +1,1 @@
+"""What an engine can do without. Each is an `Extension`, and none imports another."""

@@ -1,0 +1,142 @@
+"""Measures a step while nothing is spent, and tells whether a later step asks for more than the measured ones."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from truezero import torch_private
+from truezero.core.storage import is_plain
+from truezero.device_memory import memory_in_use
+from truezero.features.memory.meter import Timestamp, peak_memory, reset_peak
+from truezero.semantics.fingerprint import Fingerprint
+from truezero.sharding.model import ShardedModel
+
+
+class Size(NamedTuple):
+    elements: int
+    # Elements times the length of their sequence, since attention may need memory for each pair of tokens.
+    pairs: int = 0
+
+    @classmethod
+    def of(cls, tensors: Iterable[Tensor]) -> "Size":
+        sizes = [(each.numel(), 1 if each.is_nested else max(each.shape[:2], default=1)) for each in tensors]
+        return cls(sum(numel for numel, _ in sizes), sum(numel * length for numel, length in sizes))
+
+    def widened_by(self, other: "Size") -> "Size":
+        return Size(*map(max, self, other))
+
+
+class WorkKind(NamedTuple):
+    """A unit's forward pass, a save, or anything else that needs memory."""
+
+    name: str
+    is_training: bool
+    # How many backward passes of this step came before, up to 2. The first two leave gradients that take memory.
+    position: int
+
+
+_NOTHING = Size(0)
+
+
+class Workload:
+    """Adds up the sizes of each kind of work between one backward pass and the next."""
+
+    def __init__(self) -> None:
+        self._measured: dict[WorkKind, Size] = {}
+        self._since_backward: dict[WorkKind, Size] = {}
+        self.this_step: dict[WorkKind, Size] = {}
+        self._last_step: set[str] = set()
+
+    def add(self, work: WorkKind, size: Size) -> bool:
+        """Whether a measured step has had as much of this work."""
+        earlier = self._since_backward.get(work, _NOTHING)
+        self._since_backward[work] = total = Size(earlier.elements + size.elements, earlier.pairs + size.pairs)
+        self.this_step[work] = total.widened_by(self.this_step.get(work, _NOTHING))
+        return self._is_measured(work, total)
+
+    def _is_measured(self, work: WorkKind, size: Size) -> bool:
+        return work in self._measured and self._measured[work].widened_by(size) == self._measured[work]
+
+    @property
+    def has_no_rare_work(self) -> bool:
+        """False if this step has had a rare event, such as an evaluation, which later steps need not leave room for."""
+        return all(
+            work.is_training or work.name in self._last_step or self._is_measured(work, size)
+            for work, size in self.this_step.items()
+        )
+
+    @property
+    def is_largest(self) -> bool:
+        """Whether this step has asked for as much as any measured one."""
+        return self.this_step == self._measured
+
+    def mark_measured(self, sizes: Mapping[WorkKind, Size]) -> None:
+        for work, size in sizes.items():
+            self._measured[work] = size.widened_by(self._measured.get(work, _NOTHING))
+
+    def end_micro_batch(self) -> None:
+        self._since_backward = {}
+
+    def end_step(self) -> None:
+        self._last_step = {work.name for work in self.this_step if not work.is_training}
+        self._since_backward, self.this_step = {}, {}
+
+
+class Reading(NamedTuple):
+    peak: int
+    # The most memory in use as any unit began. The peak lies in between, often in the loss.
+    peak_at_units: int
+    forward_seconds: float
+    # A recomputation would change them a second time, so skipping it would change the results.
+    changes_buffers: bool
+    sizes: dict[WorkKind, Size]
+
+
+class BaselineStep:
+    """Records peak memory and the time of a forward pass, from now until the next update."""
+
+    def __init__(self, model: ShardedModel) -> None:
+        self._model, self._device = model, model.world.device
+        self._peak = self._peak_at_units = 0
+        self._trained, self._passes, self._buffers = (
+            self._count_trained(),
+            model.step_state.passes,
+            self._fingerprints(),
+        )
+        self._begun: dict[nn.Module, Timestamp] = {}
+        self._spans: list[tuple[Timestamp, Timestamp]] = []
+        reset_peak(self._device)
+
+    def sample(self) -> None:
+        """The peak is read often, because the script may reset it too."""
+        self._peak = max(self._peak, peak_memory(self._device))
+        self._peak_at_units = max(self._peak_at_units, memory_in_use(self._device))
+
+    def begin_block(self, module: nn.Module) -> None:
+        self._begun[module] = Timestamp(self._device)
+
+    def end_block(self, module: nn.Module) -> None:
+        if begun := self._begun.pop(module, None):
+            self._spans.append((Timestamp(self._device), begun))
+
+    @property
+    def has_optimizer_state(self) -> bool:
+        """False if the optimizer had no state yet for some of what it has updated, or has updated nothing."""
+        return 0 < self._trained == self._count_trained()
+
+    def finish(self, sizes: dict[WorkKind, Size]) -> Reading:
+        passes = max(self._model.step_state.passes - self._passes, 1)
+        seconds = sum(end.seconds_since(begun) for end, begun in reversed(self._spans)) / passes
+        peak = max(self._peak, peak_memory(self._device))
+        before, after = ([each.digest for each in prints] for prints in (self._buffers, self._fingerprints()))
+        return Reading(peak, self._peak_at_units, seconds, before != after, sizes)
+
+    def _count_trained(self) -> int:
+        return sum(info.was_trained for info in self._model.infos.values())
+
+    def _fingerprints(self) -> list[Fingerprint]:
+        """Fingerprint the buffers' values, since a write through `.data` raises no version counter."""
+        buffers = [each for each in self._model.module.buffers() if is_plain(each) and not each.is_meta]
+        with torch_private.unobserved():
+            return [Fingerprint(each.detach().contiguous()) for each in buffers]

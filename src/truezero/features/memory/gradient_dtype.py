@@ -1,0 +1,73 @@
+"""Sends 16-bit gradients as they are, in place of fp32, where the link would hold the step up."""
+
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from truezero import log
+from truezero.core.extension import Extension
+from truezero.core.flat_param import FlatParam
+from truezero.core.runtime import runtime
+from truezero.distributed.reducers import ReduceScatter, choose_narrow_reducer
+from truezero.features.memory.meter import SpeedProbe, Timestamp, capacity
+from truezero.sharding.model import ShardedModel
+
+# Fewer elements than this cross any link in a few milliseconds.
+_FEWEST_ELEMENTS = 1 << 26
+# Halving the gradients' bytes must free the link for this share of a step.
+_WORTHWHILE = 0.02
+# NCCL takes about 3 GB for its first all-to-all on a node of eight, outside torch's allocator.
+_ROOM_FOR_PAIRS = 8 << 30
+
+
+class GradientDtype(Extension):
+    """Times the second step, since the first warms up, and decides once in which dtype gradients travel."""
+
+    def __init__(self, model: ShardedModel, probe: SpeedProbe) -> None:
+        self._model, self._probe, self._updates = weakref.proxy(model), probe, 0
+        self._second_step: Timestamp | None = None
+        # The decision. A checkpoint keeps it, so that a resumed run sums in the order of the unbroken one.
+        self.is_narrow: bool | None = None
+
+    def after_update(self) -> None:
+        self._updates += 1
+        is_open = self.is_narrow is None and self._updates <= 2
+        if not is_open or sum(flat.layout.numel for flat in self._candidates()) < _FEWEST_ELEMENTS:
+            return
+        begun, self._second_step = self._second_step, Timestamp(self._model.world.device)
+        if begun:
+            self._decide(self._second_step.seconds_since(begun))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"narrow_wire": self.is_narrow}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self.is_narrow is None and state["narrow_wire"] is not None:
+            self._switch_if(state["narrow_wire"])
+
+    def _candidates(self) -> list[FlatParam]:
+        if self._model.settings.communication_dtype:
+            return []
+        flats = [flat for flat in self._model.grads.flats if flat.placement.trainable and flat.dtype.itemsize == 2]
+        flats = [flat for flat in flats if not flat.placement.is_expert_parallel]
+        return [flat for flat in flats if isinstance(flat.grad.reduction.reducer, ReduceScatter)]
+
+    def _decide(self, step_seconds: float) -> None:
+        model, seconds = self._model, min(runtime.all_gather_object("timing a step", step_seconds))
+        passes = model.step_state.length if model.settings.zero.stage >= 2 else int(model.step_state.length == 1)
+        saved_bytes = 2 * passes * sum(flat.layout.numel for flat in self._candidates())
+        self._switch_if(saved_bytes / self._probe.speeds.link >= _WORTHWHILE * seconds)
+
+    def _switch_if(self, is_worthwhile: bool) -> None:
+        model, flats = self._model, self._candidates()
+        # The switch changes the order of fp32 sums, and depends on a timing.
+        may_switch = capacity(model.world).free >= _ROOM_FOR_PAIRS and not torch.are_deterministic_algorithms_enabled()
+        if all(runtime.all_gather_object("choosing how gradients travel", is_worthwhile and may_switch)):
+            for flat in flats:
+                reduction = flat.grad.reduction
+                reduction.reducer = choose_narrow_reducer(model.mesh, flat.placement.shard_axes) or reduction.reducer
+        self.is_narrow = len(self._candidates()) < len(flats)
+        if self.is_narrow:
+            log.inform("From now on gradients travel in 16 bits. They are still summed in fp32.")

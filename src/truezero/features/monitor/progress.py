@@ -1,0 +1,120 @@
+"""What the engine tells its user: a few lines at the start, and a record of each step for the monitor."""
+
+import contextlib
+import time
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from truezero import log
+from truezero.core.extension import Extension, StepPhase
+from truezero.core.runtime import runtime
+from truezero.device_memory import memory_in_use
+from truezero.features.monitor.monitor import Monitor
+from truezero.features.monitor.record import StepRecord
+from truezero.optim.sharded import ShardedOptimizer
+from truezero.sharding.model import ShardedModel
+
+
+def announce(model: ShardedModel, optimizer: ShardedOptimizer) -> None:
+    settings, world, flats = model.settings, model.world, model.flats
+    batch, clipping = model.batch, settings.gradient_clipping
+    ranks = f"1 rank on {world.device}"
+    if world.size > 1:
+        ranks = f"{world.size} ranks on {world.device.type} over {model.mesh.transport}"
+    counts = [sum(flat.plan.numel for flat in flats if flat.placement.trainable or not only) for only in (False, True)]
+    whole = sum(flat.buffer.data.nbytes for flat in flats if flat.buffer)
+    masters = sum(flat.master.stored.nbytes for flat in flats if not flat.master.is_view)
+    trained = [flat for flat in model.grads.flats if flat.placement.trainable]
+    gradients = sum(flat.layout.shard_numel * flat.grad.dtype.itemsize for flat in trained)
+    moment = sum(flat.layout.shard_numel * flat.placement.moment_dtype.itemsize for flat in trained)
+    dtype = str(settings.dtype).removeprefix("torch.")
+    log.inform(f"{_name(model.module)}: {ranks}, ZeRO stage {settings.zero.stage}, {dtype}")
+    log.inform(f"{counts[0]:,} parameters, {counts[1]:,} of them trainable, in {len(model.units)} units")
+    if optimizer.optimizer is None:
+        log.inform(f"No optimizer. Per rank: {_size(whole + masters)} of weights")
+        return
+    log.inform(
+        f"Batch {batch.train_batch_size} = {batch.micro_batch_size} per rank x {batch.accumulation} accumulated x "
+        f"{model.mesh.data_parallel_size}; {type(optimizer.optimizer).__name__}; "
+        + (f"gradients clipped to norm {clipping:g}" if clipping else "no gradient clipping")
+    )
+    log.inform(
+        f"Per rank: {_size(whole + masters)} of weights, {_size(gradients)} of gradients, and {_size(moment)} for "
+        "each moment of the optimizer"
+    )
+
+
+def _name(module: nn.Module) -> str:
+    """Its class, and where a transformers model came from."""
+    module = getattr(module, "_orig_mod", module)
+    source = getattr(getattr(module, "config", None), "name_or_path", None)
+    return type(module).__name__ + (f" ({source})" if isinstance(source, str) and source else "")
+
+
+def _size(nbytes: int) -> str:
+    for unit, power, digits in (("GiB", 30, 2), ("MiB", 20, 1), ("KiB", 10, 1)):
+        if nbytes >= 2**power:
+            return f"{nbytes / 2**power:.{digits}f} {unit}"
+    return f"{nbytes} bytes"
+
+
+class Progress(Extension):
+    """Touches the device only for steps that the monitor reports."""
+
+    def __init__(self, model: ShardedModel, optimizer: ShardedOptimizer) -> None:
+        self._optimizer: ShardedOptimizer = weakref.proxy(optimizer)
+        self.monitor = Monitor(model.settings, model.world.rank)
+        self._world, self._step_state = model.world, model.step_state
+        self._timed = model.settings.wall_clock_breakdown
+        self._losses: list[Tensor] = []
+        self._restart()
+
+    def _restart(self) -> None:
+        self._since, self._waited, self._steps = time.perf_counter(), self._world.watchdog.waited_seconds, 0
+        self._phase_seconds: dict[str, float] = defaultdict(float)
+
+    @contextlib.contextmanager
+    def around_phase(self, phase: StepPhase) -> Iterator[None]:
+        start = self._now() if self._timed else 0.0
+        yield
+        if self._timed:
+            self._phase_seconds[phase] += self._now() - start
+
+    def before_backward(self, loss: Tensor, *, is_share: bool) -> None:
+        if self.monitor.due(self._step_state.steps + 1):
+            self._losses.append(loss.detach().float().mean() / (1 if is_share else self._step_state.length))
+
+    def after_step(self, learning_rate: float, samples: int) -> None:
+        optimizer = self._optimizer
+        self._steps += 1
+        if not self.monitor.due(self._step_state.steps):
+            return
+        mine, self._losses = float(sum(self._losses)) if self._losses else None, []
+        losses = [loss for loss in runtime.all_gather_object("reporting a step", mine) if loss is not None]
+        further = {name: value for each in optimizer.model.extensions for name, value in each.metrics().items()}
+        seconds = (self._now() - self._since) / self._steps
+        record = StepRecord(
+            step=self._step_state.steps,
+            samples=samples,
+            loss=sum(losses) / len(losses) if losses else None,
+            learning_rate=learning_rate,
+            grad_norm=optimizer.grad_norm,
+            loss_scale=optimizer.loss_scale if optimizer.model.settings.scales_loss else None,
+            step_seconds=seconds,
+            samples_per_second=optimizer.model.batch.train_batch_size / seconds,
+            wait_seconds=(self._world.watchdog.waited_seconds - self._waited) / self._steps,
+            phase_seconds={name: total / self._steps for name, total in self._phase_seconds.items()},
+            memory_bytes=memory_in_use(self._world.device),
+            further=further,
+        )
+        self.monitor.report(record)
+        self._restart()
+
+    def _now(self) -> float:
+        if self._world.device.type != "cpu":
+            torch.accelerator.synchronize()
+        return time.perf_counter()

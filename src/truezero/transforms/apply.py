@@ -1,0 +1,72 @@
+"""Applies the config's long-sequence settings to an engine's model, and takes them off when the engine closes."""
+
+import contextlib
+
+from torch import nn
+
+from truezero.config import Settings
+from truezero.errors import ConfigError
+from truezero.sharding.model import ShardedModel
+from truezero.transforms.base.model_parts import find_parts
+from truezero.transforms.base.proof import proof_of
+from truezero.transforms.chunks_and_tiles import ChunksAndTiles
+from truezero.transforms.layout.decoder import LayoutDecoder
+from truezero.transforms.layout.plan import plan_layout
+from truezero.transforms.sequence.groups import groups
+from truezero.transforms.sequence.losses import SlicedLosses
+from truezero.transforms.sequence.setup import split_sequences
+
+
+def check_applicable(module: nn.Module, settings: Settings, *, trains: bool) -> None:
+    """Frameworks give a reward model the config of the model that trains, so only that one is held to it."""
+    options = settings.truezero
+    needing = [key for key in ("chunked_loss", "tiled_mlp") if getattr(options, key)]
+    needing += ["sequence_parallel"] * _splits(settings)
+    if not needing:
+        return
+    parts = find_parts(module)
+    if trains and parts is None:
+        raise ConfigError(
+            f"{needing[0]} needs a decoder-only transformers model, and {type(module).__name__} is not one and does "
+            "not contain one. Remove the setting. A model of your own can use the tiling functions and "
+            "DistributedAttention."
+        )
+    if _has_activated_lora(module):
+        raise ConfigError(
+            f"{needing[0]} cannot be used with aLoRA (alora_invocation_tokens), whose layers count positions from the "
+            "end of whatever they are given. Remove the setting, or use plain LoRA."
+        )
+    if trains and options.chunked_loss and parts and parts.head is None:
+        raise ConfigError(f"chunked_loss is set, but {type(parts.model).__name__} has no language head. Remove it.")
+
+
+def apply_long_sequences(model: ShardedModel, *, adjustable: bool) -> ChunksAndTiles | None:
+    """All ranks call this. `adjustable` prepares chunks and tiles that may be turned on later."""
+    options, splits = model.settings.truezero, _splits(model.settings)
+    if model.settings.sequence_parallel_size > 1:
+        model.on_close((patches := contextlib.ExitStack()).close)
+        SlicedLosses(model, patches)
+    if not (splits or adjustable or options.chunked_loss or options.tiled_mlp or options.offload_activations):
+        return None
+    parts, cleanup = find_parts(model.module), contextlib.ExitStack()
+    model.on_close(cleanup.close)
+    if parts is None or _has_activated_lora(model.module):
+        return None
+    tiles = ChunksAndTiles(model, parts, cleanup)
+    if splits:
+        plan = plan_layout(parts, model.settings.autocast_dtype, cleanup)
+        split = split_sequences(model, parts, plan, cleanup)
+        proof_of(model).add(LayoutDecoder(parts, plan, [split], cleanup))
+        tiles.unsplit = split.suspended
+    return tiles
+
+
+def _has_activated_lora(module: nn.Module) -> bool:
+    configs = (vars(inner).get("peft_config", {}) for inner in module.modules())
+    return any(getattr(each, "alora_invocation_tokens", None) for by_name in configs for each in by_name.values())
+
+
+def _splits(settings: Settings) -> bool:
+    """Without Ulysses' registration, a script that slices its sequences has attention of its own."""
+    is_ulysses = settings.sequence_parallel_size > 1 and groups.ulysses_attention is not None
+    return is_ulysses or settings.truezero.sequence_parallel > 1

@@ -1,0 +1,78 @@
+"""What chunks, tiles, slices and expert parallelism share: each can compute any of its modules the plain way."""
+
+import contextlib
+import dataclasses
+from collections.abc import Collection, Iterator
+
+from torch import Tensor, nn
+
+from truezero import log
+from truezero.transforms.base.script_hooks import has_inner_hooks
+
+_running_proofs: list[object] = []
+
+
+@dataclasses.dataclass(eq=False)
+class Switch:
+    """Whether one module is transformed. Only the proof sets it. A plain flag, so that compiled blocks can read it."""
+
+    is_on: bool = True
+
+
+class Transform:
+    """A change to how a model computes that must give the same numbers.
+
+    It gets a `Switch` for each module that it changes, and reads it at each call. `Proof` turns all switches off for
+    its plain pass, and leaves off those where the results differ.
+    """
+
+    # For messages: the config's key, and what follows for a module that is computed the plain way.
+    setting: str
+    cost: str
+    # Whether it is proved again on a much longer batch.
+    depends_on_length = True
+    # Parameters that must not train during a proof, because the transform reduces their gradients itself.
+    frozen: Collection[nn.Parameter] = ()
+
+    def __init__(self) -> None:
+        self.switches: dict[nn.Module, Switch] = {}
+
+    def applies(self, rows: int, length: int) -> bool:
+        """Whether it changes a forward pass that begins now. Ranks that share the batch must give one answer."""
+        return True
+
+    def average(self, values: Tensor) -> Tensor:
+        """The mean of a small tensor over the ranks that share the batch."""
+        return values
+
+    def switch(self, module: nn.Module) -> Switch:
+        return self.switches.setdefault(module, Switch())
+
+    def allows(self, module: nn.Module) -> bool:
+        """Whether this call of `module` may be transformed."""
+        if not self.switch(module).is_on:
+            return False
+        if is_hooked := has_inner_hooks(module):
+            self.note_hooks(module)
+        return not is_hooked
+
+    def note_hooks(self, module: nn.Module) -> None:
+        log.warn_once(
+            f"A hook of the script's runs inside {type(module).__name__}, so that gets whole tensors, and "
+            f"{self.setting} {self.cost}. If the hook treats each token alone, register truezero.tokenwise(hook).",
+            any_rank=True,
+        )
+
+
+def is_proving() -> bool:
+    """Whether the caller runs inside a proof, which must leave no counts and no messages."""
+    return bool(_running_proofs)
+
+
+@contextlib.contextmanager
+def proving() -> Iterator[None]:
+    _running_proofs.append(None)
+    try:
+        yield
+    finally:
+        _running_proofs.pop()

@@ -1,0 +1,1 @@
+"""Applies a `TokenLayout` at the decoder: which tokens this rank computes."""
