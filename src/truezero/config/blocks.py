@@ -205,7 +205,7 @@ def _switch_or_size(given: Any) -> bool | int:
 SwitchOrSize = Annotated[bool | int, BeforeValidator(_switch_or_size)]
 
 
-class Limits(Block):
+class OwnSettings(Block):
     memory_budget: Annotated[str, BeforeValidator(_checked_amount)] | None = works(
         None, "Spend up to this much of each device on speed, such as `72GB` or `90%`. `TRUEZERO_MEMORY_BUDGET` wins."
     )

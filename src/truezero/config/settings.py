@@ -85,7 +85,7 @@ class Settings(Block):
     csv_monitor: blocks.LogFolder = works(blocks.LogFolder, "")
     wandb: blocks.Wandb = works(blocks.Wandb, "")
     audit: blocks.Audit = works(blocks.Audit, "")
-    truezero: blocks.Limits = works(blocks.Limits, "")
+    truezero: blocks.OwnSettings = works(blocks.OwnSettings, "")
 
     other_keys = (
         no_effect("zero_allow_untested_optimizer zero_force_ds_cpu_optimizer", "Any optimizer works, offloaded too."),

@@ -2,7 +2,7 @@
 
 A method of one module, usually `forward`, is replaced by a chain of links that ends in the method itself:
 
-    block.forward:  SplitBlock -> Region (compiled) -> the block's own forward
+    block.forward:  LayoutBlock -> Region (compiled) -> the block's own forward
 
 Hooks would not do: peft and trl call `forward` directly, and a hook cannot replace the computation.
 """
