@@ -220,6 +220,11 @@ def read_by_module_cast() -> bool:
     return sys._getframe(2).f_code is torch.nn.Module._apply.__code__
 
 
+def read_for_fake_tensor() -> bool:
+    """Whether the caller's caller describes a tensor for the compiler, as it does each parameter and its `.grad`."""
+    return sys._getframe(2).f_globals.get("__name__") == "torch._subclasses.meta_utils"
+
+
 def inside_autocast() -> bool:
     """Also within an operation whose arguments autocast has cast, where `is_autocast_enabled` says no."""
     torch.autocast_increment_nesting()

@@ -33,6 +33,27 @@ def test_graphs_grow_with_neither_depth_nor_learning_rates():
     assert counters["stats"]["unique_graphs"] == 2  # The first block's input needs no gradient.
 
 
+@pooled(ranks=1)
+def test_blocks_compile_while_their_parameters_have_gradients():
+    """As for a new shape in the middle of an accumulation window."""
+    forget_earlier_graphs()
+    engine = start(Stack(), config(3))
+    engine.backward(engine(batch(0, 0)).sum())
+    engine.compile("eager")
+    engine(batch(0, 1))
+    assert counters["stats"]["unique_graphs"] == 2
+
+
+@pooled(ranks=1)
+def test_a_script_compiles_a_model_that_has_gradients():
+    forget_earlier_graphs()
+    engine, inputs = start(Stack(), config(2)), batch(0, 0)
+    engine.backward(engine(inputs).sum())
+    close(torch.compile(engine.module, backend="eager")(inputs), engine(inputs))
+    assert counters["stats"]["unique_graphs"] > 0
+    assert not engine.module.head.weight.grad.is_shared()
+
+
 def test_a_block_that_cannot_be_compiled_runs_eagerly_with_one_warning(capfd):
     def refusing_relu(graph, inputs):
         if "relu" in graph.code:

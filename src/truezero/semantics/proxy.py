@@ -144,8 +144,14 @@ class Proxy(Tensor):
     def _needs_memory(self, *args: Any) -> Any:
         self._refuse("This method needs the memory of")
 
-    # A tensor that is `set_` to the storage would crash the process when it is read.
-    apply_ = map_ = map2_ = share_memory_ = untyped_storage = _needs_memory  # type: ignore[assignment]
+    apply_ = map_ = map2_ = share_memory_ = _needs_memory  # type: ignore[assignment]
+
+    def untyped_storage(self) -> Any:
+        """A tensor that is `set_` to the storage would crash the process. The compiler only notes its size."""
+        return super().untyped_storage() if torch_private.read_for_fake_tensor() else self._needs_memory()
+
+    def is_shared(self) -> bool:
+        return False
 
     def numpy(self, *, force: bool = False) -> Any:
         values = self.clone().numpy(force=force)
