@@ -4,6 +4,7 @@ import contextlib
 import json
 from unittest import mock
 
+import bitsandbytes
 import peft
 import pytest
 import torch
@@ -15,7 +16,9 @@ from support.language import equals_one_process, language_model, settings, text
 from support.pool import pooled
 from support.training import close, seeded, start, train
 from truezero.errors import AuditError
+from truezero.transforms import chunked_loss
 from truezero.transforms.base import proof, proof_batch
+from truezero.transforms.chunks_and_tiles import ChunksAndTiles
 from truezero.utils import safe_get_full_grad
 
 slow = pytest.mark.slow
@@ -136,6 +139,52 @@ def test_a_much_longer_batch_is_proved_again_by_one_rank_alone():
 
 
 @pooled
+def test_a_group_goes_on_after_one_rank_has_proved_its_tiles_while_generating():
+    def generate_and_evaluate(engine):
+        if dist.get_rank() == 0:
+            engine.module.generate(text(0, 0, length=60)["input_ids"], max_new_tokens=2, use_cache=True)
+        with torch.no_grad():
+            engine(**text(0, 0, length=16))  # Too short for tiles.
+            engine(**text(0, 0))
+
+    equals_one_process(LLAMA, settings(2, sequence_parallel=2, tiled_mlp=60), prepare=generate_and_evaluate, steps=1)
+
+
+@pytest.mark.parametrize("setting", ["tiled_mlp", "chunked_loss"])
+@pooled
+def test_one_rank_of_a_group_can_turn_a_transform_on_as_its_budget_would(setting):
+    def build():
+        model = LLAMA()
+        model.lm_head = nn.Sequential(model.lm_head)  # A plain linear head needs no proof.
+        return model
+
+    def turn_on_alone(engine):
+        engine(**text(0, 0))
+        if dist.get_rank() == 0:
+            tiles = turn_on.call_args.args[0]
+            tiles.turn_on(tiles.policy._replace(**{setting: 9}))
+
+    with (
+        mock.patch.object(ChunksAndTiles, "turn_on", autospec=True, side_effect=ChunksAndTiles.turn_on) as turn_on,
+        mock.patch.object(chunked_loss, "_LOGITS_IN_A_PROOF", 4 * 61),
+    ):
+        equals_one_process(build, settings(2, sequence_parallel=2), prepare=turn_on_alone, steps=1)
+
+
+@pytest.mark.parametrize("setting", TRANSFORMS)
+@pooled
+def test_an_int8_layer_keeps_its_scales_through_the_trial_runs(setting):
+    def build():
+        model = LLAMA()
+        layer = bitsandbytes.nn.Linear8bitLt(32, 48, bias=False, has_fp16_weights=False)
+        model.model.layers[0].mlp.up_proj = layer.to("cpu")  # This quantises it.
+        return model
+
+    engine = start(seeded(build), settings(**TRANSFORMS[setting]))
+    close(engine(**text(0, 0)).loss, seeded(build)(**text(0, 0)).loss)
+
+
+@pooled
 def test_a_forward_that_is_replaced_later_is_proved_again():
     engine, plain = start(seeded(LLAMA), settings(tiled_mlp=30)), seeded(LLAMA)
     engine(**text(0, 0))
@@ -229,11 +278,14 @@ def test_in_16_bits_rounding_and_rerouting_are_told_from_a_fault(kind, precision
 
 
 @slow
+@pytest.mark.parametrize("is_first", [True, False])
 @pooled
-def test_a_batch_that_the_model_refuses_does_not_turn_a_transform_off():
+def test_a_batch_that_the_model_refuses_does_not_turn_a_transform_off(is_first):
     engine = start(seeded(LLAMA), settings(tiled_mlp=30))
+    if not is_first:
+        engine(**text(0, 0))
     with pytest.raises(IndexError):
-        engine(input_ids=text(0, 0)["input_ids"] + 100)
+        engine(input_ids=text(0, 0, length=60)["input_ids"] + 100)
     with torch_shapes() as shapes:
         engine(**text(0, 0))
         shapes.clear()

@@ -135,6 +135,9 @@ class _Head(Link):
             return False
         if getattr(own_method(head), "__func__", None) is not nn.Linear.forward:
             most = max(2 * state.tokens, _LOGITS_IN_A_PROOF // state.vocabulary)
+            # The proof gathers the hidden states, so a whole group must need it, whatever each rank's budget chose.
+            for layout in hidden.layouts.stack if isinstance(hidden, LocalTokens) else ():
+                most = max(layout.from_each_rank(most, "the size of a chunk"))
             length = min(hidden.shape[1], most)
             subject = Subject(head, functools.partial(self._in_a_proof, min(positions, -(-length // 2))))
             state.proof.check(subject, [state], length, lambda: _part_of(hidden, most // length, length))

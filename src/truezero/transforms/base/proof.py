@@ -57,7 +57,7 @@ class Proof(Extension):
     """Checks one engine's transforms before the decoder's call that first uses them, and turns off what differs.
 
     It checks again when the model first trains, when a batch is twice as long, when a module or a `forward` has been
-    replaced, and in each audited step. A rank may do so alone, together with its sequence group if it has one.
+    replaced, and in each audited step. A rank may do so alone, and only proves slices with its sequence group.
     After each update the ranks take on each other's refusals, since one's batch may show what another's does not.
     """
 
@@ -145,13 +145,17 @@ class Proof(Extension):
         due = [each for each in open_ if not any(was.covers(now, each) for was in self._proved.get((each, code), ()))]
         if not due:
             return
-        # Slices must not stay on in the plain pass, since it would then split what the tiles are to be compared with.
-        due = [each for each in open_ if each in due or each.depends_on_length]
+        due = [each for each in open_ if each in due or (each.depends_on_length and not each.is_shared)]
         self._checked |= dict.fromkeys(due)
         frozen = [param for each in self._transforms for param in each.frozen]
         runtime.may_need_memory("proving transforms")
         trial = _Trial(self._model, subject, due, batch(), frozen, self._refused)
-        found = trial.run()
+        with contextlib.ExitStack() as stack:
+            # Tiles may be due on one rank of a group alone, because of its budget or of what it has generated.
+            for transform in transforms:
+                if transform not in due:
+                    stack.enter_context(transform.suspended())
+            found = trial.run()
         if isinstance(found, Exception):
             self._give_up(subject, due, found)
             return
@@ -164,6 +168,8 @@ class Proof(Extension):
 
     def _give_up(self, subject: Subject, transforms: list[Transform], error: Exception) -> None:
         self._failures += 1
+        # Only a proof turns the switches on again, so the next batch must get one.
+        self._proved = {key: proved for key, proved in self._proved.items() if key[0] not in transforms}
         for transform in transforms:
             for switch in transform.switches.values():
                 switch.is_on = False

@@ -29,7 +29,8 @@ from truezero.transforms.base.randomness import RandomState
 # How many objects and functions the walk passes through on its way from a module or an argument.
 _REACH = 4
 _LARGEST_CONTAINER = 4096
-_NEVER_ENTERED = sys.stdlib_module_names | {"torch", "truezero", "numpy"}
+# bitsandbytes' first call moves the scales from a weight into the layer's state, so restoring that would lose them.
+_NEVER_ENTERED = sys.stdlib_module_names | {"torch", "truezero", "numpy", "bitsandbytes"}
 ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
 
 # The names and positions that lead from a root to a value.

@@ -31,6 +31,8 @@ class Transform:
     cost: str
     # Whether it is proved again on a much longer batch.
     depends_on_length = True
+    # Whether the ranks that share a batch compute it together, so that none can prove it alone.
+    is_shared = False
     # Parameters that must not train during a proof, because the transform reduces their gradients itself.
     frozen: Collection[nn.Parameter] = ()
 
@@ -44,6 +46,10 @@ class Transform:
     def average(self, values: Tensor) -> Tensor:
         """The mean of a small tensor over the ranks that share the batch."""
         return values
+
+    def suspended(self) -> contextlib.AbstractContextManager[None]:
+        """Inside, a shared transform is left out, and this rank needs no other for it."""
+        return contextlib.nullcontext()
 
     def switch(self, module: nn.Module) -> Switch:
         return self.switches.setdefault(module, Switch())

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from truezero import log, torch_private
 from truezero.errors import UsageError
+from truezero.semantics.patching import patched
 from truezero.transforms.base.forward_call import CallLink, ForwardCall, map_output, tokens_of
 from truezero.transforms.base.model_parts import ModelParts
 from truezero.transforms.base.script_hooks import has_gradient_hooks, has_inner_hooks, has_own_hooks
@@ -51,6 +52,7 @@ class LayoutDecoder(Transform):
     """
 
     cost = "saves nothing there"
+    is_shared = True
 
     def __init__(
         self, parts: ModelParts, plan: LayoutPlan, sources: Sequence[LayoutSource], cleanup: contextlib.ExitStack
@@ -87,6 +89,9 @@ class LayoutDecoder(Transform):
         for source in self._sources:
             values = source.average(values)
         return values
+
+    def suspended(self) -> contextlib.AbstractContextManager[None]:
+        return patched(self, "_sources", ())
 
     def _run(self, call: ForwardCall) -> Any:
         arguments = call.arguments
