@@ -347,3 +347,7 @@ def test_an_activation_edited_in_place_raises_as_in_torch():
     engine = start(nn.Sequential(nn.Sequential(nn.Linear(11, 11), nn.Tanh()), nn.Linear(11, 3)), config(3))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         engine.backward(engine.module[0](batch(0, 0)).mul_(2).sum())
+
+
+def test_a_wrapped_method_in_a_released_pickle_still_loads():
+    assert pickle.loads(b"ctruezero.sharding.wrapping\n_same\n(cbuiltins\nlen\ntR.") is len

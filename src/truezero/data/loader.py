@@ -125,13 +125,13 @@ class DistributedLoader:
         self._passes.return_to_training()
         return self._with_identity(self._history.first_untrained() or self._place()) | {"lead": self._history.lead}
 
-    def resume(self, state: Mapping[str, Any], step_state: int) -> None:
+    def resume(self, state: Mapping[str, Any], accumulation: int) -> None:
         """All ranks call this with rank 0's state. Each may have a data set of its own, so one match is enough."""
         self._load(state, fits=any(self._all_gather(self._fits(state))))
         self._history.restart(state.get("lead"))
         self._has_evaluated_since_load = False
         if self._epoch or self._position:
-            self._watch = SkipWatch(self._position // self._samples_per_batch, state.get("lead"), step_state)
+            self._watch = SkipWatch(self._position // self._samples_per_batch, state.get("lead"), accumulation)
 
     def check_resumed(self) -> None:
         """Raise if the script has begun to train after skipping batches that the loader had skipped already."""

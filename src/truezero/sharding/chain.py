@@ -18,6 +18,8 @@ from typing import Any, ClassVar, TypeVar, overload
 
 from torch import nn
 
+from truezero.sharding.wrapping import _same
+
 
 class Order(enum.IntEnum):
     """A link's place in its chain, outermost first. Among equals, the later one is further out."""
@@ -145,7 +147,3 @@ def _as_link(function: Any) -> Link | None:
 def __call__(link: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """So named because pickle restores a method by its name, and on a copy `link` is the original `forward`."""
     return link(*args, **kwargs)
-
-
-def _same(inner: Callable[..., Any]) -> Callable[..., Any]:
-    return inner
