@@ -270,6 +270,7 @@ def test_the_monitor_reports_the_load_on_the_experts():
 def test_an_even_routing_sends_each_token_once_to_an_owner():
     engine = start(seeded(mixture(num_experts_per_tok=8)), spread(4, 2))
     with torch.no_grad():
+        engine(**text(0, 0, length=64))  # The proof has passes of its own.
         before = runtime.world.watchdog.sent_bytes
         engine(**text(0, 0, length=64))
     rows = 2 * 2 * 3 * 3 * 64  # Layers, out and back, other owners, and tokens.
