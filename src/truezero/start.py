@@ -11,7 +11,7 @@ from truezero import recompute
 from truezero.compat import trainer_preemption
 from truezero.compat.accelerate_ranks import check_rank_count
 from truezero.compat.attributes import add_attributes
-from truezero.compat.clipping import watch_torch_clipping
+from truezero.compat.clipping import watch_gradient_hooks, watch_torch_clipping
 from truezero.compat.engine import DeepSpeedEngine
 from truezero.compat.sequence_groups import open_group, settle_sequence_size
 from truezero.compat.sharded_optimizer import BY_STAGE
@@ -96,6 +96,7 @@ def initialize(
     if budget := runtime.budget():
         budget.watch_other(model)
     if optimizer is not None:
+        watch_gradient_hooks(sharded)
         _prepare_for_preemption(engine, sharded)
         sharded_optimizer.tuner = Tuner(sharded, sharded_optimizer.updater.state)
     announce(sharded, sharded_optimizer)

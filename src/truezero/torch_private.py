@@ -526,6 +526,12 @@ def hooks_of(module: torch.nn.Module) -> list[dict[int, Callable[..., Any]]]:
     return [module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks]
 
 
+def tensor_hooks_of(param: Any) -> dict[int, Callable[..., Any]]:
+    """The table that `register_hook` adds to."""
+    with subclasses_off():
+        return getattr(param, "_backward_hooks", None) or {}
+
+
 def gradient_hooks_of(param: Any) -> list[Callable[..., Any]]:
     with subclasses_off():
         return [*(param._backward_hooks or {}).values(), *(param._post_accumulate_grad_hooks or {}).values()]

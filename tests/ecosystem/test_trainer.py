@@ -67,6 +67,13 @@ def test_optimizer_and_schedule_from_either_side(tmp_path):
 
 
 @slow
+def test_trainers_choices_replace_blocks_that_contradict_them(tmp_path):
+    blocks = {"optimizer": {"type": "AdamW", "params": {"lr": "auto"}}, "scheduler": {"type": "WarmupLR"}}
+    job = fine_tuning(jobs.pretrained(tmp_path), optim="sgd", lr_scheduler_type="cosine")
+    jobs.assert_same_as_ddp(job, tmp_path, jobs.config(2) | blocks)
+
+
+@slow
 @pytest.mark.parametrize("optimizer", ["sgd", "adafactor"])
 def test_other_optimizers(tmp_path, optimizer):
     jobs.assert_same_as_ddp(fine_tuning(jobs.pretrained(tmp_path), optim=optimizer), tmp_path, jobs.config(3))

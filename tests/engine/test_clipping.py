@@ -97,6 +97,38 @@ def test_clipping_through_safe_set_replaces_the_default():
     assert_clips_as_one_process(without_key(3), by_safe_set, by_assignment)
 
 
+HOOKS = {
+    "returns": (lambda gradient: gradient.clamp(-2, 2), None),
+    "in place": (lambda gradient: gradient.mul_(0.5), None),
+    "only reads": (lambda gradient: gradient if gradient.norm() else None, 1.0),
+}
+
+
+@pytest.mark.parametrize(("name", "is_early"), [("returns", True), ("in place", False), ("only reads", False)])
+@pooled
+def test_a_gradient_hook_that_clips_on_any_rank_replaces_the_default(name, is_early):
+    (hook, limit), model, plain = HOOKS[name], seeded(Stack), seeded(Stack)
+
+    def hooks_on(module, rank):
+        return [param.register_hook(hook) for param in module.parameters() if rank == 0]
+
+    hooks_on(model, dist.get_rank() if is_early else None)
+    engine, optimizer = start(model, without_key(3)), sgd(plain)
+    hooks_on(model, None if is_early else dist.get_rank())
+    engine.backward(steep(engine, dist.get_rank(), 0))
+    engine.step()
+    for rank in range(dist.get_world_size()):
+        handles = hooks_on(plain, rank)
+        steep(plain, rank, 0).backward()
+        for handle in handles:
+            handle.remove()
+    for param in plain.parameters():
+        param.grad /= dist.get_world_size()
+    assert clip_grad_norm_(plain.parameters(), limit or math.inf) > 2
+    optimizer.step()
+    same_weights(model, plain)
+
+
 class ClippingSGD(torch.optim.SGD):
     def step(self, closure=None):
         for param in self.param_groups[0]["params"]:

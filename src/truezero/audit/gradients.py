@@ -110,7 +110,7 @@ class GradientCheck:
             if (param := info.param) is not None:
                 with torch_private.subclasses_off():
                     trainable, param.requires_grad = param.requires_grad, True
-                    self._hooks[info] = param.register_hook(functools.partial(self._approaching, info))
+                    self._hooks[info] = Tensor.register_hook(param, functools.partial(self._approaching, info))
                     param.requires_grad = trainable
 
     def close(self) -> None:

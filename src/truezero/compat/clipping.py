@@ -1,7 +1,8 @@
 """DeepSpeed's `clip_grad_norm_`, and a watch on torch's, which tells the engines what limit the script asks for."""
 
 import functools
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -40,6 +41,39 @@ def watch_torch_clipping() -> None:
         return scale(params, max_norm, clipping.undo_default(total_norm), *args, **kwargs)
 
     add_patches({torch_private.CLIP_WITH_NORM: scale_noted})
+
+
+def watch_gradient_hooks(model: ShardedModel) -> None:
+    """Notice if a hook of the script's on a parameter changes its gradient, as clipping in `register_hook` does."""
+    _watch_later_hooks()
+    for info in model.infos.values():
+        hooks = torch_private.tensor_hooks_of(info.param)
+        hooks.update({key: _watched(hook, info.param) for key, hook in hooks.items()})
+
+
+@functools.cache
+def _watch_later_hooks() -> None:
+    def register_hook(param: nn.Parameter, hook: Callable[..., Any]) -> Any:
+        return Tensor.register_hook(param, _watched(hook, param) if info_of(param) else hook)
+
+    add_patches({(nn.Parameter, "register_hook"): register_hook})
+
+
+def _watched(hook: Callable[..., Any], param: Any) -> Callable[..., Any]:
+    owner = weakref.ref(param)  # Autograd holds the hook, where the garbage collector finds no cycle.
+
+    @functools.wraps(hook)
+    def watched(gradient: Tensor | None) -> Any:
+        version = None if gradient is None else torch_private.version_of(gradient)
+        result = hook(gradient)
+        is_same = gradient is None or (
+            (result is None or result is gradient) and torch_private.version_of(gradient) == version
+        )
+        if not is_same and (info := info_of(owner())) and info.flat in runtime.grad_edits:
+            runtime.grad_edits[info.flat].was_rescaled = True
+        return result
+
+    return watched
 
 
 def _models_of(params: list[Tensor]) -> list[ShardedModel]:

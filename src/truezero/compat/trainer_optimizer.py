@@ -12,6 +12,9 @@ from truezero import log
 from truezero.compat import alias
 from truezero.compat.accelerate_steps import TRAINER
 
+# Trainer's defaults, and the schedules that a script names to leave the rate to the config.
+_DEFERRING = ("adamw_torch", "adamw_torch_fused", "linear", "constant", "constant_with_warmup")
+
 
 def adapt_trainer(module: Any) -> None:
     """`module` is `transformers.trainer`."""
@@ -49,9 +52,10 @@ def adapt_trainer(module: Any) -> None:
             config.pop("optimizer", None)
         if _is_accelerates(schedule):
             schedule = trainer.lr_scheduler = None
-        if optimizer is not None or getattr(trainer, "optimizer_cls_and_kwargs", None):
+        is_given = optimizer is not None or getattr(trainer, "optimizer_cls_and_kwargs", None)
+        if is_given or _contradicts(trainer.args.optim, config.get("optimizer")):
             _overrule(config, "optimizer")
-        if schedule is not None:
+        if schedule is not None or _contradicts(trainer.args.lr_scheduler_type, config.get("scheduler")):
             _overrule(config, "scheduler")
         trainer.optimizer = optimizer
         chosen, own_schedule = plain_choice(trainer, hf_deepspeed_config, *args, **kwargs)
@@ -64,6 +68,12 @@ def adapt_trainer(module: Any) -> None:
 
 def _is_accelerates(thing: Any) -> bool:
     return type(thing).__module__ == "accelerate.utils.deepspeed"
+
+
+def _contradicts(choice: Any, block: dict[str, Any] | None) -> bool:
+    """Whether Trainer's `optim` or `lr_scheduler_type` asks for something that the config's `block` is not."""
+    name = getattr(choice, "value", choice)
+    return bool(block) and name not in _DEFERRING and name not in str(block and block.get("type")).lower()
 
 
 def _overrule(config: dict[str, Any], block: str) -> None:

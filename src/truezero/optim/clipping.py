@@ -33,8 +33,8 @@ def drop_default(model: ShardedModel) -> None:
 
 
 def follow_edits(model: ShardedModel) -> None:
-    """Before an update or a save: drop the default if the script has clipped through `.grad`."""
-    if any(runtime.grad_edits[flat].was_rescaled for flat in model.grads.flats):
+    """Before an update or a save: drop the default if the script has clipped through `.grad` or in a hook."""
+    if model.script_rescales_gradients:
         drop_default(model)
 
 

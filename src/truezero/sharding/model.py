@@ -47,6 +47,8 @@ class ShardedModel:
         self.accumulation = GradAccumulation(self.batch.accumulation)
         # What the script has set since, in place of the config's values. Checkpoints keep it.
         self.overrides: dict[str, float] = {}
+        # Whether any rank had clipped or rescaled a gradient by itself at the last `synchronize`.
+        self.script_rescales_gradients = False
         self.is_stage3 = settings.zero.stage == 3
         borrowed = self._take_over()
         self.plan = make_plan(
@@ -131,18 +133,21 @@ class ShardedModel:
             self.grads.adopt_provisional()
             self.grads.request_all()
         strays = [name for name, param in self.module.named_parameters() if id(param) not in self._known]
-        reports = runtime.executor.synchronize(self.flats, doing, (strays[:5], self._new_tie(), value))
-        if tie := next((tie for _, tie, _ in reports if tie), None):
+        rescales = any(runtime.grad_edits[flat].was_rescaled for flat in self.grads.flats)
+        reports = runtime.executor.synchronize(self.flats, doing, (strays[:5], self._new_tie(), rescales, value))
+        all_strays, ties, all_rescales, values = zip(*reports, strict=True)
+        self.script_rescales_gradients = any(all_rescales)
+        if tie := next(filter(None, ties), None):
             raise UsageError(
                 f"{tie}, which would tie the two, but it only got a copy of the values. To tie them, use one "
                 "nn.Parameter in both places before initialize(). To copy, use copy_()."
             )
-        if strays := next((names for names, _, _ in reports if names), []):
+        if strays := next(filter(None, all_strays), []):
             raise UsageError(
                 f"{', '.join(strays)} joined the model after initialize(), and would drift apart between ranks. "
                 "Add parameters first, or call initialize() again. load_state_dict(assign=True) also does this."
             )
-        return [value for _, _, value in reports]
+        return list(values)
 
     def _new_tie(self) -> str | None:
         """Names a parameter that one process would have sharing memory with another, if either trains. Told once."""
