@@ -6,6 +6,7 @@ The handler only sets a flag. The ranks compare their flags after each update, s
 import os
 import signal
 import threading
+import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
@@ -144,6 +145,8 @@ class Preemption:
         self._root = checked_folder(settings)
         self._listener = Listener.open()
         self._listener.newest_user = self
+        # How many updates each engine of the process had taken at this one's last.
+        self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
     def after_update(self, engine: Any) -> None:
         if self._listener.any_rank_has_heard():
@@ -151,6 +154,7 @@ class Preemption:
             self._listener.note_saved()
             leave(self._root)
         self._check(engine)
+        self._steps.update({model: model.accumulation.steps for model in runtime.models})
 
     def _save(self, engine: Any) -> None:
         salvage.optional(lambda: self._check(engine))
@@ -171,6 +175,11 @@ class Preemption:
                 "preemption can keep the schedule."
             )
         if engine.preemption_state is None:
+            if any(model is not engine._sharded and model.accumulation.steps > n for model, n in self._steps.items()):
+                raise UsageError(
+                    "Another engine trains beside the one with checkpoint.preemption_dir, and a save on preemption "
+                    "would lose it. Call its save_checkpoint in engine.preemption_state."
+                )
             if engine.lr_scheduler is None and any("initial_lr" in group for group in engine.optimizer.param_groups):
                 raise UsageError(
                     "The optimizer has a schedule that the engine does not know, and that a save on preemption would "

@@ -95,6 +95,18 @@ def test_the_scripts_handler_still_runs_and_comes_back(tmp_path):
     assert (tmp_path / "latest").read_text() == "global_step1"
 
 
+def test_a_second_engine_that_the_save_would_lose_stops_the_run(tmp_path):
+    def main():
+        other, engine = tiny_engine(config(3, 2)), tiny_engine(settings(tmp_path))
+        train(other, range(2), own_batch)  # An earlier phase of the job is no obstacle.
+        train(engine, range(4), own_batch)
+        train(other, range(2), own_batch)
+        with pytest.raises(UsageError, match="Another engine trains"):
+            train(engine, range(2), own_batch)
+
+    run_ranks(main)
+
+
 def test_a_newer_engine_takes_over_and_two_may_not_train(tmp_path):
     def main():
         first, second = (tiny_engine(settings(tmp_path / name)) for name in ("first", "second"))

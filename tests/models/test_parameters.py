@@ -142,7 +142,8 @@ def test_a_padded_encoder_in_eval_mode():
 @everywhere
 def test_sparse_embedding_gradients(stage, kind):
     def loss_of(model, rank, step):
-        return model(torch.tensor([rank, 3 + step, 3 + step, 9])).square().mean()
+        rows = model(torch.tensor([rank, 3 + step, 3 + step, 9, 10]))
+        return rows[: 5 if step < 2 else 4].square().mean()  # Later, row 10 is looked up and gets no gradient.
 
     def optimizer(model):
         return getattr(torch.optim, kind)(model.parameters(), lr=0.1)

@@ -60,6 +60,8 @@ def _watch_later_hooks() -> None:
 
 
 def _watched(hook: Callable[..., Any], param: Any) -> Callable[..., Any]:
+    if str(getattr(hook, "__module__", "")).startswith("truezero."):
+        return hook
     owner = weakref.ref(param)  # Autograd holds the hook, where the garbage collector finds no cycle.
 
     @functools.wraps(hook)

@@ -6,6 +6,7 @@ every rank runs it on all parameters, exactly as one process would, and keeps it
 
 import contextlib
 import itertools
+import weakref
 from collections import Counter
 from collections.abc import Callable, Container, Mapping
 from typing import Any, TypeVar, cast
@@ -59,6 +60,10 @@ class WholeUpdater(Updater):
         self._loads: dict[int, list[int]] = {}
         self._is_known = steps_like(optimizer, KNOWN_WHOLE)
         self._sparse_tables = sparse_tables(optimizer, model)
+        sparse = self._sparse_tables | given_to_sparse_adam(optimizer)
+        for param in model.parameters():
+            if id(param) in sparse and param.requires_grad:
+                weakref.finalize(self, Tensor.register_hook(param, _keeping_rows).remove)
 
     def holder_of(self, info: ParamInfo) -> int:
         if self.replicated:
@@ -204,6 +209,19 @@ def trainable(members: Members, also: Container[ParamInfo] = ()) -> list[ParamIn
     for info in infos:
         info.flat.widen_master()
     return infos
+
+
+def _keeping_rows(gradient: Tensor) -> Tensor:
+    """Mark the rows of a sparse gradient that are all zero with a tiny value, so that they survive the dense sum.
+
+    A sparse optimizer goes on moving a row that was looked up, also if no loss depends on it.
+    """
+    if not gradient.is_sparse:
+        return gradient
+    gradient = gradient.coalesce()
+    rows, tiny = gradient.values(), 2.0**-24 if gradient.dtype == torch.float16 else 2.0**-100
+    marked = rows.masked_fill(~rows.any(-1, keepdim=True), tiny)
+    return torch.sparse_coo_tensor(gradient.indices(), marked, gradient.shape, check_invariants=False)
 
 
 def sparse_tables(optimizer: Optimizer, model: nn.Module) -> set[int]:
