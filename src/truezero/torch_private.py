@@ -527,12 +527,6 @@ def hooks_of(module: torch.nn.Module) -> list[dict[int, Callable[..., Any]]]:
     return [module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks]
 
 
-def tensor_hooks_of(param: Any) -> dict[int, Callable[..., Any]]:
-    """The table that `register_hook` adds to."""
-    with subclasses_off():
-        return getattr(param, "_backward_hooks", None) or {}
-
-
 def global_module_hooks() -> list[dict[int, Callable[..., Any]]]:
     """The tables of the hooks that run when any module is called."""
     kinds = ("forward_pre", "forward", "backward_pre", "backward")

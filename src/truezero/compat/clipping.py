@@ -47,8 +47,9 @@ def watch_gradient_hooks(model: ShardedModel) -> None:
     """Notice if a hook of the script's on a parameter changes its gradient, as clipping in `register_hook` does."""
     _watch_later_hooks()
     for info in model.infos.values():
-        hooks = torch_private.tensor_hooks_of(info.param)
-        hooks.update({key: _watched(hook, info.param) for key, hook in hooks.items()})
+        if (param := info.param) is not None:
+            hooks, _ = torch_private.gradient_hooks_of(param)
+            hooks.update({key: _watched(hook, param) for key, hook in hooks.items()})
 
 
 @functools.cache

@@ -72,8 +72,10 @@ def _is_accelerates(thing: Any) -> bool:
 
 def _contradicts(choice: Any, block: dict[str, Any] | None) -> bool:
     """Whether Trainer's `optim` or `lr_scheduler_type` asks for something that the config's `block` is not."""
+    if not block:
+        return False
     name = getattr(choice, "value", choice)
-    return bool(block) and name not in _DEFERRING and name not in str(block and block.get("type")).lower()
+    return name not in _DEFERRING and name not in str(block.get("type")).lower()
 
 
 def _overrule(config: dict[str, Any], block: str) -> None:

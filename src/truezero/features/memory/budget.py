@@ -112,8 +112,7 @@ class Budget(Extension):
         if torch_private.in_backward():  # A recomputation belongs to a forward pass that has been counted.
             return
         if (name := self._names.get(module)) is not None:
-            tensors: list[Tensor] = []
-            torch_private.map_instances(Tensor, tensors.append, (args, kwargs))
+            tensors = torch_private.instances_in(Tensor, (args, kwargs))
             is_training = torch.is_grad_enabled() and module in self._model.units
             self._before_unit(name, Size.of(tensors), is_training)
         if module in self._roots:
