@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, field_validator, model_validator
 
 from truezero.config.keys import (
     AS_NUMBER,
@@ -204,8 +204,14 @@ def _switch_or_size(given: Any) -> bool | int:
 # True leaves the number of tokens to the engine.
 SwitchOrSize = Annotated[bool | int, BeforeValidator(_switch_or_size)]
 
+_FAST = {"remove_padding": True, "share_prefixes": True, "balance_tokens": True, "memory_budget": "90%"}
+
 
 class OwnSettings(Block):
+    fast: bool = works(False, "Sets the next three keys and a budget of 90%, unless given. `TRUEZERO_FAST=1` sets it.")
+    remove_padding: bool = works(False, "Do not compute the positions that `attention_mask` leaves out.")
+    share_prefixes: bool = works(False, "Compute once the tokens with which several rows begin.")
+    balance_tokens: bool = works(False, "Let less busy ranks compute some of a rank's rows.")
     memory_budget: Annotated[str, BeforeValidator(_checked_amount)] | None = works(
         None, "Spend up to this much of each device on speed, such as `72GB` or `90%`. `TRUEZERO_MEMORY_BUDGET` wins."
     )
@@ -218,7 +224,19 @@ class OwnSettings(Block):
     offload_activations: bool | None = works(None, "Keep the inputs of checkpoints in pinned host memory.")
     sequence_parallel: Positive = works(1, "This many ranks pass the same batch, and each computes a slice of it.")
 
+    _implied: frozenset[str] = PrivateAttr(frozenset())
+
     @model_validator(mode="after")
-    def _obey_the_launcher(self) -> Self:
-        self.memory_budget = _launcher_budget() or self.memory_budget
+    def _obey_the_launcher_and_fast(self) -> Self:
+        if budget := _launcher_budget():
+            self.memory_budget = budget
+        self.fast = self.fast or switched_on(os.environ.get("TRUEZERO_FAST"))
+        if self.fast:
+            for key in _FAST.keys() - self.model_fields_set:
+                setattr(self, key, _FAST[key])
+                self._implied |= {key}
         return self
+
+    def is_implied(self, key: str) -> bool:
+        """Whether only `fast` has set `key`. Such a key is left out where it cannot work, and never refused."""
+        return key in self._implied
