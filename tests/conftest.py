@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -24,7 +25,16 @@ torch.ones(1, requires_grad=True).backward()
 # A shell starts background jobs with SIGINT ignored. Launchers under test would inherit that, and never see Ctrl-C.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# With more ranks than cores, gloo's I/O thread preempts the thread that holds its lock, and then spins until it is free.
+# Threads of this policy do not preempt when they wake.
+if sys.platform == "linux":
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
 pytest.register_assert_rewrite("support")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Collections then skip all that the imports left behind.
 
 
 @pytest.fixture(scope="module", autouse=True)
