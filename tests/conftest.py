@@ -25,7 +25,7 @@ torch.ones(1, requires_grad=True).backward()
 # A shell starts background jobs with SIGINT ignored. Launchers under test would inherit that, and never see Ctrl-C.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-# With more ranks than cores, gloo's I/O thread preempts the thread that holds its lock, and then spins until it is free.
+# With more ranks than cores, gloo's I/O thread preempts the thread that holds its lock, and spins until it is free.
 # Threads of this policy do not preempt when they wake.
 if sys.platform == "linux":
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
