@@ -46,7 +46,14 @@ def apply_long_sequences(model: ShardedModel, *, adjustable: bool) -> ChunksAndT
     if model.settings.sequence_parallel_size > 1:
         model.on_close((patches := contextlib.ExitStack()).close)
         SlicedLosses(model, patches)
-    if not (splits or adjustable or options.chunked_loss or options.tiled_mlp or options.offload_activations):
+    if not (
+        splits
+        or adjustable
+        or options.remove_padding
+        or options.chunked_loss
+        or options.tiled_mlp
+        or options.offload_activations
+    ):
         return None
     parts, cleanup = find_parts(model.module), contextlib.ExitStack()
     model.on_close(cleanup.close)

@@ -22,7 +22,8 @@ class ChunksAndTiles:
     def __init__(self, model: ShardedModel, parts: ModelParts, cleanup: contextlib.ExitStack) -> None:
         self.parts, self._settings, self._cleanup = parts, model.settings, cleanup
         self._proof = proof_of(model)
-        self._loss = ChunkedLoss(parts, self._proof, cleanup) if parts.head is not None else None
+        only_labels = model.settings.truezero.remove_padding
+        self._loss = None if parts.head is None else ChunkedLoss(parts, self._proof, cleanup, only_labels=only_labels)
         # Around the probe, which one rank may run alone.
         self.unsplit: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         self.policy = ActivationPolicy()
@@ -33,7 +34,7 @@ class ChunksAndTiles:
         if policy.names and runtime.world.device.type == "cpu":
             return_freed_memory()
         if self._loss:
-            self._loss.tokens = policy.chunked_loss
+            self._loss.set_chunks(policy.chunked_loss)
         if policy.tiled_mlp and not self.policy.tiled_mlp:
             self._tile(policy.tiled_mlp)
         self.policy = policy

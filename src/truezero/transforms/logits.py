@@ -1,4 +1,4 @@
-"""The head's result under `chunked_loss`: it holds the hidden states, and computes logits only if they are read."""
+"""The result of a deferred head: it holds the hidden states, and computes logits only if they are read."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -30,16 +30,23 @@ class Logits(Deferred):
     deferred: "list[Logits] | None"
     # Shared by one call of the head and all that is made from it: not empty if the script wants a gradient of theirs.
     _watchers: list[bool]
+    # Called when their values are computed after all.
+    on_read: Callable[[], None]
 
     @staticmethod
-    def of(hidden: Tensor, tiles: Tiles, sample: Tensor, deferred: "list[Logits]") -> "Logits":
+    def of(
+        hidden: Tensor, tiles: Tiles, sample: Tensor, deferred: "list[Logits]", on_read: Callable[[], None]
+    ) -> "Logits":
         def gradients(gradient: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
             return tiles.gradients([_plain(hidden)], wanted[:1], gradient)
 
         source = hidden.whole() if isinstance(hidden, Deferred) and not hidden.is_untouched else hidden
-        return _new_logits(hidden, tiles, sample, deferred, [], gradients, [source, *tiles.params])
+        made = _new_logits(hidden, tiles, sample, deferred, [], gradients, [source, *tiles.params])
+        made.on_read = on_read
+        return made
 
     def compute(self) -> Tensor:
+        self.on_read()
         return _values(self.tiles, self.hidden)
 
     def then(self, operation: Operation) -> Tensor | None:
@@ -52,7 +59,9 @@ class Logits(Deferred):
         def gradients(gradient: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
             return [_gradient_of(operation, _values(before, hidden), gradient)]
 
-        return _new_logits(hidden, tiles, operation(self.sample), self.deferred, self._watchers, gradients, [self])
+        made = _new_logits(hidden, tiles, operation(self.sample), self.deferred, self._watchers, gradients, [self])
+        made.on_read = self.on_read
+        return made
 
     def watch_gradient(self) -> bool:
         self._watchers.append(True)
