@@ -25,6 +25,7 @@ from truezero.features.memory.gradient_dtype import GradientDtype
 from truezero.features.memory.meter import SpeedProbe
 from truezero.features.memory.offload import OffloadActivations
 from truezero.features.monitor.progress import Progress, announce
+from truezero.features.monitor.tokens import token_reports
 from truezero.features.preemption import Preemption
 from truezero.optim.build import build_optimizer, build_schedule
 from truezero.optim.sharded import ShardedOptimizer
@@ -116,6 +117,8 @@ def _add_features(engine: DeepSpeedEngine) -> None:
         sharded.extend(progress := Progress(sharded, optimizer))
     engine.monitor = progress.monitor
     announce(sharded, optimizer)
+    for report in token_reports(sharded) if trains else ():
+        sharded.extend(report)
     if trains and (trainer := trainer_preemption.calling_trainer()):
         trainer_preemption.attach(trainer, sharded)
     elif trains and settings.checkpoint.preemption_dir is not None:

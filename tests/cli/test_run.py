@@ -17,8 +17,9 @@ def reports(folder):
 def test_ranks_get_the_alias_and_their_arguments_as_typed(tmp_path):
     (tmp_path / "code").mkdir()
     script = write(tmp_path / "code/my $script.py", REPORTER)
-    done = run(tmp_path, "--num_gpus", 2, "--audit", "--memory-budget", "90%", script, *AWKWARD_ARGUMENTS)
-    assert done.returncode == 1 and done.stderr.startswith("[truezero] --audit checked nothing")
+    done = run(tmp_path, "--num_gpus", 2, "--audit", "--fast", "--memory-budget", "90%", script, *AWKWARD_ARGUMENTS)
+    assert done.returncode == 1 and "\n[truezero] --audit checked nothing" in done.stderr
+    assert done.stderr.startswith("[truezero] warning: --fast had no effect")
     assert len(reports(tmp_path)) == 2
     for rank, seen in enumerate(reports(tmp_path)):
         assert seen["argv"] == [f"--local_rank={rank}", *AWKWARD_ARGUMENTS]
@@ -26,6 +27,7 @@ def test_ranks_get_the_alias_and_their_arguments_as_typed(tmp_path):
         assert (seen["name"], seen["path"], seen["torch_loaded"]) == ("__main__", str(script.parent), False)
         wanted = {"RANK": str(rank), "WORLD_SIZE": "2", "LOCAL_SIZE": "2", "CROSS_RANK": "0", "TRUEZERO_AUDIT": "1"}
         assert wanted.items() <= seen["env"].items() and seen["env"]["TRUEZERO_MEMORY_BUDGET"] == "90%"
+        assert seen["env"]["TRUEZERO_FAST"] == "1"
 
 
 @pytest.mark.slow
@@ -47,8 +49,8 @@ TRAINS_AND_LISTS_SOCKETS = """
 
 def test_an_audited_job_with_a_budget_succeeds_and_listens_only_on_the_loopback(tmp_path):
     script = write(tmp_path / "job.py", TRAINS_AND_LISTS_SOCKETS)
-    done = run(tmp_path, "--audit", "--memory-budget", "1GB", script, env={"GLOO_SOCKET_IFNAME": ""})
-    assert done.returncode == 0, done.stderr
+    done = run(tmp_path, "--audit", "--fast", "--memory-budget", "1GB", script, env={"GLOO_SOCKET_IFNAME": ""})
+    assert done.returncode == 0 and "no effect" not in done.stderr, done.stderr
     assert set(done.stdout.split()) == {"127.0.0.1"}
 
 

@@ -43,7 +43,7 @@ def test_arguments_and_variables_travel_as_text(cluster):
     folder, options, env = cluster
     write(folder / ".deepspeed_env", "TOKEN=$(touch x) secret\n")
     script = write(folder / "reporter.py", REPORTER + "    print('from', os.environ['MOCK_HOST'])\n")
-    options = [*options, "--ssh_port", 2222, "--audit", "--memory-budget", "90%"]
+    options = [*options, "--ssh_port", 2222, "--audit", "--fast", "--memory-budget", "90%"]
     done = run(folder, *options, script.name, *AWKWARD_ARGUMENTS, env=env)
     assert done.returncode == 1 and "--audit checked nothing" in done.stderr
     assert (done.stdout.count("one"), done.stdout.count("two")) == (1, 2)
@@ -53,6 +53,7 @@ def test_arguments_and_variables_travel_as_text(cluster):
         assert seen["deepspeed"][0] == "0.20.3+truezero"
         wanted = {"MOCK_HOST": host, "WORLD_SIZE": "3", "TOKEN": "$(touch x) secret", "TRUEZERO_AUDIT": "1"}
         assert wanted.items() <= seen["env"].items() and seen["env"]["TRUEZERO_MEMORY_BUDGET"] == "90%"
+        assert seen["env"]["TRUEZERO_FAST"] == "1"
     calls = (folder / "bin/calls").read_text()
     assert calls.count('"-p", "2222"') == 3 and "secret" not in calls and "touch" not in calls
 

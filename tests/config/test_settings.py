@@ -307,3 +307,10 @@ def test_the_same_types_are_known_before_torch_is_imported(recipe, monkeypatch):
     with_torch = recipe._types()
     monkeypatch.delitem(sys.modules, recipe.torch_module)
     assert recipe._types() == with_torch
+
+
+def test_fast_sets_the_keys_that_the_config_leaves_out(monkeypatch):
+    monkeypatch.setenv("TRUEZERO_FAST", "1")
+    ours = load_settings({"truezero": {"remove_padding": True, "balance_tokens": False}}).truezero
+    assert (ours.remove_padding, ours.share_prefixes, ours.balance_tokens) == (True, True, False)
+    assert ours.memory_budget == "90%" and ours.is_implied("memory_budget") and not ours.is_implied("remove_padding")

@@ -230,7 +230,8 @@ class OwnSettings(Block):
     def _obey_the_launcher_and_fast(self) -> Self:
         if budget := _launcher_budget():
             self.memory_budget = budget
-        self.fast = self.fast or switched_on(os.environ.get("TRUEZERO_FAST"))
+        if switched_on(os.environ.get("TRUEZERO_FAST")):
+            self.fast = True
         if self.fast:
             for key in _FAST.keys() - self.model_fields_set:
                 setattr(self, key, _FAST[key])

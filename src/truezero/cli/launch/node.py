@@ -76,6 +76,8 @@ def _set_environment(args: argparse.Namespace, ranks: int, errors: Path) -> None
     os.environ[launcher_protocol.RECEIPTS_VARIABLE] = str(errors / _RECEIPTS)
     if args.audit:
         os.environ["TRUEZERO_AUDIT"] = "1"
+    if args.fast:
+        os.environ["TRUEZERO_FAST"] = "1"
     if args.memory_budget:
         os.environ["TRUEZERO_MEMORY_BUDGET"] = args.memory_budget
     if 0 < (visible := len(machine.visible_devices())) < ranks:
@@ -122,6 +124,8 @@ def _silence_torchrun() -> None:
 
 def _unused_option(args: argparse.Namespace, folder: Path) -> failures.Failure | None:
     """Fail a job in which no engine took up `--audit` or `--memory-budget`. Its silence would look like success."""
+    if args.fast and not launcher_protocol.is_confirmed("fast", folder / _RECEIPTS):  # It promises to fail no job.
+        log.warn("--fast had no effect: the script started no truezero engine that trains.")
     if args.audit and not launcher_protocol.is_confirmed("audit", folder / _RECEIPTS):
         return failures.unused("--audit checked nothing: no truezero engine ran an audited step")
     if args.memory_budget and not launcher_protocol.is_confirmed("memory-budget", folder / _RECEIPTS):

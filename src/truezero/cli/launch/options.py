@@ -51,6 +51,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("options of truezero").add_argument
     add("--audit", action="store_true", help="Check that the first steps compute what they should.")
+    add("--fast", action="store_true", help="Skip padding and repeated prompts, balance ranks, and use idle memory.")
     add("--memory-budget", type=_amount, metavar="SIZE", help="Spend this much of each GPU on speed: 72GB, or 90%%.")
     add("--local_rank", "--local-rank", action="store_true", default=None, help="Pass --local_rank=N to the script.")
 
