@@ -13,7 +13,7 @@ from truezero.version import __version__
 if TYPE_CHECKING:
     from truezero import errors, utils, zero
     from truezero import recompute as checkpointing
-    from truezero.compat.engine import DeepSpeedEngine
+    from truezero.compat.deepspeed.engine import DeepSpeedEngine
     from truezero.core.init_distributed import init_distributed
     from truezero.start import initialize
     from truezero.transforms.base.script_hooks import tokenwise
@@ -32,7 +32,7 @@ __all__ = [
 
 _MODULES = {"checkpointing": "recompute", "errors": "errors", "utils": "utils", "zero": "zero"}
 _NAMES = {
-    "DeepSpeedEngine": "compat.engine",
+    "DeepSpeedEngine": "compat.deepspeed.engine",
     "initialize": "start",
     "init_distributed": "core.init_distributed",
     "tokenwise": "transforms.base.script_hooks",

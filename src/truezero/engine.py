@@ -31,7 +31,7 @@ class Engine(CheckpointMethods, nn.Module):
     """Wraps a model for sharded training. Unknown attributes are those of the model.
 
     Gathering and reducing happen in hooks on the model, so `forward` and `backward` here add little. `initialize`
-    returns the subclass `compat.engine.DeepSpeedEngine`, which has the rest of DeepSpeed's methods.
+    returns the subclass `compat.deepspeed.engine.DeepSpeedEngine`, which has the rest of DeepSpeed's methods.
     """
 
     # Set by `initialize`.

@@ -7,13 +7,13 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from truezero.compat import trainer_preemption
 from truezero.compat.accelerate_ranks import check_rank_count
-from truezero.compat.attributes import add_attributes
 from truezero.compat.clipping import watch_gradient_hooks, watch_torch_clipping
-from truezero.compat.engine import DeepSpeedEngine
-from truezero.compat.sequence_groups import open_group, settle_sequence_size
-from truezero.compat.sharded_optimizer import BY_STAGE
+from truezero.compat.deepspeed.attributes import add_attributes
+from truezero.compat.deepspeed.engine import DeepSpeedEngine
+from truezero.compat.deepspeed.sequence_groups import open_group, settle_sequence_size
+from truezero.compat.deepspeed.sharded_optimizer import BY_STAGE
+from truezero.compat.hf import trainer_preemption
 from truezero.config import ConfigSource, Settings, load_settings, read_config
 from truezero.config.auto import check_filled_in
 from truezero.core.init_distributed import init_distributed

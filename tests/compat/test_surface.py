@@ -34,7 +34,7 @@ from support.training import (
 )
 from truezero import utils
 from truezero.compat import alias
-from truezero.compat import config as getters
+from truezero.compat.deepspeed import config as getters
 from truezero.config.keys import Verdict
 from truezero.config.review import review
 from truezero.core.runtime import info_of, runtime
@@ -273,7 +273,7 @@ def test_tiles_compute_the_untiled_layer_and_are_gathered_one_by_one():
 
 
 def test_the_estimators_print_the_planners_figures(capsys):
-    from truezero.compat import estimators
+    from truezero.compat.deepspeed import estimators
 
     estimators.estimate_zero3_model_states_mem_needs_all_cold(8e9, 2.5e8, 8)
     with torch.device("meta"):

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from device.cases import case, device, variants
 from support.training import Stack, adamw, close, config, masters, seeded, squared, start, train
-from truezero.compat.offload_states import get_state_devices
+from truezero.compat.deepspeed.offload_states import get_state_devices
 from truezero.zero import GatheredParameters, ZeroParamStatus
 
 

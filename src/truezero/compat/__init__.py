@@ -1,4 +1,7 @@
-"""All that exists only because DeepSpeed has it: module paths, `ds_*` attributes and the import alias.
+"""All that exists only because DeepSpeed has it: its names in `deepspeed/`, and adapters for its callers in `hf/`.
+
+Pickles name the paths of `optimizers.py`, `tiling.py` and `distributed_attention.py`, and the command that `truezero
+enable` writes names that of `runner.py`, so these must stay where they are.
 
 `import truezero` comes here, so nothing heavy loads at the top.
 """

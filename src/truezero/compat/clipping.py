@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from truezero import torch_private
-from truezero.compat.accelerate_loop import check_in_time
+from truezero.compat.hf.accelerate_loop import check_in_time
 from truezero.core.runtime import info_of, runtime
 from truezero.optim import clipping
 from truezero.semantics.install import add_patches

@@ -13,21 +13,25 @@ from typing import Any
 ALL = ("*",)
 Exports = dict[str, tuple[str, ...]]  # where names come from, and which
 
-_UTILITIES, _CONFIG, _ALIAS = "truezero.compat.utilities", "truezero.compat.config", "truezero.compat.alias"
-_SHARDED_OPTIMIZER = "truezero.compat.sharded_optimizer"
+_UTILITIES, _CONFIG, _ALIAS = (
+    "truezero.compat.deepspeed.utilities",
+    "truezero.compat.deepspeed.config",
+    "truezero.compat.alias",
+)
+_SHARDED_OPTIMIZER = "truezero.compat.deepspeed.sharded_optimizer"
 _TILING: Exports = {"truezero.compat.tiling": ("TiledLinear", "TiledLinearReturnBias")}
 _ZERO: Exports = {
     "truezero.zero": ALL,
-    "truezero.compat.attributes": ("ZeroParamStatus", "ZeroParamType"),
+    "truezero.compat.deepspeed.attributes": ("ZeroParamStatus", "ZeroParamType"),
     _SHARDED_OPTIMIZER: ("DeepSpeedZeRoOffload",),
     _UTILITIES: ("unwrap_model_for_generation",),
     **_TILING,
 }
 _CHECKPOINT_ENGINE: Exports = {_UTILITIES: ("TorchCheckpointEngine",)}
 _CHECKPOINTING: Exports = {"truezero.recompute": ALL}
-_COMM: Exports = {"truezero.compat.comm": ALL}
+_COMM: Exports = {"truezero.compat.deepspeed.comm": ALL}
 _LOGGING: Exports = {_UTILITIES: ("logger", "log_dist", "log_dist_once", "set_log_level_from_string")}
-_OFFLOAD_ENUMS: Exports = {"truezero.compat.offload_states": ALL}
+_OFFLOAD_ENUMS: Exports = {"truezero.compat.deepspeed.offload_states": ALL}
 _OPTIMIZERS = "truezero.compat.optimizers"
 
 # What `import truezero as deepspeed` borrows from here.
@@ -43,14 +47,14 @@ BORROWED_PACKAGES = (
     "sequence",
 )
 BORROWED_NAMES: Exports = {
-    "truezero.compat.accelerator": ("get_accelerator",),
+    "truezero.compat.deepspeed.accelerator": ("get_accelerator",),
     _UTILITIES: (
         *("DeepSpeedDataLoader", "DeepSpeedOptimizer", "DeepSpeedOptimizerCallable", "DeepSpeedSchedulerCallable"),
         *("OnDevice", "TORCH_DISTRIBUTED_DEFAULT_PORT", "add_config_arguments", "log_dist", "logger"),
     ),
     _CONFIG: ("DeepSpeedConfig", "DeepSpeedConfigError"),
     _ALIAS: ("__git_branch__", "__git_hash__", "git_branch", "git_hash"),
-    "truezero.compat.refusals": (
+    "truezero.compat.deepspeed.refusals": (
         "DeepSpeedHybridEngine",
         "DeepSpeedTransformerConfig",
         "DeepSpeedTransformerLayer",
@@ -77,9 +81,9 @@ MODULES: dict[str, Exports] = {
             *("__version__", "__version_major__", "__version_minor__", "__version_patch__", "version"),
         ),
     },
-    "accelerator": {"truezero.compat.accelerator": ("get_accelerator",)},
+    "accelerator": {"truezero.compat.deepspeed.accelerator": ("get_accelerator",)},
     "checkpoint": {},
-    "checkpoint.utils": {"truezero.compat.utilities": ("clone_tensors_for_torch_save",)},
+    "checkpoint.utils": {"truezero.compat.deepspeed.utilities": ("clone_tensors_for_torch_save",)},
     "checkpointing": _CHECKPOINTING,
     "comm": _COMM,
     "comm.comm": _COMM,
@@ -107,10 +111,13 @@ MODULES: dict[str, Exports] = {
         "truezero": ("DeepSpeedEngine",),
         _UTILITIES: ("DeepSpeedOptimizerCallable", "DeepSpeedSchedulerCallable"),
     },
-    "runtime.lr_schedules": {"truezero.optim.schedules": ALL, "truezero.compat.schedule_arguments": ALL},
+    "runtime.lr_schedules": {"truezero.optim.schedules": ALL, "truezero.compat.deepspeed.schedule_arguments": ALL},
     "runtime.sequence_parallel": {},
-    "runtime.sequence_parallel.parallel_state_sp": {"truezero.compat.sequence_groups": ALL},
-    "runtime.sequence_parallel.ulysses_sp": {"truezero.compat.ulysses": ALL, "truezero.compat.tiled_compute": ALL},
+    "runtime.sequence_parallel.parallel_state_sp": {"truezero.compat.deepspeed.sequence_groups": ALL},
+    "runtime.sequence_parallel.ulysses_sp": {
+        "truezero.compat.deepspeed.ulysses": ALL,
+        "truezero.compat.deepspeed.tiled_compute": ALL,
+    },
     "runtime.utils": {
         _UTILITIES: ("empty_cache", "move_to_device", "see_memory_usage", "set_random_seed"),
         "truezero.compat.clipping": ("clip_grad_norm_",),
@@ -122,32 +129,36 @@ MODULES: dict[str, Exports] = {
         **_OFFLOAD_ENUMS,
         _CONFIG: ("DeepSpeedZeroOffloadOptimizerConfig", "DeepSpeedZeroOffloadParamConfig"),
     },
-    "runtime.zero.offload_states": {"truezero.compat.offload_states": ("get_state_devices",)},
+    "runtime.zero.offload_states": {"truezero.compat.deepspeed.offload_states": ("get_state_devices",)},
     "runtime.zero.parameter_offload": {_SHARDED_OPTIMIZER: ("DeepSpeedZeRoOffload",)},
     "runtime.zero.partition_parameters": {
         "truezero.zero": ALL,
-        "truezero.compat.accelerator": ("get_accelerator",),
-        "truezero.compat.attributes": ("ZeroParamStatus", "ZeroParamType", "is_zero_param"),
-        "truezero.compat.utilities": ("zero_wrapper_for_fp_tensor_constructor",),
+        "truezero.compat.deepspeed.accelerator": ("get_accelerator",),
+        "truezero.compat.deepspeed.attributes": ("ZeroParamStatus", "ZeroParamType", "is_zero_param"),
+        "truezero.compat.deepspeed.utilities": ("zero_wrapper_for_fp_tensor_constructor",),
     },
     "runtime.zero.stage3": {
         _SHARDED_OPTIMIZER: ("DeepSpeedZeroOptimizer_Stage3",),
         _UTILITIES: ("unwrap_model_for_generation",),
-        "truezero.compat.estimators": tuple(f"estimate_zero3_model_states_mem_needs_all_{x}" for x in ("cold", "live")),
+        "truezero.compat.deepspeed.estimators": tuple(
+            f"estimate_zero3_model_states_mem_needs_all_{x}" for x in ("cold", "live")
+        ),
     },
     "runtime.zero.stage_1_and_2": {
         _SHARDED_OPTIMIZER: ("DeepSpeedZeroOptimizer",),
-        "truezero.compat.estimators": tuple(f"estimate_zero2_model_states_mem_needs_all_{x}" for x in ("cold", "live")),
+        "truezero.compat.deepspeed.estimators": tuple(
+            f"estimate_zero2_model_states_mem_needs_all_{x}" for x in ("cold", "live")
+        ),
     },
     "runtime.zero.tiling": _TILING,
-    "runtime.zero.utils": {"truezero.compat.attributes": ("is_zero_param",)},
+    "runtime.zero.utils": {"truezero.compat.deepspeed.attributes": ("is_zero_param",)},
     "sequence": {},
     "sequence.layer": {"truezero.compat.distributed_attention": ALL},
     "utils": {
         "truezero.utils": ALL,
         _UTILITIES: ("OnDevice", "instrument_w_nvtx", *_LOGGING[_UTILITIES]),
     },
-    "utils.groups": {"truezero.compat.groups": ALL},
+    "utils.groups": {"truezero.compat.deepspeed.groups": ALL},
     "utils.logging": _LOGGING,
     "utils.zero_to_fp32": {"truezero.utils.zero_to_fp32": ALL},
     "utils.tensor_fragment": {"truezero.utils.fragments": ALL},
@@ -206,7 +217,7 @@ def explain_absence(path: str) -> str:
 
 def add_attributes() -> None:
     """Code that uses DeepSpeed's names also expects its `ds_*` attributes. This imports torch."""
-    importlib.import_module("truezero.compat.attributes").add_attributes()
+    importlib.import_module("truezero.compat.deepspeed.attributes").add_attributes()
 
 
 def _exports(path: str) -> dict[str, Any]:

@@ -16,29 +16,23 @@ from truezero.errors import UsageError
 # For each watched module: the functions in `truezero.compat` that are called with it.
 _ADAPTERS = {
     "accelerate.accelerator": (
-        "accelerate_loaders.adapt_accelerate",
-        "accelerate_steps.adapt_accelerate",
-        "accelerate_saving.copy_experts_one_by_one",
-        "accelerate_saving.delete_only_after_commit",
+        "hf.accelerate_loaders.adapt_accelerate",
+        "hf.accelerate_steps.adapt_accelerate",
+        "hf.accelerate_saving.copy_experts_one_by_one",
+        "hf.accelerate_saving.delete_only_after_commit",
     ),
-    "transformers.trainer_utils": ("trainer_saving.resume_from_whole_checkpoints",),  # Before `trainer`, its user.
+    "transformers.trainer_utils": ("hf.trainer_saving.resume_from_whole_checkpoints",),  # Before `trainer`, its user.
     "transformers.trainer": (
-        "trainer_saving.delete_only_after_commit",
-        "accelerate_loaders.adapt_trainer",
-        "trainer_optimizer.adapt_trainer",
+        "hf.trainer_saving.delete_only_after_commit",
+        "hf.accelerate_loaders.adapt_trainer",
+        "hf.trainer_optimizer.adapt_trainer",
     ),
-    "lightning.pytorch.strategies.deepspeed": (
-        "lightning_saving.remove_only_after_commit",
-        "lightning_steps.adapt_strategy",
-    ),
-    "lightning.pytorch.plugins.precision.deepspeed": ("lightning_steps.adapt_precision",),
-    "pytorch_lightning.strategies.deepspeed": (
-        "lightning_saving.remove_only_after_commit",
-        "lightning_steps.adapt_strategy",
-    ),
-    "pytorch_lightning.plugins.precision.deepspeed": ("lightning_steps.adapt_precision",),
-    "trl.trainer.grpo_config": ("accelerate_loaders.adapt_generation_config",),
-    "trl.trainer.rloo_config": ("accelerate_loaders.adapt_generation_config",),
+    "lightning.pytorch.strategies.deepspeed": ("lightning.adapt_strategy",),
+    "lightning.pytorch.plugins.precision.deepspeed": ("lightning.adapt_precision",),
+    "pytorch_lightning.strategies.deepspeed": ("lightning.adapt_strategy",),
+    "pytorch_lightning.plugins.precision.deepspeed": ("lightning.adapt_precision",),
+    "trl.trainer.grpo_config": ("hf.accelerate_loaders.adapt_generation_config",),
+    "trl.trainer.rloo_config": ("hf.accelerate_loaders.adapt_generation_config",),
 }
 
 
@@ -51,7 +45,7 @@ def watch_for_accelerate() -> None:
 
 def _adapt(module: ModuleType) -> None:
     for adapter in _ADAPTERS[module.__name__]:
-        file, function = adapter.split(".")
+        file, function = adapter.rsplit(".", 1)
         adapt = getattr(importlib.import_module(f"truezero.compat.{file}"), function)
         try:
             adapt(module)

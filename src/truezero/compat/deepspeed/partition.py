@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from truezero.compat.offload_states import drop_gathered
+from truezero.compat.deepspeed.offload_states import drop_gathered
 from truezero.core.flat_param import ParamInfo
 from truezero.core.reads import Read
 from truezero.core.runtime import runtime

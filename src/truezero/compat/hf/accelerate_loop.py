@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from truezero import torch_private
-from truezero.compat.engine import DeepSpeedEngine
+from truezero.compat.deepspeed.engine import DeepSpeedEngine
 from truezero.core.step_state import UpdatePhase
 from truezero.errors import UsageError
 from truezero.optim import clipping

@@ -5,7 +5,7 @@ from typing import Any
 import torch.distributed as dist
 
 from truezero.compat.accelerate_ranks import is_under_accelerate
-from truezero.compat.comm import get_rank, get_world_group, get_world_size
+from truezero.compat.deepspeed.comm import get_rank, get_world_group, get_world_size
 from truezero.config import Settings
 from truezero.config.settings import check_divides
 from truezero.core.runtime import runtime

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from truezero import torch_private
-from truezero.compat import config, offload_states, sequence_groups
-from truezero.compat.getters import SettingsGetters
-from truezero.compat.lacking import OF_ENGINE, missing_attribute
-from truezero.compat.sharded_optimizer import agree_on
+from truezero.compat.deepspeed import config, offload_states, sequence_groups
+from truezero.compat.deepspeed.getters import SettingsGetters
+from truezero.compat.deepspeed.lacking import OF_ENGINE, missing_attribute
+from truezero.compat.deepspeed.sharded_optimizer import agree_on
 from truezero.config import Batch
 from truezero.core.runtime import runtime
 from truezero.data import DistributedLoader
@@ -131,7 +131,7 @@ class DeepSpeedEngine(SettingsGetters, Engine):
         self._sharded.overrides["micro_batch_size"] = size
 
     def offload_states(self, *args: Any, **kwargs: Any) -> None:
-        """See `compat.offload_states.offload_states`."""
+        """See `compat.deepspeed.offload_states.offload_states`."""
         offload_states.offload_states(self._optimizer, *args, **kwargs)
 
     def reload_states(self, non_blocking: bool = False) -> None:

@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 from truezero import log
-from truezero.compat.accelerator import get_accelerator
-from truezero.compat.comm import get_rank
+from truezero.compat.deepspeed.accelerator import get_accelerator
+from truezero.compat.deepspeed.comm import get_rank
 from truezero.data import DistributedLoader
 from truezero.optim.sharded import ShardedOptimizer
 from truezero.zero import GatheredParameters

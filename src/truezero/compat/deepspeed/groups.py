@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from truezero.compat import sequence_groups
-from truezero.compat.comm import get_rank, get_world_group, get_world_size
+from truezero.compat.deepspeed import sequence_groups
+from truezero.compat.deepspeed.comm import get_rank, get_world_group, get_world_size
 from truezero.sharding.model import ShardedModel
 
 _PARTS = ("group", "rank", "world_size")

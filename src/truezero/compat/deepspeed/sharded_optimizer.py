@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from truezero.compat.lacking import OF_OPTIMIZER, missing_attribute
-from truezero.compat.offload_states import empty_partition_cache, offload_states, reload_states
+from truezero.compat.deepspeed.lacking import OF_OPTIMIZER, missing_attribute
+from truezero.compat.deepspeed.offload_states import empty_partition_cache, offload_states, reload_states
 from truezero.core.runtime import runtime
 from truezero.errors import ArgumentError, UsageError
 from truezero.optim.sharded import ShardedOptimizer

@@ -123,7 +123,7 @@ def _keeping_epochs(skip: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(skip)
     def skip_first_batches(dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         rest = skip(dataloader, *args, **kwargs)
-        ulysses = sys.modules.get("truezero.compat.ulysses")
+        ulysses = sys.modules.get("truezero.compat.deepspeed.ulysses")
         if ulysses and isinstance(dataloader, ulysses.UlyssesSPDataLoaderAdapter):
             rest.set_epoch = dataloader.set_epoch
         return rest

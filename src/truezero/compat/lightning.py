@@ -6,6 +6,7 @@ under the real DeepSpeed.
 """
 
 import functools
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -36,6 +37,7 @@ def adapt_strategy(module: Any) -> None:
 
     _wrap(strategy, "_format_batch_size_and_grad_accum_config", format_config)
     _wrap(strategy, "init_deepspeed", init_deepspeed)
+    _wrap(strategy, "remove_checkpoint", _remove_checkpoint)
 
 
 def adapt_precision(module: Any) -> None:
@@ -53,6 +55,13 @@ def _choose_limit(config: dict[str, Any], limit: float | None, algorithm: str | 
         raise ConfigError(
             f"gradient_clip_val=0 turns clipping off, but the config's gradient_clipping is {config[_KEY]}. Remove one."
         )
+
+
+def _remove_checkpoint(plain: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """Keep `save_top_k` from removing a checkpoint while its successor is written in the background."""
+    writer = sys.modules.get("truezero.checkpoint.writer")
+    if writer is None or writer.wait_for_commit():  # A failure is raised by the next save, on all ranks.
+        plain(*args, **kwargs)
 
 
 def _backward(plain: Callable[..., None], plugin: Any, tensor: Any, model: Any, *args: Any, **kwargs: Any) -> None:

@@ -9,7 +9,7 @@ from truezero.sharding.model import ShardedModel
 
 
 class SettingsGetters:
-    """The getters that have some logic. `compat.config` has the rest as tables."""
+    """The getters that have some logic. `compat.deepspeed.config` has the rest as tables."""
 
     settings: Settings
     _sharded: ShardedModel

@@ -62,7 +62,7 @@ def adapt_accelerate(module: Any) -> None:
 
 
 def _start_loop(accelerator: Any, engine: Any) -> Any:
-    from truezero.compat.accelerate_loop import AccelerateLoop  # It needs the engine, which is slow to import.
+    from truezero.compat.hf.accelerate_loop import AccelerateLoop  # It needs the engine, which is slow to import.
 
     loop, wrapper = AccelerateLoop(engine), accelerator.deepspeed_engine_wrapped
     if wrapper.engine is not engine:  # `accelerator.backward` stays with the accelerator's first engine.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from truezero.compat.comm import get_world_size
+from truezero.compat.deepspeed.comm import get_world_size
 from truezero.config import Batch, ConfigSource, Settings, load_settings, read_config
 from truezero.config.zero import OffloadOptimizer, OffloadParam, Zero
 from truezero.distributed.mpu import check_mpu

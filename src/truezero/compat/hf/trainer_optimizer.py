@@ -10,7 +10,7 @@ from typing import Any
 
 from truezero import log
 from truezero.compat import alias
-from truezero.compat.accelerate_steps import TRAINER
+from truezero.compat.hf.accelerate_steps import TRAINER
 
 # Trainer's defaults, and the schedules that a script names to leave the rate to the config.
 _DEFERRING = ("adamw_torch", "adamw_torch_fused", "linear", "constant", "constant_with_warmup")

@@ -10,7 +10,7 @@ import torch.distributed.nn.functional  # Ulysses scripts use it without importi
 from torch import Tensor
 
 from truezero import torch_private
-from truezero.compat.sequence_groups import initialize_sequence_parallel
+from truezero.compat.deepspeed.sequence_groups import initialize_sequence_parallel
 from truezero.errors import UsageError
 from truezero.transforms.sequence.exchange import even_bounds
 from truezero.transforms.sequence.groups import groups

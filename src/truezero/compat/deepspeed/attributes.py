@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from truezero.compat.partition import PartitionSource, partition_numel
+from truezero.compat.deepspeed.partition import PartitionSource, partition_numel
 from truezero.core.runtime import info_of, runtime
 from truezero.semantics.install import add_patches
 from truezero.semantics.proxy import Proxy

@@ -14,7 +14,7 @@ from typing import Any
 from truezero import log
 from truezero.checkpoint import disk, mount, salvage
 from truezero.checkpoint.together import on_first_rank
-from truezero.compat import trainer_saving
+from truezero.compat.hf import trainer_saving
 from truezero.core.runtime import runtime
 from truezero.features import preemption
 from truezero.semantics.patching import patched

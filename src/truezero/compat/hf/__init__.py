@@ -1,0 +1,1 @@
+"""Adapters for accelerate, transformers and trl. `compat/on_import.py` applies them."""
