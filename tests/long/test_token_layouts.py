@@ -73,8 +73,8 @@ def watching_queries(seen):
 @pytest.mark.parametrize("model", ["llama", pytest.param("shared keys", marks=slow)])
 @pooled
 def test_a_further_layout_stacks_on_slices(model):
-    def with_both(parts, plan, sources, cleanup):
-        return LayoutDecoder(parts, plan, [WITHOUT_PADDING, *sources], cleanup)
+    def with_both(parts, plan, sources, *rest):
+        return LayoutDecoder(parts, plan, [WITHOUT_PADDING, *sources], *rest)
 
     build, seen = language_model(reentrant=False) if model == "llama" else shared_keys(), []
     with mock.patch.object(apply, "LayoutDecoder", with_both):

@@ -10,11 +10,12 @@ from truezero.sharding.model import ShardedModel
 from truezero.transforms.base.model_parts import find_parts
 from truezero.transforms.base.proof import proof_of
 from truezero.transforms.chunks_and_tiles import ChunksAndTiles
-from truezero.transforms.layout.decoder import LayoutDecoder
+from truezero.transforms.layout.decoder import LayoutDecoder, LayoutSource
 from truezero.transforms.layout.plan import plan_layout
 from truezero.transforms.sequence.groups import groups
 from truezero.transforms.sequence.losses import SlicedLosses
 from truezero.transforms.sequence.setup import split_sequences
+from truezero.transforms.tokens.setup import compact_tokens, keys_in_use, leave_out, padded_pair
 
 
 def check_applicable(module: nn.Module, settings: Settings, *, trains: bool) -> None:
@@ -22,9 +23,16 @@ def check_applicable(module: nn.Module, settings: Settings, *, trains: bool) -> 
     options = settings.truezero
     needing = [key for key in ("chunked_loss", "tiled_mlp") if getattr(options, key)]
     needing += ["sequence_parallel"] * _splits(settings)
-    if not needing:
+    if not (needing or keys_in_use(settings)):
         return
     parts = find_parts(module)
+    if parts is None:
+        reason = f"{type(module).__name__} is not a decoder-only transformers model and does not contain one"
+        leave_out(settings, reason, trains=trains)
+    elif _has_activated_lora(module):
+        leave_out(settings, "aLoRA's layers count positions from the end of whatever they are given", trains=trains)
+    if not needing:
+        return
     if trains and parts is None:
         raise ConfigError(
             f"{needing[0]} needs a decoder-only transformers model, and {type(module).__name__} is not one and does "
@@ -46,25 +54,25 @@ def apply_long_sequences(model: ShardedModel, *, adjustable: bool) -> ChunksAndT
     if model.settings.sequence_parallel_size > 1:
         model.on_close((patches := contextlib.ExitStack()).close)
         SlicedLosses(model, patches)
-    if not (
-        splits
-        or adjustable
-        or options.remove_padding
-        or options.chunked_loss
-        or options.tiled_mlp
-        or options.offload_activations
-    ):
+    keys = keys_in_use(model.settings)
+    if not (keys or splits or adjustable or options.chunked_loss or options.tiled_mlp or options.offload_activations):
         return None
     parts, cleanup = find_parts(model.module), contextlib.ExitStack()
     model.on_close(cleanup.close)
     if parts is None or _has_activated_lora(model.module):
         return None
     tiles = ChunksAndTiles(model, parts, cleanup)
+    if not (keys or splits):
+        return tiles
+    plan = plan_layout(parts, model.settings.autocast_dtype, cleanup)
+    sources: list[LayoutSource] = []
+    if compact := compact_tokens(model, parts, plan, cleanup):
+        sources.append(compact)
     if splits:
-        plan = plan_layout(parts, model.settings.autocast_dtype, cleanup)
-        split = split_sequences(model, parts, plan, cleanup)
-        proof_of(model).add(LayoutDecoder(parts, plan, [split], cleanup))
+        sources.append(split := split_sequences(model, parts, plan, cleanup))
         tiles.unsplit = split.suspended
+    if sources:
+        proof_of(model).add(LayoutDecoder(parts, plan, sources, cleanup, padded_pair if compact else None))
     return tiles
 
 

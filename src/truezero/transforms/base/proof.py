@@ -149,7 +149,10 @@ class Proof(Extension):
         self._checked |= dict.fromkeys(due)
         frozen = [param for each in self._transforms for param in each.frozen]
         runtime.may_need_memory("proving transforms")
-        trial = _Trial(self._model, subject, due, batch(), frozen, self._refused)
+        inputs = batch()
+        for transform in due:
+            inputs = transform.for_proof(inputs)
+        trial = _Trial(self._model, subject, due, inputs, frozen, self._refused)
         with contextlib.ExitStack() as stack:
             # Tiles may be due on one rank of a group alone, because of its budget or of what it has generated.
             for transform in transforms:

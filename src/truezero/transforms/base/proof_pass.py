@@ -87,8 +87,14 @@ class Pass:
         """A copy of `values` whose gradient is recorded."""
         leaf = values.detach().to(self._device, copy=True).requires_grad_(self._with_gradients)
         if self._with_gradients:
-            leaf.register_hook(functools.partial(self._record, 1))
+            leaf.register_hook(self._record_input_gradient)
         return leaf.clone()  # Some blocks write to their input.
+
+    def _record_input_gradient(self, gradient: Tensor) -> None:
+        """Summed over the rows, since a token that they share gets all its gradient in one of them."""
+        shape = self._mask.shape if self._mask is not None else None
+        rows = [dim for dim in range(gradient.ndim) if gradient.shape[dim : dim + 2] == shape]
+        self._record(1, gradient.sum(rows[0]) if rows else gradient)
 
     def record_weight_gradient(self, gradient: Tensor) -> None:
         self._record(2, gradient)

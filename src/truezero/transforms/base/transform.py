@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from torch import Tensor, nn
 
 from truezero import log
+from truezero.transforms.base.proof_batch import Batch
 from truezero.transforms.base.script_hooks import has_inner_hooks
 
 _running_proofs: list[object] = []
@@ -46,6 +47,10 @@ class Transform:
     def average(self, values: Tensor) -> Tensor:
         """The mean of a small tensor over the ranks that share the batch."""
         return values
+
+    def for_proof(self, batch: Batch) -> Batch:
+        """The part of a real batch that a proof has chosen, changed so that it puts this transform to work."""
+        return batch
 
     def suspended(self) -> contextlib.AbstractContextManager[None]:
         """Inside, a shared transform is left out, and this rank needs no other for it."""

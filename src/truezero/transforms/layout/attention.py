@@ -16,7 +16,9 @@ def intercepting_attention() -> contextlib.AbstractContextManager[None]:
     look_up = interface.get_interface
 
     def get_interface(table: Any, *args: Any, **kwargs: Any) -> Attention:
-        return functools.partial(_attend, look_up(table, *args, **kwargs))
+        found = look_up(table, *args, **kwargs)
+        is_ours = isinstance(found, functools.partial) and found.func is _attend  # Through another engine's patch.
+        return found if is_ours else functools.partial(_attend, found)
 
     return patched(interface, "get_interface", get_interface)
 

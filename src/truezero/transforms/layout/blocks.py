@@ -60,8 +60,10 @@ class LayoutBlock(_ModuleLink):
         self._shown(arguments[first], layouts)
         local = BlockArguments(arguments, layouts.shape[1], layouts.select)
         whole = tuple((name, arguments[name]) for name in local.changed if name != first and name in kwargs)
+        stack = tuple(layout.for_block(self._name, arguments) for layout in layouts.stack)
+        inside = layouts._replace(stack=stack, whole_arguments=whole)
         # A cache would get only the local tokens' keys.
-        new = local.changed | dict.fromkeys(CACHE_NAMES) | {KEYWORD: layouts._replace(whole_arguments=whole)}
+        new = local.changed | dict.fromkeys(CACHE_NAMES) | {KEYWORD: inside}
         restore = functools.partial(self._restore, local, layouts, dim)
         return *replace_arguments(self._names, args, kwargs, new), restore
 

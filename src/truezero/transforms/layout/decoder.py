@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -13,6 +13,7 @@ from truezero.errors import UsageError
 from truezero.semantics.patching import patched
 from truezero.transforms.base.forward_call import CallLink, ForwardCall, map_output, tokens_of
 from truezero.transforms.base.model_parts import ModelParts
+from truezero.transforms.base.proof_batch import Batch
 from truezero.transforms.base.script_hooks import has_gradient_hooks, has_inner_hooks, has_own_hooks
 from truezero.transforms.base.transform import Transform, is_proving
 from truezero.transforms.layout import blocks as layout_blocks
@@ -55,14 +56,21 @@ class LayoutDecoder(Transform):
     is_shared = True
 
     def __init__(
-        self, parts: ModelParts, plan: LayoutPlan, sources: Sequence[LayoutSource], cleanup: contextlib.ExitStack
+        self,
+        parts: ModelParts,
+        plan: LayoutPlan,
+        sources: Sequence[LayoutSource],
+        cleanup: contextlib.ExitStack,
+        vary: Callable[[Batch], Batch] | None = None,
     ) -> None:
+        """`vary` makes the proof's batch from a real one, which may give the sources nothing to do."""
         super().__init__()
-        self._parts, self._sources, self._cleanup = parts, sources, cleanup
+        self._parts, self._sources, self._cleanup, self._vary = parts, sources, cleanup, vary
         self.setting = " with ".join(source.setting for source in sources)
         decoder = parts.decoder
         self._names = {module: name for name, module in decoder.named_modules()}
-        self._always_whole = {self._names[block] for block in parts.blocks}
+        self._blocks = frozenset(self._names[block] for block in parts.blocks)
+        self._always_whole = set(self._blocks)
         # One of these makes the decoder's output.
         self._last_modules = {self._names[parts.blocks[-1]], *plan.tokenwise}
         self._embedding = layout_blocks.LocalEmbedding(self._names.get(embedding := decoder.get_input_embeddings(), ""))
@@ -90,6 +98,9 @@ class LayoutDecoder(Transform):
             values = source.average(values)
         return values
 
+    def for_proof(self, batch: Batch) -> Batch:
+        return batch if self._vary is None else self._vary(batch)
+
     def suspended(self) -> contextlib.AbstractContextManager[None]:
         return patched(self, "_sources", ())
 
@@ -98,6 +109,9 @@ class LayoutDecoder(Transform):
         if not (stack := self._stack_for(arguments)):
             return call.run()
         layouts = self._choose_modules(stack, self._asks_for("output_hidden_states", arguments))
+        has_local_blocks = not self._blocks <= layouts.whole_modules
+        if not has_local_blocks and all(layout.is_compact for layout in stack):
+            return call.run()
         if not is_proving():  # Scripts turn checkpointing on at any time.
             for block in filter(layout_blocks.LocalCheckpoint.is_needed, self._parts.blocks):
                 layout_blocks.LocalCheckpoint().install(self._cleanup, block, "_gradient_checkpointing_func")
@@ -108,6 +122,8 @@ class LayoutDecoder(Transform):
             self._embedding.tokens = None
         _empty_caches.update({output[name]: self.setting for name in output if name in CACHE_NAMES})
         map_output(output, lambda each: _whole_router_logits(each, layouts), ("router_logits",))
+        if has_local_blocks and stack[0].is_compact:
+            map_output(output, lambda each: _compact_output(each, layouts), ("last_hidden_state",))
         return call.as_requested(output)
 
     def _stack_for(self, arguments: dict[str, Any]) -> tuple[TokenLayout, ...]:
@@ -183,5 +199,16 @@ def _whole_router_logits(logits: Tensor, layouts: Layouts) -> Tensor:
     rows, length = layouts.local_shape
     if logits.shape[:-1].numel() != rows * length:
         return logits
-    whole = layouts.restore(logits.reshape(rows, length, -1), 1, "router logits")
+    whole = layouts.as_whole(logits.reshape(rows, length, -1), 1).whole()
     return whole.flatten(0, 1) if logits.ndim == 2 else whole
+
+
+def _compact_output(hidden: Tensor, layouts: Layouts) -> Tensor:
+    """A plain tensor, with zeros in the dropped slots even if the last module has computed the whole batch.
+
+    Only slices stay deferred, for the chunked loss, and only if each of their tokens has one label.
+    """
+    if isinstance(hidden, LocalTokens):
+        return hidden.whole() if len(layouts.stack) == 1 or layouts.shares_tokens else hidden
+    first = Layouts(layouts.stack[:1])
+    return first.as_whole(first.select(hidden, 1), 1).whole() if hidden.shape[:2] == first.shape else hidden

@@ -31,6 +31,8 @@ class BlockPlan(NamedTuple):
     # Whether it computes on local tokens, and the names of the layers in it that still need the whole batch.
     is_local: bool
     whole_layers: tuple[str, ...] = ()
+    # The argument that it hands to attention as the mask, if it does so unchanged.
+    mask_argument: str | None = None
 
 
 class LayoutPlan(NamedTuple):
@@ -123,8 +125,15 @@ class _Trial:
                     raise
                 except Exception:  # `_require`, or the model's own code on NaN or on shapes that do not fit.
                     continue
-                return BlockPlan(True, tuple(name for layer, name in self._layer_names.items() if layer in gathered))
+                whole_layers = tuple(name for layer, name in self._layer_names.items() if layer in gathered)
+                return BlockPlan(True, whole_layers, self._mask_argument())
         return BlockPlan(False)
+
+    def _mask_argument(self) -> str | None:
+        given = (call.others for call in self._attention_calls)
+        masks = {id(each.args[0] if each.args else each.kwargs.get("attention_mask")) for each in given}
+        arguments = by_name(self._names, self._call.args, self._call.kwargs)
+        return next((name for name, value in arguments.items() if value is not None and masks == {id(value)}), None)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, list[_AttentionCall]]:
         # With copies of the mappings, so that the trials of later blocks find them as they were.

@@ -35,6 +35,9 @@ class TokenLayout(abc.ABC):
 
     # The config's key that asks for it, for messages.
     setting: ClassVar[str]
+    # Whether it leaves work out, and does not only move it. And whether one local token may stand for several.
+    is_compact: ClassVar[bool] = False
+    shares_tokens = False
 
     @property
     @abc.abstractmethod
@@ -69,6 +72,10 @@ class TokenLayout(abc.ABC):
     ) -> tuple[Tensor, Any]:
         """`attention` for the local tokens, `[rows, heads, tokens, head size]`. Masks and positions are whole."""
 
+    def for_block(self, name: str, arguments: dict[str, Any]) -> "TokenLayout":
+        """The layout to use inside one block, given its whole arguments. This is never compiled."""
+        return self
+
     def sum(self, value: Tensor, what: str) -> Tensor:
         """A sum over the whole batch's tokens, from this rank's sum over its local ones."""
         return value
@@ -100,11 +107,16 @@ class Layouts(NamedTuple):
     def local_shape(self) -> tuple[int, int]:
         return self.stack[-1].local_shape
 
+    @property
+    def shares_tokens(self) -> bool:
+        return any(layout.shares_tokens for layout in self.stack)
+
     def select(self, whole: Tensor, dim: int) -> Tensor:
         if isinstance(whole, LocalTokens):
             if whole.is_untouched and whole.along == dim and whole.layouts.stack == self.stack:
                 whole.is_bypassed = True
                 return whole.local
+            whole.is_bypassed |= self.shares_tokens  # One row would get the gradient of all.
             whole = whole.whole()
         for layout in self.stack:
             whole = layout.select(whole, dim)
@@ -116,7 +128,7 @@ class Layouts(NamedTuple):
         return local
 
     @torch_private.never_compiled
-    def as_whole(self, local: Tensor, dim: int) -> Tensor:
+    def as_whole(self, local: Tensor, dim: int) -> "LocalTokens":
         """As `restore`, but only if something reads the values."""
         return _AsWhole.apply(local, self._replace(whole_arguments=()), dim)
 
@@ -174,6 +186,11 @@ class LocalTokens(Deferred):
         return self if result is self.local else self.layouts.as_whole(result, self.along)
 
     def watch_gradient(self) -> bool:
+        if self.is_bypassed and self.layouts.shares_tokens:
+            raise UsageError(
+                "Under share_prefixes, the next block has computed a common prefix once for several rows, so there is "
+                'no gradient for each row of these hidden states. Set "truezero": {"share_prefixes": false}.'
+            )
         if self.is_bypassed:
             raise UsageError(
                 f"Under {self.layouts.stack[0].setting}, the next block has already used this rank's part of these "

@@ -1,0 +1,10 @@
+"""`remove_padding` and `share_prefixes`: the blocks compute one row that holds each needed token once.
+
+source.py     at each call of the decoder: decides what to keep and what may be shared
+inputs.py     reads the mask, the labels and the tokens from the device, in one wait
+tree.py       finds the common prefixes, on the host
+layout.py     moves tensors between `[rows, length]` and the one row
+masks.py      recognises the model's masks
+kernels.py    attention over the one row
+guard.py      stops the run if the loss reads a dropped position
+"""

@@ -1,0 +1,49 @@
+"""Stops a run whose loss reads a position that `remove_padding` has dropped."""
+
+import torch
+from torch import Tensor
+
+from truezero import log
+from truezero.core.extension import Extension
+from truezero.core.runtime import runtime
+from truezero.errors import UsageError
+from truezero.transforms.base.transform import is_proving
+
+_MESSAGE = (
+    "The loss reads a position that attention_mask marks as padding. Under remove_padding that position is not "
+    "computed, so the step's gradients are discarded. Mask the loss, or pass the labels to the model, or set "
+    '"truezero": {"remove_padding": false}.'
+)
+
+
+class PaddingGuard(Extension):
+    """The host must not wait for the answer. So the device turns such a gradient into NaN, which skips the update,
+    and all ranks raise after the first update by which the answer has reached one of their hosts."""
+
+    def __init__(self) -> None:
+        self._pending: list[tuple[Tensor, torch.Event | None]] = []
+        self._has_found = False
+
+    def checked(self, kept: Tensor, dropped: Tensor) -> Tensor:
+        """The gradient of the `kept` positions, or NaN. An overflow turns zeros into NaN, so those do not count."""
+        is_read = (dropped.abs() > 0).any()
+        if not is_proving():
+            on_host, arrival = is_read, None
+            if is_read.device.type != "cpu":
+                on_host = torch.empty_like(is_read, device="cpu", pin_memory=True).copy_(is_read, non_blocking=True)
+                (arrival := torch.Event(is_read.device)).record(torch.accelerator.current_stream(is_read.device))
+            self._pending.append((on_host, arrival))
+            self._take_arrivals()
+        return kept.masked_fill(is_read, torch.nan)
+
+    def _take_arrivals(self) -> None:
+        while self._pending and ((arrival := self._pending[0][1]) is None or arrival.query()):
+            if self._pending.pop(0)[0]:
+                self._has_found = True
+                log.warn_once(_MESSAGE, any_rank=True)
+
+    def after_update(self) -> None:
+        self._take_arrivals()
+        has_found, self._has_found = self._has_found, False
+        if any(runtime.all_gather_object("checking the gradients at dropped positions", has_found)):
+            raise UsageError(_MESSAGE)

@@ -1,0 +1,186 @@
+"""Decides, at each call of the decoder, which tokens to compute."""
+
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from truezero import log, torch_private
+from truezero.config.blocks import OwnSettings
+from truezero.core.extension import Extension
+from truezero.semantics.patching import patched
+from truezero.sharding.chain import Order
+from truezero.transforms.base.forward_call import CallLink, ForwardCall, tokens_of
+from truezero.transforms.base.model_parts import ModelParts
+from truezero.transforms.base.transform import is_proving
+from truezero.transforms.layout.plan import LayoutPlan
+from truezero.transforms.layout.token_layout import TokenLayout
+from truezero.transforms.tokens.guard import PaddingGuard
+from truezero.transforms.tokens.inputs import DecoderInputs, HostBatch
+from truezero.transforms.tokens.layout import Compact
+from truezero.transforms.tokens.masks import Masks
+from truezero.transforms.tokens.sharing import obstacle
+from truezero.transforms.tokens.tree import TokenTree
+
+KEYS = ("remove_padding", "share_prefixes", "balance_tokens")
+
+
+class CompactTokens(Extension):
+    """The source of a decoder's `Compact` layouts.
+
+    The decoder is not told which positions the loss will read. So links on the modules around it keep their calls,
+    which have the labels. They also record the masks that are made meanwhile.
+    """
+
+    def __init__(
+        self,
+        root: nn.Module,
+        parts: ModelParts,
+        plan: LayoutPlan,
+        options: OwnSettings,
+        guard: PaddingGuard | None,
+        cleanup: contextlib.ExitStack,
+    ) -> None:
+        self.setting = " with ".join([key for key in KEYS[:2] if getattr(options, key)] or KEYS[2:])
+        self._parts, self._plan, self._options, self._guard = parts, plan, options, guard
+        names = {module: name for name, module in parts.decoder.named_modules()}
+        self.masks = Masks({names[block]: each for block, each in zip(parts.blocks, plan.blocks, strict=True)})
+        # The plan of the decoder's last call, if that was read.
+        self.tree: TokenTree | None = None
+        # Each is told a call's slots, and the tokens that are left of them, before any block runs.
+        self.watchers: list[Callable[[int, int], None]] = []
+        # Set around a call of the decoder whose batch is on the host already.
+        self.primed: HostBatch | None = None
+        self._calls: list[ForwardCall] = []
+        self._is_generating = False
+        # The embedding's last result outside the decoder, that result's version, and the ids.
+        self._embedded: tuple[weakref.ref[Tensor], int, Tensor] | None = None
+        for module in dict.fromkeys((parts.decoder, parts.backbone, parts.model, root)):
+            _Entry(self._enter, module).install(cleanup, module)
+        _Entry(self._embed, embedding := parts.decoder.get_input_embeddings()).install(cleanup, embedding)
+        if hasattr(parts.model, "generate"):
+            _Generation(self._generate, parts.model).install(cleanup, parts.model, "generate")
+
+    @property
+    def has_causal_blocks(self) -> bool:
+        """Whether blocks have run, and all have mixed tokens only by attention under a mask that we know."""
+        is_local = all(each.is_local and not each.whole_layers for each in self._plan.blocks)
+        return is_local and bool(self.masks.windows) and None not in self.masks.windows
+
+    def why_not_shared(self) -> str | None:
+        return obstacle(self._parts, {})
+
+    def _enter(self, call: ForwardCall) -> Any:
+        if self._is_generating:
+            return call.run()
+        recording = contextlib.nullcontext() if self._calls else self.masks.recording()
+        with recording, patched(self, "_calls", [*self._calls, call]), patched(self.masks, "has_layout", False):
+            return call.run()
+
+    def _embed(self, call: ForwardCall) -> Any:
+        result = call.run()
+        if type(result) is Tensor and result.grad_fn is not None and len(call.args) == 1:
+            self._embedded = weakref.ref(result), torch_private.version_of(result), call.args[0]
+        return result
+
+    def _generate(self, call: ForwardCall) -> Any:
+        with patched(self, "_is_generating", True):
+            return call.run()
+
+    def applies(self, rows: int, length: int) -> bool:
+        return not self._is_generating and rows > 0 and length > 1
+
+    def average(self, values: Tensor) -> Tensor:
+        return values
+
+    def layout_for(
+        self, arguments: dict[str, Any], earlier: Sequence[TokenLayout], rows: int, length: int
+    ) -> Compact | None:
+        tokens, options = tokens_of(arguments), self._options
+        assert tokens is not None and not earlier
+        inputs, self.tree = DecoderInputs.of(tokens, arguments, self.masks), None
+        if inputs is None:
+            log.warn_once(f"A forward pass with a mask or a per-row input of its own runs without {self.setting}.")
+        elif inputs.real is not None or (options.share_prefixes and rows > 1):
+            self.tree = self.tree_for(arguments, inputs, self.primed or self.read(inputs))
+        count = self.tree.tokens if self.tree and self.tree.tokens else rows * length
+        for watcher in () if is_proving() else self.watchers:
+            watcher(rows * length, count)
+        if inputs is None or self.tree is None or count == rows * length:
+            return None
+        layout = Compact(self.tree, tokens.device, self._parts.config.hidden_size, self.masks, self._guard)
+        self.masks.has_layout = True
+        layout.trust(inputs.unknown_masks)
+        return layout
+
+    def read(self, inputs: DecoderInputs) -> HostBatch:
+        """The pass's one wait for the device."""
+        share, reason = self._options.share_prefixes, None
+        if not is_proving():  # Its batch is not the one that the calls around it have.
+            self._note_what_is_read(inputs)
+            if share and inputs.tokens.requires_grad and torch.is_grad_enabled():
+                if (ids := self._ids_of(inputs.tokens)) is None:
+                    reason = "inputs_embeds needs a gradient, which each row must get for itself"
+                else:
+                    inputs.per_token.append(ids)
+        return inputs.read(with_keys=share)._replace(obstacle=reason)
+
+    def tree_for(self, arguments: dict[str, Any], inputs: DecoderInputs, batch: HostBatch) -> TokenTree:
+        kept = self._kept(batch)
+        tree = TokenTree.of(batch.keys, batch.real, kept, share=self._options.share_prefixes, reach=batch.reach)
+        if tree.is_shared and (reason := batch.obstacle or obstacle(self._parts, arguments, inputs)):
+            if not is_proving():
+                log.warn_once(f"share_prefixes is left out while {reason}.")
+            tree = TokenTree.of(batch.keys, batch.real, kept, share=False)
+        return dataclasses.replace(tree, scored=None if batch.scored is None else np.flatnonzero(batch.scored))
+
+    def _note_what_is_read(self, inputs: DecoderInputs) -> None:
+        shape, parts = inputs.tokens.shape[:2], self._parts
+        for call in self._calls:
+            arguments = call.arguments
+            for name in ("labels", "shift_labels"):
+                if isinstance(labels := arguments.get(name), Tensor) and labels.shape == shape:
+                    inputs.note_labels(labels, is_shifted=name == "shift_labels")
+            if call.module is parts.model and parts.head is None and parts.model is not parts.backbone:
+                # A sequence classifier reads the last id that is not its config's padding, whatever the mask says.
+                ids, pad = arguments.get("input_ids"), getattr(parts.config, "pad_token_id", None)
+                columns = torch.arange(shape[1], device=inputs.tokens.device).expand(shape)
+                is_known = isinstance(ids, Tensor) and ids.shape == shape and pad is not None
+                last = (columns * (ids != pad) if is_known else columns).amax(1, keepdim=True)
+                inputs.note_needed(columns == last)
+
+    def _ids_of(self, embeddings: Tensor) -> Tensor | None:
+        """The ids that the model itself has made them from. Equal values alone may come from different weights."""
+        for call in self._calls:
+            if call.module in (self._parts.model, self._parts.backbone) and call.arguments.get("inputs_embeds") is None:
+                ids = call.arguments.get("input_ids")
+                return ids if isinstance(ids, Tensor) and ids.shape == embeddings.shape[:2] else None
+        if self._embedded is None or embeddings.retains_grad or any(torch_private.gradient_hooks_of(embeddings)):
+            return None
+        result, version, ids = self._embedded
+        return ids if result() is embeddings and version == torch_private.version_of(embeddings) else None
+
+    def _kept(self, batch: HostBatch) -> np.ndarray:
+        if not self._options.remove_padding:
+            return np.ones_like(batch.real)
+        if batch.needed is None:
+            return batch.real
+        needed = (batch.needed != 0) & ~batch.real
+        # With every key masked, these kernels give zeros. Others average over the whole row, padding included.
+        kernel = self._parts.config._attn_implementation or ""
+        is_local = all(each.is_local and not each.whole_layers for each in self._plan.blocks)
+        is_alone = is_local and ((kernel == "sdpa" and self._parts.decoder.device.type == "cpu") or "flash" in kernel)
+        return batch.real | (needed if is_alone else needed.any(1, keepdims=True))
+
+
+class _Entry(CallLink):
+    order = Order.BATCH
+
+
+class _Generation(CallLink):
+    order = Order.OBSERVER  # Stage 3's own link calls the class's method, and no link inside it.
