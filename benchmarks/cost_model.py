@@ -1,5 +1,6 @@
 """Measures the constants of the simulator's cost model on a device, and times a step with that model."""
 
+import gc
 import os
 import sys
 import time
@@ -47,23 +48,6 @@ def measure(device):
     return dict(zip(CONSTANTS, (flops, memory, bus, kernel, launch), strict=True))
 
 
-class Attention(torch.autograd.Function):
-    """Costs what causal flash attention does, at 60% of the speed of a matrix product."""
-
-    @staticmethod
-    def forward(ctx, query, key, value):
-        output = query.transpose(1, 2).clone(memory_format=torch.contiguous_format)
-        ctx.save_for_backward(query, key, value, output)
-        torch.ops.sim.compute(2 * key.shape[2] * query.numel() / 0.6)
-        return output
-
-    @staticmethod
-    def backward(ctx, gradient):
-        query, key, value, _ = ctx.saved_tensors
-        torch.ops.sim.compute(5 * key.shape[2] * query.numel() / 0.6)
-        return query.clone(), key.clone(), value.clone()
-
-
 def start_simulator(costs, ranks=1, link=350e9):
     """Make this process one rank on a hollow device. Returns the reason if that cannot be done."""
     import simulator
@@ -77,8 +61,9 @@ def start_simulator(costs, ranks=1, link=350e9):
         torch.ops.sim.set_costs(*(costs[name] for name in CONSTANTS))
     import transformers
 
-    transformers.AttentionInterface.register("sdpa", lambda _, q, k, v, *args, **kw: (Attention.apply(q, k, v), None))
+    # A hollow device cannot tell transformers that a mask is only causal.
     transformers.AttentionMaskInterface.register("sdpa", lambda *args, **kwargs: None)
+    gc.freeze()  # Collections would spend a tenth of each step on the imported modules.
     return None
 
 

@@ -6,8 +6,10 @@ Every engine gets bf16 weights, fp32 masters, gradient checkpointing, a fused Ad
 same step with no communication, and updates 1/N of the weights. With `+bf16` gradients travel and are summed in bf16.
 `+auto` gives truezero a memory budget of 72 GB. The Muon and ZeRO++ jobs are for truezero alone.
 
-The step assumes a host that is never late, and repeats exactly. `host ms` is real CPU time, and so is noisy: where it
-exceeds the step, the host would set the pace. `rounds` counts collectives between hosts, for at most 8 ranks.
+`step ms` assumes a host that is never late, and repeats exactly. `with host` is the step when the host takes as long as
+this machine's CPU does, which is `host ms`; both are noisy. `peak GB` counts tensors, and `reserved` the allocator's
+cache too. `retries` is how often a step had to free that cache. `rounds` counts collectives between hosts, for
+at most 8 ranks.
 """
 
 import argparse
@@ -47,25 +49,38 @@ def play(job, name):
     os.environ["TRUEZERO_LOG_LEVEL"] = "error"
     engine, *options = name.split("+")
     step = timeline_engines.ENGINES[engine](timeline_engines.build(job), job, options)
+    simulator.use_card(enforce=False)  # A real job never holds the whole model, so drop the holes that it left.
     ids = torch.empty(1, job.tokens, dtype=torch.int64, device="sim")
 
     def run(count):
+        """What each of `count` steps counted and took."""
+        before = readings()
         for _ in range(count):
             step(ids)
-        counts = simulator.counts()
         torch.accelerator.synchronize()
-        return counts | dict(zip(("step", "host"), torch.ops.sim.seconds()[:2], strict=True))
+        each = {key: (value - before.get(key, 0)) / count for key, value in readings().items()}
+        each["host waits"] -= 1 / count
+        return each
 
-    before = run(4 if "auto" in options else 2)
-    before["host waits"] += 1  # The wait in `run` itself.
+    def readings():
+        retries = torch.accelerator.memory_stats()["num_alloc_retries"]
+        return simulator.counts() | dict(zip(("step", "host"), torch.ops.sim.seconds(), strict=False), retries=retries)
+
+    run(4 if "auto" in options else 2)
     torch.accelerator.reset_peak_memory_stats()
-    each = {key: (value - before.get(key, 0)) / _TIMED_STEPS for key, value in run(_TIMED_STEPS).items()}
+    each = run(_TIMED_STEPS)
+    peak, reserved = torch.accelerator.max_memory_allocated(), torch.accelerator.max_memory_reserved()
+    torch.ops.sim.time_host(True)
+    with_host = run(1)
     return {
         "step ms": 1e3 * each["step"],
-        "host ms": 1e3 * each["host"],
-        "peak GB": torch.accelerator.max_memory_allocated() / 1e9,
+        "with host": 1e3 * with_host["step"],
+        "host ms": 1e3 * with_host["host"],
+        "peak GB": peak / 1e9,
+        "reserved GB": reserved / 1e9,
         "sent GB": each.get("bytes sent", 0) / 1e9,
         **{title: each.get(key, 0) for title, key in COUNTS.items()},
+        "retries": each["retries"],
         "races": len(simulator.faults()),
     }
 

@@ -4,7 +4,8 @@
 """
 
 from simulator.accelerator import install
+from simulator.card import H100, RTX_4090, use_card
 from simulator.hollow import play_one_rank
-from simulator.readings import counts, faults
+from simulator.readings import counts, faults, pinned_bytes
 
-__all__ = ["counts", "faults", "install", "play_one_rank"]
+__all__ = ["H100", "RTX_4090", "counts", "faults", "install", "pinned_bytes", "play_one_rank", "use_card"]

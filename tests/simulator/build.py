@@ -15,7 +15,7 @@ CACHE = Path(__file__).parents[2] / "build" / "simulator"
 # The C++ implements interfaces of torch that change between minor versions.
 TORCH = "2.13"
 # The tests' tensors are small, so optimising costs more time than it saves.
-_FLAGS = ("-std=c++20", "-O0", "-shared", "-fPIC", "-fvisibility=hidden")
+_FLAGS = ("-std=c++20", "-O0", "-shared", "-fPIC", "-fvisibility=hidden", "-Wno-interference-size")
 
 
 def why_unavailable():

@@ -3,6 +3,7 @@
 import torch
 import torch.distributed as dist
 
+from simulator.card import NcclBuffers
 from simulator.readings import launched, sent
 
 
@@ -32,6 +33,7 @@ class Communicator(dist.ProcessGroup):
     def __init__(self, store, rank, size, timeout):
         super().__init__(rank, size)
         self.gloo, self.stream = dist.ProcessGroupGloo(store, rank, size, timeout), torch.Stream("sim")
+        self.buffers = NcclBuffers(size)
 
     def getBackendName(self):
         return "simccl"
@@ -44,6 +46,7 @@ class Communicator(dist.ProcessGroup):
         """`move(outputs, inputs)` gets both as CPU tensors. `share` is the bytes sent for each byte of `inputs`."""
         if not all(tensor.is_contiguous() for tensor in (*outputs, *inputs)):
             raise ValueError("Tensors must be contiguous")
+        self.buffers.connect(name)
         self.stream.wait_stream(torch.accelerator.current_stream())
         with self.stream, torch._C.DisableTorchFunction(), torch.inference_mode():
             read = [torch.ops.sim.access(tensor, False, name).clone() for tensor in inputs]

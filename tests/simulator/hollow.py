@@ -5,7 +5,9 @@ import types
 import torch
 import torch.distributed as dist
 
+from simulator import attention
 from simulator.accelerator import install
+from simulator.card import NcclBuffers
 from simulator.collectives import Communicator
 from simulator.readings import sent
 
@@ -18,7 +20,7 @@ class Echo(Communicator):
 
     def __init__(self, store, rank, size, timeout):
         dist.ProcessGroup.__init__(self, rank, size)
-        self.stream = torch.Stream("sim")
+        self.stream, self.buffers = torch.Stream("sim"), NcclBuffers(size, self.link)
 
     def _run(self, name, outputs, inputs, share, move):
         if inputs[0].is_cpu:
@@ -44,6 +46,7 @@ def play_one_rank(ranks, link):
 
     install()
     torch.ops.sim.make_hollow()
+    attention.replace_sdpa()
     Echo.link = link
     dist.Backend.register_backend("fake", Echo, devices=["cpu", "sim"])
     dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=ranks)

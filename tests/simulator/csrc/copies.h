@@ -10,6 +10,7 @@
 #include <list>
 
 #include "memory.h"
+#include "pinned.h"
 
 namespace sim {
 
@@ -88,7 +89,10 @@ at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_bloc
   if (crosses) streams[current_stream].seconds += to.nbytes() / kBusBytes;
   touch(from, false, "copy_");
   touch(to, true, "copy_");
+  if (crosses && non_blocking) pinned.note_copy((to.is_cpu() ? to : from).const_data_ptr(), current_stream);
   if (hollow) {
+    if (from.is_cpu() && to.scalar_type() == at::kInt && to.dim() == 1 && !to.storage_offset())
+      block_of(to.const_data_ptr())->uploaded = from.clone();
     if (crosses && !(non_blocking && is_pinned((to.is_cpu() ? to : from).const_data_ptr())))
       host_waits_for(streams[current_stream]);
     return to.is_cpu() && to.nbytes() < (1 << 20) ? to.zero_() : to;

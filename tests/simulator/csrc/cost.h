@@ -1,6 +1,7 @@
 // The cost model, which keeps time for each stream.
 //
-// The host pays a fixed price for each launch, so times repeat exactly. Its real CPU time is counted apart.
+// The host pays a fixed price for each launch, so times repeat exactly. While `times_host` is set, it also
+// pays the CPU time that it really spends outside the simulator.
 
 #pragma once
 
@@ -12,10 +13,10 @@
 
 namespace sim {
 
-// An H100's, until `set_costs` gives others.
-double kFlops = 700e12, kMemoryBytes = 2.7e12, kBusBytes = 50e9, kKernelSeconds = 2e-6, kLaunchSeconds = 4e-6;
+// Given by `set_costs`.
+double kFlops, kMemoryBytes, kBusBytes, kKernelSeconds, kLaunchSeconds;
 // A hollow device holds no values, so models of any size run on it.
-bool hollow = false;
+bool hollow = false, times_host = false;
 double left_at = 0, host_busy = 0, device_busy = 0, wire_free_at = 0;
 
 double cpu_seconds() {
@@ -24,28 +25,40 @@ double cpu_seconds() {
   return now.tv_sec + 1e-9 * now.tv_nsec;
 }
 
-// Keeps the simulator's own CPU time out of `host_busy`.
+// Keeps the simulator's own CPU time out of the host's, and charges a launch in its place.
 struct Uncounted {
   inline static int depth = 0;
-  Uncounted() {
+  explicit Uncounted(bool launches = true) {
     if (depth++ || !hollow) return;
-    host.seconds += kLaunchSeconds;
-    host_busy += cpu_seconds() - left_at;
+    double seconds = launches * kLaunchSeconds + (times_host ? cpu_seconds() - left_at : 0);
+    host.seconds += seconds;
+    host_busy += seconds;
   }
   ~Uncounted() {
-    if (!--depth && hollow) left_at = cpu_seconds();
+    if (!--depth && times_host) left_at = cpu_seconds();
   }
 };
+
+// When each stream's last kernels end. A launch blocks the host while this many are pending.
+constexpr int kQueueLength = 1024;
+double queued[kStreams][kQueueLength];
 
 // Queues one kernel on the current stream.
 void launch(double flops = 0, double bytes = 0) {
   Clock& stream = streams[current_stream];
+  double& slot = queued[current_stream][++stream.ticks[current_stream] % kQueueLength];
+  if (hollow) host.seconds = std::max(host.seconds, slot);
   stream.join(host);
-  ++stream.ticks[current_stream];
   ++counts.kernels;
   double cost = kKernelSeconds + std::max(flops / kFlops, bytes / kMemoryBytes);
-  stream.seconds += cost;
+  slot = stream.seconds += cost;
   device_busy += cost;
+}
+
+// Adds memory traffic to the kernel that was queued last.
+void charge(double bytes) {
+  streams[current_stream].seconds += bytes / kMemoryBytes;
+  device_busy += bytes / kMemoryBytes;
 }
 
 double bytes_of(const at::Tensor& t) {

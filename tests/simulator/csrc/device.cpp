@@ -20,6 +20,7 @@
 namespace sim {
 
 C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard);
+REGISTER_HOST_ALLOCATOR(kType, &pinned)
 const bool registered = (c10::SetAllocator(kType, &allocator), at::RegisterPrivateUse1HooksInterface(new Hooks), true);
 
 TORCH_LIBRARY_IMPL(_, PrivateUse1, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&fallback>()); }
@@ -57,22 +58,41 @@ TORCH_LIBRARY_IMPL(aten, Negative, m) { m.impl("_copy_from", torch::CppFunction:
 TORCH_LIBRARY(sim, m) {
   m.def("access(Tensor t, bool writes, str op) -> Tensor", host_view);
   m.def("generator() -> Generator?", [] { return std::optional(default_generator()); });
-  m.def("make_hollow() -> ()", [] {
-    hollow = true;
-    left_at = cpu_seconds();
-  });
+  m.def("make_hollow() -> ()", [] { hollow = true; });
+  m.def("time_host(bool on) -> ()", [](bool on) { times_host = on, left_at = cpu_seconds(); });
+  m.def("is_hollow() -> bool", [] { return hollow; });
   m.def("set_costs(float flops, float memory, float bus, float kernel, float launch) -> ()",
         [](double flops, double memory, double bus, double kernel, double launch) {
           kFlops = flops, kMemoryBytes = memory, kBusBytes = bus, kKernelSeconds = kernel, kLaunchSeconds = launch;
         });
-  m.def("set_memory_limit(int bytes) -> ()", [](int64_t bytes) { memory_limit = bytes; });
+  m.def("use_card(int capacity, bool fragments, bool enforced) -> ()",
+        [](int64_t capacity, bool fragments, bool enforced) { change_card({capacity, true, fragments, enforced}); });
+  // For tiny models: a card that holds only tensors, and exactly that many bytes of them. 0 lifts the limit.
+  m.def("set_memory_limit(int bytes) -> ()",
+        [](int64_t bytes) { change_card(bytes ? Card{bytes, false, false, true} : kDefaultCard); });
+  // For what bypasses torch's allocator, and so cannot make it free its cache. Returns whether there was room.
+  m.def("take_from_driver(int bytes) -> bool", [](int64_t bytes) {
+    bool fits = !card.enforced || !card.has_overhead || bytes <= std::max<int64_t>(cache->driver_free(), 0);
+    outside += fits * bytes;
+    return fits;
+  });
+  m.def("observe_failures(int function) -> ()",
+        [](int64_t function) { observers.push_back(reinterpret_cast<Observer>(function)); });
+  m.def("pinned_bytes() -> int[]",
+        [] { return std::vector<int64_t>{pinned.stats.allocated_bytes.current, pinned.stats.allocated_bytes.peak}; });
+  m.def("uploaded(Tensor t) -> Tensor?", [](const at::Tensor& t) -> std::optional<at::Tensor> {
+    const at::Tensor& values = block_of(t.const_data_ptr())->uploaded;
+    if (!values.defined()) return std::nullopt;
+    return values.as_strided(t.sizes(), t.strides(), t.storage_offset());
+  });
   m.def("compute(float flops) -> ()", [](double flops) { launch(flops); });
   // All communicators share one link, in the order of launch.
   m.def("send(float seconds) -> ()", [](double seconds) {
     wire_free_at = streams[current_stream].seconds = std::max(streams[current_stream].seconds, wire_free_at) + seconds;
   });
   m.def("seconds() -> float[]", [] {
-    Uncounted uncounted;
+    Lock lock(mutex);
+    Uncounted uncounted(false);
     return std::vector<double>{host.seconds, host_busy, device_busy};
   });
   m.def("forbid_access(int storage, str message) -> ()", [](int64_t storage, std::string message) {

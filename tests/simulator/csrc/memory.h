@@ -1,16 +1,13 @@
-// Device memory and pinned memory, and the races on device memory.
+// Device memory, and the races on it.
 //
 // A freed block goes back to the stream that made it, with its history. Reuse that comes too early is then a race.
 
 #pragma once
 
-#include <c10/core/CachingDeviceAllocator.h>
-#include <sys/mman.h>
-
 #include <cstring>
 #include <map>
 
-#include "cost.h"
+#include "caching.h"
 
 namespace sim {
 
@@ -19,21 +16,24 @@ struct Access {
   int stream;
   int64_t tick;
   bool writes;
-  std::string op;
+  const char* op;
 };
 
-// `recorded` is set by `record_stream`. Such a block is not reused.
+// `users` has a bit for each other stream that was given to `record_stream`. Such a block is not reused.
 struct Block {
   size_t size;
   int stream;
-  bool recorded;
+  uint64_t users = 0;
+  // Its place in the caching allocator's books, while it is allocated.
+  Span* span = nullptr;
   std::vector<Access> history;
+  // On a hollow device, the int32 values that the host uploaded to it: attention's cost depends on its offsets.
+  at::Tensor uploaded;
 };
 
 auto& blocks = *new std::map<const char*, Block>;
 // Freed blocks, by stream and size.
 auto& unused = *new std::map<std::pair<int, size_t>, std::vector<char*>>;
-auto& pinned = *new std::map<const char*, size_t>;
 
 Block* block_of(const void* address) {
   auto after = blocks.upper_bound(static_cast<const char*>(address));
@@ -48,7 +48,7 @@ std::pair<const char*, const char*> extent(const at::Tensor& t) {
 }
 
 // Notes that the current stream uses `t`, and reports each conflicting use that is not known to have finished.
-void touch(const at::Tensor& t, bool writes, const std::string& op) {
+void touch(const at::Tensor& t, bool writes, const char* op) {
   if (!t.defined() || !t.is_privateuseone() || !t.numel()) return;
   auto [from, to] = extent(t);
   Block* block = block_of(from);
@@ -58,6 +58,7 @@ void touch(const at::Tensor& t, bool writes, const std::string& op) {
     if (a.from < to && from < a.to && (a.writes || writes) && a.tick > now.ticks[a.stream])
       faults.push_back(c10::str("race: ", op, writes ? " writes" : " reads", " on stream ", current_stream, " what ",
                                 a.op, a.writes ? " writes" : " reads", " on stream ", a.stream));
+  if (writes) block->uploaded.reset();
   std::erase_if(block->history, [&](const Access& a) {
     bool covered = from <= a.from && a.to <= to && (writes || (!a.writes && a.stream == current_stream));
     return covered || a.tick <= host.ticks[a.stream];
@@ -65,84 +66,88 @@ void touch(const at::Tensor& t, bool writes, const std::string& op) {
   block->history.push_back({from, to, current_stream, now.ticks[current_stream], writes, op});
 }
 
-// `set_memory_limit` lowers this, and then it is enforced too.
-constexpr int64_t kCapacity = 80ll << 30;
-int64_t memory_limit = 0;
+// As `torch._C._cuda_attach_out_of_memory_observer` takes them. What one frees does not save the allocation.
+using Observer = void (*)(int64_t device, int64_t asked, int64_t capacity, int64_t free);
+auto& observers = *new std::vector<Observer>;
+
+Span* take_or_throw(size_t size, int stream) {
+  if (Span* span = cache->take(size, stream)) return span;
+  int64_t free = cache->driver_free(), allocated = cache->stats.allocated_bytes[0].current;
+  int64_t idle = cache->stats.reserved_bytes[0].current - allocated;
+  for (Observer observer : observers) observer(current_device, size, card.capacity, free);
+  C10_THROW_ERROR(OutOfMemoryError, c10::str("sim out of memory: asked for ", size / 1e9, " GB, with ", allocated / 1e9,
+                                             " allocated, ", idle / 1e9, " reserved but unallocated, and ", free / 1e9,
+                                             " free"));
+}
+
+// Moves the live blocks to a new card, where they lie without holes. The peaks and counters start again.
+void change_card(Card next) {
+  Lock lock(mutex);
+  card = next;
+  card.enforced = false;
+  cache = new Cache;
+  for (auto& [address, block] : blocks)
+    if (block.span) block.span = cache->take(block.size, block.stream);
+  card = next;
+}
 
 struct Allocator final : c10::DeviceAllocator {
   static void release(void* address) {
     if (!address) return;
     Lock lock(mutex);
+    Uncounted uncounted(false);
     Block& block = *block_of(address);
-    counts.live -= block.size;
-    if (!block.recorded) return unused[{block.stream, block.size}].push_back(static_cast<char*>(address));
+    cache->give(std::exchange(block.span, nullptr), block.users);
+    block.uploaded.reset();
+    if (!block.users) return unused[{block.stream, block.size}].push_back(static_cast<char*>(address));
     blocks.erase(static_cast<char*>(address));
     if (!hollow) std::free(address);
   }
   c10::DataPtr allocate(size_t size) override {
     Lock lock(mutex);
+    Uncounted uncounted(false);
     char* address = nullptr;
-    if ((size = (size + 511) / 512 * 512)) {
-      bool fits = !memory_limit || counts.live + static_cast<int64_t>(size) <= memory_limit;
-      TORCH_CHECK_WITH(OutOfMemoryError, fits, "sim out of memory: ", size, " bytes beside ", counts.live);
+    if ((size = round_up(size, kMinBlockSize))) {
+      Span* span = take_or_throw(size, current_stream);
       auto& spare = unused[{current_stream, size}];
       if (spare.empty()) {
         static uintptr_t nowhere = 1ull << 52;
         spare.push_back(hollow ? reinterpret_cast<char*>(std::exchange(nowhere, nowhere + size + 512))
                                : static_cast<char*>(std::aligned_alloc(512, size)));
-        blocks[spare.back()] = {size, current_stream, false, {}};
+        blocks[spare.back()] = {size, current_stream};
       }
       address = spare.back();
       spare.pop_back();
+      block_of(address)->span = span;
       if (!hollow) std::memset(address, 0xFF, size);  // NaN in every floating-point type.
-      counts.peak = std::max(counts.peak, counts.live += size);
     }
     return {address, address, &release, c10::Device(kType, current_device)};
   }
   c10::DeleterFnPtr raw_deleter() const override { return &release; }
   void copy_data(void* to, const void* from, size_t size) const override { std::memcpy(to, from, size); }
   bool initialized() override { return true; }
-  void emptyCache(c10::MempoolId_t) override {}
-  void recordStream(const c10::DataPtr& data, c10::Stream) override {
+  void emptyCache(c10::MempoolId_t) override {
     Lock lock(mutex);
-    if (Block* block = block_of(data.get())) block->recorded = true;
+    cache->release_all();
   }
-  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {
-    c10::CachingDeviceAllocator::DeviceStats stats;
-    stats.allocated_bytes[0].current = stats.reserved_bytes[0].current = counts.live;
-    stats.allocated_bytes[0].peak = stats.reserved_bytes[0].peak = counts.peak;
-    return stats;
+  void recordStream(const c10::DataPtr& data, c10::Stream stream) override {
+    Lock lock(mutex);
+    Block* block = block_of(data.get());
+    if (block && block->stream != stream.id()) block->users |= 1ull << stream.id();
   }
-  void resetAccumulatedStats(c10::DeviceIndex) override {}
-  void resetPeakStats(c10::DeviceIndex) override { counts.peak = counts.live; }
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override { return cache->stats; }
+  void resetAccumulatedStats(c10::DeviceIndex) override {
+    auto& stats = cache->stats;
+    stats.num_alloc_retries = stats.num_ooms = stats.num_device_alloc = stats.num_device_free = 0;
+  }
+  void resetPeakStats(c10::DeviceIndex) override {
+    auto& stats = cache->stats;
+    for (auto* of : {&stats.allocated_bytes, &stats.active_bytes, &stats.reserved_bytes, &stats.inactive_split_bytes})
+      for (auto& stat : *of) stat.reset_peak();
+  }
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex) override {
-    int64_t total = memory_limit ? memory_limit : kCapacity;
-    return {total - counts.live, total};
+    return {std::max<int64_t>(cache->driver_free(), 0), card.capacity};
   }
 } allocator;
-
-struct PinnedAllocator final : c10::Allocator {
-  static void release(void* address) {
-    Lock lock(mutex);
-    munmap(address, pinned.extract(static_cast<char*>(address)).mapped() + 1);
-  }
-  c10::DataPtr allocate(size_t size) override {
-    Lock lock(mutex);
-    auto address = static_cast<char*>(
-        mmap(nullptr, size + 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
-    pinned[address] = size;
-    if (!hollow) std::memset(address, 0xFF, size);
-    return {address, address, &release, c10::kCPU};
-  }
-  void copy_data(void* to, const void* from, size_t size) const override { std::memcpy(to, from, size); }
-} pinned_allocator;
-
-bool is_pinned(const void* address) {
-  Lock lock(mutex);
-  auto after = pinned.upper_bound(static_cast<const char*>(address));
-  if (after == pinned.begin()) return false;
-  auto& [start, size] = *--after;
-  return address < start + size;
-}
 
 }  // namespace sim

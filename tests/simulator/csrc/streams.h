@@ -47,20 +47,13 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     if (event) streams[s.id()].join(*static_cast<Clock*>(event));
   }
   // As late as can be: nothing has finished that the host has not waited for.
-  static bool known(const Clock& clock) {
-    return std::equal(clock.ticks.begin(), clock.ticks.end(), host.ticks.begin(), std::less_equal<>());
-  }
-  bool queryEvent(void* event) const override { return !event || known(*static_cast<Clock*>(event)); }
-  bool queryStream(const c10::Stream& s) const override { return known(streams[s.id()]); }
+  bool queryEvent(void* event) const override { return !event || static_cast<Clock*>(event)->is_known_to(host); }
+  bool queryStream(const c10::Stream& s) const override { return streams[s.id()].is_known_to(host); }
   void synchronizeEvent(void* event) const override {
     if (event) host_waits_for(*static_cast<Clock*>(event));
   }
   void synchronizeStream(const c10::Stream& s) const override { host_waits_for(streams[s.id()]); }
-  void synchronizeDevice(c10::DeviceIndex) const override {
-    Clock all;
-    for (const Clock& clock : streams) all.join(clock);
-    host_waits_for(all);
-  }
+  void synchronizeDevice(c10::DeviceIndex) const override { host_waits_for(all_streams()); }
   void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& s) const override {
     allocator.recordStream(data, s);
   }
@@ -82,7 +75,7 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   }
   at::Device getDeviceFromPtr(void*) const override { return {kType, current_device}; }
   bool isPinnedPtr(const void* address) const override { return is_pinned(address); }
-  c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_allocator; }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned; }
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t size) const override {
     resize_storage(storage, size);
   }
