@@ -1,5 +1,7 @@
 """Unchanged Trainer, trl and accelerate scripts with split sequences log and save what they do under DDP."""
 
+from unittest import mock
+
 import accelerate
 import datasets
 import pytest
@@ -127,6 +129,26 @@ def test_our_key_with_dpo(tmp_path):
         trainer = trainer_class(path, args=args, train_dataset=datasets.Dataset.from_dict(texts))
         trainer.train()
         return jobs.outcome(trainer, output, ("loss", "grad_norm", "rewards/margins"))
+
+    assert_groups_act_as_ranks(script, tmp_path)
+
+
+@slow
+def test_our_key_divides_the_heads_of_distillation(tmp_path):
+    path, trainer_class = jobs.pretrained(tmp_path), trl.DistillationTrainer
+    function = trl.kernels.chunked_divergence.ChunkedDivergenceFunction
+
+    def script(output, deepspeed):
+        settings = {"max_completion_length": 4, "generation_kwargs": {"min_new_tokens": 4}}
+        args = jobs.arguments(output, deepspeed, trl.DistillationConfig, **settings)
+        transformers.set_seed(0)
+        teacher = transformers.LlamaForCausalLM(jobs.model_config(hidden_size=24))
+        data = datasets.Dataset.from_dict({"prompt": jobs.sentences(0)})
+        trainer = trainer_class(path, teacher, args, data, processing_class=jobs.tokenizer())
+        with mock.patch.object(function, "apply", wraps=function.apply) as apply:
+            trainer.train()
+        assert {len(call.args[0]) for call in apply.call_args_list} == {4 if deepspeed else 8}
+        return jobs.outcome(trainer, output, ("loss", "grad_norm", "entropy"))
 
     assert_groups_act_as_ranks(script, tmp_path)
 

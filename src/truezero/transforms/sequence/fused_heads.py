@@ -18,21 +18,23 @@ from truezero.semantics.patching import patched
 from truezero.transforms.base.script_hooks import has_gradient_hooks
 from truezero.transforms.sequence.slices import Slices
 
-# The functions that are known to treat each token alone, by module. Their first argument is `[tokens, hidden size]`.
-_FUNCTIONS = {
+# The functions that are known to treat each token alone, by module. They take `[tokens, hidden size]`, then the weight.
+IN_FORWARD = {
     "trl.kernels": "ChunkedLogProbFunction",
     "liger_kernel.transformers.functional": "LigerFusedLinearCrossEntropyFunction",
 }
+# DistillationTrainer calls the decoder, and later this.
+AFTER_FORWARD = {"trl.kernels.chunked_divergence": "ChunkedDivergenceFunction"}
 _WEIGHTS = ("weight", "bias")
 # Among Liger's results. It is a mean over the labels, whatever the reduction.
 _ACCURACY = 2
 
 
 @contextlib.contextmanager
-def sharing_tokens(ranks: tuple[int, ...], head: nn.Module | None) -> Iterator[None]:
-    """For a forward pass in which all of `ranks` have the same hidden states."""
+def sharing_tokens(functions: dict[str, str], ranks: tuple[int, ...], head: nn.Module | None) -> Iterator[None]:
+    """Inside, all of `ranks` must give these functions the same hidden states for `head`."""
     with contextlib.ExitStack() as patches:
-        for module, name in _FUNCTIONS.items():
+        for module, name in functions.items():
             if head is not None and (function := getattr(sys.modules.get(module), name, None)):
                 shared = functools.partial(_apply, function.apply, inspect.signature(function.forward), ranks, head)
                 patches.enter_context(patched(function, "apply", staticmethod(shared)))
@@ -44,9 +46,9 @@ def _apply(
 ) -> Any:
     (bound := signature.bind(None, *args)).apply_defaults()
     given, tokens = dict(list(bound.arguments.items())[1:]), len(args[0])
-    by_token = {name: each for name, each in given.items() if isinstance(each, Tensor) and name not in _WEIGHTS}
+    by_token = {name: each for name, each in given.items() if isinstance(each, Tensor) and not name.endswith(_WEIGHTS)}
     if (
-        given.get("weight") is not head.weight
+        args[1] is not head.weight
         or given.get("ce_weight") is not None
         or tokens < len(ranks)
         or any(each.shape[:1] != (tokens,) for each in by_token.values())

@@ -117,7 +117,8 @@ class WholeBatches(SequenceSplit):
         batches.check_same_batch(self.ranks, forward.arguments)
         self._slices = slices = Slices.even(self.ranks, *tokens.shape[:2])
         adopt_first_state(slices)
-        with self._in(_Pass.INPUTS_WHOLE), fused_heads.sharing_tokens(self.ranks, self.parts.head):
+        sharing_head = fused_heads.sharing_tokens(fused_heads.IN_FORWARD, self.ranks, self.parts.head)
+        with self._in(_Pass.INPUTS_WHOLE), sharing_head:
             output = forward.replacing(batches.sharing_gradients(slices, forward.arguments)).run()
         return map_output(output, lambda each: each.whole() if isinstance(each, LocalTokens) else each)
 

@@ -12,6 +12,7 @@ from truezero.semantics.patching import patched
 from truezero.sharding.model import ShardedModel
 from truezero.transforms.base.model_parts import ModelParts
 from truezero.transforms.layout.plan import LayoutPlan
+from truezero.transforms.sequence import fused_heads
 from truezero.transforms.sequence.groups import groups
 from truezero.transforms.sequence.model import SequenceSplit, SlicedBatches, WholeBatches
 from truezero.transforms.sequence.random_draws import adopt_first_state
@@ -32,6 +33,8 @@ def split_sequences(
     adopt_first_state(Slices.even(ranks, 1, len(ranks)))
     for place in torch_private.BACKWARD_ENTRIES:
         cleanup.enter_context(patched(*place, functools.partial(_refusing_partial_gradients, getattr(*place))))
+    if model.step_state.is_first_step:  # Only the student has steps, and not its teachers.
+        cleanup.enter_context(fused_heads.sharing_tokens(fused_heads.AFTER_FORWARD, ranks, parts.head))
     return WholeBatches(parts, ranks, cleanup)
 
 
