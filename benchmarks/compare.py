@@ -1,7 +1,8 @@
 """Step time and memory of truezero, DeepSpeed, FSDP2 and a floor with no communication, on CPU ranks.
 
-An engine's name may end in +auto (a memory budget of 4 GB) and +compile. Engines take turns,
-round after round, so that the ratios survive a noisy machine. Run nothing else meanwhile.
+An engine's name may end in +auto (a memory budget of 4 GB), +fast and +compile. The workloads sft, dpo and grpo have
+padded batches, whose rows +flat lays end to end, as trl's padding_free does.
+Engines take turns, round after round, so that the ratios survive a noisy machine. Run nothing else meanwhile.
 """
 
 import argparse
@@ -18,6 +19,7 @@ import time
 from pathlib import Path
 
 ENGINES = ("floor", "deepspeed", "fsdp2", "truezero", "truezero+auto")
+PADDED_WORKLOADS, ENGINES_FOR_PADDING = ("sft", "dpo", "grpo"), ("fsdp2", "fsdp2+flat", "truezero+fast")
 WARM_UP_STEPS = 3
 # glibc then keeps freed memory, as a GPU's allocator does. Otherwise page faults would be most of what is timed.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_ARENA_MAX": "1"}
@@ -55,7 +57,8 @@ def measure_on_this_rank(engine, workload, tokens, products, report):
     _kernels = wide_products.install() if products == "fp32" and work.dtype == torch.bfloat16 else None
     step = contenders.build_step(engine, work)
     steps = WARM_UP_STEPS + work.timed_steps + 1
-    *windows, last = contenders.load_batches(work, steps * work.accumulation).split(work.accumulation)
+    batches = contenders.load_batches(work, steps * work.accumulation)
+    *windows, last = (batches[at : at + work.accumulation] for at in range(0, len(batches), work.accumulation))
     seconds = []
     for window in windows:
         dist.barrier()
@@ -66,7 +69,8 @@ def measure_on_this_rank(engine, workload, tokens, products, report):
     memory = torch.tensor(peak_mib(lambda: step(last)) / dist.get_world_size())
     dist.all_reduce(memory)
     if dist.get_rank() == 0:
-        row = {"seconds": statistics.median(seconds[WARM_UP_STEPS:]), "mib": memory.item(), "loss": loss}
+        typical = statistics.fmean if work.job else statistics.median  # Padded batches differ in size.
+        row = {"seconds": typical(seconds[WARM_UP_STEPS:]), "mib": memory.item(), "loss": loss}
         Path(report).write_text(json.dumps(row))
     dist.destroy_process_group()
 
@@ -88,7 +92,7 @@ def draw(results, path):
     import matplotlib.pyplot as plt
 
     plt.rcParams["svg.fonttype"] = "none"
-    columns = min(len(results), 2)
+    columns = 3 if len(results) == 3 else min(len(results), 2)
     shape = -(-len(results) // columns), columns
     figure = plt.figure(figsize=(5 * columns, 3 * shape[0]), layout="tight")
     for place, (workload, rows) in enumerate(results.items(), 1):
@@ -102,7 +106,7 @@ def draw(results, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=["full", "accum", "lora", "bert"])
+    parser.add_argument("workloads", nargs="*", default=["full", "accum", "lora", "bert"], help="or sft, dpo, grpo")
     parser.add_argument("--engines", nargs="+", help=f"by default {' '.join(ENGINES)}")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
@@ -118,7 +122,7 @@ def main():
     results = {}
     print("| Workload | Engine | s/step | Range | Ratio to the first | MiB/rank | Loss |\n" + "|---" * 7 + "|")
     for workload in args.workloads:
-        engines = args.engines or ENGINES
+        engines = args.engines or (ENGINES_FOR_PADDING if workload in PADDED_WORKLOADS else ENGINES)
         rounds = [{engine: measure(engine, workload, args) for engine in engines} for _ in range(args.rounds)]
         rows = results[workload] = {
             engine: {key: statistics.median(each[engine][key] for each in rounds) for key in rounds[0][engine]}

@@ -4,6 +4,7 @@ import importlib
 from dataclasses import dataclass
 from pydoc_data.topics import topics
 
+import padded_jobs
 import torch
 import torch.distributed as dist
 import transformers
@@ -23,6 +24,8 @@ class Workload:
     accumulation: int = 1
     lora: bool = False
     checkpointing: bool = False
+    # One of `padded_jobs.JOBS`. `tokens` is then the longest row.
+    job: str | None = None
 
 
 WORKLOADS = {
@@ -30,6 +33,9 @@ WORKLOADS = {
     "accum": Workload(SMOL, 2, torch.bfloat16, 1, 256, 3, accumulation=4),
     "lora": Workload(SMOL, 3, torch.bfloat16, 1, 256, 5, lora=True, checkpointing=True),
     "bert": Workload(BERT, 1, torch.float32, 4, 64, 30, checkpointing=True),
+    "sft": Workload(SMOL, 3, torch.bfloat16, 8, 512, 6, checkpointing=True, job="sft"),
+    "dpo": Workload(SMOL, 3, torch.bfloat16, 8, 128, 6, lora=True, checkpointing=True, job="dpo"),
+    "grpo": Workload(SMOL, 3, torch.bfloat16, 8, 512, 6, lora=True, checkpointing=True, job="grpo"),
 }
 
 
@@ -47,13 +53,17 @@ def load_model(work):
 
 
 def load_batches(work, count):
-    """Another stretch of Python's help texts for each rank."""
+    """The model's keywords for each batch, from another stretch of Python's help texts for each rank."""
     words = " ".join(topics.values()).split()
     share = len(words) // dist.get_world_size()
     text = " ".join(words[dist.get_rank() * share :][:share])
     ids = transformers.AutoTokenizer.from_pretrained(work.model)(text, return_tensors="pt", verbose=False).input_ids
+    if work.job:
+        job, seeds = padded_jobs.JOBS[work.job], (f"{dist.get_rank()} {step}" for step in range(count))
+        return [padded_jobs.make_batch(job, ids[0], work.rows, work.tokens, seed) for seed in seeds]
     needed = count * work.rows * work.tokens
-    return ids[0].repeat(needed // ids.numel() + 1)[:needed].view(count, work.rows, work.tokens)
+    batches = ids[0].repeat(needed // ids.numel() + 1)[:needed].view(count, work.rows, work.tokens)
+    return [{"input_ids": rows, "labels": rows} for rows in batches]
 
 
 def _blocks(model):
@@ -82,8 +92,8 @@ def floor(model, work, compiled):
     optimizer = _adamw([stand_in])
 
     def step(batches):
-        for ids in batches:
-            loss = model(input_ids=ids, labels=ids).loss
+        for batch in batches:
+            loss = model(**batch)["loss"]
             loss.backward()
         optimizer.step()
         model.zero_grad()
@@ -105,9 +115,9 @@ def fsdp2(model, work, compiled):
     optimizer = _adamw(model.parameters())
 
     def step(batches):
-        for left, ids in zip(reversed(range(len(batches))), batches, strict=True):
+        for left, batch in zip(reversed(range(len(batches))), batches, strict=True):
             model.set_reshard_after_backward(work.stage == 3 or not left)
-            loss = model(input_ids=ids, labels=ids).loss
+            loss = model(**batch)["loss"]
             (loss / len(batches)).backward()
         torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0)
         optimizer.step()
@@ -117,7 +127,7 @@ def fsdp2(model, work, compiled):
     return step
 
 
-def zero(library, model, work, compiled, budget):
+def zero(library, model, work, compiled, options):
     """DeepSpeed or truezero, with limits that make stage 3 really shard a model this small."""
     config = {
         "train_micro_batch_size_per_gpu": work.rows,
@@ -133,8 +143,10 @@ def zero(library, model, work, compiled, budget):
             "stage3_param_persistence_threshold": 10_000,
         },
     }
-    if budget:
+    if "auto" in options:
         config["truezero"] = {"memory_budget": "4GB"}
+    if "fast" in options:
+        config["truezero"] = {"fast": True}
     if library == "deepspeed":
         torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     initialize = importlib.import_module(library).initialize
@@ -143,8 +155,8 @@ def zero(library, model, work, compiled, budget):
         engine.compile()
 
     def step(batches):
-        for ids in batches:
-            loss = engine(input_ids=ids, labels=ids).loss
+        for batch in batches:
+            loss = engine(**batch)["loss"]
             engine.backward(loss)
             engine.step()
         return loss
@@ -155,6 +167,8 @@ def zero(library, model, work, compiled, budget):
 def build_step(engine, work):
     library, *options = engine.split("+")
     model, compiled = load_model(work), "compile" in options
+    if work.job:
+        model = padded_jobs.JobLoss(model, work.job, flat="flat" in options).train()
     if library in ("floor", "fsdp2"):
         return {"floor": floor, "fsdp2": fsdp2}[library](model, work, compiled)
-    return zero(library, model, work, compiled, budget="auto" in options)
+    return zero(library, model, work, compiled, options)
