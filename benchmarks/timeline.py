@@ -85,6 +85,12 @@ def play(job, name):
     }
 
 
+def alone(function, *args):
+    """Call `function` in a process of its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(function, *args).result()
+
+
 def chart(results, path):
     """Each engine's speed as a multiple of the first engine's."""
     import matplotlib.pyplot as plt
@@ -120,8 +126,7 @@ def main():
         is_ours = jobs[job].muon or jobs[job].zeropp
         rows = results[job] = {}
         for name in (name for name in args.engines if name.startswith("truezero") or not is_ours):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-                row = rows[name] = pool.submit(play, jobs[job], name).result()
+            row = rows[name] = alone(play, jobs[job], name)
             if len(rows) == 1:
                 print(f"\n{job:14}", *(f"{title:>11}" for title in row))
             print(f"{name:14}", *(f"{value:11.{int('GB' in title)}f}" for title, value in row.items()), flush=True)

@@ -12,7 +12,7 @@ import torch
 from simulator.kernels import aten
 
 # The speed of attention, as a share of a large matrix product's. benchmarks/published_runs.py has the evidence.
-FORWARD_SHARE, BACKWARD_SHARE = 0.5, 0.44
+SHARE = 1 / 3
 
 
 @functools.cache
@@ -45,7 +45,7 @@ def _forward(query, key, value, starts_q, starts_k, max_q, max_k, dropout, is_ca
     q, k, v, *starts = _access([query, key, value, starts_q, starts_k], writes=False)
     results = _access([output, logsumexp], writes=True)
     if torch.ops.sim.is_hollow():
-        torch.ops.sim.compute(2 * _product_flops(query, starts_q, starts_k, max_q, max_k, window) / FORWARD_SHARE)
+        torch.ops.sim.compute(2 * _product_flops(query, starts_q, starts_k, max_q, max_k, window) / SHARE)
     else:
         assert not dropout, "The simulator's flash attention has no dropout."
         for rows, columns, weights, sums in _probabilities(q, k, starts, max_q, max_k, window, scale):
@@ -62,7 +62,7 @@ def _backward(gradient, query, key, value, output, logsumexp, starts_q, starts_k
     do, q, k, v, _, *starts = _access([gradient, query, key, value, output, starts_q, starts_k], writes=False)
     dq, dk, dv = _access(results + temporaries, writes=True)[:3]
     if torch.ops.sim.is_hollow():
-        torch.ops.sim.compute(5 * _product_flops(query, starts_q, starts_k, max_q, max_k, window) / BACKWARD_SHARE)
+        torch.ops.sim.compute(5 * _product_flops(query, starts_q, starts_k, max_q, max_k, window) / SHARE)
         return tuple(results)
     for rows, columns, weights, _ in _probabilities(q, k, starts, max_q, max_k, window, scale):
         upstream = do[rows].float()

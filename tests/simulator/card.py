@@ -9,10 +9,10 @@ import torch.distributed as dist
 H100, RTX_4090 = 85_017_493_504, 25_393_692_672
 # The last two are NCCL's on NVLink: for a communicator, and for each peer of an all-to-all. See docs/simulator.md.
 CONTEXT_BYTES, COMMUNICATOR_BYTES, PEER_BYTES = 600e6, 690e6, 470e6
-# An H100's, in the order of `torch.ops.sim.set_costs`. benchmarks/published_runs.py compares them with real runs.
+# An H100's, in the order of `torch.ops.sim.set_costs`. The first two are fitted to benchmarks/published_runs.py.
 COSTS = {
-    "flops": 700e12,
-    "memory_bytes_per_second": 2.7e12,
+    "flops": 580e12,
+    "memory_bytes_per_second": 2.35e12,
     "bus_bytes_per_second": 50e9,
     "kernel_seconds": 2e-6,
     "launch_seconds": 4e-6,

@@ -1,0 +1,113 @@
+"""The cost model's error: FSDP2 on the simulator, beside runs that were measured on H100s.
+
+    python benchmarks/published_runs.py
+
+Each run is rebuilt from transformers' models with the published sizes. OPT stands in for MPT, since both have
+LayerNorm, a plain MLP and no rotary embedding. The sources are:
+
+- llm-foundry: github.com/mosaicml/llm-foundry, scripts/train/benchmarking/README.md, "H100 80GB BF16"
+- fms-fsdp: pytorch.org/blog/maximizing-training, table 1
+- torchtitan: github.com/pytorch/torchtitan, docs/performance.md, table 1, on H100s with 500 W and 2.4 TB/s
+- gpu-check: docs/benchmarks.md, "One GPU"
+"""
+
+import itertools
+import warnings
+from typing import NamedTuple
+
+import cost_model
+import timeline
+import timeline_engines
+import torch
+import transformers
+from timeline_engines import Job
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
+
+# Width, inner width, layers, heads, key heads, vocabulary.
+SHAPES = {
+    "TinyLlama 1.1B": (2048, 5632, 22, 32, 4, 32000),
+    "Llama 2 7B": (4096, 11008, 32, 32, 32, 32000),
+    "Llama 2 70B": (8192, 28672, 80, 64, 8, 32000),
+    "Llama 3.1 8B": (4096, 14336, 32, 32, 8, 128256),
+    "MPT 7B": (4096, 16384, 32, 32, 32, 50368),
+}
+
+
+class Run(NamedTuple):
+    source: str
+    model: str
+    rows: int
+    tokens: int
+    recomputes: str
+    # For each GPU.
+    tokens_per_second: int
+    ranks: int = 8
+    link: float = 350e9
+
+
+RUNS = [
+    Run("gpu-check", "TinyLlama 1.1B", 4, 2048, "nothing", 41100, ranks=1),
+    Run("llm-foundry", "MPT 7B", 6, 2048, "nothing", 10643),
+    Run("llm-foundry", "MPT 7B", 16, 4096, "blocks", 8611),
+    Run("fms-fsdp", "Llama 2 7B", 2, 4096, "nothing", 7500, ranks=96, link=100e9),
+    Run("fms-fsdp", "Llama 2 70B", 2, 4096, "blocks", 800, ranks=96, link=100e9),
+    Run("torchtitan", "Llama 3.1 8B", 2, 8192, "every other product", 5762),
+    Run("llm-foundry", "MPT 7B", 8, 8192, "blocks", 6935),
+    Run("llm-foundry", "MPT 7B", 2, 32768, "blocks", 3318),
+    Run("llm-foundry", "MPT 7B", 1, 65536, "blocks", 1956),
+]
+
+
+def build(run):
+    width, inner, depth, heads, key_heads, vocabulary = SHAPES[run.model]
+    sizes = {"hidden_size": width, "num_hidden_layers": depth, "num_attention_heads": heads, "vocab_size": vocabulary}
+    sizes |= {"max_position_embeddings": run.tokens, "use_cache": False}
+    if run.model.startswith("MPT"):
+        config = transformers.OPTConfig(**sizes, ffn_dim=inner, dropout=0.0)
+    else:
+        config = transformers.LlamaConfig(**sizes, intermediate_size=inner, num_key_value_heads=key_heads)
+    with torch.device("sim"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    if run.recomputes != "nothing":
+        selective = {} if run.recomputes == "blocks" else {"context_fn": keep_attention_and_every_other_product}
+        model.gradient_checkpointing_enable({"use_reentrant": False, **selective})
+    return model.train()
+
+
+def keep_attention_and_every_other_product():
+    """torchtitan's selective checkpointing."""
+    turns = {is_recompute: itertools.cycle([True, False]) for is_recompute in (False, True)}
+
+    def keeps(context, operator, *args, **kwargs):
+        if operator == torch.ops.aten.mm.default:
+            return next(turns[context.is_recompute])
+        return operator == torch.ops.aten._flash_attention_forward.default
+
+    return create_selective_checkpoint_contexts(keeps)
+
+
+def tokens_per_second(run):
+    """It makes this process a simulated rank for good."""
+    if reason := cost_model.start_simulator(None, run.ranks, run.link):
+        raise SystemExit(reason)
+    import simulator
+
+    warnings.simplefilter("ignore")
+    step = timeline_engines.fsdp2(build(run), Job(ranks=run.ranks), ["bf16"])
+    ids = torch.empty(run.rows, run.tokens, dtype=torch.int64, device="sim")
+    simulator.use_card(1e12)  # Only time is compared, and the real runs had losses that need less memory.
+    return run.rows * run.tokens / cost_model.simulated_seconds(lambda: step(ids), steps=1)
+
+
+def table():
+    lines = ["| Source | Model | GPUs | Batch | Recomputes | Measured | Simulated | Ratio |", "|---" * 8 + "|"]
+    for run in RUNS:
+        speed = timeline.alone(tokens_per_second, run)
+        cells = run.source, run.model, run.ranks, f"{run.rows} × {run.tokens:,}", run.recomputes.capitalize()
+        speeds = f"{run.tokens_per_second:,}", f"{speed:,.0f}", f"{speed / run.tokens_per_second:.2f}"
+        lines.append(f"| {' | '.join(map(str, cells + speeds))} |")
+    return lines
+
+
+if __name__ == "__main__":
+    print("Tokens a second for each GPU.", *table(), sep="\n")
