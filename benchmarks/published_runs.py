@@ -103,7 +103,13 @@ def table():
     lines = ["| Source | Model | GPUs | Batch | Recomputes | Measured | Simulated | Ratio |", "|---" * 8 + "|"]
     for run in RUNS:
         speed = timeline.alone(tokens_per_second, run)
-        cells = run.source, run.model, run.ranks, f"{run.rows} × {run.tokens:,}", run.recomputes.capitalize()
+        cells = (
+            run.source,
+            run.model,
+            run.ranks,
+            f"{run.rows} \N{MULTIPLICATION SIGN} {run.tokens:,}",
+            run.recomputes.capitalize(),
+        )
         speeds = f"{run.tokens_per_second:,}", f"{speed:,.0f}", f"{speed / run.tokens_per_second:.2f}"
         lines.append(f"| {' | '.join(map(str, cells + speeds))} |")
     return lines
