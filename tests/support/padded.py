@@ -44,7 +44,8 @@ def distinct_tokens(rows):
 
 def last_mlp(model):
     names = ("mlp", "feed_forward", "out_proj")
-    return [module for name, module in model.named_modules() if name.rpartition(".")[2] in names][-1]
+    modules = model.get_decoder().named_modules()
+    return [module for name, module in modules if name.rpartition(".")[2] in names][-1]
 
 
 def compact_parity(build, rows, loss=own_loss, prepare=None, steps=1, stage=3, lines=(), **keys):

@@ -229,6 +229,28 @@ def test_nothing_is_shared_while_dropout_is_active():
 
 
 @alone
+def test_dropout_that_is_off_in_the_modules_alone_allows_sharing():
+    def build():
+        model = language_model("gpt2")()
+        for module in model.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = 0
+        return model
+
+    assert compact_parity(build, "pairs") == {distinct_tokens("pairs")}
+
+
+@alone
+def test_nothing_is_shared_in_a_block_that_draws_with_no_rate_to_be_seen():
+    def build():
+        mlp = (model := LLAMA()).model.layers[0].mlp
+        mlp.forward = lambda x, inner=mlp.forward: nn.functional.dropout(inner(x), 1e-9, mlp.training)
+        return model
+
+    assert compact_parity(build, "pairs", lines=["layers.0 draws random numbers"]) == {real_tokens("pairs")}
+
+
+@alone
 def test_nothing_is_shared_where_attention_is_not_causal():
     seen = compact_parity(language_model(is_causal=False), "pairs", lines=["attention is not causal"])
     assert seen == {real_tokens("pairs")}

@@ -1,6 +1,8 @@
 """The token layout of `remove_padding` and `share_prefixes`: one row that holds each needed token once."""
 
+import contextlib
 import copy
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,8 @@ from torch import Tensor
 
 from truezero import torch_private
 from truezero.errors import UsageError
+from truezero.transforms.base.randomness import RandomState
+from truezero.transforms.base.transform import is_proving
 from truezero.transforms.layout.token_layout import Attention, TokenLayout
 from truezero.transforms.tokens.guard import PaddingGuard
 from truezero.transforms.tokens.kernels import Gather, Segments, attend_by_branch, attend_causally, kernel_of, upload
@@ -24,14 +28,21 @@ class Compact(TokenLayout):
 
     setting = "remove_padding"
     is_compact = True
-    # In a block's copy: its mask's window, as `Masks.window_of` gives it.
+    # In a block's copy: its mask's window, as `Masks.window_of` gives it, if that says all about the mask.
     _window: int | None = None
 
     def __init__(
-        self, tree: TokenTree, device: torch.device, width: int, masks: Masks, guard: PaddingGuard | None
+        self,
+        tree: TokenTree,
+        device: torch.device,
+        width: int,
+        masks: Masks,
+        guard: PaddingGuard | None,
+        random_modules: set[str],
     ) -> None:
-        self.tree, self.shares_tokens = tree, tree.is_shared
-        self._width, self._masks, self._guard = width, masks, guard
+        """`width` is the hidden size. A proof adds to `random_modules` those that draw although dropout is off."""
+        self.tree, self.shares_tokens, self._keeps_padding = tree, tree.is_shared, tree.keeps_padding
+        self._width, self._masks, self._guard, self._random_modules = width, masks, guard, random_modules
         self._owners, self._columns = upload(tree.owners, device), upload(tree.owners % tree.source.shape[1], device)
         # A dropped slot reads a row of zeros that follows the tokens.
         self._source = upload(np.where(tree.source < 0, tree.tokens, tree.source), device)
@@ -52,8 +63,9 @@ class Compact(TokenLayout):
         if torch_private.in_backward() and name in self._by_block:  # A checkpoint may have copied the mask.
             return self._by_block[name]
         self._by_block[name] = own = copy.copy(self)
-        own._window, own._by_block = self._masks.window_of(name, arguments), {}
-        if own._window is None and self.shares_tokens:
+        window = self._masks.window_of(name, arguments)
+        own._window, own._by_block = None if self._keeps_padding else window, {}
+        if window is None and self.shares_tokens:
             self._check_causal(self._masks.of_block(name, arguments))
         return own
 
@@ -71,6 +83,13 @@ class Compact(TokenLayout):
     def trust(self, masks: list[Any]) -> None:
         """The tree was made with these masks in view."""
         self._checked_masks.update(map(id, masks))
+
+    @contextlib.contextmanager
+    def computing(self, name: str) -> Iterator[None]:
+        before = RandomState(self._owners.device).digest if is_proving() else None
+        yield
+        if before is not None and before != RandomState(self._owners.device).digest:
+            self._random_modules.add(name)
 
     def select(self, whole: Tensor, dim: int) -> Tensor:
         rows = self._rows_dim(whole, dim)

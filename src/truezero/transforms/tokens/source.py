@@ -47,7 +47,8 @@ class CompactTokens(Extension):
         cleanup: contextlib.ExitStack,
     ) -> None:
         self.setting = " with ".join([key for key in KEYS[:2] if getattr(options, key)] or KEYS[2:])
-        self._parts, self._plan, self._options, self._guard = parts, plan, options, guard
+        self._parts, self._options, self._guard = parts, options, guard
+        self._is_local = all(each.is_local and not each.whole_layers for each in plan.blocks)
         names = {module: name for name, module in parts.decoder.named_modules()}
         self.masks = Masks({names[block]: each for block, each in zip(parts.blocks, plan.blocks, strict=True)})
         # The plan of the decoder's last call, if that was read.
@@ -58,6 +59,7 @@ class CompactTokens(Extension):
         self.primed: HostBatch | None = None
         self._calls: list[ForwardCall] = []
         self._is_generating = False
+        self._random_modules: set[str] = set()
         # The embedding's last result outside the decoder, that result's version, and the ids.
         self._embedded: tuple[weakref.ref[Tensor], int, Tensor] | None = None
         for module in dict.fromkeys((parts.decoder, parts.backbone, parts.model, root)):
@@ -69,11 +71,7 @@ class CompactTokens(Extension):
     @property
     def has_causal_blocks(self) -> bool:
         """Whether blocks have run, and all have mixed tokens only by attention under a mask that we know."""
-        is_local = all(each.is_local and not each.whole_layers for each in self._plan.blocks)
-        return is_local and bool(self.masks.windows) and None not in self.masks.windows
-
-    def why_not_shared(self) -> str | None:
-        return obstacle(self._parts, {})
+        return self._is_local and bool(self.masks.windows) and None not in self.masks.windows
 
     def _enter(self, call: ForwardCall) -> Any:
         if self._is_generating:
@@ -113,7 +111,8 @@ class CompactTokens(Extension):
             watcher(rows * length, count)
         if inputs is None or self.tree is None or count == rows * length:
             return None
-        layout = Compact(self.tree, tokens.device, self._parts.config.hidden_size, self.masks, self._guard)
+        width = self._parts.config.hidden_size
+        layout = Compact(self.tree, tokens.device, width, self.masks, self._guard, self._random_modules)
         self.masks.has_layout = True
         layout.trust(inputs.unknown_masks)
         return layout
@@ -133,7 +132,9 @@ class CompactTokens(Extension):
     def tree_for(self, arguments: dict[str, Any], inputs: DecoderInputs, batch: HostBatch) -> TokenTree:
         kept = self._kept(batch)
         tree = TokenTree.of(batch.keys, batch.real, kept, share=self._options.share_prefixes, reach=batch.reach)
-        if tree.is_shared and (reason := batch.obstacle or obstacle(self._parts, arguments, inputs)):
+        if tree.is_shared and (
+            reason := batch.obstacle or obstacle(self._parts, arguments, inputs, self._random_modules)
+        ):
             if not is_proving():
                 log.warn_once(f"share_prefixes is left out while {reason}.")
             tree = TokenTree.of(batch.keys, batch.real, kept, share=False)
@@ -171,11 +172,11 @@ class CompactTokens(Extension):
         if batch.needed is None:
             return batch.real
         needed = (batch.needed != 0) & ~batch.real
-        # With every key masked, these kernels give zeros. Others average over the whole row, padding included.
+        # With every key masked, some kernels give zeros. Others average over the whole row, padding included.
         kernel = self._parts.config._attn_implementation or ""
-        is_local = all(each.is_local and not each.whole_layers for each in self._plan.blocks)
-        is_alone = is_local and ((kernel == "sdpa" and self._parts.decoder.device.type == "cpu") or "flash" in kernel)
-        return batch.real | (needed if is_alone else needed.any(1, keepdims=True))
+        has_cudnn = self._parts.decoder.device.type == "cuda" and torch.backends.cuda.cudnn_sdp_enabled()
+        gives_zeros = "flash" in kernel or (kernel == "sdpa" and not has_cudnn)
+        return batch.real | (needed if gives_zeros and self._is_local else needed.any(1, keepdims=True))
 
 
 class _Entry(CallLink):

@@ -31,7 +31,7 @@ class TokenTree:
     # `[rows, length]`: each slot's token, or -1 if it is dropped. And for each token, the flat slot that it comes from.
     source: np.ndarray
     owners: np.ndarray
-    # In the order of their tokens. None if a row has a gap, or keeps some padding.
+    # In the order of their tokens. None if some row's columns do not lie side by side.
     branches: list[Branch] | None
     # The flat slots that predict a label, if the call has labels.
     scored: np.ndarray | None = None
@@ -47,7 +47,7 @@ class TokenTree:
         if sum(real[row, :count].sum() for row, count in zip(order, common, strict=True)) <= _LEAST_SHARED * kept.sum():
             order, common = list(range(rows)), [0] * rows
         source, tokens = np.full((rows, length), -1), 0
-        owners, branches, is_regular = [], [], np.array_equal(real, kept)
+        owners, branches, is_regular = [], [], True
         for at, (row, count) in enumerate(zip(order, common, strict=True)):
             shared = np.flatnonzero(real[row, :count])
             source[row, shared] = source[order[at - 1], shared]
@@ -56,7 +56,7 @@ class TokenTree:
             owners.append(row * length + own)
             if len(own):
                 start, stop = int(kept[row].argmax()), int(own[-1]) + 1
-                is_regular &= stop - start == len(shared) + len(own)
+                is_regular &= own[0] - start == len(shared) and stop - own[0] == len(own)
                 branches.append(Branch(row, start, int(own[0]), stop))
         return cls(keys, real, source, np.concatenate(owners), branches if is_regular else None)
 
@@ -71,6 +71,10 @@ class TokenTree:
     @property
     def is_shared(self) -> bool:
         return self.tokens < int((self.source >= 0).sum())
+
+    @property
+    def keeps_padding(self) -> bool:
+        return bool((self.source[~self.real] >= 0).any())
 
     def can_share_under(self, reach: np.ndarray) -> bool:
         """Whether each slot attends to the same last token as the slot that computes it."""
