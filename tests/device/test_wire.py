@@ -1,6 +1,7 @@
 """What gradients, weights and whole tensors cost on their way between the ranks."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -12,8 +13,10 @@ from device.cases import case, device, variants
 from simulator.readings import launched
 from support.training import Stack, close, config, masters, parity, seeded, start, train
 from truezero.distributed import quantize
+from truezero.features.memory.meter import Capacity
 
 pytestmark = pytest.mark.usefixtures("only_simulated")
+CAPACITY = "truezero.features.memory.gradient_dtype.capacity"
 
 
 def counted(name, work):
@@ -72,6 +75,34 @@ def test_deterministic_runs_keep_one_order_of_sums():
     finally:
         torch.use_deterministic_algorithms(False)
     assert internals.uses_the_reducer_of_nccl(engine)
+
+
+@variants("free", {"enough": 1.2e9, "too little": 0.4e9})
+@case
+def test_16_bit_gradients_need_room_for_each_peer_and_a_refusal_says_so(free):
+    def capacity(world):
+        return Capacity(total=int(8e9), free=int(free if world.rank else 7e9), reserved=0)
+
+    with internals.with_a_slow_link(), mock.patch(CAPACITY, capacity), mock.patch("truezero.log.inform") as inform:
+        engine = start(seeded(Stack), config(2, precision="bf16"))
+        train(engine, range(2))
+    is_refused = "536.9 MB more free memory" in str(inform.call_args_list)
+    assert internals.uses_the_reducer_of_nccl(engine) == is_refused == (free < 1e9)
+
+
+@case
+def test_what_loading_left_in_the_cache_does_not_prevent_16_bit_gradients():
+    def capacity(world):
+        reserved = torch.accelerator.memory_reserved()
+        return Capacity(total=int(1e9), free=before + int(0.65e9) - reserved, reserved=reserved)
+
+    torch.accelerator.empty_cache()
+    before = torch.accelerator.memory_reserved()
+    torch.empty(int(1e8), dtype=torch.uint8, device=device())
+    with internals.with_a_slow_link(), mock.patch(CAPACITY, capacity):
+        engine = start(seeded(Stack), config(2, precision="bf16"))
+        train(engine, range(2))
+    assert not internals.uses_the_reducer_of_nccl(engine)
 
 
 @variants("zero", {"stage 0": {"stage": 0}, "MiCS": {"stage": 3, "mics_shard_size": 1}})
