@@ -190,6 +190,7 @@ def test_a_write_through_a_view_that_begins_in_a_later_forward_reaches_the_maste
 SHARING = {
     "data": lambda other, gradient: setattr(other, "data", gradient),
     "storage": lambda other, gradient: other.set_(gradient.untyped_storage()).sum(),
+    "unbound storage": lambda other, gradient: other.set_(torch.Tensor.untyped_storage(gradient)).sum(),
 }
 
 

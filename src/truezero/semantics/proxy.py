@@ -16,6 +16,8 @@ from truezero.errors import UsageError
 from truezero.torch_private import map_instances
 
 Selection = Callable[[Tensor], Tensor]
+# torch's own method, beneath the one that `semantics.views` puts on Tensor.
+raw_storage = Tensor.untyped_storage
 
 
 class Source(abc.ABC):
@@ -148,7 +150,7 @@ class Proxy(Tensor):
 
     def untyped_storage(self) -> Any:
         """A tensor that is `set_` to the storage would crash the process. The compiler only notes its size."""
-        return super().untyped_storage() if torch_private.read_for_fake_tensor() else self._needs_memory()
+        return raw_storage(self) if torch_private.read_for_fake_tensor() else self._needs_memory()
 
     def is_shared(self) -> bool:
         return False

@@ -16,7 +16,7 @@ from truezero import torch_private
 from truezero.core.runtime import runtime
 from truezero.core.sharded_parameter import ShardedParameter, raw_data
 from truezero.errors import UsageError
-from truezero.semantics.proxy import Proxy
+from truezero.semantics.proxy import Proxy, raw_storage
 from truezero.semantics.writes import writes_of
 
 
@@ -70,6 +70,13 @@ def _tracking(method: Callable[..., Any]) -> Callable[..., Any]:
     return track_and_call
 
 
+@functools.wraps(raw_storage)
+@torch_private.starts_no_graph
+def _untyped_storage(tensor: Tensor) -> Any:
+    """`Tensor.untyped_storage(proxy)` would pass by the proxy's own method, which refuses."""
+    return tensor.untyped_storage() if isinstance(tensor, Proxy) else raw_storage(tensor)
+
+
 class _Data(property):
     """A property with a `__name__`, by which a `__torch_function__` tells which attribute is read."""
 
@@ -78,6 +85,7 @@ class _Data(property):
 
 VIEW_PATCHES: dict[tuple[Any, str], Any] = {
     (Tensor, "data"): _Data(_get_data, set_data),
+    (Tensor, "untyped_storage"): _untyped_storage,
     **{(Tensor, name): _tracking(getattr(Tensor, name)) for name in ("numpy", "__dlpack__")},
     **{(module, "to_dlpack"): _to_dlpack for module in (torch, torch.utils.dlpack)},
 }
