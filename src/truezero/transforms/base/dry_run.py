@@ -15,6 +15,7 @@ from truezero.core.sharded_parameter import raw_grad
 from truezero.distributed.coordinator import Phase
 from truezero.semantics.patching import patched
 from truezero.sharding.chain import bypassed, links_in
+from truezero.transforms.base.autotuning import untuned
 from truezero.transforms.base.script_hooks import hooks_off, script_hooks_off
 from truezero.transforms.base.snapshot import Snapshot
 from truezero.transforms.base.transform import proving
@@ -46,6 +47,7 @@ def dry_run(model: nn.Module) -> Iterator[None]:
             patched(runtime, "followers", weakref.WeakKeyDictionary()),
             bypassed(links_in(model, Region)),
             torch.compiler.set_stance("force_eager"),
+            untuned(),
             script_hooks_off(model),
             _state_kept(model),
         ):

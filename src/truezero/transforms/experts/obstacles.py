@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from truezero import torch_private
 from truezero.errors import TruezeroError
+from truezero.transforms.base.autotuning import untuned
 from truezero.transforms.base.module_state import ModuleState
 from truezero.transforms.base.script_hooks import script_hooks_off
 from truezero.transforms.base.snapshot import Path
@@ -72,7 +73,7 @@ class Obstacles:
                 param: torch.zeros(shape, dtype=param.dtype, device=layer.device) for param, shape in shapes.items()
             }
             experts = LocalExperts(layer, range(1), zeros, mode, [])
-            with experts.as_only_experts():
+            with experts.as_only_experts(), untuned():
                 before = ModuleState(layer.module, layer.device)
                 versions = {each: torch_private.version_of(each) for each in layer.constants.values()}
                 try:
