@@ -1,234 +1,301 @@
-"""Checks the CUDA path on this machine's GPUs, with no network: parity, a 7B fine-tune, and speed beside PyTorch.
+"""Checks truezero on this machine's GPUs, with no network: results, memory and speed, beside FSDP2.
 
-Every part runs in a process of its own, and a failure stops no other. The status is 0 only if every part that was asked
-for has run and passed. A missed speed target is only reported.
+The parts run in the order below, the most telling first, and each stops itself after --minutes. Every run of a part has
+a process of its own, so a failure stops no other. The status is 0 only if every part that was asked for has passed.
+Speeds are only reported.
 """
 
 import argparse
 import contextlib
 import importlib.util
 import json
+import math
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from pathlib import Path
+from typing import NamedTuple
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parents[1]
-NEEDED = (
-    "hjson",
-    "numpy",
-    "psutil",
-    "pydantic",
-    "pytest",
-    "rich",
-    "safetensors",
-    "torch",
-    "transformers",
-    "typer",
-    "xxhash",
-)
-CONTENDERS = ("plain", "fsdp2", "truezero", "fsdp2+offload", "truezero+offload")
-USUAL_PARTS = ("costs", "parity", "7B", *CONTENDERS)
-# The simulator builds on only one version of torch, so its part runs when it is asked for.
-PARTS = (*USUAL_PARTS, "simulated")
-# A contender, its baseline, and the least ratio of their speeds.
-TARGETS = (("truezero", "plain", 0.98), ("truezero+offload", "fsdp2+offload", 1.5))
-DESCRIBE = """
-import json, torch
-cards = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
-print(json.dumps({"torch": torch.__version__, "cuda": torch.version.cuda, "gpus": cards}))
-"""
+NEEDED = ("hjson", "numpy", "psutil", "pydantic", "rich", "safetensors", "torch", "transformers", "typer", "xxhash")
 
 
-def inspect_machine(dry_run):
-    """Its description, and all that keeps the parts from running."""
-    machine, obstacles = {"python": sys.version.split()[0]}, []
-    if missing := [name for name in NEEDED if importlib.util.find_spec(name) is None]:
-        obstacles.append(f"Install these, or put them on PYTHONPATH: {' '.join(missing)}.")
-    if "torch" not in missing:
-        answer = subprocess.run([sys.executable, "-c", DESCRIBE], capture_output=True, text=True)
-        if answer.returncode:
-            obstacles.append(f"torch fails to start: {last_line(answer.stderr)}")
-        else:
-            machine |= json.loads(last_line(answer.stdout))
-            if not machine["gpus"] and not dry_run:
-                obstacles.append(f"torch {machine['torch']} sees no CUDA GPU.")
-    return machine, obstacles
+class Part(NamedTuple):
+    """`function` names one in `gpu_runs.py`, which is called with each of `runs` and gives a dict of figures.
+
+    Speeds are compared with the first run's. With no function, the runs are back ends for the cases in tests/device.
+    """
+
+    about: str
+    function: str | None
+    runs: tuple[str, ...]
+    needs: tuple[str, ...] = ()
 
 
-def last_line(text):
-    return text.strip().rpartition("\n")[2]
+PARTS = {
+    "node": Part(
+        "Llama 8B as one rank of eight, on 4 rows of 1,400 to 2,048 tokens, with and without a budget of 90%",
+        "node",
+        ("fsdp2", "truezero", "truezero+budget"),
+    ),
+    "ranks": Part(
+        "The quick cases of tests/device, on up to four ranks that share a card", None, ("gloo",), ("pytest",)
+    ),
+    "nccl": Part("The same cases on NCCL, with a card for each rank", None, ("nccl",), ("pytest",)),
+    "experts": Part(
+        "24 layers of Qwen3-30B-A3B as one rank of eight, on 4,096 tokens",
+        "experts",
+        ("fsdp2", "truezero+experts", "truezero+experts+budget"),
+    ),
+    "long": Part(
+        "Llama 8B as one rank of eight, on 65,536 tokens, under a budget and with offloaded activations",
+        "long_sequence",
+        ("truezero+budget", "truezero+offload"),
+    ),
+    "transport": Part(
+        "Llama 8B as one rank of eight on a link of 20 GB/s, where gradients must switch to 16 bits",
+        "transport",
+        ("fsdp2", "truezero+fp32", "truezero"),
+    ),
+    "1B": Part(
+        "A 1.1B Llama on a single NCCL rank, also with weights and optimizer on the host",
+        "single_rank",
+        ("fsdp2", "plain", "truezero", "fsdp2+host", "truezero+host"),
+    ),
+    "7B": Part("Llama 2 7B with zero.Init, LoRA, checkpointing and compilation", "compiled_lora", ("truezero",)),
+    "costs": Part("The constants of the simulator's cost model", "costs", ("device",)),
+    "variants": Part("The slow variants of tests/device", None, ("gloo+slow", "nccl+slow"), ("pytest",)),
+}
+# Relative. Later steps magnify the rounding of 16 bits, so only the first few are compared.
+TOLERANCES, COMPARED_STEPS = {"losses": 0.02, "norms": 0.05}, 4
 
 
-class Check:
-    """`outcomes` has, for each part, its "status" ("passed", "failed" or "not run"), a "note" and its figures."""
-
-    def __init__(self, options, folder):
-        self.options, self.folder, self.outcomes = options, folder, {}
-        self.deadline = time.monotonic() + options.seconds
-        paths = filter(None, (str(ROOT / "src"), os.environ.get("PYTHONPATH")))
-        self.env = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "HF_HUB_OFFLINE": "1"}
-        self.env |= {"DS_ACCELERATOR": "cpu"} if options.dry_run else {}
-        self.env["TRUEZERO_TEST_DEVICE"] = "cpu" if options.dry_run else "cuda"
-        self.env.setdefault("GLOO_SOCKET_IFNAME", "lo")
-
-    def run(self, part, share):
-        """Within that share of the time that is left."""
-        if (seconds := share * (self.deadline - time.monotonic())) < 1:
-            self.outcomes[part] = {"status": "not run", "note": "No time was left. Raise --seconds."}
-            return
-        print(f"\n== {part}", flush=True)
-        self.outcomes[part] = self.parity(seconds) if part == "parity" else self.measure(part, seconds)
-
-    def python(self, arguments, seconds, env=None):
-        """What went wrong, or None."""
-        with subprocess.Popen([sys.executable, *arguments], cwd=ROOT, env=env or self.env, process_group=0) as child:
-            try:
-                return f"Ended with status {child.returncode}." if child.wait(seconds) else None
-            except subprocess.TimeoutExpired:
-                child.send_signal(signal.SIGINT)  # pytest then prints the failures that it has so far.
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    child.wait(5)
-                return "Ran out of time. Raise --seconds."
-            finally:
-                if child.poll() is None:
-                    os.killpg(child.pid, signal.SIGKILL)
-
-    def parity(self, seconds):
-        report = self.folder / "parity.xml"
-        options = ["-q", "--tb=short", "-p", "no:cacheprovider", "-m", "", f"--junitxml={report}"]
-        # Ranks mostly wait for their start or for each other, so several cases share a card well.
-        if importlib.util.find_spec("xdist") and (workers := min(4, os.cpu_count() // 4)) > 1:
-            options += ["-n", str(workers), "--dist", "worksteal"]
-        fault = self.python(["-m", "pytest", *options, "tests/device"], seconds)
-        cases = {"passed": [], "failed": {}, "skipped": {}}
-        for case in ElementTree.parse(report).iter("testcase") if report.exists() else ():
-            name = f"{case.get('classname')}.{case.get('name')}"
-            if (end := next((each for each in case if each.tag in ("failure", "error", "skipped")), None)) is not None:
-                cases["skipped" if end.tag == "skipped" else "failed"][name] = end.get("message", "")[-2000:]
-            elif case.get("name"):
-                cases["passed"].append(name)
-        counts = ", ".join(f"{len(found)} {kind}" for kind, found in cases.items())
-        is_good = cases["passed"] and not fault
-        return {"status": "passed" if is_good else "failed", "note": f"{counts}. {fault or ''}".strip(), "cases": cases}
-
-    def measure(self, part, seconds):
-        report, costs = self.folder / f"{part}.json", self.figures("costs")
-        arguments = [__file__, "--part", part, "--json", report, "--sequences", str(self.options.sequences)]
-        arguments += ["--costs", json.dumps(costs), *["--dry-run"] * self.options.dry_run]
-        # Torch has room for one accelerator.
-        fault = self.python(
-            arguments, seconds, self.env | {"CUDA_VISIBLE_DEVICES": ""} if part == "simulated" else None
-        )
-        figures = json.loads(report.read_text()) if report.exists() else {}
-        if fault:
-            return {"status": "failed", "note": figures.get("error", fault)}
-        if "not_run" in figures:
-            return {"status": "not run", "note": figures["not_run"]}
-        return {"status": "passed", "note": "", "figures": figures}
-
-    def figures(self, part):
-        return self.outcomes.get(part, {}).get("figures")
-
-    def compare(self):
-        """Print the figures. A contender fails if its losses are not its baseline's."""
-        print(
-            "\n| Run | Tokens per second | Step, ms (quartiles) | Peak, GB | First loss | Last loss |\n"
-            + "|---" * 6
-            + "|"
-        )
-        for name in ("7B", *CONTENDERS):
-            if result := self.figures(name):
-                label = f"7B, LoRA, {result['graphs']} graphs" if name == "7B" else f"1B, {name}"
-                first, *_, last = result["losses"]
-                speed, peak = result["tokens_per_second"], result["peak_gb"]
-                step = "{:.0f} ({:.0f} to {:.0f})".format(
-                    *(1e3 * each for each in (result["step_seconds"], *result["quartiles"]))
-                )
-                print(f"| {label} | {speed:,.0f} | {step} | {peak:.1f} | {first:.3f} | {last:.3f} |")
-        print()
-        for name, baseline, least in TARGETS:
-            if (ours := self.figures(name)) and (theirs := self.figures(baseline)):
-                ratio = ours["tokens_per_second"] / theirs["tokens_per_second"]
-                verdict = "met" if ratio >= least else "MISSED"
-                print(f"{name} runs at {ratio:.2f} times the speed of {baseline}. The target of {least} is {verdict}.")
-                # Later steps on one repeated batch magnify the rounding of 16 bits.
-                pairs = zip(ours["losses"][:3], theirs["losses"][:3], strict=True)
-                if not all(abs(our - their) <= 0.02 * their for our, their in pairs):
-                    self.outcomes[name] |= {"status": "failed", "note": f"Its losses are not those of {baseline}."}
-        if costs := self.figures("costs"):
-            print("The cost model's constants here:", ", ".join(f"{key} {value:.3g}" for key, value in costs.items()))
-        if (real := self.figures("truezero")) and (simulated := self.figures("simulated")):
-            constants = "these constants" if simulated["is_calibrated"] else "the default constants"
-            print(
-                f"A step of the 1B model: {1e3 * real['step_seconds']:.0f} ms measured, "
-                f"{1e3 * simulated['step_seconds']:.0f} ms simulated with {constants}."
-            )
+def how_to_install(packages):
+    missing = [name for name in packages if importlib.util.find_spec(name) is None]
+    return f"Packages are missing. Run: {sys.executable} -m pip install {' '.join(missing)}" if missing else None
 
 
-def run_part_here(options):
+def describe_machine():
+    import torch
+
+    cards = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    torch.ones(1, device="cuda" if cards else "cpu", requires_grad=True).backward()
+    return {"python": sys.version.split()[0], "torch": torch.__version__, "cuda": torch.version.cuda, "gpus": cards}
+
+
+def measure(function, name, dry_run):
+    import gpu_runs
+
+    return getattr(gpu_runs, function)(name, gpu_runs.Machine.start(dry_run))
+
+
+def answer(connection, function, arguments):
+    """A run's whole process."""
+    os.setpgid(0, 0)
     try:
-        import gpu_runs
-
-        options.json.write_text(json.dumps(gpu_runs.run(options)))
+        connection.send(function(*arguments))
     except Exception as error:
-        options.json.write_text(json.dumps({"error": f"{type(error).__name__}: {error}"[:2000]}))
-        raise
+        traceback.print_exc()
+        connection.send({"error": f"{type(error).__name__}: {error}"[:2000]})
+
+
+class Runner:
+    """Starts the processes. Each method gives a run's figures, among which "error" marks a failure."""
+
+    def __init__(self, dry_run):
+        self._dry_run = dry_run
+        paths = filter(None, (ROOT / "src", ROOT / "benchmarks", os.environ.get("PYTHONPATH")))
+        os.environ.update(PYTHONPATH=os.pathsep.join(map(str, paths)), HF_HUB_OFFLINE="1")
+        os.environ.update({"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""} if dry_run else {})
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        # Imports take longer than many runs, so one server does them. With this, they leave CUDA unstarted.
+        os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+        sys.path.insert(0, str(ROOT / "src"))
+        self._context = multiprocessing.get_context("forkserver")
+        self._context.set_forkserver_preload(["gpu_runs"])
+
+    def describe(self):
+        with contextlib.suppress(EOFError, OSError):
+            if "error" not in (machine := self._call(describe_machine, (), 120)):
+                return machine
+        self._context = multiprocessing.get_context("spawn")  # Some import has started CUDA, which survives no fork.
+        return self._call(describe_machine, (), 120)
+
+    def run(self, part, name, seconds):
+        if seconds < 1:
+            return {"error": "No time was left. Raise --minutes."}
+        if part.function is None:
+            return self._cases(name, seconds)
+        return self._call(measure, (part.function, name, self._dry_run), seconds)
+
+    def _call(self, function, arguments, seconds):
+        ours, theirs = self._context.Pipe()
+        child = self._context.Process(target=answer, args=(theirs, function, arguments))
+        child.start()
+        theirs.close()
+        try:
+            if not ours.poll(seconds):
+                return {"error": "Ran out of time. Raise --minutes."}
+            child.join(5)
+            return ours.recv()
+        except EOFError:
+            return {"error": f"Crashed with status {child.exitcode}."}
+        finally:
+            end_group(child.pid)
+            child.kill()
+            child.join()
+
+    def _cases(self, name, seconds):
+        backend, _, slow = name.partition("+")
+        chosen = {"TRUEZERO_TEST_DEVICE": "cpu" if self._dry_run else "cuda", "TRUEZERO_TEST_BACKEND": backend}
+        with tempfile.TemporaryDirectory() as folder:
+            report, fault = Path(folder, "cases.xml"), None
+            command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "tests/device"]
+            command += ["-m", slow or "not slow", f"--junitxml={report}"]
+            # Ranks mostly wait for their start or for each other, so several cases share a card well.
+            if importlib.util.find_spec("xdist") and (workers := min(4, os.cpu_count() // 4)) > 1:
+                command += ["-n", str(workers), "--dist", "worksteal"]
+            with subprocess.Popen(command, cwd=ROOT, env=os.environ | chosen, process_group=0) as child:
+                try:
+                    fault = child.wait(seconds) and f"pytest ended with status {child.returncode}"
+                except subprocess.TimeoutExpired:
+                    fault = "Ran out of time. Raise --minutes"
+                    child.send_signal(signal.SIGINT)  # pytest then reports the cases that it has finished.
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        child.wait(5)
+                finally:
+                    end_group(child.pid)
+            cases = read_cases(report)
+        if fault or not cases["passed"]:
+            cases["error"] = ". ".join([fault or "No case has passed", *list(cases["failed"])[:3]])
+        return cases
+
+
+def end_group(leader):
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def read_cases(report):
+    cases = {"passed": 0, "skipped": 0, "failed": {}}
+    for case in ElementTree.parse(report).iter("testcase") if report.exists() else ():
+        if faults := [each for each in case if each.tag in ("failure", "error")]:
+            cases["failed"][f"{case.get('classname')}.{case.get('name')}"] = faults[0].get("message", "")[-2000:]
+        elif case.get("name"):
+            cases["passed" if case.find("skipped") is None else "skipped"] += 1
+    return cases
+
+
+def run_part(runner, part, seconds):
+    """Each run but the last gets at most half of the time left, so one that hangs leaves some for the others."""
+    runs, start = {}, time.monotonic()
+    for name in part.runs:
+        print(f"-- {name}", flush=True)
+        left = start + seconds - time.monotonic()
+        runs[name] = runner.run(part, name, left if name == part.runs[-1] else left / 2)
+    compare_results(runs)
+    errors = [f"{name}: {figures['error']}" for name, figures in runs.items() if "error" in figures]
+    status = "failed" if errors else "passed"
+    return {"status": status, "note": " ".join(errors), "seconds": round(time.monotonic() - start), "runs": runs}
+
+
+def compare_results(runs):
+    """A run fails unless it has the losses and the gradient norms of the first run with its "weights"."""
+    firsts = {}
+    for name, figures in runs.items():
+        first = firsts.setdefault(figures.get("weights"), name)
+        for key in TOLERANCES.keys() & figures.keys() if "weights" in figures else ():
+            got, want = figures[key][:COMPARED_STEPS], runs[first][key][:COMPARED_STEPS]
+            if not all(math.isclose(*pair, rel_tol=TOLERANCES[key]) for pair in zip(got, want, strict=True)):
+                figures["error"] = f"Its {key} are {got}, and those of {first} are {want}."
+
+
+def print_table(rows):
+    for cells in (rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)):
+        print("|", " | ".join(map(str, cells)), "|")
+
+
+def print_figures(runs):
+    if timed := {name: figures for name, figures in runs.items() if "tokens_per_second" in figures}:
+        base, base_figures = next(iter(timed.items()))
+        rows = [
+            {
+                "Run": name,
+                "Step, ms": f"{1e3 * figures['step_seconds']:,.0f}",
+                "Tokens per second": f"{figures['tokens_per_second']:,.0f}",
+                f"Over {base}": f"{figures['tokens_per_second'] / base_figures['tokens_per_second']:.2f}",
+                "Peak, GB": f"{figures['peak_gb']:.1f}",
+                "Reserved, GB": f"{figures['reserved_gb']:.1f}",
+                "Allocator retries": figures["retries"],
+            }
+            for name, figures in timed.items()
+        ]
+        print_table(rows)
+    for name, figures in runs.items():
+        numbers = [f"{key} {value:.3g}" for key, value in figures.items() if isinstance(value, int | float)]
+        if numbers and name not in timed:
+            print(f"{name}: {', '.join(numbers)}")
 
 
 def conclude(options, machine, outcomes):
-    print("\n| Part | Status | Note |\n|---|---|---|")
-    for part, outcome in outcomes.items():
-        print(f"| {part} | {outcome['status']} | {outcome['note'].partition(chr(10))[0][:200]} |")
-    if len(machine.get("gpus", ())) == 1 and outcomes["parity"]["status"] == "passed":
-        print("\nWith one GPU, `parity` called NCCL on a single rank, and ran several ranks only over gloo.")
+    for name, outcome in outcomes.items():
+        if "runs" in outcome:
+            print(f"\n{name}: {PARTS[name].about}")
+            print_figures(outcome["runs"])
+    print()
+    print_table(
+        [
+            {"Part": name, "Status": each["status"], "Seconds": each.get("seconds", ""), "Note": each["note"][:300]}
+            for name, each in outcomes.items()
+        ]
+    )
+    if len(machine.get("gpus", ())) == 1:
+        print("\nWith one GPU, NCCL had a single rank.")
     if options.dry_run:
         print("\nThis was a dry run of toy models on CPU. Its figures mean nothing.")
-    options.json.write_text(json.dumps({"machine": machine, "dry_run": options.dry_run, "parts": outcomes}, indent=1))
     print(f"Attach {options.json} to a report.")
-    if lacking := [part for part in options.parts if outcomes[part]["status"] != "passed"]:
+    if lacking := [name for name, outcome in outcomes.items() if outcome["status"] != "passed"]:
         sys.exit(f"NOT PASSED: {' '.join(lacking)}")
-    print(f"Passed: {' '.join(options.parts)}")
+    print(f"Passed: {' '.join(outcomes)}")
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    add = parser.add_argument
-    add(
-        "parts",
-        nargs="*",
-        default=USUAL_PARTS,
-        metavar="PART",
-        help=f"default: {' '.join(USUAL_PARTS)}; also: simulated",
+    listing = "parts:\n" + "\n".join(f"  {name:11}{part.about}" for name, part in PARTS.items())
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog=listing, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    add("--sequences", type=int, default=4, help="of 2,048 tokens, in the 1B batch; lower it on a small card")
-    add("--seconds", type=float, default=900, help="the time for everything")
-    add("--json", type=Path, default=Path("gpu-check.json"), help="where to write the outcome")
-    add("--dry-run", action="store_true", help="toy models on CPU, to check this script")
-    add("--part", help=argparse.SUPPRESS)
-    add("--costs", type=json.loads, help=argparse.SUPPRESS)
+    parser.add_argument("parts", nargs="*", default=list(PARTS), metavar="PART", help="default: all")
+    parser.add_argument("--minutes", type=float, default=8.5, help="the limit of each part (default: 8.5)")
+    parser.add_argument("--json", type=Path, default=Path("gpu-check.json"), help="where to write the report")
+    parser.add_argument("--dry-run", action="store_true", help="toy models on CPU, to check this script")
     options = parser.parse_args()
-    if options.part:
-        return run_part_here(options)
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"there is no part {min(unknown)!r}; choose from {', '.join(PARTS)}")
-    machine, obstacles = inspect_machine(options.dry_run)
-    outcomes = {
-        part: {"status": "not run", "note": " ".join(obstacles) if part in options.parts else "Not asked for."}
-        for part in PARTS
-    }
-    if not obstacles:
-        with tempfile.TemporaryDirectory() as folder:
-            check, parts = Check(options, Path(folder)), [part for part in PARTS if part in options.parts]
-            for part in parts:
-                check.run(part, 1.0 if part == parts[-1] else 0.5)  # A part that hangs leaves time for the others.
-            check.compare()
-        outcomes |= check.outcomes
-    return conclude(options, machine, outcomes)
+
+    runner = Runner(options.dry_run)
+    machine = runner.describe()
+    obstacles = [f"torch fails to start: {machine['error']}"] if "error" in machine else []
+    if machine.get("gpus") == [] and not options.dry_run:
+        obstacles.append(f"torch {machine['torch']} sees no CUDA GPU.")
+    outcomes = {name: {"status": "not run", "note": "The check was stopped."} for name in options.parts}
+    for name in outcomes:
+        part = PARTS[name]
+        if reasons := list(filter(None, (how_to_install((*NEEDED, *part.needs)), *obstacles))):
+            outcomes[name]["note"] = " ".join(reasons)
+        else:
+            print(f"\n== {name}: {part.about}", flush=True)
+            outcomes[name] = run_part(runner, part, 60 * options.minutes)
+            print_figures(outcomes[name]["runs"])  # Again at the end, beside the others.
+        # After each part, so that a check which is cut short leaves its report.
+        report = {"machine": machine, "dry_run": options.dry_run, "parts": outcomes}
+        options.json.write_text(json.dumps(report, indent=1))
+    conclude(options, machine, outcomes)
 
 
 if __name__ == "__main__":

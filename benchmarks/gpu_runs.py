@@ -1,184 +1,317 @@
-"""The parts of `gpu_check.py` that train a model. Each runs in a process of its own, and gives a dict of figures."""
+"""The runs of `gpu_check.py`. Each takes its name and a `Machine`, has a process of its own, and gives its figures.
 
-import statistics
+A name is an engine and its options, as in "truezero+budget". All engines compute in bf16, keep fp32 weights for a fused
+AdamW, and clip. A run fails if it raises, and also if truezero warns, as it does when a proof turns a transform off.
+"""
+
+import contextlib
+import functools
+import gc
+import logging
+import math
+import random
 import time
+from dataclasses import dataclass, field
+from unittest import mock
 
 import cost_model
+import gpu_mirror
 import torch
 import torch.distributed as dist
+import transformers
+from torch import nn
+from torch._dynamo.utils import counters
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from transformers import LlamaConfig, Qwen3MoeConfig
+from transformers.models.llama import modeling_llama  # noqa: F401  Loaded once, before the runs are forked.
 
-# Width, inner width, layers, heads, key heads, vocabulary.
-SHAPES = {"7B": (4096, 11008, 32, 32, 32, 32000), "1B": (2048, 5632, 22, 32, 4, 32000), "toy": (32, 64, 3, 4, 2, 128)}
-WARM_UP_STEPS, TIMED_STEPS = 5, 20
+import truezero
+from truezero import initialize
+
+RANKS, NVLINK, PCIE = 8, 350e9, 20e9
+SIZES = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+)
+SHAPES = {
+    "8B": (4096, 14336, 32, 32, 8, 128256),
+    "7B": (4096, 11008, 32, 32, 32, 32000),
+    "1B": (2048, 5632, 22, 32, 4, 32000),
+    "30B-A3B": (2048, 6144, 24, 32, 4, 151936),
+    "toy": (32, 64, 2, 4, 2, 128),
+}
+ON_HOST = {"device": "cpu"}
+# What each option of a name adds to truezero's config.
+OPTIONS = {
+    "budget": {"truezero": {"memory_budget": "90%"}},
+    "fast": {"truezero": {"fast": True}},
+    "offload": {"truezero": {"offload_activations": True, "chunked_loss": True, "tiled_mlp": True}},
+    "experts": {"expert_parallel": {"enabled": True, "autoep_size": RANKS}},
+    "fp32": {"communication_data_type": "fp32"},
+    "host": {"zero_optimization": {"stage": 3, "offload_optimizer": ON_HOST, "offload_param": ON_HOST}},
+}
 
 
-def llama(size, options):
-    import transformers
+@dataclass
+class Machine:
+    """Fits the jobs to the device: toys for a dry run, and fewer layers and tokens on a card with less than 80 GB."""
 
-    width, inner, layers, heads, key_heads, vocabulary = SHAPES["toy" if options.dry_run else size]
-    config = transformers.LlamaConfig(
-        hidden_size=width,
-        intermediate_size=inner,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        num_key_value_heads=key_heads,
-        vocab_size=vocabulary,
-        use_cache=False,
+    device: torch.device
+    is_dry: bool
+    share: float = 1
+    log: list[logging.LogRecord] = field(default_factory=list)
+
+    @classmethod
+    def start(cls, dry_run):
+        machine = cls(torch.device("cpu" if dry_run else "cuda:0"), dry_run)
+        if dry_run:
+            torch.set_num_threads(1)
+        else:
+            torch.cuda.set_device(0)
+            machine.share = min(torch.cuda.get_device_properties(0).total_memory / 80e9, 1)
+        handler = logging.Handler()
+        handler.emit = machine.log.append
+        logging.getLogger("truezero").addHandler(handler)
+        torch.manual_seed(0)
+        return machine
+
+    def open_group(self, ranks=1, link=NVLINK):
+        if ranks > 1:
+            gpu_mirror.play_one_of(ranks, self.device, link)
+        else:  # FSDP2 reduces the norm of offloaded gradients on the host.
+            backend = "gloo" if self.is_dry else "cpu:gloo,cuda:nccl"
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+
+    def model(self, size, config=LlamaConfig, checkpointing=True, **more):
+        """With random weights, in bf16."""
+        sizes = dict(zip(SIZES, SHAPES["toy" if self.is_dry else size], strict=True))
+        sizes["num_hidden_layers"] = math.ceil(sizes["num_hidden_layers"] * self.share)
+        settings = config(**sizes, **more, use_cache=False, max_position_embeddings=1 << 17)
+        with self.device:
+            model = transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.bfloat16)
+        if checkpointing:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        return model.train()
+
+    def batches(self, model, rows, lengths):
+        """Full rows of random tokens. A dry run takes only five short batches."""
+        lengths = [length // 64 for length in lengths[:5]] if self.is_dry else lengths
+        shapes = [(rows, int(length * self.share) // 8 * 8) for length in lengths]
+        ids = [torch.randint(model.config.vocab_size, shape, device=self.device) for shape in shapes]
+        return [{"input_ids": each, "labels": each} for each in ids]
+
+    def synchronize(self):
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize()
+
+
+# The runs.
+
+
+def node(name, machine):
+    machine.open_group(RANKS)
+    model = machine.model("8B")
+    lengths = [64 * length for length in random.Random(0).choices(range(22, 33), k=15)]
+    return train(name, model, machine.batches(model, 4, lengths), machine)
+
+
+def experts(name, machine):
+    """The mirror has no other ranks' experts to ask. So the results are not one process's, and the proof is off."""
+    from truezero.distributed.group import Group
+
+    machine.open_group(RANKS)
+    shape = {"num_experts": 16, "moe_intermediate_size": 16} if machine.is_dry else {"head_dim": 128}
+    model = machine.model("30B-A3B", Qwen3MoeConfig, **shape)
+    with (
+        mock.patch("truezero.transforms.base.proof.Proof.check"),
+        mock.patch.object(Group, "all_to_all", Group.all_to_all_with_own),  # The mirror sends a rank's own part back.
+    ):
+        return train(name, model, machine.batches(model, 1, [4096] * 5), machine)
+
+
+def long_sequence(name, machine):
+    machine.open_group(RANKS)
+    model = machine.model("8B")
+    return train(name, model, machine.batches(model, 1, [65536] * 2), machine, timed=1)
+
+
+def transport(name, machine):
+    machine.open_group(RANKS, PCIE)
+    model = machine.model("8B")
+    toys = mock.patch.multiple(
+        "truezero.features.memory.gradient_dtype", _FEWEST_ELEMENTS=0, _WORTHWHILE=0, _PEER_BYTES=0
     )
-    return transformers.LlamaForCausalLM(config).train()
+    with toys if machine.is_dry else contextlib.nullcontext():
+        figures = train(name, model, machine.batches(model, 1, [4096] * 4), machine, timed=2)
+    assert name != "truezero" or "travel in 16 bits" in str(figures["log"]), "the gradients still travel in fp32"
+    return figures
 
 
-def token_ids(model, rows, device, options):
-    return torch.randint(model.config.vocab_size, (rows, 16 if options.dry_run else 2048), device=device)
+def single_rank(name, machine):
+    machine.open_group()
+    model = machine.model("1B", checkpointing=False)
+    return train(name, model, machine.batches(model, 4, [2048] * 8), machine)
 
 
-def add_lora(model, device):
-    from torch import nn
-
-    class Lora(nn.Module):
-        def __init__(self, base):
-            super().__init__()
-            self.base, self.dropout = base, nn.Dropout(0.05)
-            self.down = nn.Linear(base.in_features, 16, bias=False, device=device)
-            self.up = nn.Linear(16, base.out_features, bias=False, device=device)
-            torch.nn.init.zeros_(self.up.weight)
-
-        def forward(self, x):
-            return self.base(x) + self.up(self.down(self.dropout(x.to(self.down.weight.dtype))))
-
-    model.requires_grad_(False)
-    for layer in model.model.layers:
-        attention = layer.self_attn
-        attention.q_proj, attention.v_proj = Lora(attention.q_proj), Lora(attention.v_proj)
-
-
-def fine_tune(device, options):
-    """Llama 2 7B's architecture with random weights: zero.Init, LoRA, stage 3, checkpointing and compilation."""
-    from torch._dynamo.utils import counters
-
-    import truezero
-
+def compiled_lora(name, machine):
+    machine.open_group()
     config = {
         "bf16": {"enabled": True},
-        "optimizer": {"type": "AdamW", "params": {"lr": 3e-3 if options.dry_run else 1e-4}},
+        "optimizer": {"type": "AdamW", "params": {"lr": 3e-3 if machine.is_dry else 1e-4}},
         "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0},
     }
-    with truezero.zero.Init(config_dict_or_path=config), device:
-        model = llama("7B", options)
-    add_lora(model, device)
-    model.gradient_checkpointing_enable({"use_reentrant": False})
-    engine = truezero.initialize(model=model, config=config)[0]
-    ids = token_ids(model, 1, device, options)
+    with truezero.zero.Init(config_dict_or_path=config):
+        model = machine.model("7B")
+    add_lora(model, machine.device, dropout=0.05)
+    engine = initialize(model=model, config=config)[0]
+    (batch,) = machine.batches(model, 1, [2048])
     with torch.no_grad():
-        eager = engine(input_ids=ids, labels=ids).loss.item()
-    engine.compile("aot_eager" if options.dry_run else "inductor")
-
-    def step():
-        loss = engine(input_ids=ids, labels=ids).loss
-        engine.backward(loss)
-        engine.step()
-        return loss
-
-    result = timed(step, ids, device)
-    graphs, breaks = counters["stats"]["unique_graphs"], sum(counters["graph_break"].values())
-    first, *_, last = result["losses"]
+        eager = own_loss(engine, batch).item()
+    engine.compile("aot_eager" if machine.is_dry else "inductor")
+    figures = measure(engine_step(engine, own_loss), [batch] * 10, machine)
+    first, *_, last = figures["losses"]
     adapters = {name: param for name, param in model.named_parameters() if name.endswith("up.weight")}
     untrained = [name for name, param in adapters.items() if not truezero.utils.safe_get_full_fp32_param(param).any()]
+    graphs, breaks = counters["stats"]["unique_graphs"], dict(counters["graph_break"])
     assert abs(first - eager) < 0.01 * eager, f"the compiled loss is {first}, and the eager one {eager}"
-    assert last < first and not engine.skipped_steps, f"the loss did not fall: {result['losses']}"
+    assert last < first, f"the loss did not fall: {figures['losses']}"
     assert not untrained, f"{untrained[0]} was never updated"
-    assert graphs and not breaks, f"{graphs} graphs, with the breaks {dict(counters['graph_break'])}"
-    return result | {"graphs": graphs}
+    assert graphs and not breaks, f"{graphs} graphs, with the breaks {breaks}"
+    return figures
 
 
-def race(name, device, options):
-    return timed(*contender(name, device, options), device)
+def costs(name, machine):
+    return cost_model.measure(machine.device)
 
 
-def contender(name, device, options):
-    """A step and its tokens. All have fp32 weights and AdamW, compute in bf16 (`plain` by autocast), and clip."""
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+# What the runs share.
 
-    import truezero
 
-    with device:
-        model = llama("1B", options)
-    ids, offloads = token_ids(model, options.sequences, device, options), name.endswith("+offload")
-    if name.startswith("fsdp2"):
-        settings = {
-            "mesh": init_device_mesh(device.type, (1,)),
-            "mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32),
-            "offload_policy": CPUOffloadPolicy(pin_memory=not options.dry_run) if offloads else OffloadPolicy(),
-        }
-        for module in (*model.model.layers, model):
+class Lora(nn.Module):
+    def __init__(self, base, device, dropout):
+        super().__init__()
+        self.base, self.dropout = base, nn.Dropout(dropout)
+        self.down = nn.Linear(base.in_features, 16, bias=False, device=device)
+        self.up = nn.Linear(16, base.out_features, bias=False, device=device)
+        nn.init.zeros_(self.up.weight)
+
+    def forward(self, x):
+        return self.base(x) + self.up(self.down(self.dropout(x.to(self.down.weight.dtype))))
+
+
+def add_lora(model, device, dropout=0.0):
+    model.requires_grad_(False)
+    for attention in (layer.self_attn for layer in model.model.layers):
+        attention.q_proj, attention.v_proj = (
+            Lora(each, device, dropout) for each in (attention.q_proj, attention.v_proj)
+        )
+
+
+def own_loss(model, batch):
+    return model(**batch).loss
+
+
+def train(name, model, batches, machine, loss_of=own_loss, timed=None):
+    engine, *options = name.split("+")
+    build = truezero_step if engine == "truezero" else functools.partial(torch_step, is_sharded=engine == "fsdp2")
+    figures = measure(build(model, options, loss_of, machine.device), batches, machine, timed)
+    # Each engine cuts the weights in its own way, so in a mirror each has another model.
+    return figures | {"weights": engine if dist.get_world_size() > 1 else "whole"}
+
+
+def adamw(model):
+    return torch.optim.AdamW([param for param in model.parameters() if param.requires_grad], lr=1e-5, fused=True)
+
+
+def truezero_step(model, options, loss_of, device):
+    config = {"bf16": {"enabled": True}, "gradient_clipping": 1.0, "zero_optimization": {"stage": 3}}
+    for option in options:
+        config |= OPTIONS[option]
+    return engine_step(initialize(model=model, optimizer=adamw(model), config=config)[0], loss_of)
+
+
+def engine_step(engine, loss_of):
+    def step(batch):
+        engine.backward(loss := loss_of(engine, batch))
+        engine.step()
+        return loss.detach(), engine.get_global_grad_norm
+
+    return step
+
+
+def torch_step(model, options, loss_of, device, is_sharded):
+    """FSDP2 with gradients that travel in bf16, or else plain PyTorch with autocast."""
+    settings = {
+        "mesh": init_device_mesh(device.type, (dist.get_world_size(),)),
+        "mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16),
+        "offload_policy": CPUOffloadPolicy(device.type != "cpu") if "host" in options else OffloadPolicy(),
+    }
+    for module in (*model.get_decoder().layers, model):
+        for param in module.parameters():  # Block by block, since the whole model may not fit in fp32.
+            if param.requires_grad and param.dtype != torch.float32:
+                param.data = param.data.float()
+        if is_sharded:
             fully_shard(module, **settings)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    optimizer = adamw(model)
 
-    def torch_step():
-        with torch.autocast(device.type, torch.bfloat16, enabled=name == "plain"):
-            loss = model(input_ids=ids, labels=ids).loss
+    def step(batch):
+        with torch.autocast(device.type, torch.bfloat16, enabled=not is_sharded):
+            loss = loss_of(model, batch)
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        gradients = [each.grad.to_local() if is_sharded else each.grad for each in optimizer.param_groups[0]["params"]]
+        dist.all_reduce(squares := torch.nn.utils.get_total_norm(gradients).square())
+        torch._foreach_mul_(gradients, squares.rsqrt().clamp(max=1))
         optimizer.step()
         optimizer.zero_grad()
-        return loss
+        return loss.detach(), squares.sqrt().item
 
-    def engine_step():
-        loss = engine(input_ids=ids, labels=ids).loss
-        engine.backward(loss)
-        engine.step()
-        return loss
-
-    if not name.startswith("truezero"):
-        return torch_step, ids
-    place = {"device": "cpu" if offloads else "none"}
-    zero = {"stage": 3, "offload_optimizer": place, "offload_param": place}
-    config = {"bf16": {"enabled": True}, "gradient_clipping": 1.0, "zero_optimization": zero}
-    engine = truezero.initialize(model=model, optimizer=optimizer, config=config)[0]
-    return engine_step, ids
+    return step
 
 
-def timed(step, ids, device):
-    on_gpu = device.type == "cuda"
-    losses = [step().item() for _ in range(WARM_UP_STEPS)]
-    if on_gpu:
-        torch.cuda.reset_peak_memory_stats()
-    seconds = []
-    for _ in range(TIMED_STEPS):
+def measure(step, batches, machine, timed=None):
+    """Take all batches, which warms up each shape. Then time the last `timed` of them, or all, in reverse."""
+    losses, norms, again = [], [], batches[::-1][:timed]
+    with watching_memory(machine.device) as memory:
+        for batch in batches:
+            loss, norm = step(batch)
+            losses.append(loss.item()), norms.append(norm())
+        machine.synchronize()
         start = time.perf_counter()
-        losses.append(step().item())  # Waits for the device.
-        seconds.append(time.perf_counter() - start)
-    peak = torch.cuda.max_memory_allocated() if on_gpu else 0
-    median = statistics.median(seconds)
-    speed = {
-        "step_seconds": median,
-        "quartiles": statistics.quantiles(seconds)[::2],
-        "tokens_per_second": ids.numel() / median,
-    }
-    return speed | {"peak_gb": peak / 1e9, "losses": losses}
+        later = [step(batch)[0] for batch in again]
+        machine.synchronize()
+        seconds = time.perf_counter() - start
+    losses += [loss.item() for loss in later]
+    assert all(map(math.isfinite, losses + norms)) and all(norms), f"the losses are {losses}, and the norms {norms}"
+    warnings = [record.getMessage() for record in machine.log if record.levelno >= logging.WARNING]
+    tokens = sum(int(each.get("attention_mask", each["input_ids"] >= 0).sum()) for each in again)
+    speed = {"step_seconds": seconds / len(again), "tokens_per_second": tokens / seconds}
+    results = {"losses": losses, "norms": norms, "log": [record.getMessage() for record in machine.log]}
+    return speed | memory | results | ({"error": f"truezero warned: {warnings[0]}"} if warnings else {})
 
 
-def run(options):
-    if options.part == "simulated":
-        return simulated(options)
-    device = torch.device("cpu" if options.dry_run else "cuda:0")
-    if not options.dry_run:
-        torch.cuda.set_device(device)
-    if options.part == "costs":
-        return cost_model.measure(device)
-    # FSDP2 reduces the norm of offloaded gradients on the host.
-    backend = "gloo" if options.dry_run else "cpu:gloo,cuda:nccl"
-    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    torch.manual_seed(0)
-    result = fine_tune(device, options) if options.part == "7B" else race(options.part, device, options)
-    dist.destroy_process_group()
-    return result
+@contextlib.contextmanager
+def watching_memory(device):
+    """Yields a dict that gets the allocator's peaks in the block. They are read before a budget resets them."""
+    memory, reset = {"peak_gb": 0, "reserved_gb": 0, "retries": 0}, torch.accelerator.reset_peak_memory_stats
 
+    def read_and_reset(*args):
+        stats = torch.accelerator.memory_stats()
+        for key, stat in (("peak_gb", "allocated_bytes.all.peak"), ("reserved_gb", "reserved_bytes.all.peak")):
+            memory[key] = max(memory[key], stats[stat] / 1e9)
+        memory["retries"] = stats["num_alloc_retries"]
+        reset(*args)
 
-def simulated(options):
-    """The `truezero` part on the simulator, with the costs that were measured here, if any."""
-    if reason := cost_model.start_simulator(options.costs):
-        return {"not_run": reason}
-    step, _ = contender("truezero", torch.device("sim", 0), options)
-    return {"step_seconds": cost_model.simulated_seconds(step), "is_calibrated": bool(options.costs)}
+    if device.type == "cpu":
+        yield memory
+        return
+    gc.collect()
+    torch.accelerator.empty_cache()
+    reset()
+    with mock.patch.object(torch.accelerator, "reset_peak_memory_stats", read_and_reset):
+        yield memory
+    read_and_reset()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -17,30 +18,36 @@ def check(folder, *arguments, flags=(), env=None):
     return done, json.loads((folder / "outcome.json").read_text())["parts"]
 
 
-def test_a_broken_torch_and_all_missing_packages_are_named_at_once(tmp_path):
+def test_a_broken_torch_and_the_command_for_missing_packages_are_named_at_once(tmp_path):
     (tmp_path / "torch.py").write_text("raise ImportError('libcudnn.so.9 is missing')")
     done, parts = check(tmp_path, flags=["-S"], env={"PYTHONPATH": str(tmp_path)})
     assert done.returncode == 1 and {part["status"] for part in parts.values()} == {"not run"}
-    assert all(word in done.stdout for word in ("libcudnn.so.9", "hjson", "xxhash"))
+    assert "libcudnn.so.9" in done.stdout and f"{sys.executable} -m pip install hjson numpy" in done.stdout
+    assert "pytest" in parts["ranks"]["note"] and "pytest" not in parts["node"]["note"]
+
+
+def test_a_run_fails_unless_it_has_the_results_of_the_first_with_its_weights():
+    same = {"weights": "ours", "losses": [2.0, 1.0], "norms": [5.0, 4.0]}
+    runs = {
+        "crashed": {"error": "crashed"},
+        "other weights": same | {"weights": "theirs", "losses": [9.0, 9.0]},
+        "first": same,
+        "rounded": same | {"losses": [2.01, 1.0]},
+        "scaled": same | {"norms": [5.0, 32.0]},
+    }
+    runpy.run_path(SCRIPT)["compare_results"](runs)
+    assert [name for name, figures in runs.items() if "error" in figures] == ["crashed", "scaled"]
 
 
 @pytest.mark.slow
-def test_a_failure_stops_no_other_part(tmp_path):
-    done, parts = check(tmp_path, "--dry-run", "--sequences", "-1", "plain", "costs", "7B")
-    assert done.returncode == 1 and done.stderr.endswith("NOT PASSED: plain\n")
-    assert [parts[name]["status"] for name in ("costs", "7B", "plain", "fsdp2")] == [
-        "passed",
-        "passed",
-        "failed",
-        "not run",
-    ]
-    assert "negative" in parts["plain"]["note"]
+def test_the_parts_that_play_one_rank_pass_their_dry_run(tmp_path):
+    done, parts = check(tmp_path, "--dry-run", "node", "experts", "transport")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert parts["node"]["runs"]["truezero+budget"]["tokens_per_second"] > 0
 
 
 @pytest.mark.slow
-def test_the_simulated_step_stands_beside_the_measured_one(tmp_path):
-    done, parts = check(tmp_path, "--dry-run", "costs", "truezero", "simulated")
-    if parts["simulated"]["status"] == "not run":
-        pytest.skip(parts["simulated"]["note"])
-    assert done.returncode == 0 and "ms simulated with these constants" in done.stdout, done.stderr
-    assert parts["simulated"]["figures"]["step_seconds"] > 0
+def test_a_run_that_is_out_of_time_stops_no_other_part(tmp_path):
+    done, parts = check(tmp_path, "--dry-run", "--minutes", "0.02", "7B", "costs")
+    assert done.returncode == 1 and done.stderr.endswith("NOT PASSED: 7B\n")
+    assert "Raise --minutes" in parts["7B"]["note"] and parts["costs"]["status"] == "passed"

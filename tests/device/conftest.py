@@ -1,7 +1,7 @@
 """Chooses the devices that the cases run on, by the variable TRUEZERO_TEST_DEVICE.
 
 "sim", the default, is the simulator. "cuda" is this machine's cards. "cpu" is a dry run of "cuda" as with one card,
-which shows only that the cases and their launches are well formed.
+which shows only that the cases and their launches are well formed. TRUEZERO_TEST_BACKEND keeps only "nccl" or "gloo".
 """
 
 import contextlib
@@ -20,7 +20,7 @@ if DEVICE not in BACKENDS:
     raise pytest.UsageError(f"TRUEZERO_TEST_DEVICE is {DEVICE!r}. Choose from {', '.join(BACKENDS)}.")
 
 
-@pytest.fixture(scope="session", params=BACKENDS[DEVICE])
+@pytest.fixture(scope="session", params=os.environ.get("TRUEZERO_TEST_BACKEND", "").split() or BACKENDS[DEVICE])
 def devices(request):
     launcher = simulated_launcher() if DEVICE == "sim" else card_launcher(request.param)
     with contextlib.closing(Devices(launcher)) as chosen:
