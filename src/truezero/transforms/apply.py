@@ -4,9 +4,11 @@ import contextlib
 
 from torch import nn
 
+from truezero import log
 from truezero.config import Settings
 from truezero.errors import ConfigError
 from truezero.sharding.model import ShardedModel
+from truezero.transforms.balance.balancer import Balancer
 from truezero.transforms.base.model_parts import find_parts
 from truezero.transforms.base.proof import proof_of
 from truezero.transforms.chunks_and_tiles import ChunksAndTiles
@@ -72,7 +74,12 @@ def apply_long_sequences(model: ShardedModel, *, adjustable: bool) -> ChunksAndT
         sources.append(split := split_sequences(model, parts, plan, cleanup))
         tiles.unsplit = split.suspended
     if sources:
-        proof_of(model).add(LayoutDecoder(parts, plan, sources, cleanup, padded_pair if compact else None))
+        proof_of(model).add(layouts := LayoutDecoder(parts, plan, sources, cleanup, padded_pair if compact else None))
+    if compact and options.balance_tokens and model.mesh.data_parallel_size > 1:
+        if model.mesh.sequence.share_the_loss:
+            log.warn("balance_tokens is left out, since the script slices its own sequences.")
+        else:
+            model.extend(Balancer(model, parts, compact, layouts, cleanup))
     return tiles
 
 
