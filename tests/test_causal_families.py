@@ -8,7 +8,9 @@ import pytest
 import truezero
 from support.causal_families import CAUSAL_FAMILIES, tiny_family
 from support.language import equals_one_process, settings
+from support.padded import COMPACT, padded
 from support.pool import pooled
+from support.training import parity
 from truezero.errors import ConfigError
 from truezero.plan.experts import find_experts
 
@@ -30,9 +32,12 @@ FULLY_TRANSFORMED = {
 NOT_SPLIT = {"mamba": "MambaBlock", "bloom": "BloomBlock", "rwkv": "RwkvBlock"}
 
 
-@pytest.mark.parametrize(
+each_family = pytest.mark.parametrize(
     "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in CAUSAL_FAMILIES]
 )
+
+
+@each_family
 @pooled
 def test_equals_one_process(name):
     build = tiny_family(name)
@@ -57,3 +62,19 @@ def test_equals_one_process(name):
         assert any(
             re.match(f"sequence_parallel cannot split .*: {NOT_SPLIT[name]} mixes tokens", line) for line in told
         )
+
+
+@each_family
+@pooled(ranks=1)
+def test_compact_tokens_equal_the_padded_batch(name):
+    def loss_of(model, rank, step):
+        return model(**padded(["..aBC.", "defG..", "..aH..", "defIJK"])).loss
+
+    with mock.patch.object(truezero.log, "warn") as warn, mock.patch.object(truezero.log, "warn_once", warn):
+        try:
+            parity(tiny_family(name), settings(stage=0, **COMPACT), loss_of, steps=1)
+        except ConfigError as refusal:
+            assert str(refusal).startswith("remove_padding cannot be used")
+            warn(str(refusal))
+    told = [call.args[0] for call in warn.call_args_list]
+    assert not told or name not in FULLY_TRANSFORMED

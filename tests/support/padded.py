@@ -29,7 +29,8 @@ def padded(rows, seed=0, device="cpu"):
         return torch.tensor([[value(letter) for letter in row] for row in rows])
 
     mask, is_labelled = (of_letters(each).repeat_interleave(3, 1) for each in (str.isalpha, str.isupper))
-    ids = words[of_letters(lambda letter: (ord(letter.lower()) - ord("a")) % 26)].flatten(1) * mask
+    ids = words[of_letters(lambda letter: (ord(letter.lower()) - ord("a")) % 26)].flatten(1)
+    ids[~mask] = 2  # Not the configs' own pad id, whose embedding is zero.
     inputs = {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~is_labelled, -100)}
     return {name: value.to(device) for name, value in inputs.items()}
 

@@ -1,5 +1,7 @@
 """`remove_padding` and `share_prefixes` give the numbers of one process on the padded batch, from fewer tokens."""
 
+import contextlib
+import tempfile
 from unittest import mock
 
 import pytest
@@ -10,6 +12,7 @@ from torch import Tensor, nn
 from torch._dynamo.utils import counters
 
 import truezero
+from support.auditing import passes_unnoticed
 from support.language import SIZES, language_model, lengths_seen, settings
 from support.padded import COMPACT, ROWS, compact_parity, distinct_tokens, last_mlp, padded, real_tokens
 from support.pool import pooled
@@ -128,11 +131,11 @@ def test_padding_that_predicts_a_label_is_kept(labelled, attention):
 @alone
 def test_a_reward_model_with_another_pad_id_gets_its_position():
     def build():
-        config = transformers.LlamaConfig(**SIZES | {"pad_token_id": 2}, num_labels=1)
+        config = transformers.LlamaConfig(**SIZES, num_labels=1)
         return transformers.LlamaForSequenceClassification(config)
 
     def reward(model, inputs):
-        return model(inputs["input_ids"] + 1, inputs["attention_mask"]).logits.square().mean()
+        return model(inputs["input_ids"], inputs["attention_mask"]).logits.square().mean()
 
     assert compact_parity(build, "right padded", reward) == {real_tokens("right padded") + 2}
 
@@ -198,6 +201,14 @@ def test_equal_embeddings_from_other_weights_get_their_own_gradients():
         return from_embeddings(lambda each: each + model.offsets)(model, inputs)
 
     assert compact_parity(build, "pairs", loss, lines=["inputs_embeds needs a gradient"]) == {real_tokens("pairs")}
+
+
+@alone
+def test_the_gradient_of_shared_embeddings_is_refused():
+    engine, inputs = compact(), padded("pairs")
+    embeddings = engine.module.get_input_embeddings()(inputs.pop("input_ids"))
+    with pytest.raises(UsageError, match="no gradient of their own for inputs_embeds"):
+        torch.autograd.grad(engine(inputs_embeds=embeddings, **inputs).loss, embeddings)
 
 
 @alone
@@ -331,6 +342,31 @@ def test_lora_with_checkpointing():
         return peft.get_peft_model(language_model(reentrant=True)(), options)
 
     assert compact_parity(build, "turns") == {distinct_tokens("turns")}
+
+
+@slow
+@alone
+def test_qlora():
+    import peft
+
+    def build():
+        seeded(language_model(hidden_size=64, intermediate_size=64)).save_pretrained("model")
+        four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        model = transformers.AutoModelForCausalLM.from_pretrained("model", quantization_config=four_bits)
+        options = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+        return peft.get_peft_model(peft.prepare_model_for_kbit_training(model), options).train()
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        assert compact_parity(build, "turns") == {distinct_tokens("turns")}
+
+
+@slow
+@pooled
+def test_the_audit_finds_nothing(tmp_path):
+    def loss_of(model, rank, step):
+        return model(**padded("groups", 10 * step + rank)).loss
+
+    passes_unnoticed(language_model(reentrant=False), settings(**COMPACT), tmp_path, loss_of, steps=2)
 
 
 @alone

@@ -3,13 +3,17 @@
 import functools
 import inspect
 import re
+import weakref
 from collections.abc import Callable, Collection
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from truezero import torch_private
+from truezero.errors import UsageError
+from truezero.sharding.chain import Link, Order
 from truezero.transforms.base.model_parts import ModelParts
-from truezero.transforms.base.script_hooks import has_inner_hooks
+from truezero.transforms.base.script_hooks import has_gradient_hooks, has_inner_hooks
 from truezero.transforms.tokens.inputs import DecoderInputs
 from truezero.transforms.tokens.masks import is_dense
 
@@ -54,3 +58,42 @@ def _rates_read_by(forward: Callable[..., Any]) -> list[str]:
 def _is_rate(name: str) -> bool:
     """A layer is dropped for all rows at once."""
     return bool(re.search("drop|jitter|noise", name)) and not re.search("layer_?drop", name)
+
+
+class EmbeddedIds(Link):
+    """On the input embedding. It knows the ids of `inputs_embeds` that the script has made with it and not changed."""
+
+    order = Order.BATCH
+    # The last result, its version, and its ids.
+    _last: "tuple[weakref.ref[Tensor], int, Tensor] | None" = None
+
+    @torch_private.never_compiled
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        result = self.inner(*args, **kwargs)
+        if type(result) is Tensor and result.grad_fn is not None and len(args) == 1:
+            self._last = weakref.ref(result), torch_private.version_of(result), args[0]
+        return result
+
+    def ids_of(self, embeddings: Tensor) -> Tensor | None:
+        if self._last is None or self._last[0]() is not embeddings or _is_watched(embeddings):
+            return None
+        return self._last[2] if self._last[1] == torch_private.version_of(embeddings) else None
+
+    def refuse_gradient_by_row(self, embeddings: Tensor) -> None:
+        """A shared token's gradient arrives in one row. That is right for the weights, and for nothing else."""
+        alive, weights = weakref.ref(embeddings), [each for each in self.module.parameters() if each.requires_grad]
+
+        def check(gradient: Tensor) -> None:
+            fates = map(torch_private.fate_of_gradient, weights)
+            if (tensor := alive()) is not None and (_is_watched(tensor) or "accumulated" not in fates):
+                raise UsageError(
+                    "Under share_prefixes, rows with a common prefix have no gradient of their own for inputs_embeds. "
+                    'Call retain_grad() on it before the forward pass, or set "truezero": {"share_prefixes": false}.'
+                )
+
+        if self.ids_of(embeddings) is not None:
+            embeddings.register_hook(check)
+
+
+def _is_watched(tensor: Any) -> bool:
+    return tensor.retains_grad or has_gradient_hooks(tensor)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from truezero import log, torch_private
+from truezero import log
 from truezero.config.blocks import OwnSettings
 from truezero.core.extension import Extension
 from truezero.semantics.patching import patched
@@ -24,7 +23,7 @@ from truezero.transforms.tokens.guard import PaddingGuard
 from truezero.transforms.tokens.inputs import DecoderInputs, HostBatch
 from truezero.transforms.tokens.layout import Compact
 from truezero.transforms.tokens.masks import Masks
-from truezero.transforms.tokens.sharing import obstacle
+from truezero.transforms.tokens.sharing import EmbeddedIds, obstacle
 from truezero.transforms.tokens.tree import TokenTree
 
 KEYS = ("remove_padding", "share_prefixes", "balance_tokens")
@@ -60,11 +59,10 @@ class CompactTokens(Extension):
         self._calls: list[ForwardCall] = []
         self._is_generating = False
         self._random_modules: set[str] = set()
-        # The embedding's last result outside the decoder, that result's version, and the ids.
-        self._embedded: tuple[weakref.ref[Tensor], int, Tensor] | None = None
         for module in dict.fromkeys((parts.decoder, parts.backbone, parts.model, root)):
             _Entry(self._enter, module).install(cleanup, module)
-        _Entry(self._embed, embedding := parts.decoder.get_input_embeddings()).install(cleanup, embedding)
+        self._embedded = EmbeddedIds()
+        self._embedded.install(cleanup, parts.decoder.get_input_embeddings())
         if hasattr(parts.model, "generate"):
             _Generation(self._generate, parts.model).install(cleanup, parts.model, "generate")
 
@@ -79,12 +77,6 @@ class CompactTokens(Extension):
         recording = contextlib.nullcontext() if self._calls else self.masks.recording()
         with recording, patched(self, "_calls", [*self._calls, call]), patched(self.masks, "has_layout", False):
             return call.run()
-
-    def _embed(self, call: ForwardCall) -> Any:
-        result = call.run()
-        if type(result) is Tensor and result.grad_fn is not None and len(call.args) == 1:
-            self._embedded = weakref.ref(result), torch_private.version_of(result), call.args[0]
-        return result
 
     def _generate(self, call: ForwardCall) -> Any:
         with patched(self, "_is_generating", True):
@@ -115,6 +107,8 @@ class CompactTokens(Extension):
         layout = Compact(self.tree, tokens.device, width, self.masks, self._guard, self._random_modules)
         self.masks.has_layout = True
         layout.trust(inputs.unknown_masks)
+        if layout.shares_tokens and self._ids_given_to_model(tokens.shape[:2]) is None:
+            self._embedded.refuse_gradient_by_row(tokens)
         return layout
 
     def read(self, inputs: DecoderInputs) -> HostBatch:
@@ -123,7 +117,9 @@ class CompactTokens(Extension):
         if not is_proving():  # Its batch is not the one that the calls around it have.
             self._note_what_is_read(inputs)
             if share and inputs.tokens.requires_grad and torch.is_grad_enabled():
-                if (ids := self._ids_of(inputs.tokens)) is None:
+                # Equal values alone may come from different weights.
+                ids = self._ids_given_to_model(inputs.tokens.shape[:2])
+                if ids is None and (ids := self._embedded.ids_of(inputs.tokens)) is None:
                     reason = "inputs_embeds needs a gradient, which each row must get for itself"
                 else:
                     inputs.per_token.append(ids)
@@ -132,9 +128,8 @@ class CompactTokens(Extension):
     def tree_for(self, arguments: dict[str, Any], inputs: DecoderInputs, batch: HostBatch) -> TokenTree:
         kept = self._kept(batch)
         tree = TokenTree.of(batch.keys, batch.real, kept, share=self._options.share_prefixes, reach=batch.reach)
-        if tree.is_shared and (
-            reason := batch.obstacle or obstacle(self._parts, arguments, inputs, self._random_modules)
-        ):
+        reason = tree.is_shared and (batch.obstacle or obstacle(self._parts, arguments, inputs, self._random_modules))
+        if reason:
             if not is_proving():
                 log.warn_once(f"share_prefixes is left out while {reason}.")
             tree = TokenTree.of(batch.keys, batch.real, kept, share=False)
@@ -155,16 +150,13 @@ class CompactTokens(Extension):
                 last = (columns * (ids != pad) if is_known else columns).amax(1, keepdim=True)
                 inputs.note_needed(columns == last)
 
-    def _ids_of(self, embeddings: Tensor) -> Tensor | None:
-        """The ids that the model itself has made them from. Equal values alone may come from different weights."""
+    def _ids_given_to_model(self, shape: torch.Size) -> Tensor | None:
+        """A vision-language model makes its decoder's embeddings itself, from these."""
         for call in self._calls:
             if call.module in (self._parts.model, self._parts.backbone) and call.arguments.get("inputs_embeds") is None:
                 ids = call.arguments.get("input_ids")
-                return ids if isinstance(ids, Tensor) and ids.shape == embeddings.shape[:2] else None
-        if self._embedded is None or embeddings.retains_grad or any(torch_private.gradient_hooks_of(embeddings)):
-            return None
-        result, version, ids = self._embedded
-        return ids if result() is embeddings and version == torch_private.version_of(embeddings) else None
+                return ids if isinstance(ids, Tensor) and ids.shape == shape else None
+        return None
 
     def _kept(self, batch: HostBatch) -> np.ndarray:
         if not self._options.remove_padding:
