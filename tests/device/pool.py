@@ -67,10 +67,11 @@ class Job:
 class Pool:
     """The ranks of one launch. After a failure they may be in the middle of a collective, and must be closed."""
 
-    def __init__(self, launch):
+    def __init__(self, launch, start_method=None):
+        """A process that has run no backward pass may choose "fork"."""
         self._folder = tempfile.TemporaryDirectory()
         self._connections, self._workers = [], []
-        context = multiprocessing.get_context("forkserver" if launch.device == "sim" else "spawn")
+        context = multiprocessing.get_context(start_method or ("forkserver" if launch.device == "sim" else "spawn"))
         context.set_forkserver_preload(_PRELOADED)
         inherited = visible_cards() if launch.device == "cuda" else dict(os.environ)
         inherited["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))

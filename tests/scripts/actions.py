@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import signal
 import sys
 import threading
@@ -30,6 +31,11 @@ WAYS = (
     *("declared", "undeclared", "in_place", "data", "view", "rebind", "load_state_dict", "safe_full", "safe_local"),
     *("refused", "swap", "broadcast", "numpy", "ds_tensor"),
 )
+
+
+@functools.cache
+def subgroups():
+    return [(members, dist.new_group(members)) for members in ([0, 1], [1, 2], [0, dist.get_world_size() - 1])]
 
 
 def partly_frozen():
@@ -62,13 +68,23 @@ def signalled(number, handler, calls, when):
 class Script:
     """Its public methods are the actions. `draw` gives the same numbers on every rank."""
 
-    def __init__(self, draw, folder, subgroups):
-        self.draw, self.folder, self.subgroups, self.rank = draw, folder, subgroups, dist.get_rank()
+    # Each as often as it is to be drawn.
+    ACTIONS = ("train",) * 10 + ("write",) * 5 + ("edit_gradient",) * 3 + ("edit_state", "evaluate") * 2
+    ACTIONS += ("read_alone", "interrupt", "interrupt", "save", "load", "preempt", "fail_in_update") + ("compare",) * 4
+    LENGTH, ENDING = 30, ("train", "train", "compare")
+
+    def __init__(self, draw, folder):
+        self.draw, self.folder, self.subgroups, self.rank = draw, folder, subgroups(), dist.get_rank()
         self.accumulation, self.precision = draw.choice([1, 2]), draw.choice([None, "bf16", "fp16"])
         self.kind = draw.choice(list(OPTIMIZERS))
-        self.twins = Twins(self._settings(), partly_frozen, OPTIMIZERS[self.kind])
         self.done = []
         self.saved, self.saves, self.has_run_backward = None, 0, False
+
+    def start(self):
+        self.twins = Twins(self._settings(), partly_frozen, OPTIMIZERS[self.kind])
+
+    def close(self):
+        self.twins.engine.destroy()
 
     def _settings(self):
         stage, ranks = self.draw.choice([0, 1, 2, 3, 3, 3]), dist.get_world_size()

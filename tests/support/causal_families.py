@@ -102,12 +102,12 @@ def _shrunk(config):
     )
 
 
-def tiny_family(name):
+def tiny_family(name, attention=None, **changes):
     """A function that builds the family's tiny model, in training mode and with checkpointing."""
-    config = transformers.AutoConfig.for_model(name, **_shrunk(transformers.AutoConfig.for_model(name)))
+    config = transformers.AutoConfig.for_model(name, **_shrunk(transformers.AutoConfig.for_model(name)) | changes)
 
     def build():
-        model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config))
+        model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), attn_implementation=attention)
         if model.supports_gradient_checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         return model.train()
