@@ -13,6 +13,7 @@ from truezero.core.runtime import info_of, runtime
 from truezero.optim import clipping
 from truezero.semantics.install import add_patches
 from truezero.sharding.model import ShardedModel
+from truezero.transforms.base.script_hooks import comes_from
 
 
 def clip_grad_norm_(
@@ -61,7 +62,7 @@ def _watch_later_hooks() -> None:
 
 
 def _watched(hook: Callable[..., Any], param: Any) -> Callable[..., Any]:
-    if str(getattr(hook, "__module__", "")).startswith("truezero."):
+    if comes_from(hook, ("truezero.",)):
         return hook
     owner = weakref.ref(param)  # Autograd holds the hook, where the garbage collector finds no cycle.
 

@@ -13,7 +13,7 @@ from truezero.core.reads import Read
 from truezero.core.runtime import runtime
 from truezero.distributed.coordinator import Phase
 from truezero.errors import UsageError
-from truezero.torch_private import map_instances
+from truezero.torch_private import instances_in, map_instances
 
 Selection = Callable[[Tensor], Tensor]
 # torch's own method, beneath the one that `semantics.views` puts on Tensor.
@@ -178,15 +178,11 @@ class Proxy(Tensor):
 
 def _run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Fetch the whole tensor behind each proxy, run the operator on those, and write back the ones that it changed."""
-    marked: list[Tensor] = []
-    map_instances(Tensor, marked.append, torch_private.written_arguments(func, args, kwargs))
+    marked = instances_in(Tensor, torch_private.written_arguments(func, args, kwargs))
     if func.namespace == "c10d" and func is not torch.ops.c10d.send.default:  # Their outputs come first.
-        outputs: list[Proxy] = []
-        map_instances(Proxy, outputs.append, args[0])
-        marked += [view for view in outputs if view.source.is_written_together]
+        marked += [view for view in instances_in(Proxy, args[0]) if view.source.is_written_together]
     written = dict.fromkeys(tensor.source for tensor in marked if isinstance(tensor, Proxy))
-    views: list[Proxy] = []
-    map_instances(Proxy, views.append, (args, kwargs))
+    views = instances_in(Proxy, (args, kwargs))
     is_message = func.namespace == "c10d" and func.overloadpacket.__name__ in torch_private.POINT_TO_POINT
     if is_message and func is not torch.ops.c10d.send.default:
         views[0]._refuse("A message from another rank cannot be received into")

@@ -49,15 +49,15 @@ def has_inner_hooks(module: nn.Module) -> bool:
 
 def has_gradient_hooks(param: nn.Parameter) -> bool:
     tables = torch_private.gradient_hooks_of(param)
-    return any(not _comes_from(hook, _KNOWN_PACKAGES) for table in tables for hook in table.values())
+    return any(not comes_from(hook, _KNOWN_PACKAGES) for table in tables for hook in table.values())
 
 
 def _has_script_hooks(tables: Iterable[dict[int, Callable[..., Any]]]) -> bool:
     hooks = (hook for table in tables if table for hook in table.values())
-    return any(not (_comes_from(hook, _KNOWN_PACKAGES) or is_declared_tokenwise(hook)) for hook in hooks)
+    return any(not (comes_from(hook, _KNOWN_PACKAGES) or is_declared_tokenwise(hook)) for hook in hooks)
 
 
-def _comes_from(hook: Callable[..., Any], packages: tuple[str, ...]) -> bool:
+def comes_from(hook: Callable[..., Any], packages: tuple[str, ...]) -> bool:
     return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(packages)
 
 
@@ -67,7 +67,7 @@ def script_hooks_off(model: nn.Module, *, declared_too: bool = True) -> contextl
     kept = (*_KNOWN_PACKAGES, _PARTS_OF_THE_MODEL)
     return hooks_off(
         [*torch_private.global_module_hooks(), *tables],
-        keep=lambda hook: _comes_from(hook, kept) or (not declared_too and is_declared_tokenwise(hook)),
+        keep=lambda hook: comes_from(hook, kept) or (not declared_too and is_declared_tokenwise(hook)),
     )
 
 

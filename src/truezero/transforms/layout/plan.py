@@ -198,10 +198,8 @@ def _as_gathered(whole: ProbedCall, unsliced: dict[str, Any], /, *args: Any, **k
 
 def _shapes(call: ProbedCall, unsliced: dict[str, Any]) -> list[torch.Size]:
     """Masks, positions and the like must arrive whole, or under a name by which they can be made whole again."""
-    tensors: list[Tensor] = []
     keywords = [unsliced.get(name, each) for name, each in call.kwargs.items() if name != "hidden_states"]
-    torch_private.map_instances(Tensor, tensors.append, (call.args, keywords))
-    return [each.shape for each in tensors]
+    return [each.shape for each in torch_private.instances_in(Tensor, (call.args, keywords))]
 
 
 def _tensors_in(value: Any, depth: int = 5) -> list[Tensor]:

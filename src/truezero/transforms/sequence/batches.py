@@ -25,8 +25,7 @@ _BY_TOKEN = (
 
 def check_same_batch(ranks: tuple[int, ...], arguments: dict[str, Any]) -> None:
     """On an accelerator this waits for the device once."""
-    tensors: list[Tensor] = []
-    torch_private.map_instances(Tensor, tensors.append, [value for _, value in sorted(arguments.items())])
+    tensors = torch_private.instances_in(Tensor, [value for _, value in sorted(arguments.items())])
     digest = xxhash.xxh32(repr([(each.shape, each.dtype) for each in tensors]).encode())
     with torch_private.unobserved():
         folds = [fold(each.detach().contiguous()).to(runtime.world.device) for each in tensors if each.numel()]
