@@ -10,6 +10,7 @@ import truezero
 from support.experts import experts_of, mixture, next_token, reasons_for_gathering, spread, tokens_travelling
 from support.pool import pooled
 from support.training import close, parity, seeded, start
+from truezero.utils import safe_get_full_grad
 
 slow = pytest.mark.slow
 QWEN = mixture(num_hidden_layers=1)
@@ -64,6 +65,30 @@ def test_a_list_in_the_config_that_the_experts_do_not_read_is_no_obstacle():
         parity(
             scaled_by(lambda *_: 2, lambda each: setattr(each.config, "other", [0] * 8)), spread(2), next_token, steps=1
         )
+
+
+class Decaying(torch.autograd.Function):
+    """Its backward adds a decay, once in each call."""
+
+    @staticmethod
+    def forward(ctx, weight):
+        ctx.save_for_backward(weight)
+        return weight.new_ones(())
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 0.1 * ctx.saved_tensors[0]
+
+
+@pooled(ranks=2)
+def test_experts_that_add_a_gradient_to_their_weights():
+    build = scaled_by(lambda experts, _: Decaying.apply(experts.down_proj))
+    engine, plain = start(seeded(build), spread(2)), seeded(build)
+    with reasons_for_gathering() as reasons:
+        engine.backward(next_token(engine, 0, 0))
+    next_token(plain, 0, 0).backward()
+    close(safe_get_full_grad(experts_of(engine.module).down_proj), experts_of(plain).down_proj.grad)
+    assert "add a gradient in their own backward" in reasons[0]
 
 
 @pooled(ranks=2)

@@ -18,6 +18,7 @@ from support.training import close, seeded, start, train
 from truezero.errors import AuditError
 from truezero.transforms import chunked_loss
 from truezero.transforms.base import proof, proof_batch
+from truezero.transforms.base.transform import is_proving
 from truezero.transforms.chunks_and_tiles import ChunksAndTiles
 from truezero.utils import safe_get_full_grad
 
@@ -123,6 +124,74 @@ def test_of_two_transforms_only_the_one_at_fault_is_turned_off():
     with warnings_given() as told:
         gradients_equal_the_plain_ones(lambda: with_mlp(Last), settings(sequence_parallel=2, tiled_mlp=9), text(0, 0))
     assert [line.split()[0] for line in told] == ["tiled_mlp"]
+
+
+@pooled
+def test_a_group_agrees_on_the_fault_when_only_one_rank_has_tiles():
+    with mock.patch.object(ChunksAndTiles, "turn_on", autospec=True, side_effect=ChunksAndTiles.turn_on) as turn_on:
+
+        def tile_alone(engine):
+            if dist.get_rank() == 0:
+                tiles = turn_on.call_args.args[0]
+                tiles.turn_on(tiles.policy._replace(tiled_mlp=9))
+
+        equals_one_process(lambda: with_mlp(FarMLP), settings(2, sequence_parallel=2), prepare=tile_alone, steps=1)
+
+
+@pooled
+def test_a_refusal_between_forward_and_backward_leaves_the_recomputation_as_it_was():
+    def short_then_long(model, given):
+        return model(**{name: each[:, 15:] for name, each in given.items()}).loss + model(**given).loss
+
+    class Far(FarMLP):
+        def far(self, x):
+            return super().far(x) if x.shape[1] > 16 else 0
+
+    equals_one_process(lambda: with_mlp(Far), settings(tiled_mlp=15), loss=short_then_long, length=30, steps=1)
+
+
+@pooled
+def test_outputs_are_compared_on_the_whole_row_if_gradients_fit_only_for_a_part():
+    with mock.patch.multiple(proof_batch, _FEWEST_TOKENS=8, _SPARE_BYTES=0):
+        batch = {name: each[:1] for name, each in text(0, 0).items()}
+        gradients_equal_the_plain_ones(lambda: with_mlp(FarMLP), settings(tiled_mlp=6), batch)
+
+
+@pooled
+def test_a_transformed_pass_that_runs_out_of_memory_is_repeated_on_less():
+    class Hungry(FarMLP):
+        def forward(self, x):
+            if is_proving() and x.shape[:2] == (3, 10):
+                raise torch.OutOfMemoryError
+            return self.inner(x)
+
+    with mock.patch.object(proof_batch, "_FEWEST_TOKENS", 8), warnings_given() as told:
+        start(seeded(lambda: with_mlp(Hungry)), settings(tiled_mlp=30))(**text(0, 0))
+    assert not told
+
+
+class Repacking(nn.Module):
+    """Reorders its quantised weight in its first call, as the kernels of GPTQ and AWQ do."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("codes", torch.randint(-9, 9, (48, 32), dtype=torch.int8))
+        self.is_repacked = False
+
+    def forward(self, x):
+        if not self.is_repacked:
+            self.codes.data, self.is_repacked = self.codes.roll(1, 0), True
+        return x @ self.codes.roll(-1, 0).T.to(x.dtype) / 50
+
+
+@pooled
+def test_a_quantised_layer_repacks_its_weight_only_once():
+    def build():
+        model = LLAMA()
+        model.model.layers[0].mlp.up_proj = Repacking()
+        return model
+
+    gradients_equal_the_plain_ones(build, settings(tiled_mlp=30), text(0, 0))
 
 
 @pooled
@@ -265,7 +334,12 @@ def test_a_run_with_dropout_and_hooks_is_the_same_with_and_without_the_proof(sta
 
 @pytest.mark.parametrize(
     ("kind", "precision"),
-    [(FarMLP, "bf16"), pytest.param(Penalised, "bf16", marks=slow), pytest.param(FarMLP, "fp16", marks=slow)],
+    [
+        (FarMLP, "bf16"),
+        pytest.param(Penalised, "bf16", marks=slow),
+        pytest.param(FarMLP, "fp16", marks=slow),
+        (Penalised, "fp16"),
+    ],
 )
 @pooled
 def test_in_16_bits_rounding_and_rerouting_are_told_from_a_fault(kind, precision):

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from truezero import torch_private
 from truezero.sharding.chain import Link, Order, breaks_graphs
 from truezero.transforms.base import probe
 from truezero.transforms.base.model_parts import ModelParts
@@ -41,8 +40,7 @@ class TiledForward(Link):
 
     def __init__(self, transform: TiledMLPs, switch: Switch) -> None:
         self._transform, self._switch = transform, switch
-        # A budget may turn tiling on between a forward pass and its recomputation, which must then not be tiled.
-        self._since = torch_private.next_node_number()
+        switch.note_change(was_on=False)  # A budget may turn tiling on between a forward pass and its backward.
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs or not args or not all(isinstance(arg, Tensor) for arg in args) or args[0].ndim not in (2, 3):
@@ -58,7 +56,7 @@ class TiledForward(Link):
     def _is_allowed(self) -> bool:
         if torch.compiler.is_compiling():
             return self._switch.is_on and not has_inner_hooks(self.module)
-        return not torch_private.is_in_node_before(self._since) and self._transform.allows(self.module)
+        return self._transform.allows(self.module)
 
 
 def find_tileable(parts: ModelParts) -> list[nn.Module]:

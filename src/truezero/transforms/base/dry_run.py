@@ -3,7 +3,7 @@
 import contextlib
 import re
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from truezero import torch_private
 from truezero.core.runtime import runtime
 from truezero.core.sharded_parameter import raw_grad
 from truezero.distributed.coordinator import Phase
+from truezero.plan.shard_plan import is_quantized
 from truezero.semantics.patching import patched
 from truezero.sharding.chain import bypassed, links_in
 from truezero.transforms.base.autotuning import untuned
@@ -23,6 +24,7 @@ from truezero.transforms.compile import Region
 
 # In elements. A module's tensor up to this size may be a statistic, and gets its values back after a dry run.
 _LARGEST_STATISTIC = 1 << 18
+_PACKED_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.float8_e4m3fn, torch.float8_e5m2)
 # The names of attributes that say how much randomness a layer adds.
 _RATES = re.compile("drop|jitter|noise")
 
@@ -54,9 +56,15 @@ def dry_run(model: nn.Module) -> Iterator[None]:
             yield
 
 
+def set_eval(modules: Iterable[nn.Module]) -> None:
+    """Call this inside `dry_run`."""
+    for module in _restorable(modules):
+        module.training = False
+
+
 def turn_dropout_off(model: nn.Module) -> None:
     """Call this inside `dry_run`. Unlike `eval()`, it leaves on what else the layers do only in training."""
-    modules = list(model.modules())
+    modules = _restorable(model.modules())
     for owner in (*modules, *(each.config for each in modules if hasattr(vars(each).get("config"), "__dict__"))):
         rates = [name for name, value in vars(owner).items() if isinstance(value, float) and _RATES.search(name)]
         vars(owner).update(dict.fromkeys(rates, 0.0))
@@ -99,14 +107,28 @@ def _thaw(param: nn.Parameter) -> None:
 
 @contextlib.contextmanager
 def _state_kept(model: nn.Module) -> Iterator[None]:
-    snapshot = Snapshot(dict.fromkeys(model.modules()), None, runtime.world.device, exhaustive=True)
-    values = [(each.data, each.data.clone()) for each, _, _ in snapshot.reached if _may_be_a_statistic(each)]
+    snapshot = Snapshot(dict.fromkeys(_restorable(model.modules())), None, runtime.world.device, exhaustive=True)
+    values = [(each, each.data, each.data.clone()) for each, _, _ in snapshot.reached if _may_be_a_statistic(each)]
     try:
         yield
     finally:
         snapshot.restore()
-        for tensor, before in values:
-            tensor.copy_(before)
+        for tensor, memory, before in values:
+            tensor.data = memory.copy_(before)
+
+
+def _restorable(modules: Iterable[nn.Module]) -> list[nn.Module]:
+    """All but the quantised layers, which a dry run leaves to themselves. Many repack their weights in the first call,
+    or in the first in eval mode, and would do so twice if their attributes were put back."""
+
+    def is_packed(module: nn.Module) -> bool:
+        own = (*module.parameters(recurse=False), *module.buffers(recurse=False))
+        has_codes = any(each.ndim > 1 and each.dtype in _PACKED_DTYPES for each in own)
+        is_frozen = has_codes and not any(param.requires_grad for param in module.parameters())
+        return is_frozen or any(map(is_quantized, module.parameters(recurse=False)))
+
+    with torch_private.subclasses_off():
+        return [module for module in modules if not is_packed(module)]
 
 
 def _may_be_a_statistic(value: Any) -> bool:

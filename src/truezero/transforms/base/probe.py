@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from truezero import torch_private
 from truezero.core.runtime import runtime
 from truezero.errors import RankError
-from truezero.transforms.base.dry_run import dry_run
+from truezero.transforms.base.dry_run import dry_run, set_eval
 from truezero.transforms.base.model_parts import ModelParts
 from truezero.transforms.base.recomputation import weights_of
 
@@ -63,8 +63,7 @@ def trial_runs(model: nn.Module, autocast: torch.dtype | None) -> Iterator[None]
     """Forward passes that leave no trace: in eval mode, eager, without gradients or random draws."""
     kind = runtime.world.device.type
     with dry_run(model), torch.no_grad(), torch.autocast(kind, autocast, enabled=autocast is not None):
-        for module in model.modules():
-            module.training = False
+        set_eval(model.modules())
         yield
 
 

@@ -1,36 +1,26 @@
 """Proves the transforms on the real model: a transformed pass over a real batch must equal the plain one."""
 
 import contextlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from truezero import log, torch_private
 from truezero.core.extension import Extension
 from truezero.core.runtime import runtime
-from truezero.errors import TruezeroError
 from truezero.sharding.chain import Link, Order, own_method
 from truezero.sharding.model import ShardedModel
-from truezero.transforms.base.dry_run import dry_run, gradients_diverted, turn_dropout_off
+from truezero.transforms.base.forward_call import tokens_of
 from truezero.transforms.base.model_parts import argument_names, by_name, find_parts
-from truezero.transforms.base.proof_batch import Batch, most_tokens, part_of_batch
-from truezero.transforms.base.proof_pass import Difference, Pass, difference_of, tolerance_for
+from truezero.transforms.base.proof_batch import LONGER, Batch, most_tokens, part_of_batch
+from truezero.transforms.base.proof_pass import Difference
 from truezero.transforms.base.transform import Switch, Transform, is_proving
+from truezero.transforms.base.trial import Differences, PlainPassError, Subject, Trial
 
 # A model that fails this often in the plain pass stays plain. Once may be a bad batch, which the script skips.
 _MOST_FAILURES = 3
-
-
-class Subject(NamedTuple):
-    """What a proof runs: the decoder, or the head."""
-
-    root: nn.Module
-    forward: Callable[..., Any]
-    # Where a pass is cut. A difference is named by its block, and turns the transform off in that block alone.
-    blocks: Sequence[nn.Module] = ()
-    embedding: nn.Module | None = None
 
 
 class Refusal(NamedTuple):
@@ -69,8 +59,8 @@ class Proof(Extension):
         self._proved_before_repeat: dict[tuple[Transform, int], list[_Proved]] = {}
         self._refused: set[Switch] = set()
         self._failures = 0
-        # The switches that this rank has turned off since the last update, by setting and module, and the message.
-        self._to_share: dict[tuple[str, str], str] = {}
+        # The message for each switch that this rank has turned off since the last update, by setting and module name.
+        self._news: dict[tuple[str, str], str] = {}
         self._refused_by_others: dict[tuple[str, str], str] = {}
         self._checked: dict[Transform, None] = {}
         # For the audit, since `repeat`.
@@ -92,17 +82,19 @@ class Proof(Extension):
         self._transforms.append(transform)
 
     def after_update(self) -> None:
-        for news in runtime.all_gather_object("sharing the proof's results", self._to_share):
+        """Turn off what other ranks have. Here all ranks of a sequence group do so at the same point."""
+        for news in runtime.all_gather_object("sharing the proof's results", self._news):
             self._refused_by_others |= news
-        self._to_share = {}
+        self._news = {}
         names = self._names() if self._refused_by_others else {}
-        for transform in (*self._transforms, *self._checked) if names else ():
-            for module, switch in transform.switches.items():
-                message = self._refused_by_others.pop((transform.setting, names.get(module, "")), None)
-                if message and switch not in self._refused:
-                    switch.is_on = False
-                    self._refused.add(switch)
-                    log.warn_once(message)
+        for transform in dict.fromkeys((*self._transforms, *self._checked)) if names else ():
+            with transform.switching():
+                for module, switch in transform.switches.items():
+                    message = self._refused_by_others.pop((transform.setting, names.get(module, "")), None)
+                    if message and switch not in self._refused:
+                        switch.is_on = False
+                        self._refused.add(switch)
+                        log.warn_once(message)
 
     @property
     def has_run(self) -> bool:
@@ -122,17 +114,14 @@ class Proof(Extension):
                 self.check(subject, self._transforms, 1, lambda: Batch(args, kwargs))
             return
         arguments = by_name(argument_names(type(parts.decoder).forward), args, kwargs)
-        tokens = next(
-            (arguments[name] for name in ("input_ids", "inputs_embeds") if arguments.get(name) is not None), None
-        )
-        if not isinstance(tokens, Tensor) or tokens.ndim < 2 or tokens.shape[1] < 2:
+        if (tokens := tokens_of(arguments)) is None or tokens.ndim < 2 or tokens.shape[1] < 2:
             return
         rows, length = tokens.shape[:2]
         most = most_tokens(parts.config.hidden_size, rows * length // self._group_size, self._settings)
         self.check(
             Subject(parts.decoder, link.inner, self._blocks, parts.decoder.get_input_embeddings()),
             [transform for transform in self._transforms if transform.applies(rows, length)],
-            min(length, most),
+            min(length, LONGER * most),
             lambda: part_of_batch(arguments, tokens, most, parts.config),
         )
 
@@ -149,21 +138,18 @@ class Proof(Extension):
         self._checked |= dict.fromkeys(due)
         frozen = [param for each in self._transforms for param in each.frozen]
         runtime.may_need_memory("proving transforms")
-        inputs = batch()
-        for transform in due:
-            inputs = transform.for_proof(inputs)
-        trial = _Trial(self._model, subject, due, inputs, frozen, self._refused)
+        trial = Trial(self._model, subject, due, frozen, self._refused)
         with contextlib.ExitStack() as stack:
-            # Tiles may be due on one rank of a group alone, because of its budget or of what it has generated.
             for transform in transforms:
-                if transform not in due:
-                    stack.enter_context(transform.suspended())
-            found = trial.run()
-        if isinstance(found, Exception):
-            self._give_up(subject, due, found)
-            return
+                # Tiles may be due on one rank of a group alone, because of its budget or of what it has generated.
+                stack.enter_context(transform.switching() if transform in due else transform.suspended())
+            try:
+                trial.run(batch())
+            except PlainPassError as error:
+                self._give_up(subject, due, error)
+                due = []
         self.segments_compared += trial.segments_compared
-        for transform, differences in found.items():
+        for transform, differences in trial.found.items():
             earlier = self._proved_before_repeat.get((transform, code), ())
             self._report(transform, differences, any(was.covers(now, transform) for was in earlier))
         for transform in due:
@@ -180,11 +166,11 @@ class Proof(Extension):
                 self._refused.update(transform.switches.values())
             log.warn_once(
                 f"{transform.setting} cannot be checked, since {type(subject.root).__name__} fails on a part of the "
-                f"batch without the script's hooks ({error!r}). So it runs the plain way, which {transform.cost}.",
+                f"batch without the script's hooks ({error}). So it runs the plain way, which {transform.cost}.",
                 any_rank=True,
             )
 
-    def _report(self, transform: Transform, found: dict[nn.Module, Difference], was_in_use: bool) -> None:
+    def _report(self, transform: Transform, found: Differences, was_in_use: bool) -> None:
         names, (first, difference) = self._names(), next(iter(found.items()))
         self.refusals += [Refusal(transform.setting, names[at], by, was_in_use) for at, by in found.items()]
         off = [module for module, switch in transform.switches.items() if switch in self._refused]
@@ -195,131 +181,10 @@ class Proof(Extension):
             f"which {transform.cost}."
         )
         log.warn_once(message)
-        self._to_share |= {(transform.setting, names[module]): message for module in off if module in names}
+        self._news |= {(transform.setting, names[module]): message for module in off if module in names}
 
     def _names(self) -> dict[nn.Module, str]:
         return {module: name or "the model" for name, module in self._model.named_modules()}
-
-
-class _Trial:
-    """The passes of one proof. It adds to `refused` the switches that must stay off."""
-
-    def __init__(
-        self,
-        model: nn.Module,
-        subject: Subject,
-        transforms: list[Transform],
-        batch: Batch,
-        frozen: Collection[Tensor],
-        refused: set[Switch],
-    ) -> None:
-        self._model, self._subject, self._transforms, self._batch = model, subject, transforms, batch
-        self._frozen, self._refused = frozen, refused
-        self._with_gradients, self._tolerance = torch.is_grad_enabled(), tolerance_for(subject.root)
-        # Where a difference is laid: at a block, or at the root for all that is outside the blocks.
-        self._sites = [*subject.blocks, subject.root]
-        self._site_of = {inner: block for block in subject.blocks for inner in block.modules()}
-        # Sites with randomness that has no rate to set to 0. They are compared in eval mode.
-        self._in_eval: set[nn.Module] = set()
-        self.segments_compared = 0
-
-    def run(self) -> dict[Transform, dict[nn.Module, Difference]] | Exception:
-        """The differences that each transform causes, or what the plain pass has raised."""
-        found: dict[Transform, dict[nn.Module, Difference]] = {}
-        try:
-            plain, error = self._plain_pass()
-            while error is None and (differing := self._compare(plain, self._transforms)):
-                drawing = {self._site(each.module) for each in plain.segments if each.has_drawn_random_numbers}
-                if random := set(self._agreed(drawing)) & set(differing) - self._in_eval:
-                    self._in_eval |= random
-                    plain, error = self._plain_pass()
-                    continue
-                blamed = dict.fromkeys(self._transforms, differing)
-                if len(blamed) > 1:  # If none differs alone, it is their combination.
-                    blamed = {each: alone for each in blamed if (alone := self._compare(plain, [each]))} or blamed
-                if not sum(self._refuse(each, sites, found) for each, sites in blamed.items()):
-                    break  # All is plain, and the model does not repeat its own results.
-            return error or found
-        finally:
-            self._turn_on(self._transforms)
-
-    def _refuse(
-        self, transform: Transform, sites: dict[nn.Module, Difference], found: dict[Transform, dict[Any, Difference]]
-    ) -> bool:
-        """Turn the transform off at `sites`. If it is off there already, the cause is elsewhere, so turn it all off."""
-        left = {module: switch for module, switch in transform.switches.items() if switch not in self._refused}
-        self._refused.update([left[module] for module in left if self._site(module) in sites] or left.values())
-        if left:
-            found[transform] = found.get(transform, {}) | sites
-        return bool(left)
-
-    def _plain_pass(self) -> tuple[Pass, Exception | None]:
-        while True:
-            plain, error = self._pass([], None)
-            is_too_large = isinstance(error, torch.OutOfMemoryError)
-            failed, too_large = self._average(torch.tensor([bool(error), is_too_large])).tolist()
-            if not too_large or (half := self._batch.halved()) is None:
-                return plain, error or (RuntimeError("on another rank") if failed else None)
-            self._batch = half
-
-    def _compare(self, plain: Pass, transforms: list[Transform]) -> dict[nn.Module, Difference]:
-        """The sites at which a pass with `transforms` differs, in their order. A sequence group gets one answer."""
-        transformed, error = self._pass(transforms, plain)
-        found: dict[nn.Module, Difference] = {}
-        done = len(transformed.segments)
-        if done < len(plain.segments):
-            found[self._site(plain.segments[done].module)] = Difference(f"it raises {error!r}", float("inf"))
-        if not self._agreed(found) and done:
-            got, want = self._average(torch.stack([transformed.gradients(), plain.gradients()])).cpu()
-            for at, segment in enumerate(transformed.segments):
-                if difference := difference_of(segment, got[at], want[at], self._tolerance):
-                    found.setdefault(self._site(segment.module), difference)
-            self.segments_compared = done
-        return {
-            site: found.get(site, Difference("it differs on another rank", float("inf")))
-            for site in self._agreed(found)
-        }
-
-    def _pass(self, transforms: list[Transform], plain: Pass | None) -> tuple[Pass, Exception | None]:
-        root, forward, blocks, embedding = self._subject
-        self._turn_on(transforms)
-        with dry_run(self._model), contextlib.ExitStack() as stack:
-            recorded = Pass(self._batch.mask, with_gradients=self._with_gradients, plain=plain)
-            turn_dropout_off(root)
-            for module in root.modules():
-                module.training &= self._site(module) not in self._in_eval
-                if vars(module).get("gradient_checkpointing") is True:
-                    vars(module)["gradient_checkpointing"] = False
-            if runtime.calls.has_outer_hooks():  # A checkpoint around the model would count what this pass saves.
-                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved))
-            stack.enter_context(gradients_diverted(self._model, recorded.record_weight_gradient, self._frozen))
-            try:
-                cuts = [*blocks, embedding] if embedding else blocks
-                recorded.run(root, cuts, lambda: self._batch.given_to(forward, recorded.as_input))
-            except TruezeroError:
-                raise
-            except Exception as error:  # Whatever the model's own code raises.
-                return recorded, error.with_traceback(None)
-        return recorded, None
-
-    def _turn_on(self, transforms: list[Transform]) -> None:
-        for transform in self._transforms:
-            for switch in transform.switches.values():
-                switch.is_on = transform in transforms and switch not in self._refused
-
-    def _site(self, module: nn.Module) -> nn.Module:
-        return self._site_of.get(module, self._subject.root)
-
-    def _agreed(self, sites: Collection[nn.Module]) -> list[nn.Module]:
-        """The sites that any rank of the sequence group has named."""
-        votes = self._average(torch.tensor([site in sites for site in self._sites])).tolist()
-        return [site for site, vote in zip(self._sites, votes, strict=True) if vote]
-
-    def _average(self, values: Tensor) -> Tensor:
-        values = values.to(runtime.world.device, torch.float32)
-        for transform in self._transforms:
-            values = transform.average(values)
-        return values
 
 
 class _BeforeDecoder(Link):

@@ -1,5 +1,6 @@
 """Cuts a real batch down to the part that the plain pass of a proof has memory for."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +15,10 @@ _TENSORS_IN_A_BLOCK = 64
 # Any run can spare this much, unless it has a memory budget.
 _SPARE_BYTES = 1 << 29
 _FEWEST_TOKENS = 256
+# Without its backward, a block has room for this many times the tokens.
+LONGER = 3
+# Two rows show all that more would, so beyond these tokens a proof takes no further row.
+_ENOUGH_TOKENS = 1024
 # Uncompiled, flex attention makes the whole attention matrix.
 _LONGEST_WITH_FLEX = 2048
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "layer_past")
@@ -25,7 +30,9 @@ class Batch(NamedTuple):
     kwargs: dict[str, Any]
     # Gives a decoder's batch for another number of tokens.
     recut: "Callable[[int], Batch] | None" = None
+    # How many it may have, which is at most twice as many as it has.
     tokens: int = 0
+    has_cut_rows: bool = False
 
     @property
     def mask(self) -> Tensor | None:
@@ -35,6 +42,10 @@ class Batch(NamedTuple):
 
     def halved(self) -> "Batch | None":
         return self.recut(self.tokens // 2) if self.recut and self.tokens > _FEWEST_TOKENS else None
+
+    def lengthened(self) -> "Batch | None":
+        """For a pass without gradients, if the row has been cut."""
+        return self.recut(LONGER * self.tokens) if self.recut and self.has_cut_rows else None
 
     def given_to(self, forward: Callable[..., Any], as_input: Callable[[Tensor], Tensor]) -> Any:
         """Call `forward` on copies, so that no backward reaches the script's graph."""
@@ -56,12 +67,14 @@ def most_tokens(width: int, own_tokens: int, settings: Settings) -> int:
 def part_of_batch(arguments: dict[str, Any], tokens: Tensor, most: int, config: Any) -> Batch:
     """A decoder's arguments for at most `most` tokens, with no cache and no further outputs.
 
-    Length comes before rows. The rows with the least padding are taken, from their first real token on.
+    Length comes before rows. The row with the least padding is taken, from its first real token on, and then those
+    with the most.
     """
     rows, length = tokens.shape[:2]
     is_flex = getattr(config, "_attn_implementation", None) == "flex_attention"
-    kept_length = min(length, most, _LONGEST_WITH_FLEX if is_flex else length)
-    kept_rows, mask = min(rows, most // kept_length), arguments.get("attention_mask")
+    row_length = min(length, _LONGEST_WITH_FLEX) if is_flex else length
+    kept_length, mask = min(row_length, most), arguments.get("attention_mask")
+    kept_rows = min(rows, most // kept_length, max(2, _ENOUGH_TOKENS // kept_length))
     part = {name: value for name, value in arguments.items() if name not in _CACHE_NAMES}
     if any(arguments.get(name) is not None for name in _CACHE_NAMES):  # Masks and positions count the cached tokens.
         part = {name: value for name, value in part.items() if value is tokens or isinstance(value, bool)}
@@ -69,12 +82,13 @@ def part_of_batch(arguments: dict[str, Any], tokens: Tensor, most: int, config: 
         chosen, start = torch.arange(kept_rows), 0
         if isinstance(mask, Tensor) and mask.shape == (rows, length):
             real = (mask != 0).int().cpu()
-            chosen = real.sum(1).argsort(descending=True, stable=True)[:kept_rows]
+            chosen = real.sum(1).argsort(stable=True).roll(1)[:kept_rows]
             start = min(int(real[chosen[0]].argmax()), length - kept_length)
         part = _cut(part, rows, length, chosen, slice(start, start + kept_length))
     flags = [name for name in _OUTPUT_FLAGS if part.get(name) or getattr(config, name, False)]
     part |= dict.fromkeys((*flags, "use_cache"), False)
-    return Batch((), part, lambda fewer: part_of_batch(arguments, tokens, fewer, config), kept_rows * kept_length)
+    recut = functools.partial(part_of_batch, arguments, tokens, config=config)
+    return Batch((), part, recut, min(most, max(kept_rows, 2) * kept_length), kept_length < row_length)
 
 
 def _cut(arguments: dict[str, Any], rows: int, length: int, chosen: Tensor, span: slice) -> dict[str, Any]:

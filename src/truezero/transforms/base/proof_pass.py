@@ -9,6 +9,7 @@ block that differs. What a block leaves for later ones in other ways, such as ke
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -24,10 +25,11 @@ from truezero.transforms.base.randomness import RandomState
 # A gradient is reduced to this many rows and columns, by random projections.
 _SKETCH = 8
 # The size of the gradient that enters a segment. It is so small that any gradient which a layer adds in its own
-# backward, such as that of a balance loss, stands out. fp16 has too little range for that.
-_SCALE, _SCALE_IN_FP16 = 2.0**-48, 2.0**-4
+# backward, such as that of a balance loss, stands out. fp16 lacks the range, so there backward runs again from zeros.
+_SCALES, _SCALES_IN_FP16 = (2.0**-48,), (2.0**-4, 0.0)
 # A gradient that comes back this many times larger has been added to.
 _ADDED = 2.0**20
+_GRADIENTS = {1: "the gradient of its input", 2: "the gradient of its weights"}
 
 
 class Tolerance(NamedTuple):
@@ -48,7 +50,7 @@ _AFTER_REROUTING = 0.8
 
 class Difference(NamedTuple):
     what: str
-    size: float
+    size: float = float("inf")
 
     def __str__(self) -> str:
         return f"{self.what} is {self.size:.1%} off" if self.size < float("inf") else self.what
@@ -60,16 +62,18 @@ class Segment:
     module: nn.Module
     # On the host. The plain pass has its output, and a transformed one the relative error of each token.
     values: Tensor
-    # Sketches of the gradient that entered, and of those of the inputs and of the weights.
+    # For each backward: sketches of the gradient that entered, and of those of the inputs and of the weights.
     gradients: Tensor
     has_drawn_random_numbers: bool
 
 
-class Pass:
+class ProofPass:
     """Records the segments of one run. With `plain`, it is a transformed pass."""
 
-    def __init__(self, mask: Tensor | None, *, with_gradients: bool, plain: "Pass | None" = None) -> None:
+    def __init__(self, mask: Tensor | None, *, with_gradients: bool, plain: "ProofPass | None" = None) -> None:
         self.segments: list[Segment] = []
+        # What has ended the pass early.
+        self.error: str | None = None
         # `[rows, length]`, false at padding, where the results may be anything.
         self._mask, self._with_gradients, self._plain = mask, with_gradients, plain
         self._device = runtime.world.device
@@ -100,7 +104,8 @@ class Pass:
         self._record(2, gradient)
 
     def _begin_segment(self) -> None:
-        self._gradients = torch.zeros(3, _SKETCH, _SKETCH, device=self._device)
+        self._gradients = torch.zeros(len(_SCALES_IN_FP16), 3, _SKETCH, _SKETCH, device=self._device)
+        self._sketches = self._gradients[0]
         self._random = RandomState(self._device).digest
 
     def _cut(self, module: nn.Module, args: Any, output: Any) -> Any:
@@ -109,8 +114,9 @@ class Pass:
             return None
         has_drawn = RandomState(self._device).digest != self._random
         result = first.whole() if isinstance(first, Deferred) else first
-        if result.requires_grad:
-            scale = _SCALE_IN_FP16 if _computes_in_fp16(module, result) else _SCALE
+        scales = _SCALES_IN_FP16 if _computes_in_fp16(module, result) else _SCALES
+        for at, scale in enumerate(scales) if result.requires_grad else ():
+            self._sketches = self._gradients[at]
             gradient = self._without_padding(scale * self._signs(result.shape, result.dtype, result.device))
             self._record(0, gradient)
             result.backward(gradient, retain_graph=True)  # A later block may come back here through shared keys.
@@ -149,7 +155,7 @@ class Pass:
             matrix = gradient.reshape(-1, gradient.shape[-1] if gradient.ndim else 1)
             right = self._signs((matrix.shape[1], _SKETCH), matrix.dtype, self._device)
             left = self._signs((_SKETCH, len(matrix)), torch.float32, self._device)
-            self._gradients[kind] += left @ (matrix @ right).float()
+            self._sketches[kind] += left @ (matrix @ right).float()
 
     def gradients(self) -> Tensor:
         return torch.stack([segment.gradients for segment in self.segments])
@@ -182,8 +188,8 @@ def difference_of(segment: Segment, got: Tensor, want: Tensor, tolerance: Tolera
     if (size := float(usual.square().mean().sqrt())) > tolerance.output:
         return Difference("its output", size)
     may_be_rerouted = is_routed and bool((errors > _IN_FP32.output).any())
-    sizes, gaps = (each.double().flatten(1).norm(dim=1).tolist() for each in (want, got - want))
-    for kind, what in ((1, "the gradient of its input"), (2, "the gradient of its weights")):
+    norms = (each.double().flatten(2).norm(dim=2).tolist() for each in (want, got - want))
+    for (sizes, gaps), (kind, what) in itertools.product(zip(*norms, strict=True), _GRADIENTS.items()):
         is_loose = may_be_rerouted and sizes[kind] < _ADDED * sizes[0]
         limit = _AFTER_REROUTING if is_loose else _IN_16_BITS.gradient if may_be_rerouted else tolerance.gradient
         if sizes[kind] < float("inf") and not gaps[kind] <= limit * sizes[kind]:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 
 from torch import Tensor, nn
 
-from truezero import log
+from truezero import log, torch_private
 from truezero.transforms.base.proof_batch import Batch
 from truezero.transforms.base.script_hooks import has_inner_hooks
 
@@ -18,6 +18,16 @@ class Switch:
     """Whether one module is transformed. Only the proof sets it. A plain flag, so that compiled blocks can read it."""
 
     is_on: bool = True
+    # Autograd's node number at each change, and whether the switch was on until then.
+    changes: list[tuple[int, bool]] = dataclasses.field(default_factory=list)
+
+    def note_change(self, *, was_on: bool) -> None:
+        self.changes.append((torch_private.next_node_number(), was_on))
+
+    @property
+    def is_on_for_this_call(self) -> bool:
+        """A recomputation must repeat its forward pass, also if the switch has changed since."""
+        return next((was_on for number, was_on in self.changes if torch_private.is_in_node_before(number)), self.is_on)
 
 
 class Transform:
@@ -59,9 +69,20 @@ class Transform:
     def switch(self, module: nn.Module) -> Switch:
         return self.switches.setdefault(module, Switch())
 
+    @contextlib.contextmanager
+    def switching(self) -> Iterator[None]:
+        """Change switches inside this, so that recomputations of earlier passes find them as they were."""
+        before = {switch: switch.is_on for switch in self.switches.values()}
+        try:
+            yield
+        finally:
+            for switch, was_on in before.items():
+                if switch.is_on != was_on:
+                    switch.note_change(was_on=was_on)
+
     def allows(self, module: nn.Module) -> bool:
         """Whether this call of `module` may be transformed."""
-        if not self.switch(module).is_on:
+        if not self.switch(module).is_on_for_this_call:
             return False
         if is_hooked := has_inner_hooks(module):
             self.note_hooks(module)

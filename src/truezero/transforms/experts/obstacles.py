@@ -1,6 +1,7 @@
 """Finds why a call's tokens cannot travel, in ways that the proof on one batch could miss."""
 
-from collections.abc import Sized
+import math
+from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from truezero.transforms.base.autotuning import untuned
 from truezero.transforms.base.module_state import ModuleState
 from truezero.transforms.base.script_hooks import script_hooks_off
 from truezero.transforms.base.snapshot import Path
+from truezero.transforms.base.transform import is_proving
 from truezero.transforms.experts.layer import Layer, Mode
 from truezero.transforms.experts.local_experts import LocalExperts
 
@@ -25,6 +27,7 @@ class Obstacles:
         self._layer = layer
         # The latest `Mode.attributes` that have passed the probe.
         self._probed: list[bytes] = []
+        self._problem_in_proof: str | None = None
 
     def find(self, args: list[Any], state: ModuleState, mode: Mode) -> str | None:
         layer = self._layer
@@ -46,7 +49,9 @@ class Obstacles:
             if problem := self._probe(args[0], args[2], mode):
                 return f"the experts {problem}"
             self._probed = [mode.attributes, *self._probed[: _MOST_REMEMBERED - 1]]
-        return None
+        if is_proving() and torch.is_grad_enabled():
+            self._problem_in_proof = self._probe_slots(args[0], args[2], mode)
+        return self._problem_in_proof
 
     def _problem_with(self, path: Path, value: Any, *, is_own: bool) -> str | None:
         if isinstance(value, nn.Parameter):
@@ -61,18 +66,40 @@ class Obstacles:
             return "has changed since initialize()"
         return None
 
+    def _probe_slots(self, hidden: Tensor, routing: Tensor, mode: Mode) -> str | None:
+        """An owner computes several ranks' tokens together, and the proof has only this rank's. So try on one expert
+        whether a token reaches another, and whether backward gives anything for a gradient of zero."""
+        with torch_private.unobserved(), torch.autograd.set_multithreading_enabled(False):
+            experts = self._one_expert(_irregular, mode, trains=True)
+            tokens = _irregular((2, hidden.shape[1]), dtype=hidden.dtype, device=hidden.device)
+            slots = routing.new_zeros(2), routing.new_ones(2)
+            found = [*experts.gradients(tokens.clone(), *slots, 0 * tokens), *experts.weight_gradients().values()]
+            if any(each.nan_to_num(0, 0, 0).any() for each in found):
+                return "the experts add a gradient in their own backward, which would come from other ranks' tokens"
+            with torch.no_grad():
+                usual = experts.compute(tokens.clone(), *slots)[1]
+                tokens[0] = torch.nan
+                has_spread = experts.compute(tokens, *slots)[1].isnan().sum() > usual.isnan().sum()
+        return "the experts mix tokens, which would come from other ranks" if has_spread else None
+
+    def _one_expert(self, values: Callable[..., Tensor], mode: Mode, *, trains: bool) -> LocalExperts:
+        """With made-up weights, and no adapters."""
+        layer, mode = self._layer, mode._replace(adapters=())
+        weights = {
+            param: values(
+                (1, *param.shape[1:]) if param in layer.expert_weights else param.shape,
+                dtype=param.dtype,
+                device=layer.device,
+            )
+            for param in layer.used_in(mode)
+        }
+        return LocalExperts(layer, range(1), weights, mode, list(weights) if trains else [])
+
     def _probe(self, hidden: Tensor, routing: Tensor, mode: Mode) -> str | None:
         """Run one token through one expert of zeros."""
-        layer, mode = self._layer, mode._replace(adapters=())
+        layer = self._layer
         with torch_private.unobserved(), torch_private.as_in_a_script(), script_hooks_off(layer.module):
-            shapes = {
-                param: (1, *param.shape[1:]) if param in layer.expert_weights else param.shape
-                for param in layer.used_in(mode)
-            }
-            zeros = {
-                param: torch.zeros(shape, dtype=param.dtype, device=layer.device) for param, shape in shapes.items()
-            }
-            experts = LocalExperts(layer, range(1), zeros, mode, [])
+            experts = self._one_expert(torch.zeros, mode, trains=False)
             with experts.as_only_experts(), untuned():
                 before = ModuleState(layer.module, layer.device)
                 versions = {each: torch_private.version_of(each) for each in layer.constants.values()}
@@ -87,6 +114,11 @@ class Obstacles:
                 if before.has_changed() or any(torch_private.version_of(each) != old for each, old in versions.items()):
                     return "keep something from each call, which would come from other ranks' tokens"
         return None
+
+
+def _irregular(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Small values that need no generator."""
+    return torch.arange(math.prod(shape), dtype=torch.float32, device=device).sin_().div_(8).to(dtype).view(shape)
 
 
 def _shape_of_container(value: Any) -> tuple[int, ...]:

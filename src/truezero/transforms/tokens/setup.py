@@ -88,4 +88,5 @@ def padded_pair(batch: Batch) -> Batch:
     pair["attention_mask"] = mask = torch.ones(2, length, dtype=torch.long, device=tokens.device)
     mask[:, : length // 8] = 0
     mask[1, length - length // 4 :] = 0
-    return Batch((), pair, lambda fewer: padded_pair(recut(fewer)), 2 * length)
+    is_cut = batch.has_cut_rows or length < tokens.shape[1]
+    return Batch((), pair, lambda other: padded_pair(recut(other)), batch.tokens, is_cut)
