@@ -13,6 +13,7 @@ from truezero.transforms.base import probe
 from truezero.transforms.base.model_parts import ModelParts
 from truezero.transforms.base.proof import proof_of
 from truezero.transforms.chunked_loss import ChunkedLoss
+from truezero.transforms.tiled_attention import tile_attention
 from truezero.transforms.tiled_mlp import TiledMLPs, find_tileable
 
 
@@ -55,4 +56,5 @@ class ChunksAndTiles:
                 f"tiled_mlp finds no MLP in {type(parts.blocks[0]).__name__} that is a module of its own and treats "
                 "each token alone. That part is computed whole."
             )
+        tile_attention(parts.blocks, tokens, self._cleanup)
         self._proof.add(TiledMLPs(modules, tokens, self._cleanup))
