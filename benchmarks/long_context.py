@@ -29,11 +29,17 @@ ON_CPU = {
     "plain, freed memory returned": {"offload_activations": True},
     "chunked_loss, tiled_mlp": {"chunked_loss": True, "tiled_mlp": True},
 }
+# Peak GB by tokens, as last measured. `simulated_figures.py` draws these beside new simulated figures.
+LAST_MEASURED = {
+    "plain": {1024: 3.44, 4096: 8.1, 8192: 13.99},
+    "plain, freed memory returned": {1024: 2.44, 4096: 4.46, 8192: 7.18},
+    "chunked_loss, tiled_mlp": {1024: 1.99, 4096: 2.57, 8192: 2.92},
+}
 # By name: the engine, the ranks that share a sequence, and the lengths as powers of two.
 SIMULATED = {
-    "plain": ("truezero", 1, range(13, 17)),
-    "memory_budget": ("truezero+auto", 1, range(15, 20)),
-    "memory_budget, sequence_parallel 8": ("truezero+auto", 8, range(18, 23)),
+    "plain": ("truezero", 1, (13, 14, 15)),
+    "memory_budget": ("truezero+auto", 1, (15, 17, 19)),
+    "memory_budget, sequence_parallel 8": ("truezero+auto", 8, (18, 20, 22)),
 }
 
 
@@ -65,9 +71,22 @@ def alone(function, *args):
         return pool.submit(function, *args).result()
 
 
-def chart(panels, path):
+def simulate():
+    """The rows of `timeline.play`, by settings and tokens."""
+    results = {name: {} for name in SIMULATED}
+    for name, (engine, sequence, powers) in SIMULATED.items():
+        for tokens in (1 << power for power in powers):
+            row = results[name][tokens] = timeline.alone(timeline.play, Job(tokens=tokens, sequence=sequence), engine)
+            figures = f"{row['peak GB']:6.1f} GB {row['step ms'] / 1e3:8.1f} s"
+            print(f"SIMULATED {tokens:9,} {name:36} {figures}", "" if row["fits"] else "out of memory", flush=True)
+    return results
+
+
+def chart(measured, simulated, path):
     import matplotlib.pyplot as plt
 
+    peaks = {name: {tokens: row["peak GB"] for tokens, row in rows.items()} for name, rows in simulated.items()}
+    panels = {"SmolLM2-135M, measured on CPU": measured, "Llama 8B, simulated on 8 H100s": peaks}
     with plt.rc_context({"svg.fonttype": "none", "svg.hashsalt": "long"}):
         figure, all_axes = plt.subplots(1, len(panels), figsize=(9, 3.4), layout="constrained", squeeze=False)
         for axes, (title, lines) in zip(all_axes[0], panels.items(), strict=True):
@@ -86,18 +105,14 @@ def main():
     parser.add_argument("--no-simulation", action="store_true")
     parser.add_argument("--chart", metavar="FILE.svg", help="needs matplotlib")
     args = parser.parse_args()
-    measured, simulated = {name: {} for name in ON_CPU}, {name: {} for name in SIMULATED}
+    measured = {name: {} for name in ON_CPU}
     for tokens in args.tokens:
         for name, settings in ON_CPU.items():
             measured[name][tokens], seconds, loss = peak, *_ = alone(on_cpu, tokens, settings, args.steps)
             print(f"MEASURED  {tokens:9,} {name:36} {peak:6.2f} GB {seconds:8.1f} s  loss {loss:.5f}", flush=True)
-    for name, (engine, sequence, powers) in () if args.no_simulation else SIMULATED.items():
-        for tokens in (1 << power for power in powers):
-            row = alone(timeline.play, Job(tokens=tokens, sequence=sequence), engine)
-            simulated[name][tokens] = peak = row["peak GB"]
-            print(f"SIMULATED {tokens:9,} {name:36} {peak:6.1f} GB {row['step ms'] / 1e3:8.1f} s", flush=True)
+    simulated = {} if args.no_simulation else simulate()
     if args.chart:
-        chart({"SmolLM2-135M, measured on CPU": measured, "Llama 8B, simulated on 8 H100s": simulated}, args.chart)
+        chart(measured, simulated, args.chart)
 
 
 if __name__ == "__main__":

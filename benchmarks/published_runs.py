@@ -100,20 +100,16 @@ def tokens_per_second(run):
 
 
 def table():
-    lines = ["| Source | Model | GPUs | Batch | Recomputes | Measured | Simulated | Ratio |", "|---" * 8 + "|"]
+    """For each run: what it is, its measured and simulated tokens a second on each GPU, and their ratio."""
+    rows = []
     for run in RUNS:
-        speed = timeline.alone(tokens_per_second, run)
-        cells = (
-            run.source,
-            run.model,
-            run.ranks,
-            f"{run.rows} \N{MULTIPLICATION SIGN} {run.tokens:,}",
-            run.recomputes.capitalize(),
-        )
+        speed, batch = timeline.alone(tokens_per_second, run), f"{run.rows} \N{MULTIPLICATION SIGN} {run.tokens:,}"
         speeds = f"{run.tokens_per_second:,}", f"{speed:,.0f}", f"{speed / run.tokens_per_second:.2f}"
-        lines.append(f"| {' | '.join(map(str, cells + speeds))} |")
-    return lines
+        rows.append([run.source, run.model, str(run.ranks), batch, run.recomputes.capitalize(), *speeds])
+        print(*rows[-1], sep=" | ", flush=True)
+    return rows
 
 
 if __name__ == "__main__":
-    print("Tokens a second for each GPU.", *table(), sep="\n")
+    print("Source | Model | GPUs | Batch | Recomputes | Measured | Simulated | Ratio")
+    table()

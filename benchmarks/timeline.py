@@ -6,10 +6,10 @@ Every engine gets bf16 weights, fp32 masters, gradient checkpointing, a fused Ad
 same step with no communication, and updates 1/N of the weights. With `+bf16` gradients travel and are summed in bf16.
 `+auto` gives truezero a memory budget of 72 GB. The Muon and ZeRO++ jobs are for truezero alone.
 
-`step ms` assumes a host that is never late, and repeats exactly. `with host` is the step when the host takes as long as
-this machine's CPU does, which is `host ms`; both are noisy. `peak GB` counts tensors, and `reserved` the allocator's
-cache too. `retries` is how often a step had to free that cache. `rounds` counts collectives between hosts, for
-at most 8 ranks.
+`step ms` assumes a host that is never late, and repeats exactly. `--host` adds the step when the host takes as long as
+this machine's CPU does, and the host's time; both are noisy. From the first step on, `peak GB` counts tensors, and
+`reserved GB` the allocator's cache too. `fits` is 0 if the card would have run out of memory, and `retries` is how
+often a step had to free the cache. `rounds` counts collectives between hosts, for at most 8 ranks.
 """
 
 import argparse
@@ -37,10 +37,9 @@ JOBS = {
 # Only truezero+auto fits these.
 LONG_JOBS = {"8b-256k": Job(tokens=1 << 18), "8b-4m": Job(tokens=1 << 22, sequence=8)}
 COUNTS = {"kernels": "kernels", "collectives": "collectives", "host waits": "host waits", "rounds": "host collectives"}
-_TIMED_STEPS = 2
 
 
-def play(job, name):
+def play(job, name, with_host=False):
     """One row of the table. It makes this process a simulated rank for good."""
     if reason := cost_model.start_simulator(None, job.ranks, job.link):
         raise SystemExit(reason)
@@ -66,29 +65,64 @@ def play(job, name):
         retries = torch.accelerator.memory_stats()["num_alloc_retries"]
         return simulator.counts() | dict(zip(("step", "host"), torch.ops.sim.seconds(), strict=False), retries=retries)
 
-    run(4 if "auto" in options else 2)
-    torch.accelerator.reset_peak_memory_stats()
-    each = run(_TIMED_STEPS)
-    peak, reserved = torch.accelerator.max_memory_allocated(), torch.accelerator.max_memory_reserved()
-    torch.ops.sim.time_host(True)
-    with_host = run(1)
-    return {
+    peaks = follow_peaks()
+    is_long = job.tokens // job.sequence > 1 << 16  # Steps are slow to play, and a budget has little to choose.
+    run(4 if "auto" in options and not is_long else 2)
+    each = run(1 if is_long else 2)
+    row = {
         "step ms": 1e3 * each["step"],
-        "with host": 1e3 * with_host["step"],
-        "host ms": 1e3 * with_host["host"],
-        "peak GB": peak / 1e9,
-        "reserved GB": reserved / 1e9,
+        **peaks(),
+        "fits": fits(peaks()["reserved GB"]),
         "sent GB": each.get("bytes sent", 0) / 1e9,
         **{title: each.get(key, 0) for title, key in COUNTS.items()},
         "retries": each["retries"],
         "races": len(simulator.faults()),
     }
+    if with_host:
+        torch.ops.sim.time_host(True)
+        each = run(1)
+        row |= {"with host": 1e3 * each["step"], "host ms": 1e3 * each["host"]}
+    return row
+
+
+def fits(reserved_gb):
+    """Whether the context and NCCL leave that much for torch's allocator."""
+    free = torch.accelerator.get_memory_info()[0]
+    return free > 0 and reserved_gb <= (free + torch.accelerator.memory_reserved()) / 1e9
+
+
+def follow_peaks():
+    """A function that gives the peaks since this call. A budget resets torch's own whenever it measures."""
+    accelerator, reset = torch.accelerator, torch.accelerator.reset_peak_memory_stats
+    readers = {"peak GB": accelerator.max_memory_allocated, "reserved GB": accelerator.max_memory_reserved}
+    peaks = dict.fromkeys(readers, 0)
+
+    def update():
+        peaks.update({name: max(peaks[name], read() / 1e9) for name, read in readers.items()})
+        return peaks
+
+    accelerator.reset_peak_memory_stats = lambda *args: (update(), reset(*args))[1]
+    return update
 
 
 def alone(function, *args):
     """Call `function` in a process of its own."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         return pool.submit(function, *args).result()
+
+
+def compare(jobs, engines, with_host=False):
+    """Print and return the rows, by job and engine."""
+    print("SIMULATED.")
+    results = {}
+    for title in jobs:
+        job, rows = (JOBS | LONG_JOBS)[title], results.setdefault(title, {})
+        for name in (name for name in engines if name.startswith("truezero") or not (job.muon or job.zeropp)):
+            row = rows[name] = alone(play, job, name, with_host)
+            if len(rows) == 1:
+                print(f"\n{title:14}", *(f"{column:>11}" for column in row))
+            print(f"{name:14}", *(f"{value:11.{int('GB' in key)}f}" for key, value in row.items()), flush=True)
+    return results
 
 
 def chart(results, path):
@@ -113,23 +147,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("jobs", nargs="*", default=list(JOBS), help=", ".join(JOBS | LONG_JOBS))
     parser.add_argument("--engines", nargs="+", default=["fsdp2+bf16", "truezero", "truezero+auto"])
+    parser.add_argument("--host", action="store_true", help="also time a step with this machine's CPU as the host")
     parser.add_argument("--chart", metavar="FILE.svg", help="draw the speeds too; needs matplotlib")
     args = parser.parse_args()
     engines = {name.split("+")[0] for name in args.engines}
-    if unknown := sorted(
-        (set(args.jobs) - (jobs := JOBS | LONG_JOBS).keys()) | (engines - timeline_engines.ENGINES.keys())
-    ):
+    if unknown := sorted((set(args.jobs) - (JOBS | LONG_JOBS).keys()) | (engines - timeline_engines.ENGINES.keys())):
         parser.error(f"there is no job or engine called {unknown[0]}")
-    print("SIMULATED.")
-    results = {}
-    for job in args.jobs:
-        is_ours = jobs[job].muon or jobs[job].zeropp
-        rows = results[job] = {}
-        for name in (name for name in args.engines if name.startswith("truezero") or not is_ours):
-            row = rows[name] = alone(play, jobs[job], name)
-            if len(rows) == 1:
-                print(f"\n{job:14}", *(f"{title:>11}" for title in row))
-            print(f"{name:14}", *(f"{value:11.{int('GB' in title)}f}" for title, value in row.items()), flush=True)
+    results = compare(args.jobs, args.engines, args.host)
     if args.chart:
         chart(results, args.chart)
 
