@@ -143,9 +143,11 @@ def query(model):
     return model.get_decoder().layers[0].self_attn.q_proj
 
 
+@contextlib.contextmanager
 def doubled_frequencies(model):
-    rotary = model.get_decoder().rotary_emb
-    return changed(rotary, "inv_freq", 2 * rotary.inv_freq)
+    frequencies = model.get_decoder().rotary_emb.inv_freq.data.mul_(2)
+    yield
+    frequencies.div_(2)
 
 
 DIFFERENCES = {
@@ -358,14 +360,25 @@ def test_a_nan_that_its_rank_skips_reaches_no_gradient():
 
 @slow
 @pooled(ranks=3)
-def test_a_repeated_pass_has_the_adapters_of_the_first():
+def test_a_repeated_pass_has_the_adapters_and_hooks_of_the_first():
     def run(model, rank, backward):
         loss = loss_number(model, rank)
-        with changed(query(model), "scaling", {"default": 9.0}):
+        with DIFFERENCES["adapter's scale"](model), DIFFERENCES["hook"](model):
             if rank != 1:
                 backward(loss)
 
     follows_one_process(run, with_lora)
+
+
+@slow
+@pooled(ranks=3)
+def test_a_pass_is_not_repeated_with_newer_weights():
+    engine = start(seeded(LLAMA), settings(**BALANCED))
+    late = usual_loss(engine, dist.get_rank(), 1)
+    train(engine, range(1), usual_loss)
+    if dist.get_rank() == 0:
+        with pytest.raises((UsageError, RuntimeError), match="modified"):
+            engine.backward(late)
 
 
 @slow

@@ -6,7 +6,7 @@ or compiled graph knows of other ranks.
     balancer.py     one call of the decoder: meets the other ranks, plans, sends the rows and runs them
     inputs.py       which of the call's arguments travel
     planner.py      which rank computes each row
-    conditions.py   whether the ranks' decoders would compute a row alike
+    conditions.py   whether the ranks' decoders would compute a row alike, with tensor_digests.py
     computation.py  the decoder's call on other rows
     routes.py       the all-to-alls, there and back
     trip.py         the backward pass

@@ -108,7 +108,9 @@ class Balancer(Transform, Extension):
             if inputs and offers:
                 readable = DecoderInputs.of(tokens, call.arguments, self._compact.masks)
                 assert readable is not None
-                output = self._balance(call, inputs, own := self._compact.read(readable), offers)
+                with self._conditions.tensors.fetching():
+                    agreed = self._agree(call, inputs, own := self._compact.read(readable), offers)
+                output = agreed and self._travel(*agreed)
         if output is not None:
             return call.as_requested(output)
         self._has_stayed = True
@@ -157,8 +159,10 @@ class Balancer(Transform, Extension):
                 self._proof.check(subject, [self], length, lambda: padded_pair(part()))
         return self._switch.is_on
 
-    def _balance(self, call: ForwardCall, inputs: RowInputs, own: HostBatch, offers: list[_Offer]) -> Any:
-        """The decoder's output for this rank's rows, or None if all ranks are to compute their own."""
+    def _agree(
+        self, call: ForwardCall, inputs: RowInputs, own: HostBatch, offers: list[_Offer]
+    ) -> tuple[Computation, Routes, HostBatch] | None:
+        """The call, the rows' routes and the batch that this rank hosts. None on all ranks if no row is to move."""
         world, ranks = runtime.world, self._group.ranks
         needed = np.zeros_like(own.real) if own.needed is None else own.needed != 0
         batches = world.coordinator.channel.start_among(ranks, _TAG, own._replace(needed=needed, scored=None))()
@@ -171,8 +175,8 @@ class Balancer(Transform, Extension):
         real, keys, needed = map(
             routes.hosted, zip(*((each.real, each.keys, each.needed) for each in batches), strict=True)
         )
-        work = Computation(call.function, self._compact, self._conditions, self._step_state, checked, inputs, own)
-        return self._travel(work, routes, HostBatch(real, keys, None, needed, None, obstacle))
+        work = Computation(call.function, self._compact, self._conditions, checked, inputs, own)
+        return work, routes, HostBatch(real, keys, None, needed, None, obstacle)
 
     def _plan(self, batches: list[HostBatch], *, is_compact: bool, may_share: bool) -> Plan:
         rows = [
@@ -200,6 +204,7 @@ class Balancer(Transform, Extension):
         return None if _has_reason(forms) else checked
 
     def _travel(self, work: Computation, routes: Routes, batch: HostBatch) -> Any:
+        """The decoder's output for this rank's rows, or None if all ranks are to compute their own after all."""
         world, inputs, number = runtime.world, work.inputs, next(_trip_numbers)
         if self._had_stayed:  # The meetings in the middle of this pass would leave a forecast of one that had none.
             world.coordinator.forecast.forget()

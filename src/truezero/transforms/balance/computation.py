@@ -9,8 +9,6 @@ import torch
 from torch import Tensor
 
 from truezero.core.runtime import runtime
-from truezero.core.step_state import StepState
-from truezero.errors import UsageError
 from truezero.semantics.patching import patched
 from truezero.transforms.balance.conditions import Checked, Conditions
 from truezero.transforms.balance.inputs import MustStay, RowInputs
@@ -29,13 +27,11 @@ class Computation:
     forward: Callable[..., Any]
     compact: CompactTokens
     conditions: Conditions
-    step_state: StepState
     checked: Checked
     inputs: RowInputs
     batch: HostBatch
 
     def __post_init__(self) -> None:
-        self._step = self.step_state.steps
         # The script may refill its tensors before backward. Autograd watches those that need a gradient.
         copies = {name: each.clone() for name, each in self.inputs.tensors.items() if not each.requires_grad}
         self.inputs = self.inputs._replace(tensors=self.inputs.tensors | copies)
@@ -59,10 +55,8 @@ class Computation:
     @contextlib.contextmanager
     def repeated(self, leaves: Sequence[Tensor]) -> Iterator[list[Tensor]]:
         """The outputs of the rank's own batch, with `leaves` as its differentiable inputs. Run backward inside."""
-        if self._step != self.step_state.steps:
-            raise UsageError("The weights have been updated since the forward pass. Run backward before the step.")
         tensors = self.inputs.tensors | dict(zip(self.inputs.differentiable, leaves, strict=True))
-        with self.conditions.as_at(self.checked.digest):
+        with self.conditions.as_at(self.checked):
             autocast = autocast_to(self.checked.autocast, runtime.world.device)
             with torch.enable_grad(), autocast, self.compact.masks.recording():
                 _, results = self.run(tensors, self.batch)

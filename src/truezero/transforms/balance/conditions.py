@@ -1,22 +1,26 @@
 """Finds out whether two ranks' decoders would compute a row alike. The script can change that at any step."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 import xxhash
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from truezero import torch_private
 from truezero.core.runtime import info_of
 from truezero.errors import UsageError
-from truezero.semantics.fingerprint import Fingerprint
 from truezero.sharding.chain import Link, own_method
 from truezero.transforms.balance.inputs import MustStay
+from truezero.transforms.balance.tensor_digests import TensorDigests
 from truezero.transforms.base.module_state import ModuleState
-from truezero.transforms.base.script_hooks import has_gradient_hooks, has_inner_hooks, is_declared_tokenwise
+from truezero.transforms.base.script_hooks import (
+    has_gradient_hooks,
+    has_inner_hooks,
+    is_declared_tokenwise,
+    script_hooks_off,
+)
 from truezero.transforms.base.snapshot import ATOMS
 
 _PLAIN = ATOMS - {torch.device}
@@ -32,6 +36,8 @@ class Checked(NamedTuple):
     autocast: torch.dtype | None
     # For each parameter: whether it trains, or its version if the engine does not manage it.
     traits: list[int]
+    # Of all parameters. They may differ between ranks.
+    versions: list[int]
 
     @property
     def form(self) -> list[Any]:
@@ -47,8 +53,7 @@ class Conditions:
 
     def __init__(self, decoder: Any, device: torch.device) -> None:
         self._decoder, self._device = decoder, device
-        # A tensor's version, and the digest of its values then. So a steady pass need not wait for the device.
-        self._digests = WeakIdKeyDictionary()
+        self.tensors = TensorDigests(device)
         self._states: dict[int, ModuleState] = {}
         # From the last `digest`: the script's code and objects that the modules lead to, and an attribute with a graph.
         self._uses: dict[int, Any] = {}
@@ -81,7 +86,7 @@ class Conditions:
             self._states[digest] = ModuleState(self._decoder, self._device)
         kind = self._device.type
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        return Checked(digest, trained, autocast, traits)
+        return Checked(digest, trained, autocast, traits, self._versions())
 
     def digest(self) -> int:
         """Private names do not count, apart from peft's and from tensors: transformers marks modules by rank."""
@@ -101,16 +106,31 @@ class Conditions:
         self._uses = {}
         return xxhash.xxh3_64_intdigest(repr([found, self._described(tensors)]).encode() + script.plain_values())
 
-    def as_at(self, digest: int) -> contextlib.AbstractContextManager[None]:
-        """Inside, the decoder is as it was when `check` gave `digest`."""
-        if self.digest() == digest:
-            return contextlib.nullcontext()
-        if digest not in self._states:
+    @contextlib.contextmanager
+    def as_at(self, checked: Checked) -> Iterator[None]:
+        """Inside, the decoder is as it was at that `check`, apart from which parameters train."""
+        if self._versions() != checked.versions:
+            raise UsageError(
+                "The decoder's weights have been modified by an inplace operation since the forward pass. Run "
+                "backward before the step or edit that changes them."
+            )
+        if (has_changed := self.digest() != checked.digest) and checked.digest not in self._states:
             raise UsageError(
                 "balance_tokens must repeat a forward pass, since not all ranks run its backward pass together, but "
                 "the model's adapters or modes have changed too often since. Turn balance_tokens off."
             )
-        return self._states[digest].replayed()
+        replayed = self._states[checked.digest].replayed() if has_changed else contextlib.nullcontext()
+        with replayed, script_hooks_off(self._decoder, declared_too=False):
+            yield
+
+    def has_thawed(self, checked: Checked) -> bool:
+        """Whether a parameter trains that did not at that `check`."""
+        trained = set(map(id, checked.trained))
+        with torch_private.subclasses_off():
+            return any(param.requires_grad and id(param) not in trained for param in self._decoder.parameters())
+
+    def _versions(self) -> list[int]:
+        return list(map(torch_private.version_of, self._decoder.parameters()))
 
     def _attributes(self, entries: dict[str, Any]) -> list[Any]:
         return [
@@ -130,17 +150,11 @@ class Conditions:
             described: Iterable[Any] = map(self._described, value)
             return sorted(map(repr, described)) if isinstance(value, set) else list(described)
         if isinstance(value, Tensor):
-            return None if info_of(value) else self._digest_of(value)
+            if info_of(value):
+                return None
+            self._has_graph |= value.requires_grad
+            return value.shape, self.tensors.of(value)
         is_new, self._uses[id(value)] = id(value) not in self._uses, value
         if is_new and hasattr(value, "model_type"):  # A config.
             return self._attributes(vars(value))
         return getattr(value, "__qualname__", type(value).__qualname__)
-
-    def _digest_of(self, tensor: Tensor) -> tuple[Any, ...]:
-        self._has_graph |= tensor.requires_grad
-        version = 0 if tensor.is_inference() else torch_private.version_of(tensor)
-        if (known := self._digests.get(tensor)) is None or known[0] != version:
-            with torch_private.unobserved():
-                values = tensor.detach().to_dense().reshape(-1).contiguous()
-                known = self._digests[tensor] = version, Fingerprint(values).digest
-        return tensor.shape, known[1]

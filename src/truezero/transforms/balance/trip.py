@@ -110,11 +110,13 @@ class Trip:
             )
         leaves = [each.detach().requires_grad_() for each in inputs]
         with self.work.repeated(leaves) as outputs:
-            if accumulates:
+            if accumulates and not self.work.conditions.has_thawed(self.work.checked):
                 of_params = self._accumulate(outputs, gradients)
                 return [*(leaf.grad for leaf in leaves), *of_params]
             targets = [*leaves, *(param for param, is_wanted in zip(self.params, wanted, strict=True) if is_wanted)]
             roots, given = _with_gradients(outputs, gradients)
+            if not (roots and targets):
+                return [None] * (len(leaves) + len(wanted))
             found = iter(torch.autograd.grad(roots, targets, given, create_graph=has_graph, allow_unused=True))
         return [next(found) if is_wanted else None for is_wanted in [True] * len(leaves) + wanted]
 
@@ -128,7 +130,8 @@ class Trip:
 
 
 def _with_gradients(outputs: list[Tensor], gradients: Gradients) -> tuple[list[Tensor], list[Tensor]]:
-    pairs = [(output, each) for output, each in zip(outputs, gradients, strict=True) if each is not None]
+    both = zip(outputs, gradients, strict=True)
+    pairs = [(output, each) for output, each in both if each is not None and output.requires_grad]
     return [output for output, _ in pairs], [each for _, each in pairs]
 
 
