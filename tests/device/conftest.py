@@ -1,7 +1,8 @@
 """Chooses the devices that the cases run on, by the variable TRUEZERO_TEST_DEVICE.
 
 "sim", the default, is the simulator. "cuda" is this machine's cards. "cpu" is a dry run of "cuda" as with one card,
-which shows only that the cases and their launches are well formed. TRUEZERO_TEST_BACKEND keeps only "nccl" or "gloo".
+which shows only that the cases and their launches are well formed.
+TRUEZERO_TEST_BACKEND keeps only "nccl" or "gloo", and TRUEZERO_TEST_STRIDE=10 only every tenth case.
 """
 
 import contextlib
@@ -31,6 +32,17 @@ def devices(request):
 def only_simulated():
     if DEVICE != "sim":
         pytest.skip("Only the simulator finds a race on every run.")
+
+
+@pytest.fixture
+def only_accelerators():
+    if DEVICE == "cpu":
+        pytest.skip("A dry run has no device beside the host.")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    items[:] = items[:: int(os.environ.get("TRUEZERO_TEST_STRIDE", "1"))]
 
 
 def simulated_launcher():

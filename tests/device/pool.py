@@ -1,7 +1,7 @@
 """Ranks that train on a device and stay alive between tests, since starting them costs more than most tests.
 
 They cannot be forked from pytest's process: autograd has counted its devices there, and CUDA does not survive a fork.
-Simulated ranks are forked from a server that has only imported torch. Ranks on cards each start a new interpreter.
+Ranks on cards each start a new interpreter. Others are forked from a server that has only imported modules.
 """
 
 import contextlib
@@ -71,8 +71,8 @@ class Pool:
         """A process that has run no backward pass may choose "fork"."""
         self._folder = tempfile.TemporaryDirectory()
         self._connections, self._workers = [], []
-        context = multiprocessing.get_context(start_method or ("forkserver" if launch.device == "sim" else "spawn"))
-        context.set_forkserver_preload(_PRELOADED)
+        context = multiprocessing.get_context(start_method or ("spawn" if launch.device == "cuda" else "forkserver"))
+        context.set_forkserver_preload(_PRELOADED + ["support.experts"] * (launch.device == "cpu"))
         inherited = visible_cards() if launch.device == "cuda" else dict(os.environ)
         inherited["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         for rank in range(launch.ranks):

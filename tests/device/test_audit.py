@@ -63,6 +63,7 @@ def clipped_on_the_device():
     return start(seeded(Stack), config(3, clip=0.3) | {"audit": AUDIT["audit"] | {"first_steps": 3}}, fused)
 
 
+@pytest.mark.usefixtures("only_accelerators")
 @case
 def test_audited_steps_clip_and_skip_on_the_device_too():
     with mock.patch.object(DeviceScaling, "of", wraps=DeviceScaling.of) as scaling:
@@ -73,6 +74,7 @@ def test_audited_steps_clip_and_skip_on_the_device_too():
     assert [(step["checks"]["update"]["result"], step["findings"]) for step in steps] == [("ok", [])] * 3, steps
 
 
+@pytest.mark.usefixtures("only_accelerators")
 @variants("field", {"no skip": "found_inf", "a wrong clip": "grad_scale"})
 @case
 def test_the_audit_finds_a_fault_of_the_update_on_the_device(field):

@@ -43,7 +43,8 @@ def _poll(work):
 
 
 def _synchronize(work):
-    torch.accelerator.synchronize()
+    if device().type != "cpu":
+        torch.accelerator.synchronize()
     if dist.get_backend() == "gloo":  # It sums on the host, which the device knows nothing of.
         work.wait()
 
