@@ -38,6 +38,7 @@ class Part(NamedTuple):
     needs: tuple[str, ...] = ()
 
 
+ON_REAL_LENGTHS = ("fsdp2", "fsdp2+flat", "truezero", "truezero+fast", "truezero+fast+balanced")
 PARTS = {
     "node": Part(
         "Llama 8B as one rank of eight, on 4 rows of 1,400 to 2,048 tokens, with and without a budget of 90%",
@@ -48,6 +49,14 @@ PARTS = {
         "The quick cases of tests/device, on up to four ranks that share a card", None, ("gloo",), ("pytest",)
     ),
     "nccl": Part("The same cases on NCCL, with a card for each rank", None, ("nccl",), ("pytest",)),
+    "varlen": Part(
+        "Gradients without padding and with shared prompts, on the variable-length kernel, against the padded batch's",
+        "varlen",
+        ("causal", "window", "compiled"),
+    ),
+    "sft": Part("SFT of Llama 8B as one rank of eight, on 8 rows of real lengths", "sft", ON_REAL_LENGTHS),
+    "dpo": Part("The same for DPO, with LoRA", "dpo", ON_REAL_LENGTHS),
+    "grpo": Part("The same for GRPO, with LoRA", "grpo", ON_REAL_LENGTHS),
     "experts": Part(
         "24 layers of Qwen3-30B-A3B as one rank of eight, on 4,096 tokens",
         "experts",
@@ -91,8 +100,9 @@ def describe_machine():
 
 def measure(function, name, dry_run):
     import gpu_runs
+    import gpu_training
 
-    return getattr(gpu_runs, function)(name, gpu_runs.Machine.start(dry_run))
+    return getattr(gpu_runs, function)(name, gpu_training.Machine.start(dry_run))
 
 
 def answer(connection, function, arguments):
@@ -154,6 +164,7 @@ class Runner:
     def _cases(self, name, seconds):
         backend, _, slow = name.partition("+")
         chosen = {"TRUEZERO_TEST_DEVICE": "cpu" if self._dry_run else "cuda", "TRUEZERO_TEST_BACKEND": backend}
+        chosen |= {"TRUEZERO_TEST_STRIDE": "10"} if self._dry_run and slow else {}
         with tempfile.TemporaryDirectory() as folder:
             report, fault = Path(folder, "cases.xml"), None
             command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "tests/device"]
@@ -229,7 +240,7 @@ def print_figures(runs):
                 "Run": name,
                 "Step, ms": f"{1e3 * figures['step_seconds']:,.0f}",
                 "Tokens per second": f"{figures['tokens_per_second']:,.0f}",
-                f"Over {base}": f"{figures['tokens_per_second'] / base_figures['tokens_per_second']:.2f}",
+                f"Over {base}": f"{base_figures['step_seconds'] / figures['step_seconds']:.2f}",
                 "Peak, GB": f"{figures['peak_gb']:.1f}",
                 "Reserved, GB": f"{figures['reserved_gb']:.1f}",
                 "Allocator retries": figures["retries"],

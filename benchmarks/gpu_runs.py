@@ -1,116 +1,24 @@
-"""The runs of `gpu_check.py`. Each takes its name and a `Machine`, has a process of its own, and gives its figures.
-
-A name is an engine and its options, as in "truezero+budget". All engines compute in bf16, keep fp32 weights for a fused
-AdamW, and clip. A run fails if it raises, and also if truezero warns, as it does when a proof turns a transform off.
-"""
+"""The runs of `gpu_check.py`. Each takes its name and a `Machine`, has a process of its own, and gives its figures."""
 
 import contextlib
+import copy
 import functools
-import gc
-import logging
-import math
 import random
-import time
-from dataclasses import dataclass, field
 from unittest import mock
 
 import cost_model
-import gpu_mirror
+import padded_jobs
 import torch
-import torch.distributed as dist
 import transformers
-from torch import nn
+from gpu_training import PCIE, RANKS, add_lora, engine_step, measure, own_loss, train
 from torch._dynamo.utils import counters
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from transformers import LlamaConfig, Qwen3MoeConfig
-from transformers.models.llama import modeling_llama  # noqa: F401  Loaded once, before the runs are forked.
+from torch.nn.utils.rnn import pad_sequence
+from transformers import MistralConfig, Qwen3MoeConfig
 
 import truezero
 from truezero import initialize
-
-RANKS, NVLINK, PCIE = 8, 350e9, 20e9
-SIZES = (
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "vocab_size",
-)
-SHAPES = {
-    "8B": (4096, 14336, 32, 32, 8, 128256),
-    "7B": (4096, 11008, 32, 32, 32, 32000),
-    "1B": (2048, 5632, 22, 32, 4, 32000),
-    "30B-A3B": (2048, 6144, 24, 32, 4, 151936),
-    "toy": (32, 64, 2, 4, 2, 128),
-}
-ON_HOST = {"device": "cpu"}
-# What each option of a name adds to truezero's config.
-OPTIONS = {
-    "budget": {"truezero": {"memory_budget": "90%"}},
-    "fast": {"truezero": {"fast": True}},
-    "offload": {"truezero": {"offload_activations": True, "chunked_loss": True, "tiled_mlp": True}},
-    "experts": {"expert_parallel": {"enabled": True, "autoep_size": RANKS}},
-    "fp32": {"communication_data_type": "fp32"},
-    "host": {"zero_optimization": {"stage": 3, "offload_optimizer": ON_HOST, "offload_param": ON_HOST}},
-}
-
-
-@dataclass
-class Machine:
-    """Fits the jobs to the device: toys for a dry run, and fewer layers and tokens on a card with less than 80 GB."""
-
-    device: torch.device
-    is_dry: bool
-    share: float = 1
-    log: list[logging.LogRecord] = field(default_factory=list)
-
-    @classmethod
-    def start(cls, dry_run):
-        machine = cls(torch.device("cpu" if dry_run else "cuda:0"), dry_run)
-        if dry_run:
-            torch.set_num_threads(1)
-        else:
-            torch.cuda.set_device(0)
-            machine.share = min(torch.cuda.get_device_properties(0).total_memory / 80e9, 1)
-        handler = logging.Handler()
-        handler.emit = machine.log.append
-        logging.getLogger("truezero").addHandler(handler)
-        torch.manual_seed(0)
-        return machine
-
-    def open_group(self, ranks=1, link=NVLINK):
-        if ranks > 1:
-            gpu_mirror.play_one_of(ranks, self.device, link)
-        else:  # FSDP2 reduces the norm of offloaded gradients on the host.
-            backend = "gloo" if self.is_dry else "cpu:gloo,cuda:nccl"
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-
-    def model(self, size, config=LlamaConfig, checkpointing=True, **more):
-        """With random weights, in bf16."""
-        sizes = dict(zip(SIZES, SHAPES["toy" if self.is_dry else size], strict=True))
-        sizes["num_hidden_layers"] = math.ceil(sizes["num_hidden_layers"] * self.share)
-        settings = config(**sizes, **more, use_cache=False, max_position_embeddings=1 << 17)
-        with self.device:
-            model = transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.bfloat16)
-        if checkpointing:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
-        return model.train()
-
-    def batches(self, model, rows, lengths):
-        """Full rows of random tokens. A dry run takes only five short batches."""
-        lengths = [length // 64 for length in lengths[:5]] if self.is_dry else lengths
-        shapes = [(rows, int(length * self.share) // 8 * 8) for length in lengths]
-        ids = [torch.randint(model.config.vocab_size, shape, device=self.device) for shape in shapes]
-        return [{"input_ids": each, "labels": each} for each in ids]
-
-    def synchronize(self):
-        if self.device.type != "cpu":
-            torch.accelerator.synchronize()
-
-
-# The runs.
+from truezero.transforms.balance.planner import Costs, Row, plan_rows
+from truezero.transforms.tokens import kernels
 
 
 def node(name, machine):
@@ -118,6 +26,94 @@ def node(name, machine):
     model = machine.model("8B")
     lengths = [64 * length for length in random.Random(0).choices(range(22, 33), k=15)]
     return train(name, model, machine.batches(model, 4, lengths), machine)
+
+
+def post_training(job, longest, has_lora, name, machine):
+    """Each step is that of the rank with the most real tokens among eight, or with `+balanced` of the busiest host."""
+    machine.open_group(RANKS)
+    model, is_flat = machine.model("8B"), name.endswith("+flat")
+    if has_lora:
+        add_lora(model, machine.device)
+    if is_flat:
+        use_varlen_attention(model)
+    steps = [[machine.padded(job, model, longest, (step, rank)) for rank in range(RANKS)] for step in range(6)]
+    if is_balanced := name.endswith("+balanced"):
+        batches = [hosted_rows(ranks, model.config.hidden_size) for ranks in steps]
+    else:
+        batches = [max(ranks, key=lambda batch: int(batch["attention_mask"].sum())) for ranks in steps]
+    scored = padded_jobs.JobLoss(model, "sft" if is_balanced else job, is_flat)  # Hosted rows are not in pairs.
+    figures = train(name, scored, batches, machine, lambda engine, batch: engine(**batch)["loss"])
+    return figures | {"weights": name} if is_balanced else figures
+
+
+def hosted_rows(batches, width):
+    """The rows that the planner of `balance_tokens` gives the busiest rank, as one batch."""
+    arrays = [[batch[name].cpu().numpy() for name in ("input_ids", "attention_mask")] for batch in batches]
+    rows = [[Row(int(real.argmax()), ids[real != 0]) for ids, real in zip(*each, strict=True)] for each in arrays]
+    plan = plan_rows(rows, Costs(12 * width, shares_prefixes=True), [0] * RANKS)
+    busiest = plan.loads.index(max(plan.loads))
+    guests = [(rank, row) for rank, hosts in enumerate(plan.hosts) for row, host in enumerate(hosts) if host == busiest]
+    fills = {"input_ids": 0, "attention_mask": 0, "labels": padded_jobs.NO_LABEL}
+    return {
+        name: pad_sequence([batches[rank][name][row] for rank, row in guests], batch_first=True, padding_value=fill)
+        for name, fill in fills.items()
+    }
+
+
+sft = functools.partial(post_training, "sft", 4096, False)
+dpo = functools.partial(post_training, "dpo", 1024, True)
+grpo = functools.partial(post_training, "grpo", 4096, True)
+
+
+def use_varlen_attention(model):
+    """For rows that are laid end to end, as with trl's `padding_free`. sdpa would pay for the whole row's square."""
+
+    def add_bounds(decoder, args, kwargs):
+        positions = kwargs["position_ids"][0]
+        bounds = torch.nn.functional.pad((positions == 0).nonzero()[:, 0], (0, 1), value=len(positions)).int()
+        return args, kwargs | {"cu_seq_lens_q": bounds, "max_length_q": int(positions.max()) + 1}
+
+    def attend(module, query, key, value, mask, *, cu_seq_lens_q, max_length_q, scaling, **kwargs):
+        longest = query.new_empty(max_length_q, 0)
+        segments = kernels.Segments([], [], None, cu_seq_lens_q, cu_seq_lens_q, longest)
+        return kernels.attend_causally(sdpa, segments, 0, module, query, key, value, scaling=scaling), None
+
+    sdpa = transformers.AttentionInterface()["sdpa"]
+    transformers.AttentionInterface.register("varlen", attend)
+    model.config._attn_implementation = "varlen"
+    model.get_decoder().register_forward_pre_hook(add_bounds, with_kwargs=True)
+
+
+def varlen(name, machine):
+    """With shared prompts and no padding, each gradient must be about as near to fp32's as the padded batch's is."""
+    machine.open_group()
+    window = (8 if machine.is_dry else 200) if name == "window" else None
+    model = machine.model("1B", MistralConfig, num_hidden_layers=2, sliding_window=window)
+    first, second = (machine.padded("grpo", model, 1024, seed) for seed in range(2))
+    exact, padded = copy.deepcopy(model).float(), copy.deepcopy(model)
+    for plain in (exact, padded):
+        own_loss(plain, second).backward()
+
+    compact = {"remove_padding": True, "share_prefixes": True}
+    config = {"bf16": {"enabled": True}, "zero_optimization": {"stage": 3}, "truezero": compact}
+    engine = initialize(model=model, optimizer=torch.optim.SGD(model.parameters(), lr=0), config=config)[0]
+    if name == "compiled":
+        engine.compile("aot_eager" if machine.is_dry else "inductor")
+    engine_step(engine, own_loss)(first)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        engine.backward(own_loss(engine, second))
+    kernel = "truezero::cpu_varlen" if machine.is_dry else "torch_attn::_varlen_attn"
+    assert kernel in {event.name for event in profile.events()}, f"{kernel} was not called"
+
+    errors = []
+    for (path, ours), theirs, want in zip(
+        model.named_parameters(), padded.parameters(), exact.parameters(), strict=True
+    ):
+        gradients = truezero.utils.safe_get_full_grad(ours), theirs.grad
+        errors.append([float((each - want.grad).norm() / want.grad.norm()) for each in gradients])
+        assert errors[-1][0] < 3 * errors[-1][1] + 0.005, f"{path}: the errors compact and padded are {errors[-1]}"
+    worst = map(max, zip(*errors, strict=True))
+    return dict(zip(("compact_error", "padded_error"), worst, strict=True)) | machine.messages()
 
 
 def experts(name, machine):
@@ -168,6 +164,9 @@ def compiled_lora(name, machine):
     with truezero.zero.Init(config_dict_or_path=config):
         model = machine.model("7B")
     add_lora(model, machine.device, dropout=0.05)
+    adapters = {path: param for path, param in model.named_parameters() if path.endswith("up.weight")}
+    for param in adapters.values():
+        torch.nn.init.zeros_(param)
     engine = initialize(model=model, config=config)[0]
     (batch,) = machine.batches(model, 1, [2048])
     with torch.no_grad():
@@ -175,8 +174,7 @@ def compiled_lora(name, machine):
     engine.compile("aot_eager" if machine.is_dry else "inductor")
     figures = measure(engine_step(engine, own_loss), [batch] * 10, machine)
     first, *_, last = figures["losses"]
-    adapters = {name: param for name, param in model.named_parameters() if name.endswith("up.weight")}
-    untrained = [name for name, param in adapters.items() if not truezero.utils.safe_get_full_fp32_param(param).any()]
+    untrained = [path for path, param in adapters.items() if not truezero.utils.safe_get_full_fp32_param(param).any()]
     graphs, breaks = counters["stats"]["unique_graphs"], dict(counters["graph_break"])
     assert abs(first - eager) < 0.01 * eager, f"the compiled loss is {first}, and the eager one {eager}"
     assert last < first, f"the loss did not fall: {figures['losses']}"
@@ -187,131 +185,3 @@ def compiled_lora(name, machine):
 
 def costs(name, machine):
     return cost_model.measure(machine.device)
-
-
-# What the runs share.
-
-
-class Lora(nn.Module):
-    def __init__(self, base, device, dropout):
-        super().__init__()
-        self.base, self.dropout = base, nn.Dropout(dropout)
-        self.down = nn.Linear(base.in_features, 16, bias=False, device=device)
-        self.up = nn.Linear(16, base.out_features, bias=False, device=device)
-        nn.init.zeros_(self.up.weight)
-
-    def forward(self, x):
-        return self.base(x) + self.up(self.down(self.dropout(x.to(self.down.weight.dtype))))
-
-
-def add_lora(model, device, dropout=0.0):
-    model.requires_grad_(False)
-    for attention in (layer.self_attn for layer in model.model.layers):
-        attention.q_proj, attention.v_proj = (
-            Lora(each, device, dropout) for each in (attention.q_proj, attention.v_proj)
-        )
-
-
-def own_loss(model, batch):
-    return model(**batch).loss
-
-
-def train(name, model, batches, machine, loss_of=own_loss, timed=None):
-    engine, *options = name.split("+")
-    build = truezero_step if engine == "truezero" else functools.partial(torch_step, is_sharded=engine == "fsdp2")
-    figures = measure(build(model, options, loss_of, machine.device), batches, machine, timed)
-    # Each engine cuts the weights in its own way, so in a mirror each has another model.
-    return figures | {"weights": engine if dist.get_world_size() > 1 else "whole"}
-
-
-def adamw(model):
-    return torch.optim.AdamW([param for param in model.parameters() if param.requires_grad], lr=1e-5, fused=True)
-
-
-def truezero_step(model, options, loss_of, device):
-    config = {"bf16": {"enabled": True}, "gradient_clipping": 1.0, "zero_optimization": {"stage": 3}}
-    for option in options:
-        config |= OPTIONS[option]
-    return engine_step(initialize(model=model, optimizer=adamw(model), config=config)[0], loss_of)
-
-
-def engine_step(engine, loss_of):
-    def step(batch):
-        engine.backward(loss := loss_of(engine, batch))
-        engine.step()
-        return loss.detach(), engine.get_global_grad_norm
-
-    return step
-
-
-def torch_step(model, options, loss_of, device, is_sharded):
-    """FSDP2 with gradients that travel in bf16, or else plain PyTorch with autocast."""
-    settings = {
-        "mesh": init_device_mesh(device.type, (dist.get_world_size(),)),
-        "mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16),
-        "offload_policy": CPUOffloadPolicy(device.type != "cpu") if "host" in options else OffloadPolicy(),
-    }
-    for module in (*model.get_decoder().layers, model):
-        for param in module.parameters():  # Block by block, since the whole model may not fit in fp32.
-            if param.requires_grad and param.dtype != torch.float32:
-                param.data = param.data.float()
-        if is_sharded:
-            fully_shard(module, **settings)
-    optimizer = adamw(model)
-
-    def step(batch):
-        with torch.autocast(device.type, torch.bfloat16, enabled=not is_sharded):
-            loss = loss_of(model, batch)
-        loss.backward()
-        gradients = [each.grad.to_local() if is_sharded else each.grad for each in optimizer.param_groups[0]["params"]]
-        dist.all_reduce(squares := torch.nn.utils.get_total_norm(gradients).square())
-        torch._foreach_mul_(gradients, squares.rsqrt().clamp(max=1))
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach(), squares.sqrt().item
-
-    return step
-
-
-def measure(step, batches, machine, timed=None):
-    """Take all batches, which warms up each shape. Then time the last `timed` of them, or all, in reverse."""
-    losses, norms, again = [], [], batches[::-1][:timed]
-    with watching_memory(machine.device) as memory:
-        for batch in batches:
-            loss, norm = step(batch)
-            losses.append(loss.item()), norms.append(norm())
-        machine.synchronize()
-        start = time.perf_counter()
-        later = [step(batch)[0] for batch in again]
-        machine.synchronize()
-        seconds = time.perf_counter() - start
-    losses += [loss.item() for loss in later]
-    assert all(map(math.isfinite, losses + norms)) and all(norms), f"the losses are {losses}, and the norms {norms}"
-    warnings = [record.getMessage() for record in machine.log if record.levelno >= logging.WARNING]
-    tokens = sum(int(each.get("attention_mask", each["input_ids"] >= 0).sum()) for each in again)
-    speed = {"step_seconds": seconds / len(again), "tokens_per_second": tokens / seconds}
-    results = {"losses": losses, "norms": norms, "log": [record.getMessage() for record in machine.log]}
-    return speed | memory | results | ({"error": f"truezero warned: {warnings[0]}"} if warnings else {})
-
-
-@contextlib.contextmanager
-def watching_memory(device):
-    """Yields a dict that gets the allocator's peaks in the block. They are read before a budget resets them."""
-    memory, reset = {"peak_gb": 0, "reserved_gb": 0, "retries": 0}, torch.accelerator.reset_peak_memory_stats
-
-    def read_and_reset(*args):
-        stats = torch.accelerator.memory_stats()
-        for key, stat in (("peak_gb", "allocated_bytes.all.peak"), ("reserved_gb", "reserved_bytes.all.peak")):
-            memory[key] = max(memory[key], stats[stat] / 1e9)
-        memory["retries"] = stats["num_alloc_retries"]
-        reset(*args)
-
-    if device.type == "cpu":
-        yield memory
-        return
-    gc.collect()
-    torch.accelerator.empty_cache()
-    reset()
-    with mock.patch.object(torch.accelerator, "reset_peak_memory_stats", read_and_reset):
-        yield memory
-    read_and_reset()

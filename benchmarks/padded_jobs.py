@@ -1,6 +1,6 @@
 """Padded batches of SFT, DPO and GRPO in trl's layout, and their losses.
 
-Lengths are log-normal, at an eighth of real ones. Rounding widths to 16 therefore stands for trl's 128 on an H100.
+Lengths are log-normal, and widths are rounded to 128 as trl does on an H100. `scale` shrinks both for a CPU.
 """
 
 import math
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-SCALE, WIDTH_MULTIPLE, NO_LABEL = 1 / 8, 16, -100
+WIDTH_MULTIPLE, NO_LABEL = 128, -100
 
 
 class Job(NamedTuple):
@@ -28,17 +28,17 @@ JOBS = {
 }
 
 
-def make_batch(job, text, rows, longest, seed):
+def make_batch(job, text, rows, longest, seed, scale=1 / 8):
     """Prompts and answers are stretches of `text`, a tensor of ids. Rows take the prompts in turn, as in DPO."""
-    chance = random.Random(seed)
+    chance, multiple = random.Random(seed), int(scale * WIDTH_MULTIPLE)
 
     def stretch(mean, deviation, most):
         sigma = math.sqrt(math.log1p((deviation / mean) ** 2))
-        length = min(math.ceil(SCALE * mean * chance.lognormvariate(-(sigma**2) / 2, sigma)), most)
+        length = min(math.ceil(scale * mean * chance.lognormvariate(-(sigma**2) / 2, sigma)), most)
         return text[chance.randrange(len(text) - length) :][:length]
 
     def padded(parts, side):
-        width = math.ceil(max(map(len, parts)) / WIDTH_MULTIPLE) * WIDTH_MULTIPLE
+        width = math.ceil(max(map(len, parts)) / multiple) * multiple
         gaps = ((width - len(part), 0) if side == "left" else (0, width - len(part)) for part in parts)
         return torch.stack(
             [nn.functional.pad(part, gap, value=NO_LABEL) for part, gap in zip(parts, gaps, strict=True)]
@@ -76,5 +76,5 @@ class JobLoss(nn.Module):
         if self.name == "dpo":  # With no reference model, whose pass would cost each engine alike.
             chosen, rejected = of_rows.chunk(2)
             return {"loss": nn.functional.softplus(0.01 * (chosen - rejected)).mean()}
-        weights = torch.linspace(-1, 1, len(labels)) if self.name == "grpo" else 1
+        weights = torch.linspace(-1, 1, len(labels), device=labels.device) if self.name == "grpo" else 1
         return {"loss": (weights * of_rows).sum() / len(surprise)}
