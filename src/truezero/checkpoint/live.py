@@ -91,11 +91,11 @@ def _is_extra_state(name: str) -> bool:
     return name.rpartition(".")[2] == "_extra_state"
 
 
-def synchronize(model: ShardedModel, doing: str, value: Any = None, *, gradients: bool = False) -> list[Any]:
+def synchronize(model: ShardedModel, activity: str, value: Any = None, *, gradients: bool = False) -> list[Any]:
     """`ShardedModel.synchronize`, also for the weights that the model shares with another engine."""
-    values = model.synchronize(doing, value, gradients=gradients)
+    values = model.synchronize(activity, value, gradients=gradients)
     if borrowed := {info.flat for _, param in model.unmanaged_parameters() if (info := info_of(param))}:
-        runtime.executor.synchronize(borrowed, doing)
+        runtime.executor.synchronize(borrowed, activity)
     return values
 
 

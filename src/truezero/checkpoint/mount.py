@@ -10,13 +10,13 @@ from truezero.core.runtime import runtime
 from truezero.distributed.watchdog import name_ranks
 from truezero.errors import CheckpointError
 
-_DOING = "checking a checkpoint folder"
+_ACTIVITY = "checking a checkpoint folder"
 
 
 def check(root: Path, *, must_delete: bool = False) -> None:
     """Raise unless every rank can write to `root`, and read what its neighbour wrote there. All ranks call this."""
     rank, ranks = runtime.world.rank, runtime.world.size
-    token = on_first_rank(_DOING, lambda: secrets.token_hex(8))
+    token = on_first_rank(_ACTIVITY, lambda: secrets.token_hex(8))
     probes = [root / f".truezero-probe{each}-{token}" for each in range(ranks)]
 
     def write() -> None:
@@ -30,8 +30,8 @@ def check(root: Path, *, must_delete: bool = False) -> None:
             return other.name in os.listdir(root) and other.read_text() == token
 
     try:
-        gathered(_DOING, write)
-        seen = gathered(_DOING, read)
+        gathered(_ACTIVITY, write)
+        seen = gathered(_ACTIVITY, read)
     finally:
         is_removed = disk.remove(probes[rank])
     if blind := [each for each, sees in enumerate(seen) if not sees]:
@@ -39,7 +39,7 @@ def check(root: Path, *, must_delete: bool = False) -> None:
             f"In {root}, {name_ranks(blind)} cannot see what the next rank wrote. Choose a folder on storage that all "
             "hosts share. On a bucket mount, turn off the caching of listings."
         )
-    if not all(gathered(_DOING, lambda: is_removed)) and must_delete:
+    if not all(gathered(_ACTIVITY, lambda: is_removed)) and must_delete:
         raise CheckpointError(
             f"checkpoint.keep_last is set, but files in {root} cannot be deleted. Remove that setting, or allow "
             "deletes (for Mountpoint, --allow-delete)."

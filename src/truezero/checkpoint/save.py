@@ -46,7 +46,7 @@ from truezero.optim import clipping, own_state
 from truezero.semantics.grad_proxy import has_grad
 from truezero.semantics.proxy import Proxy
 
-_DOING = "saving a checkpoint"
+_ACTIVITY = "saving a checkpoint"
 _SMALLEST_SPLIT = 1 << 18  # elements; one replica writes a smaller piece alone
 
 
@@ -58,9 +58,9 @@ def save(
     counts = model.step_state
     client_state = _fetched(client_state)
     if engine._optimizer.optimizer is not None:
-        engine._optimizer.synchronize(_DOING)
+        engine._optimizer.synchronize(_ACTIVITY)
     mine = f"global_step{counts.steps}" if tag is None else str(tag), counts.micro_steps + counts.step_is_next
-    tags, positions = zip(*live.synchronize(model, _DOING, mine, gradients=True), strict=True)
+    tags, positions = zip(*live.synchronize(model, _ACTIVITY, mine, gradients=True), strict=True)
     if len(set(positions)) > 1 and counts.forced_boundary is None:
         raise CheckpointError(
             f"Nothing was saved: the ranks have run backward on {min(positions)} to {max(positions)} micro-batches, "
@@ -71,7 +71,7 @@ def save(
     inventory, peft_adapters = live.Inventory(model), adapters.describe(model.module)
     with torch_private.unobserved():
         destination = together(
-            _DOING,
+            _ACTIVITY,
             lambda: writer.Destination(
                 folder.checked_root(root),
                 _agreed(tags, settings.tag_validation),
@@ -123,8 +123,8 @@ class _Snapshot:
 
     def pieces(self, client_state: Any) -> list[Piece]:
         """List the pieces that this rank writes. All ranks call this, and each rank's errors reach all."""
-        reports = gathered(_DOING, lambda: self._list_own(client_state))
-        together(_DOING, lambda: self._list_rest(reports))
+        reports = gathered(_ACTIVITY, lambda: self._list_own(client_state))
+        together(_ACTIVITY, lambda: self._list_rest(reports))
         return self._pieces
 
     def _list_own(self, client_state: Any) -> tuple[dict[str, str], bytes | None]:

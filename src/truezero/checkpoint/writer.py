@@ -261,8 +261,8 @@ class _BackgroundSave:
         threading.Thread(target=self._run, args=(pieces,), name="truezero-checkpoint", daemon=False).start()
 
     def _run(self, pieces: Sequence[Piece]) -> None:
-        self._settle(self.written, lambda: self._abandon_on_error(lambda: self.save.write_part(pieces)))
-        self._settle(self.committed, self._commit)
+        self._fulfil(self.written, lambda: self._abandon_on_error(lambda: self.save.write_part(pieces)))
+        self._fulfil(self.committed, self._commit)
         if error := self.committed.exception():
             logger.error(f"The background save to {self.save.folder} failed: {error}")
 
@@ -280,7 +280,7 @@ class _BackgroundSave:
             raise
 
     @staticmethod
-    def _settle(future: Future[None], work: Callable[[], None]) -> None:
+    def _fulfil(future: Future[None], work: Callable[[], None]) -> None:
         try:
             work()
             future.set_result(None)

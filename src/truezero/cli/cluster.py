@@ -16,7 +16,7 @@ from truezero.core.runtime import runtime
 from truezero.distributed.group import Group
 from truezero.errors import RankError, UsageError
 
-_DOING = "checking the cluster"
+_ACTIVITY = "checking the cluster"
 _TIMEOUT = timedelta(minutes=2)
 _REPEATS = 3
 
@@ -29,7 +29,7 @@ def check(root: Path | None) -> None:
     stats = psutil.net_if_stats().get(world.interface or "")
     link = f"{stats.speed / 1000:g} Gbit/s" if stats and stats.speed else "unknown"
     mine = socket.gethostname(), _describe(world.device), world.interface or "gloo's default", link
-    rows = [(str(rank), *row) for rank, row in enumerate(runtime.all_gather_object(_DOING, mine))]
+    rows = [(str(rank), *row) for rank, row in enumerate(runtime.all_gather_object(_ACTIVITY, mine))]
     table = [("rank", "host", "device", "interface", "link"), *rows]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:
@@ -63,12 +63,12 @@ def _all_gather_speed(group: Group, device: torch.device) -> float:
     parts[group.index] = group.index
     seconds = []
     for _ in range(_REPEATS):
-        runtime.all_gather_object(_DOING)
+        runtime.all_gather_object(_ACTIVITY)
         start = time.perf_counter()
         group.all_gather(parts)()
         parts[0, 0].item()  # Waits for the device.
         seconds.append(time.perf_counter() - start)
     is_right = bool((parts == torch.arange(group.size, device=device).unsqueeze(1)).all())
-    if not all(runtime.all_gather_object(_DOING, is_right)):
+    if not all(runtime.all_gather_object(_ACTIVITY, is_right)):
         raise RankError("An all-gather delivered wrong values. Check the GPUs and the network with nccl-tests.")
     return parts[1:].nbytes / min(seconds)

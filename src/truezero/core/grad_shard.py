@@ -31,7 +31,7 @@ class Reduction:
     reducer: Reducer
     replica_sum: ReplicaSum | None
     # `communication_data_type`.
-    wire_dtype: torch.dtype | None
+    reduce_dtype: torch.dtype | None
     # For a flat of experts: among the ranks that own the same expert shard.
     expert_reducer: Reducer | None = None
 
@@ -141,7 +141,7 @@ class GradShard:
     @property
     def wire_itemsize(self) -> float:
         """The bytes that one element of one micro-batch's gradient takes on its way."""
-        return self.reduction.reducer.itemsize(self.reduction.wire_dtype or self._weights_dtype)
+        return self.reduction.reducer.itemsize(self.reduction.reduce_dtype or self._weights_dtype)
 
     def squares(self) -> Tensor:
         """The sum of the squares of `sharded_grad`, in float64."""
@@ -181,7 +181,7 @@ class GradShard:
         grads.clear()  # The reducer frees each gradient as soon as it can.
         parts.sort(key=lambda part: part[0])
         seed = xxhash.xxh32_intdigest(f"{self._seed_prefix} {self.step_state.steps} {self.reductions}".encode())
-        local = LocalGrad(parts, layout.numel, self.reduction.wire_dtype or dtype, self._storage.device, seed)
+        local = LocalGrad(parts, layout.numel, self.reduction.reduce_dtype or dtype, self._storage.device, seed)
         return Transfer((self._reduce_in_place if self._is_direct else self._reduce_then_add)(reducer, local))
 
     def mark_present(self, requests: Sequence[ReduceRequest]) -> list[int]:

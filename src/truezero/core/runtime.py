@@ -101,10 +101,10 @@ class Runtime:
         self.all_gather_object("setting up the process groups")
         return Mesh(world, shape, sequence)
 
-    def all_gather_object(self, doing: str, value: Any = None) -> list[Any]:
+    def all_gather_object(self, activity: str, value: Any = None) -> list[Any]:
         """See `Executor.all_gather_object`."""
         self.connect()
-        return self.executor.all_gather_object(doing, value)
+        return self.executor.all_gather_object(activity, value)
 
     def each_extension(self, among: Iterable[Extension] | None = None) -> Iterator[Extension]:
         """The open extensions, for a hook that their engine does not call itself."""
@@ -114,43 +114,43 @@ class Runtime:
                 yield extension
                 del owner
 
-    def may_need_memory(self, doing: str, elements: int = 1) -> None:
+    def may_need_memory(self, activity: str, elements: int = 1) -> None:
         """Call this before work other than a training step, so that extensions can first give memory back."""
         for extension in self.each_extension():
-            extension.before_other_work(doing, elements)
+            extension.before_other_work(activity, elements)
 
     @contextlib.contextmanager
-    def transaction(self, doing: str, *, within: str | None = None, is_step: bool = False) -> Iterator[None]:
+    def transaction(self, activity: str, *, within: str | None = None, is_step: bool = False) -> Iterator[None]:
         """For a step, save or load. No signal handler and no other thread gets to see it half done.
 
         Transactions do not nest, except inside the one that `within` names.
         """
         guard = self.executor.guard
-        with guard.held(doing), deferring_signals(ALL_SIGNALS):
+        with guard.held(activity), deferring_signals(ALL_SIGNALS):
             outer = self._transaction
             if outer not in (None, within) or self.backward.is_open:
                 raise UsageError(
-                    f"This rank began {doing} while it was {outer or 'running a backward pass'}, when the engine's "
+                    f"This rank began {activity} while it was {outer or 'running a backward pass'}, when the engine's "
                     "state is half changed. In a hook, set a flag, and act on it after engine.step() has returned."
                 )
-            self._transaction, guard.training_thread = doing, current_thread()
+            self._transaction, guard.training_thread = activity, current_thread()
             self.exits_with_failure = False  # The script has caught that exit.
             try:
                 if not is_step:
-                    self.may_need_memory(doing)
+                    self.may_need_memory(activity)
                 yield
             finally:
                 self._transaction = outer
 
     @contextlib.contextmanager
-    def failing_together(self, doing: str) -> Iterator[None]:
+    def failing_together(self, activity: str) -> Iterator[None]:
         """A truezero error that the block raises on any rank is raised on all. The block must not communicate."""
         failure = None
         try:
             yield
         except TruezeroError as error:
             failure = error
-        reports = self.all_gather_object(doing, failure and (type(failure), str(failure)))
+        reports = self.all_gather_object(activity, failure and (type(failure), str(failure)))
         if failure:
             raise failure
         for rank, report in enumerate(reports):

@@ -32,7 +32,7 @@ class ThreadGuard:
     def __init__(self, watchdog: Watchdog) -> None:
         self._watchdog, self._process = watchdog, os.getpid()
         self._lock = threading.Lock()
-        self._holder: int | None = None
+        self._owner: int | None = None
         self._depth = 0
         self._deferred = contextlib.ExitStack()
         # The thread that last initialized, ran a backward pass, stepped, saved or loaded.
@@ -44,7 +44,7 @@ class ThreadGuard:
 
     @property
     def is_mine(self) -> bool:
-        return self._holder == current_thread()
+        return self._owner == current_thread()
 
     def acquire(self, activity: str) -> None:
         thread = current_thread()
@@ -53,7 +53,7 @@ class ThreadGuard:
                 f"A forked child process, such as a DataLoader's worker, is {activity}, which needs the other ranks. "
                 "Give it a copy that was made before the fork, as by p.detach().clone()."
             )
-        if self._holder != thread:
+        if self._owner != thread:
             patience = self._watchdog.timeout.total_seconds() if thread == self.training_thread else 0
             with contextlib.ExitStack() as deferred:  # First, so that no handler can raise with the lock half taken.
                 deferred.enter_context(deferring_signals(_STOP_SIGNALS, yields_to_second_interrupt=True))
@@ -62,13 +62,13 @@ class ThreadGuard:
                         f"This thread is {activity} while another is {self._watchdog.activity}. Use the model from one "
                         "thread at a time, or give this one a copy, as by p.detach().clone()."
                     )
-                self._holder, self._deferred = thread, deferred.pop_all()
+                self._owner, self._deferred = thread, deferred.pop_all()
         self._depth += 1
 
     def release(self) -> None:
         self._depth -= 1
         if not self._depth:
-            deferred, self._holder = self._deferred.pop_all(), None
+            deferred, self._owner = self._deferred.pop_all(), None
             self._lock.release()
             deferred.close()
 

@@ -217,9 +217,9 @@ class UnitCalls:
     # Uses outside the units.
 
     @contextlib.contextmanager
-    def using(self, needs: Needs, doing: str) -> Iterator[None]:
+    def using(self, needs: Needs, activity: str) -> Iterator[None]:
         """Unshard flats for one use. Their buffers stay until the next all-gather, for a run of such uses."""
-        with self.scope(Phase.AFTER_USE, doing, keep=needs):
+        with self.scope(Phase.AFTER_USE, activity, keep=needs):
             call = UnitCall(None, needs, self._innermost())
             with call.cleanup:
                 self._start(call, call.visit(call.parent.during) if call.parent else None)
@@ -257,11 +257,11 @@ class UnitCalls:
     # Shared by all of the above.
 
     @contextlib.contextmanager
-    def scope(self, ends_in: Phase, doing: str, keep: Needs | None = None) -> Iterator[None]:
+    def scope(self, ends_in: Phase, activity: str, keep: Needs | None = None) -> Iterator[None]:
         """An executor scope for work that may gather. When the outermost ends, buffers beyond the limits are freed."""
         self._backward.join(self._end_backward)
         is_outermost = not self._executor.in_scope
-        with self._executor.scope(ends_in, doing):
+        with self._executor.scope(ends_in, activity):
             try:
                 yield
             finally:

@@ -9,7 +9,7 @@ from truezero.core.runtime import runtime
 from truezero.core.thread_guard import current_thread
 from truezero.errors import RankError
 
-_DOING = "comparing the loaders' data"
+_ACTIVITY = "comparing the loaders' data"
 _LONGEST_PAUSE_SECONDS = 0.02
 
 
@@ -25,7 +25,7 @@ class Exchange:
     def __call__(self, value: Any) -> list[Any]:
         guard = runtime.executor.guard
         if guard.in_forked_child or current_thread() == guard.training_thread:
-            return runtime.all_gather_object(_DOING, value)
+            return runtime.all_gather_object(_ACTIVITY, value)
         return self._through_the_store(value) if runtime.world.size > 1 else [value]
 
     def _through_the_store(self, value: Any) -> list[Any]:
@@ -38,7 +38,9 @@ class Exchange:
         while not store.check(keys):  # A blocking wait would hold the store's connection against other threads.
             waited = time.monotonic() - since
             if waited > world.watchdog.timeout.total_seconds():
-                raise RankError(f"Waiting for the other ranks timed out while {_DOING}. Draw its batches on all ranks.")
+                raise RankError(
+                    f"Waiting for the other ranks timed out while {_ACTIVITY}. Draw its batches on all ranks."
+                )
             time.sleep(min(waited, _LONGEST_PAUSE_SECONDS))
         store.delete_key(f"{self._name}/{self._calls - 1}/{world.rank}")  # All ranks have read it by now.
         return [json.loads(found) for found in store.multi_get(keys)]

@@ -18,7 +18,7 @@ from truezero.errors import ConfigError
 from truezero.optim.norm import measure_on_device
 from truezero.sharding.model import ShardedModel
 
-_DOING = "measuring the gradient's norm"
+_ACTIVITY = "measuring the gradient's norm"
 # The key in `model.overrides` by which a checkpoint records that the default has lapsed.
 DEFAULT_LIMIT = "default_clipping"
 
@@ -74,8 +74,8 @@ def check_limit(model: ShardedModel, params: Iterable[Tensor], limit: float, sou
 
 def gradient_norm(model: ShardedModel) -> Tensor:
     """The norm of the gradients so far, as one process would have it. All ranks call this; the host does not wait."""
-    with runtime.transaction(_DOING, is_step=True):
-        model.synchronize(_DOING, gradients=True)
+    with runtime.transaction(_ACTIVITY, is_step=True):
+        model.synchronize(_ACTIVITY, gradients=True)
         return _norm_of_reduced(model)
 
 
@@ -97,8 +97,8 @@ def clip_by_norm(
         drop_default(model)
         check_limit(model, params, limit, source)
         given = sorted(info.order for info in infos if info)
-        with runtime.transaction(_DOING, is_step=True):
-            digests = model.synchronize(_DOING, hash(tuple(given)), gradients=True)
+        with runtime.transaction(_ACTIVITY, is_step=True):
+            digests = model.synchronize(_ACTIVITY, hash(tuple(given)), gradients=True)
             present, is_own = model.grads.present(), infos <= {None, *model.infos.values()}
             if len(set(digests)) == 1 and is_own and infos.issuperset(present):
                 norm = _norm_of_reduced(model)

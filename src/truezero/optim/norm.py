@@ -12,13 +12,13 @@ from truezero.core.runtime import runtime
 from truezero.sharding.model import ShardedModel
 
 
-def measure_on_host(model: ShardedModel, used: Iterable[ParamInfo], doing: str) -> tuple[float, str]:
+def measure_on_host(model: ShardedModel, used: Iterable[ParamInfo], activity: str) -> tuple[float, str]:
     """The squared norm, and a parameter whose gradient is not finite. It waits for the device."""
     squares, culprit = model.grads.squares(), None
     if not math.isfinite(squares):
         pieces = ((info.name, info.flat.grad.piece(info.index)) for info in used)
         culprit = next((name for name, piece in pieces if not piece.norm().isfinite()), None)
-    reports = runtime.all_gather_object(doing, (squares, culprit))
+    reports = runtime.all_gather_object(activity, (squares, culprit))
     return sum(squares for squares, _ in reports), next((name for _, name in reports if name), "the model")
 
 

@@ -64,14 +64,14 @@ class Updater:
             return None
         return slice(0, info.shape.numel()) if self.whole_tensors else info.piece.in_tensor
 
-    def publish(self, members: Members, doing: str) -> None:
+    def publish(self, members: Members, activity: str) -> None:
         """Show the script the state after its shares were changed. All ranks call this."""
-        self.state.publish(members, runtime.all_gather_object(doing, self.state.changes(members)))
+        self.state.publish(members, runtime.all_gather_object(activity, self.state.changes(members)))
 
     def adopt_state(self, members: Members) -> None:
         """Cut down whatever state the optimizer came with to this rank's share."""
-        earlier, doing = _shares_left.get(self.optimizer, {}), "sharding the optimizer"
-        with runtime.failing_together(doing):
+        earlier, activity = _shares_left.get(self.optimizer, {}), "sharding the optimizer"
+        with runtime.failing_together(activity):
             if any(SHARD_MARK in group for group in self.optimizer.param_groups):
                 raise UsageError(
                     "The state that was loaded into the optimizer is only one rank's shard. Load it after "
@@ -87,7 +87,7 @@ class Updater:
         for info in members:
             if id(info.param) in earlier:
                 self.state.take_share(info)
-        self.publish({info: at for info, at in members.items() if id(info.param) in earlier}, doing)
+        self.publish({info: at for info, at in members.items() if id(info.param) in earlier}, activity)
         self.optimizer.register_state_dict_pre_hook(_refuse_a_share)
 
     def note_members(self, members: Members) -> None:

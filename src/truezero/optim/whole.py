@@ -30,7 +30,7 @@ from truezero.optim.wrapped import all_groups, family, seeing_only
 from truezero.plan.placement import ON_DEVICE
 
 _Key = TypeVar("_Key")
-_DOING = "running the optimizer"
+_ACTIVITY = "running the optimizer"
 
 
 def deal_out(sizes: Mapping[_Key, int], loads: list[int]) -> dict[_Key, int]:
@@ -102,7 +102,7 @@ class WholeUpdater(Updater):
         batches = list(in_batches({info: self.owner_of(info) for info in infos}))
         held = self._assemble(batches, with_grads, divisor)
         same_draws = _drawing_like_rank_zero() if self.replicated else contextlib.nullcontext()
-        with same_draws, runtime.failing_together(_DOING):
+        with same_draws, runtime.failing_together(_ACTIVITY):
             result, weights = self._call(method, held)
         held.clear()
         self._reconcile_groups()
@@ -187,7 +187,7 @@ class WholeUpdater(Updater):
         """An optimizer may write into its groups, such as a step size that it derives from all parameters."""
         groups = all_groups(self.optimizer)
         mine = [{key: value for key, value in group.items() if isinstance(value, float)} for group in groups]
-        everyone = runtime.all_gather_object(_DOING, mine)
+        everyone = runtime.all_gather_object(_ACTIVITY, mine)
         if self.replicated:  # They can differ only by rounding.
             for group, values in zip(groups, everyone[0], strict=True):
                 group.update(values)
@@ -213,7 +213,7 @@ def trainable(members: Members, also: Container[ParamInfo] = ()) -> list[ParamIn
 def _drawing_like_rank_zero() -> contextlib.AbstractContextManager[None]:
     """All ranks call this, to make the same update. One whose generators differ gets its own back afterwards."""
     own = generators.capture(runtime.world.device)
-    first = runtime.all_gather_object(_DOING, own if runtime.world.rank == 0 else None)[0]
+    first = runtime.all_gather_object(_ACTIVITY, own if runtime.world.rank == 0 else None)[0]
     if generators.are_equal(first, own):
         return contextlib.nullcontext()
     return generators.starting_from(first, runtime.world.device)

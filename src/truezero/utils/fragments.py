@@ -60,27 +60,27 @@ def _exclusive(function: _Function) -> _Function:
     return cast(_Function, run)
 
 
-def _committed(param: nn.Parameter, doing: str) -> ParamInfo:
+def _committed(param: nn.Parameter, activity: str) -> ParamInfo:
     info = info_of(param)
     if info is None:
         raise UsageError(f"This parameter of shape {list(param.shape)} belongs to no engine. Call initialize() first.")
     if optimizer := optimizer_of(info):
         optimizer.model.step_state.check_intact()
-    runtime.executor.synchronize([info.flat], f"{doing} of {info.name}")
+    runtime.executor.synchronize([info.flat], f"{activity} of {info.name}")
     return info
 
 
 def _checked(value: Tensor, shape: tuple[int, ...], info: ParamInfo, *, is_local: bool = False) -> Tensor:
     """A copy of `value` on the device, once all ranks that set these elements are known to pass the same."""
-    doing = f"writing to {info.name}"
-    with runtime.failing_together(doing):
+    activity = f"writing to {info.name}"
+    with runtime.failing_together(activity):
         if not isinstance(value, Tensor):
             raise UsageError(f"The value for {info.name} is a {type(value).__name__}. It must be a tensor.")
         if tuple(value.shape) != tuple(shape):
             raise UsageError(f"The value for {info.name} has shape {list(value.shape)}. It must be {list(shape)}.")
     value = dense(value.detach().clone()).to(info.flat.device).contiguous()
     owner = info.flat.shard_group.index if is_local else 0
-    reports = runtime.all_gather_object(doing, (owner, Fingerprint(value).digest))
+    reports = runtime.all_gather_object(activity, (owner, Fingerprint(value).digest))
     first: dict[int, int] = {}
     if others := [rank for rank, (piece, digest) in enumerate(reports) if first.setdefault(piece, digest) != digest]:
         raise UsageError(

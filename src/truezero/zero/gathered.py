@@ -52,9 +52,9 @@ class GatheredParameters(contextlib.AbstractContextManager[None]):
             runtime.executor.synchronize(self._flats, "entering GatheredParameters")
         if self._gathered:
             runtime.may_need_memory("gathering parameters", sum(flat.layout.numel for flat in self._gathered))
-            doing = f"entering GatheredParameters for {self._infos[0].name}"
-            runtime.executor.wait_for_peers(doing)
-            with runtime.calls.scope(Phase.AFTER_USE, doing):
+            activity = f"entering GatheredParameters for {self._infos[0].name}"
+            runtime.executor.wait_for_peers(activity)
+            with runtime.calls.scope(Phase.AFTER_USE, activity):
                 runtime.calls.unshard(dict.fromkeys(self._gathered, Precision.EXACT))
         for flat in self._flats:
             flat.count_open_block(+1)
@@ -76,12 +76,12 @@ class GatheredParameters(contextlib.AbstractContextManager[None]):
                 writes_of(flat).end_block(outer)
 
     def _commit_writes(self) -> None:
-        doing, executor = "leaving GatheredParameters", runtime.executor
-        with runtime.calls.scope(Phase.AFTER_USE, doing), contextlib.ExitStack() as declared:
+        activity, executor = "leaving GatheredParameters", runtime.executor
+        with runtime.calls.scope(Phase.AFTER_USE, activity), contextlib.ExitStack() as declared:
             if self._modifier is not None:
                 for flat, infos in self._flats.items():
                     declared.enter_context(writes_of(flat).declaring(infos))
-                executor.synchronize(self._flats, doing)
+                executor.synchronize(self._flats, activity)
                 return
             # Below stage 3 one rank may read by itself, so there a write is committed at the next step.
             for flat in self._flats:

@@ -31,7 +31,7 @@ from truezero.semantics.default_device import building_on
 from truezero.semantics.gather_on_use import GatherOnUse
 from truezero.semantics.install import manage
 
-_DOING = "building a model under zero.Init"
+_ACTIVITY = "building a model under zero.Init"
 # The builders of the open `Init` blocks, and None for each block that suspends them.
 _open_builders: "list[_Builder | None]" = []
 
@@ -115,7 +115,7 @@ class _Builder:
     def __init__(self, settings: Settings, offload: Any, dtype: torch.dtype | None) -> None:
         ranks = runtime.connect().size
         runtime.set_timeout(settings.rank_timeout_seconds)
-        with runtime.failing_together(_DOING):
+        with runtime.failing_together(_ACTIVITY):
             shape = mesh_shape(settings, ranks) if settings.zero.stage == 3 else {REPLICATE: 1, SHARD: ranks}
         self._tier, self._dtype = TierSpec.from_config(offload), dtype
         self._context = open_context(runtime.new_mesh(shape), [self._tier], GatherOnUse)
@@ -189,14 +189,14 @@ class _Builder:
 
     def _check_alike(self, params: dict[str, nn.Parameter]) -> None:
         mine = ", ".join(f"{name} ({param.dtype} {list(param.shape)})" for name, param in params.items())
-        if len(set(everyone := runtime.all_gather_object(_DOING, mine))) > 1:
+        if len(set(everyone := runtime.all_gather_object(_ACTIVITY, mine))) > 1:
             raise UsageError(f"The ranks build different modules:{describe_ranks(everyone)}\nBuild the same on all.")
 
     def finish(self) -> None:
         self.partition_waiting()
         self._separate_fp32()
         flats = {flat: keeps_dtype for reference, keeps_dtype in self._flats if (flat := reference())}
-        runtime.executor.synchronize(flats, _DOING)
+        runtime.executor.synchronize(flats, _ACTIVITY)
         for flat, keeps_dtype in flats.items():
             if flat.state is not FlatState.FREED and not flat.is_unsharded:
                 flat.drop_buffer()
@@ -211,7 +211,7 @@ class _Builder:
         listed = (param for root in roots for param in kept_in_fp32(root, strict_only=self._dtype != torch.float16))
         infos = {info for param in listed if (info := info_of(param)) and info.flat.context is self._context}
         infos = {info for info in infos if info.flat.dtype in (torch.float16, torch.bfloat16, torch.float32)}
-        runtime.executor.synchronize({info.flat for info in infos}, _DOING)
+        runtime.executor.synchronize({info.flat for info in infos}, _ACTIVITY)
         for info in sorted(infos, key=lambda info: info.order):
             plan = FlatPlan(info.name, self._placement(torch.float32), {info.name: info.shape})
             flat = manage(plan, [info.param], self._context, self._scheduler)  # type: ignore[list-item]

@@ -102,8 +102,8 @@ class DeepSpeedEngine(SettingsGetters, Engine):
 
     def allreduce_gradients(self, bucket_size: int | None = None) -> None:
         """Reduce the gradients so far, which `step` would do anyway. All ranks call this."""
-        with runtime.transaction(doing := "reducing the gradients"):
-            self._sharded.synchronize(doing, gradients=True)
+        with runtime.transaction(activity := "reducing the gradients"):
+            self._sharded.synchronize(activity, gradients=True)
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
         """Change the number of micro-batches in an update. All ranks call this, directly after an update."""

@@ -47,10 +47,10 @@ def offload_states(
     The engine stays usable, only slower. The copies are complete on return, whatever `non_blocking` says.
     """
     model = optimizer.model
-    with runtime.transaction(doing := "offloading the engine's states"):
+    with runtime.transaction(activity := "offloading the engine's states"):
         _release_caches()
-        model.synchronize(doing, gradients=True)
-        with runtime.failing_together(doing):
+        model.synchronize(activity, gradients=True)
+        with runtime.failing_together(activity):
             named = OffloadStateTypeEnum if include is None else [include] if isinstance(include, str) else include
             kinds = {_choose(OffloadStateTypeEnum, kind, "include") for kind in named}
             tier = _destination(model, _choose(OffloadDeviceEnum, device, "device"), pin_memory)
@@ -59,7 +59,7 @@ def offload_states(
             return
         if OffloadStateTypeEnum.lp_params in kinds and not model.is_stage3:
             log.warn_once("offload_states leaves the model's own weights on the device. Only stage 3 can move them.")
-        with runtime.failing_together(doing), torch_private.unobserved():
+        with runtime.failing_together(activity), torch_private.unobserved():
             for flat in model.flats:
                 _move_out(optimizer, flat, kinds, tier)
                 if isinstance(tier, DiskTier):
@@ -85,8 +85,8 @@ def empty_partition_cache(optimizer: ShardedOptimizer) -> None:
     model = optimizer.model
     _release_caches()
     if model.is_stage3:
-        with runtime.transaction(doing := "emptying the partition cache"):
-            model.synchronize(doing)
+        with runtime.transaction(activity := "emptying the partition cache"):
+            model.synchronize(activity)
             for flat in model.flats:
                 drop_gathered(flat)
     _empty_cache(model)

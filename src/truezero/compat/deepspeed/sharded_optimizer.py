@@ -120,9 +120,9 @@ class DeepSpeedZeroOptimizer_Stage3(ZeROOptimizer):
 BY_STAGE = (ZeROOptimizer, DeepSpeedZeroOptimizer, DeepSpeedZeroOptimizer, DeepSpeedZeroOptimizer_Stage3)
 
 
-def agree_on(value: object, doing: str, model: ShardedModel) -> bool:
+def agree_on(value: object, activity: str, model: ShardedModel) -> bool:
     """Raise unless all ranks pass the same `value`. Returns whether any of them has gradients."""
-    values, has_grads = zip(*runtime.all_gather_object(doing, (value, model.grads.has_grads)), strict=True)
+    values, has_grads = zip(*runtime.all_gather_object(activity, (value, model.grads.has_grads)), strict=True)
     if len(set(values)) > 1:
-        raise ArgumentError(f"The ranks are {doing} to different values: {list(values[:8])}. Give all the same.")
+        raise ArgumentError(f"The ranks are {activity} to different values: {list(values[:8])}. Give all the same.")
     return any(has_grads)

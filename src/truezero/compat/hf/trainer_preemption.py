@@ -20,7 +20,7 @@ from truezero.features import preemption
 from truezero.semantics.patching import patched
 from truezero.sharding.model import ShardedModel
 
-_DOING = "saving before preemption"
+_ACTIVITY = "saving before preemption"
 # Scripts look for this file of Trainer's before they resume.
 _SENTINEL = "checkpoint-is-incomplete.txt"
 
@@ -83,7 +83,7 @@ def attach(trainer: Any, model: ShardedModel) -> None:
 def _save(trainer: Any, root: Path) -> None:
     trainer_saving.forget_rotation(trainer)  # The save that it waited for may have failed.
     sentinel = root / f"checkpoint-{trainer.state.global_step}" / _SENTINEL
-    on_first_rank(_DOING, lambda: _mark_as_incomplete(sentinel))
+    on_first_rank(_ACTIVITY, lambda: _mark_as_incomplete(sentinel))
     plain_save_model = trainer.save_model
 
     def save_model(*args: Any, **kwargs: Any) -> None:
@@ -97,8 +97,8 @@ def _save(trainer: Any, root: Path) -> None:
         patches.enter_context(patched(trainer, "save_model", save_model))
         trainer._save_checkpoint(trainer.model, trial=None)
     trainer_saving.finish_save(trainer)
-    runtime.all_gather_object(_DOING)  # All ranks have written their files.
-    on_first_rank(_DOING, lambda: disk.remove(sentinel))
+    runtime.all_gather_object(_ACTIVITY)  # All ranks have written their files.
+    on_first_rank(_ACTIVITY, lambda: disk.remove(sentinel))
 
 
 def _mark_as_incomplete(sentinel: Path) -> None:

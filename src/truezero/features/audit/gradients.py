@@ -260,13 +260,13 @@ class GradientCheck:
         self._accounts.clear()
 
     def _bound(self, info: ParamInfo, account: Tensor) -> Tensor:
-        """The error allowed: a term is rounded when scaled, when added, and once per rank in a narrow wire dtype."""
+        """The error allowed: a term is rounded when scaled, when added, and once per rank in a narrow reduce dtype."""
         terms, length = account[_TERMS], self._stretches(info).length
         summing = torch.finfo(info.flat.grad.dtype)
         bound = terms * (summing.eps * account[_SIZES] + summing.tiny * length)
         if self._settings.communication_dtype is not None:
-            wire = torch.finfo(self._settings.communication_dtype)
-            bound += self._world.size * wire.eps * (account[_SIZES] + terms * wire.tiny * length)
+            sent_as = torch.finfo(self._settings.communication_dtype)
+            bound += self._world.size * sent_as.eps * (account[_SIZES] + terms * sent_as.tiny * length)
         if hops := self._quantized_hops(info):
             # The worst case, or where it is less, what independent errors exceed with a chance of 1e-14 (Hoeffding).
             bound += _grown(hops) * account[_STEPS] * min(hops * math.sqrt(length), 4 * math.sqrt(hops))
@@ -283,8 +283,8 @@ class GradientCheck:
         own = stretches.columns[info.flat.shard_group.index]
         want, bound = account[_SUMS, own], self._expected[info][1][own]
         got = stretches.of_piece(info.flat.grad.piece(info.index))[0].to(want.device)
-        wire = self._settings.communication_dtype or info.flat.grad.dtype
-        if not account[_SIZES].max() < torch.finfo(wire).max:  # The engine deals with an overflow.
+        sent_as = self._settings.communication_dtype or info.flat.grad.dtype
+        if not account[_SIZES].max() < torch.finfo(sent_as).max:  # The engine deals with an overflow.
             self._tally.skip("gradients", "not finite", [info.name])
             return
         agrees = bool(((got - want).abs() <= bound).all())
