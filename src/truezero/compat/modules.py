@@ -10,6 +10,8 @@ from importlib.machinery import ModuleSpec
 from types import CodeType, ModuleType
 from typing import Any
 
+from truezero.compat.deepspeed.refusals import REFUSED
+
 ALL = ("*",)
 Exports = dict[str, tuple[str, ...]]  # where names come from, and which
 
@@ -29,7 +31,15 @@ _ZERO: Exports = {
 }
 _CHECKPOINT_ENGINE: Exports = {_UTILITIES: ("TorchCheckpointEngine",)}
 _CHECKPOINTING: Exports = {"truezero.recompute": ALL}
-_COMM: Exports = {"truezero.compat.deepspeed.comm": ALL}
+_COMM: Exports = {
+    "torch.distributed": (
+        *("P2POp", "ProcessGroup", "ReduceOp", "all_gather", "all_gather_object", "all_reduce", "all_to_all"),
+        *("all_to_all_single", "barrier", "batch_isend_irecv", "broadcast", "broadcast_object_list"),
+        *("destroy_process_group", "gather", "get_backend", "irecv", "is_available", "isend", "monitored_barrier"),
+        *("new_group", "recv", "reduce", "reduce_scatter", "scatter", "send"),
+    ),
+    "truezero.compat.deepspeed.comm": ALL,
+}
 _LOGGING: Exports = {_UTILITIES: ("logger", "log_dist", "log_dist_once", "set_log_level_from_string")}
 _OFFLOAD_ENUMS: Exports = {"truezero.compat.deepspeed.offload_states": ALL}
 _OPTIMIZERS = "truezero.compat.optimizers"
@@ -54,22 +64,7 @@ BORROWED_NAMES: Exports = {
     ),
     _CONFIG: ("DeepSpeedConfig", "DeepSpeedConfigError"),
     _ALIAS: ("__git_branch__", "__git_hash__", "git_branch", "git_hash"),
-    "truezero.compat.deepspeed.refusals": (
-        "DeepSpeedHybridEngine",
-        "DeepSpeedTransformerConfig",
-        "DeepSpeedTransformerLayer",
-        "DeepSpeedInferenceConfig",
-        "DualPipeVEngine",
-        "DualPipeVModule",
-        "InferenceEngine",
-        "default_inference_config",
-        "set_autotp_mode",
-        "PipelineEngine",
-        "PipelineModule",
-        "init_inference",
-        "replace_transformer_layer",
-        "tp_model_init",
-    ),
+    "truezero.compat.deepspeed.refusals": tuple(REFUSED),
 }
 
 MODULES: dict[str, Exports] = {

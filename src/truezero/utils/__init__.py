@@ -3,65 +3,23 @@
 import importlib
 from typing import Any
 
+from truezero import device_memory
 from truezero.data import RepeatingLoader
+from truezero.distributed.startup import current_device
 from truezero.log import logger
 from truezero.optim.kinds import declare_tensor_wise
-from truezero.utils.fragments import (
-    safe_get_full_fp32_param,
-    safe_get_full_grad,
-    safe_get_full_optimizer_state,
-    safe_get_local_fp32_param,
-    safe_get_local_grad,
-    safe_get_local_optimizer_state,
-    safe_set_full_fp32_param,
-    safe_set_full_grad,
-    safe_set_full_optimizer_state,
-    safe_set_local_fp32_param,
-    safe_set_local_grad,
-    safe_set_local_optimizer_state,
-    safe_update_full_grad_vectorized,
-)
-from truezero.utils.leaves import (
-    apply_zero_leaf_module_config,
-    get_z3_leaf_modules,
-    set_z3_leaf_module,
-    set_z3_leaf_modules,
-    set_z3_leaf_modules_by_name,
-    set_z3_leaf_modules_by_suffix,
-    unset_z3_leaf_modules,
-    z3_leaf_module,
-    z3_leaf_parameter,
-)
-from truezero.utils.memory import memory_in_use
+from truezero.utils import fragments, leaves
+from truezero.utils.fragments import *  # noqa: F403
+from truezero.utils.leaves import *  # noqa: F403
 
-__all__ = [
-    "RepeatingLoader",
-    "apply_zero_leaf_module_config",
-    "declare_tensor_wise",
-    "get_z3_leaf_modules",
-    "logger",
-    "memory_in_use",
-    "safe_get_full_fp32_param",
-    "safe_get_full_grad",
-    "safe_get_full_optimizer_state",
-    "safe_get_local_fp32_param",
-    "safe_get_local_grad",
-    "safe_get_local_optimizer_state",
-    "safe_set_full_fp32_param",
-    "safe_set_full_grad",
-    "safe_set_full_optimizer_state",
-    "safe_set_local_fp32_param",
-    "safe_set_local_grad",
-    "safe_set_local_optimizer_state",
-    "safe_update_full_grad_vectorized",
-    "set_z3_leaf_module",
-    "set_z3_leaf_modules",
-    "set_z3_leaf_modules_by_name",
-    "set_z3_leaf_modules_by_suffix",
-    "unset_z3_leaf_modules",
-    "z3_leaf_module",
-    "z3_leaf_parameter",
-]
+__all__ = ["RepeatingLoader", "declare_tensor_wise", "logger", "memory_in_use"]
+__all__ += fragments.__all__
+__all__ += leaves.__all__
+
+
+def memory_in_use() -> int:
+    """This rank's bytes in tensors on its accelerator. On CPU, the resident bytes of its process."""
+    return device_memory.memory_in_use(current_device())
 
 
 def __getattr__(name: str) -> Any:

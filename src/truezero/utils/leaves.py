@@ -9,6 +9,12 @@ from truezero.core.runtime import runtime
 from truezero.errors import ArgumentError
 from truezero.plan.units import is_of_class
 
+__all__ = [
+    *("apply_zero_leaf_module_config", "get_z3_leaf_modules", "set_z3_leaf_module"),
+    *("set_z3_leaf_modules", "set_z3_leaf_modules_by_name", "set_z3_leaf_modules_by_suffix"),
+    *("unset_z3_leaf_modules", "z3_leaf_module", "z3_leaf_parameter"),
+]
+
 
 def z3_leaf_module(model: nn.Module) -> bool:
     return model in runtime.leaf_modules

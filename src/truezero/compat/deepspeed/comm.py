@@ -1,37 +1,11 @@
-"""`deepspeed.comm`: torch.distributed, with the few names that DeepSpeed adds or spells differently."""
+"""The names that `deepspeed.comm` adds to torch.distributed, or spells differently."""
 
 import os
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed import (
-    P2POp,
-    ProcessGroup,
-    ReduceOp,
-    all_gather,
-    all_gather_object,
-    all_reduce,
-    all_to_all,
-    all_to_all_single,
-    barrier,
-    batch_isend_irecv,
-    broadcast,
-    broadcast_object_list,
-    destroy_process_group,
-    gather,
-    get_backend,
-    irecv,
-    is_available,
-    isend,
-    monitored_barrier,
-    new_group,
-    recv,
-    reduce,
-    reduce_scatter,
-    scatter,
-    send,
-)
+from torch.distributed import ProcessGroup, ReduceOp
 
 from truezero import log
 from truezero.compat.accelerate_ranks import supply_backend
@@ -40,47 +14,11 @@ from truezero.core.runtime import runtime
 from truezero.distributed.group import all_gather_single, reduce_scatter_single
 
 __all__ = [
-    "P2POp",
-    "ProcessGroup",
-    "ReduceOp",
-    "all_gather",
-    "all_gather_into_tensor",
-    "all_gather_object",
-    "all_reduce",
-    "all_to_all",
-    "all_to_all_single",
-    "allgather_fn",
-    "barrier",
-    "batch_isend_irecv",
-    "broadcast",
-    "broadcast_object_list",
-    "configure",
-    "destroy_process_group",
-    "gather",
-    "get_all_ranks_from_group",
-    "get_backend",
-    "get_global_rank",
-    "get_local_rank",
-    "get_rank",
-    "get_world_group",
-    "get_world_size",
-    "has_all_gather_into_tensor",
-    "has_reduce_scatter_tensor",
+    *("all_gather_into_tensor", "allgather_fn", "configure", "get_all_ranks_from_group"),
+    *("get_global_rank", "get_local_rank", "get_rank", "get_world_group", "get_world_size"),
+    *("has_all_gather_into_tensor", "has_reduce_scatter_tensor", "is_initialized"),
     "init_distributed",
-    "irecv",
-    "is_available",
-    "is_initialized",
-    "isend",
-    "log_summary",
-    "monitored_barrier",
-    "new_group",
-    "recv",
-    "reduce",
-    "reduce_scatter",
-    "reduce_scatter_fn",
-    "reduce_scatter_tensor",
-    "scatter",
-    "send",
+    *("log_summary", "reduce_scatter_fn", "reduce_scatter_tensor"),
 ]
 
 

@@ -22,17 +22,20 @@ _SHARD = "Split the model over the ranks with ZeRO stage 3"
 _EVALUATE = "Call `initialize` with no optimizer to evaluate or generate on sharded weights"
 _COMPILE = "Use plain modules and `engine.compile()`"
 
-PipelineEngine = _refused("PipelineEngine", "pipeline parallelism", _SHARD)
-PipelineModule = _refused("PipelineModule", "pipeline parallelism", _SHARD)
-DualPipeVEngine = _refused("DualPipeVEngine", "pipeline parallelism", _SHARD)
-DualPipeVModule = _refused("DualPipeVModule", "pipeline parallelism", _SHARD)
-set_autotp_mode = _refused("set_autotp_mode", "tensor parallelism", _SHARD)
-default_inference_config = _refused("default_inference_config", "inference engine", _EVALUATE)
-DeepSpeedInferenceConfig = _refused("DeepSpeedInferenceConfig", "inference engine", _EVALUATE)
-tp_model_init = _refused("tp_model_init", "tensor parallelism", _SHARD)
-init_inference = _refused("init_inference", "inference engine", _EVALUATE)
-InferenceEngine = _refused("InferenceEngine", "inference engine", _EVALUATE)
-DeepSpeedHybridEngine = _refused("DeepSpeedHybridEngine", "hybrid engine", "Call `generate` on the model in training")
-DeepSpeedTransformerConfig = _refused("DeepSpeedTransformerConfig", "fused transformer kernels", _COMPILE)
-DeepSpeedTransformerLayer = _refused("DeepSpeedTransformerLayer", "fused transformer kernels", _COMPILE)
-replace_transformer_layer = _refused("replace_transformer_layer", "kernel injection", _COMPILE)
+# For each name: the feature, and what to do.
+REFUSED = {
+    **dict.fromkeys(
+        ("PipelineEngine", "PipelineModule", "DualPipeVEngine", "DualPipeVModule"), ("pipeline parallelism", _SHARD)
+    ),
+    **dict.fromkeys(("set_autotp_mode", "tp_model_init"), ("tensor parallelism", _SHARD)),
+    **dict.fromkeys(
+        ("default_inference_config", "DeepSpeedInferenceConfig", "init_inference", "InferenceEngine"),
+        ("inference engine", _EVALUATE),
+    ),
+    **dict.fromkeys(
+        ("DeepSpeedTransformerConfig", "DeepSpeedTransformerLayer"), ("fused transformer kernels", _COMPILE)
+    ),
+    "DeepSpeedHybridEngine": ("hybrid engine", "Call `generate` on the model in training"),
+    "replace_transformer_layer": ("kernel injection", _COMPILE),
+}
+globals().update({name: _refused(name, *advice) for name, advice in REFUSED.items()})
