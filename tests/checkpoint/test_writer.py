@@ -201,7 +201,7 @@ def test_a_script_that_ends_during_a_background_save_finishes_it_or_fails(tmp_pa
 
 def test_keep_last_removes_only_older_checkpoints_of_the_same_series(tmp_path):
     def main():
-        history = series.History()
+        history = series.SaveHistory()
         for tag in ("pytorch_model_1", "pytorch_model_2"):  # two engines
             write_tensors(tmp_path, tag, sample_tensors(1), keep_last=1)
         for tag in ("best", "step8", "step9"):

@@ -20,8 +20,8 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from truezero.checkpoint import omega, pickled, salvage
-from truezero.checkpoint.objects import Trusted, find_class, is_record, with_attributes
+from truezero.checkpoint import omega, salvage
+from truezero.checkpoint.objects import Trusted, attributes_of, find_class, is_record, items_of, with_attributes
 from truezero.checkpoint.tensor_file import DTYPE_NAMES
 from truezero.core.storage import is_plain
 from truezero.errors import CheckpointError
@@ -95,13 +95,11 @@ class _Encoder:
         if omega.is_config_class(value):  # lightning stores the class of its hyperparameters beside them
             return "omegaconf class", value.__name__
         if isinstance(value, Mapping):  # lightning's hyperparameters are a subclass of dict
-            return kind if _MAPPINGS.get(kind) is type(value) else "dict", self._pairs(
-                pickled.items_of(value), place, depth
-            )
+            pairs = self._pairs(items_of(value), place, depth)
+            return kind if _MAPPINGS.get(kind) is type(value) else "dict", pairs
         if is_plain(value) and value.dtype in DTYPE_NAMES:
-            return "device tensor" if self.trusted and not value.is_cpu else "tensor", self._array(
-                value.detach().to("cpu", copy=True).contiguous()
-            )
+            array = self._array(value.detach().to("cpu", copy=True).contiguous())
+            return "device tensor" if self.trusted and not value.is_cpu else "tensor", array
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSU":
             payload = [value.dtype.str, list(value.shape), self._array(bytes_tensor(value.tobytes()))]
             return "ndarray" if isinstance(value, np.ndarray) else "numpy scalar", payload
@@ -122,7 +120,7 @@ class _Encoder:
             return "object", self.node(parts, place, depth)
         if not self.trusted and is_record(type(value)):
             attributes = {
-                name: self.node(item, f"{place}.{name}", depth) for name, item in pickled.attributes_of(value).items()
+                name: self.node(item, f"{place}.{name}", depth) for name, item in attributes_of(value).items()
             }
             return "record", [type(value).__module__, type(value).__qualname__, attributes]
         raise CheckpointError(

@@ -4,16 +4,26 @@ Stages 1 and 2 lay each optimizer group's parameters end to end and give each ra
 Stage 3 cuts each parameter into equal, padded parts, and each rank lays its parts end to end.
 """
 
+import argparse
+import collections
 import copy
+import ctypes
 import math
+import mmap
+import os
+import pathlib
+import pickle
 import re
+import sys
+import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from truezero.checkpoint import deepspeed_files
+from truezero.checkpoint import disk
 from truezero.checkpoint.contents import (
     BUFFER,
     WEIGHT,
@@ -25,7 +35,7 @@ from truezero.checkpoint.contents import (
     TensorInfo,
     optimizer_key,
 )
-from truezero.checkpoint.folder import deepspeed_files as list_files
+from truezero.checkpoint.folder import deepspeed_files
 from truezero.errors import CheckpointError
 
 # The keys of a model file that are DeepSpeed's own. All others are the user's client state.
@@ -65,7 +75,7 @@ class DeepSpeedCheckpoint(Checkpoint):
 
     def check_files(self, rank: int = 0, ranks: int = 1) -> None:
         for path in self._paths[rank::ranks]:
-            deepspeed_files.check(path)
+            _check_file(path)
 
     def verify(self, ranges: Sequence[tuple[str, int, int]]) -> None:
         """DeepSpeed's checksums cover whole files, so `check_files` has done this."""
@@ -73,7 +83,7 @@ class DeepSpeedCheckpoint(Checkpoint):
     def read_into(self, key: str, start: int, out: torch.Tensor) -> None:
         done = 0
         for part in _stretch(self._parts[key], start, out.numel()):
-            deepspeed_files.copy_out(part, out[done : done + len(part)])
+            _copy_out(part, out[done : done + len(part)])
             done += len(part)
 
     def client_state(self, rank: int = 0) -> dict[str, Any]:
@@ -85,10 +95,10 @@ class DeepSpeedCheckpoint(Checkpoint):
 
     def _load(self, name: str) -> dict[str, Any]:
         self._paths.append(self.folder / name)
-        return deepspeed_files.load(self.folder / name)
+        return _load_file(self.folder / name)
 
     def _index(self) -> None:
-        names = [path.name for path in list_files(self.folder)]
+        names = [path.name for path in deepspeed_files(self.folder)]
         partitioned = any(re.match(r"zero_pp_rank_.*model_states", name) for name in names)
         model_name = "zero_pp_rank_{}_mp_rank_00_model_states.pt" if partitioned else "mp_rank_00_model_states.pt"
         model = self._load(model_name.format(0))
@@ -242,3 +252,80 @@ def _loss_scale(scaler: dict[str, Any]) -> dict[str, Any]:
         "good_steps": int(scaler["cur_iter"] - scaler["last_overflow_iter"] - 1),
         "patience": int(scaler["cur_hysteresis"]),
     }
+
+
+# Opening the pickled files, with no DeepSpeed and without running code from them.
+
+_MADV_PAGEOUT = 21  # a hint to Linux that never changes what the memory holds
+
+_DEEPSPEED_CLASSES = (
+    "deepspeed.runtime.fp16.loss_scaler.LossScaler",
+    "deepspeed.runtime.fp16.loss_scaler.DynamicLossScaler",
+    "deepspeed.runtime.zero.config.ZeroStageEnum",
+    "deepspeed.utils.tensor_fragment.fragment_address",
+)
+
+
+class StandIn:
+    """Takes the place of one of DeepSpeed's classes: keeps the attributes of an object or the value of an enum."""
+
+    def __init__(self, value: Any = None) -> None:
+        self.value = value
+
+
+def _allow_list() -> list[Any]:
+    """What may be unpickled besides torch's own short list. All but the first line are common in client state."""
+    allowed: list[Any] = [(type(name.rpartition(".")[2], (StandIn,), {}), name) for name in _DEEPSPEED_CLASSES]
+    allowed += [argparse.Namespace, pathlib.PosixPath, collections.Counter, np.ndarray, np.dtype]
+    allowed += [type(np.dtype(code)) for code in "?bBhHiIlLefd"]
+    for function in (np.empty(0).__reduce__()[0], np.float64(0).__reduce__()[0]):
+        name = function.__name__  # type: ignore[union-attr]
+        allowed += [(function, f"numpy.core.multiarray.{name}"), (function, f"numpy._core.multiarray.{name}")]
+    return allowed
+
+
+_ALLOWED = _allow_list()
+
+
+def _load_file(path: Path) -> dict[str, Any]:
+    """The file's dict. Its tensors are mapped, not read."""
+    os.close(disk.open_regular(path))
+    already = torch.serialization.get_safe_globals()  # leaving the context would take these off the user's list
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if any(record.compress_type != zipfile.ZIP_STORED for record in archive.infolist()):
+                raise zipfile.BadZipFile("it was compressed after it was saved")
+        with torch.serialization.safe_globals([entry for entry in _ALLOWED if entry not in already]):
+            state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except Exception as error:
+        refused = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
+        if refused:
+            raise CheckpointError(
+                f"{path} holds a pickled {refused[1]}, which is not on the allow-list, and loading it could run code. "
+                "If you trust the file, pass that class to torch.serialization.add_safe_globals first."
+            ) from None
+        raise CheckpointError(f"{path} is damaged or was not written by DeepSpeed: {error}") from error
+    if not isinstance(state, dict):
+        raise CheckpointError(f"{path} was not written by DeepSpeed.")
+    return state
+
+
+def _check_file(path: Path) -> None:
+    """Compare the file with the CRCs that torch wrote into it, which `torch.load` ignores."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for record in archive.infolist():
+                if record.CRC:  # zero when torch was told not to compute them
+                    with archive.open(record) as stream:
+                        while stream.read(1 << 20):
+                            pass
+    except (OSError, EOFError, zipfile.BadZipFile) as error:
+        raise CheckpointError(f"{path} is damaged: {error}. Restore the file or load another checkpoint.") from error
+
+
+def _copy_out(mapped: torch.Tensor, out: torch.Tensor) -> None:
+    """Copy a slice of a loaded tensor and let go of its pages, or the process would grow to the size of the files."""
+    out.copy_(mapped)
+    if sys.platform == "linux" and mapped.nbytes >= 16 * mmap.PAGESIZE:
+        first = mapped.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(first), ctypes.c_size_t(mapped.nbytes), _MADV_PAGEOUT)

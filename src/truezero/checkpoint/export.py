@@ -4,20 +4,21 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 import pydantic
+import safetensors
 import torch
 
-from truezero.checkpoint import disk, export_target, permissions
+from truezero.checkpoint import disk, permissions
 from truezero.checkpoint.contents import WEIGHT, Checkpoint, TensorInfo
-from truezero.checkpoint.export_target import CONFIG
 from truezero.checkpoint.tensor_file import TensorFile, byte_view
 from truezero.config.blocks import TORCH_NAMES, short_dtype_name, torch_dtype
 from truezero.errors import CheckpointError, UsageError
 
+CONFIG = "config.json"
 _PUBLISH_LOCK = ".truezero-export.lock"
 _CHUNK_BYTES = 8 << 20
 # peft's names, also inside a wrapper such as a LightningModule, or after transformers' `add_adapter`.
@@ -114,16 +115,16 @@ def write_model(
         texts[index_file] = (json.dumps(index, indent=2) + "\n").encode()
     with disk.explained("write to", out):
         if model.is_partial:
-            export_target.refuse_to_lose_weights(out, model.keys, safetensors=safetensors)
+            refuse_to_lose_weights(out, model.keys, safetensors=safetensors)
         elif model.checkpoint.run.model_config_json is None:
-            export_target.refuse_other_names(out, model.keys, safetensors=safetensors)
+            refuse_other_names(out, model.keys, safetensors=safetensors)
         # Beside the checkpoint, Trainer keeps this same model as safetensors.
         if not safetensors and out.resolve() != model.checkpoint.folder.resolve().parent:
-            export_target.refuse_hidden_pickles(out)
+            refuse_hidden_pickles(out)
         if config is not None:
-            export_target.refuse_other_config(out, config)
+            refuse_other_config(out, config)
         disk.make_folder(out)
-        like = permissions.most_private(export_target.model_files(out, safetensors=safetensors))
+        like = permissions.most_private(model_files(out, safetensors=safetensors))
         with disk.staging(out) as staged:
             for name, names in files.items():
                 with staged.create(name, like) as file:
@@ -133,7 +134,7 @@ def write_model(
                     file.write(text)
             with disk.locked(out / _PUBLISH_LOCK):
                 # The old index goes first and the new one comes last, so that old and new shards never load together.
-                old = export_target.model_files(out, safetensors=safetensors)
+                old = model_files(out, safetensors=safetensors)
                 staged.publish(obsolete=[path for path in old if path.name not in files or len(files) > 1])
     return [out / name for name in staged.paths]
 
@@ -142,7 +143,7 @@ def model_config(model: ModelView, out: Path) -> bytes | None:
     """The `config.json` for `out`, from the one that was saved with the checkpoint or lies beside it, if any."""
     checkpoint = model.checkpoint
     beside = [path for path in [checkpoint.folder.parent / CONFIG] if os.path.isfile(path) and path.parent != out]
-    beside += filter(export_target.is_model_config, [out / CONFIG])
+    beside += filter(is_model_config, [out / CONFIG])
     if checkpoint.run.model_config_json is None and not beside:
         return None
     try:
@@ -189,3 +190,71 @@ def _write_safetensors(model: ModelView, names: list[str], target: BinaryIO, adv
 def _write_pickle(model: ModelView, names: list[str], target: BinaryIO, advance: Callable[[int], None]) -> None:
     disk.save_pickle(model.state_dict(names), target)
     advance(sum(model.infos[name].nbytes for name in names))
+
+
+# What the output folder holds already, and whether the export may replace it.
+
+_SAFETENSORS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+_PICKLES = re.compile(r"pytorch_model(-\d{5}-of-\d{5})?\.bin(\.index\.json)?")
+
+
+def model_files(out: Path, *, safetensors: bool) -> list[Path]:
+    """The files of a model of one format, the index first."""
+    pattern = _SAFETENSORS if safetensors else _PICKLES
+    return sorted((path for path in out.glob("*") if pattern.fullmatch(path.name)), key=lambda p: p.suffix != ".json")
+
+
+def refuse_to_lose_weights(out: Path, names: Collection[str], *, safetensors: bool) -> None:
+    """Raise if `out` has weights that a partial export lacks. New safetensors would also hide old pickles."""
+    affected = model_files(out, safetensors=False) + (model_files(out, safetensors=True) if safetensors else [])
+    for path in (path for path in affected if path.suffix != ".json"):
+        if lost := [name for name in _tensor_names(path) if name not in names]:
+            raise CheckpointError(
+                f"{path} has weights that this export lacks, such as {lost[0]}, and would be lost. The export holds "
+                "an adapter or leaves frozen weights out, so it cannot replace a whole model. Give another folder."
+            )
+
+
+def refuse_other_names(out: Path, names: Collection[str], *, safetensors: bool) -> None:
+    """Raise if the export shares no name with the model in `out`, as when a wrapper has prefixed every name."""
+    old: list[str] = []
+    for path in model_files(out, safetensors=safetensors) if is_model_config(out / CONFIG) else ():
+        with contextlib.suppress(CheckpointError):
+            old += _tensor_names(path)
+    if old and set(old).isdisjoint(names):
+        raise CheckpointError(
+            f"The model in {out} would be lost, and its {CONFIG} does not fit this export, which has none of its "
+            f"names, such as {old[0]}. Give another folder."
+        )
+
+
+def refuse_hidden_pickles(out: Path) -> None:
+    if (found := model_files(out, safetensors=True)) and is_model_config(out / CONFIG):
+        raise CheckpointError(
+            f"from_pretrained would load {found[0]} in place of the new pytorch_model.bin. Give another folder, or "
+            "replace that model with safe_serialization."
+        )
+
+
+def refuse_other_config(out: Path, config: bytes) -> None:
+    if (out / CONFIG).is_file() and not is_model_config(out / CONFIG) and b'"model_type"' in config:
+        raise CheckpointError(f"{out / CONFIG} is not a model's config, and would be replaced. Give another folder.")
+
+
+def is_model_config(path: Path) -> bool:
+    try:
+        return "model_type" in json.loads(disk.read_small(path, 64 << 20))
+    except (CheckpointError, ValueError, TypeError, RecursionError):
+        return False
+
+
+def _tensor_names(path: Path) -> list[str]:
+    try:
+        if path.suffix == ".bin":
+            return list(torch.load(path, map_location="meta", weights_only=True))
+        with safetensors.safe_open(path, "pt") as file:
+            return list(file.keys())
+    except Exception as error:
+        raise CheckpointError(
+            f"{path} cannot be read, so it may have weights that this export lacks. Remove it, or give another folder."
+        ) from error

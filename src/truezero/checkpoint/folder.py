@@ -176,7 +176,7 @@ def sweep_uncommitted(folder: Path, spared: set[str]) -> None:
             sweep(folder, spared | {file.name for file in manifest.read(path).files})
 
 
-def prune(folder: Path, keep_last: int, history: series.History) -> None:
+def prune(folder: Path, keep_last: int, history: series.SaveHistory) -> None:
     """Keep the newest checkpoints among those that this run has saved under tags like `folder`'s."""
     protected = {folder.name, read_latest(folder.parent)}
     dated = []

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from truezero.checkpoint.objects import Trusted
-from truezero.checkpoint.series import History
+from truezero.checkpoint.series import SaveHistory
 from truezero.core.flat_param import ParamInfo
 from truezero.core.runtime import info_of, runtime
 from truezero.data import DistributedLoader
@@ -20,7 +20,7 @@ from truezero.sharding.model import ShardedModel
 class Engine(Protocol):
     _sharded: ShardedModel
     _optimizer: ShardedOptimizer
-    _save_history: History
+    _save_history: SaveHistory
     global_samples: int
     lr_scheduler: Any
     training_dataloader: DistributedLoader | None

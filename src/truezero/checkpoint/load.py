@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from truezero import generators, torch_private
-from truezero.checkpoint import folder, live, overrides, owed_step, writer
+from truezero.checkpoint import folder, live, resume, writer
 from truezero.checkpoint.contents import GRADIENT, INNER, WEIGHT, Checkpoint, TensorInfo, rank_key
 from truezero.checkpoint.export import ModelView
 from truezero.checkpoint.formats import open_tag
@@ -108,7 +108,7 @@ class _Load:
         self.gradients: dict[ParamInfo, str] = {}
         self.is_resume = options.optimizer and not options.module_only
         self.overrides = self.run.overrides if self.is_resume and engine._optimizer.optimizer is not None else {}
-        batch = overrides.resumed_batch(engine._sharded, self.overrides)
+        batch = resume.resumed_batch(engine._sharded, self.overrides)
         self.keeps_accumulation = self.run.accumulation == batch.accumulation
         if self.is_resume and engine._optimizer.optimizer is not None:
             self.optimizer = OptimizerLoad(engine._optimizer, checkpoint, names)
@@ -344,7 +344,7 @@ class _Load:
         if self.optimizer:
             self.optimizer.apply()
         if self.is_resume:
-            overrides.restore(engine, self.overrides)
+            resume.restore_overrides(engine, self.overrides)
             engine._save_history.note_resume([*run.earlier_saves, self.checkpoint.identity])
         engine.global_samples = run.global_samples
         engine._optimizer.skipped_steps, engine._optimizer.overflow = run.skipped_steps, False
@@ -358,7 +358,7 @@ class _Load:
                 "passes add to them. If an update was next, call engine.step() first."
             )
         if step_state.owed_step is not None:
-            owed_step.take_before_forward(engine)
+            resume.step_before_forward(engine)
         frozen = set(run.frozen)
         for info, key in self.sharded.items():
             info.was_trained |= run.global_steps > 0 and key.removeprefix(WEIGHT) not in frozen

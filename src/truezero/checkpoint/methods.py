@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from truezero import torch_private
-from truezero.checkpoint import disk, export_target, folder, live, load, save, writer
-from truezero.checkpoint.series import History
+from truezero.checkpoint import disk, export, folder, live, load, save, writer
+from truezero.checkpoint.series import SaveHistory
 from truezero.checkpoint.tensor_file import write_tensors
 from truezero.checkpoint.together import on_first_rank
 from truezero.core.pieces import assemble
@@ -28,8 +28,8 @@ class CheckpointMethods:
     _sharded: ShardedModel
 
     @functools.cached_property
-    def _save_history(self) -> History:
-        return History()
+    def _save_history(self) -> SaveHistory:
+        return SaveHistory()
 
     def save_checkpoint(
         self,
@@ -76,18 +76,14 @@ class CheckpointMethods:
     ) -> bool:
         """Have rank 0 write the model's `state_dict()` to one file. At stage 3, all ranks call this."""
         with runtime.transaction("saving the model"):
-            return self._save_16bit_model(save_dir, save_filename, exclude_frozen_parameters)
-
-    def _save_16bit_model(self, save_dir: _Path, save_filename: str, exclude_frozen_parameters: bool) -> bool:
-        model = self._sharded
-        model.step_state.check_intact()
-        path = folder.checked_root(folder.checked_root(save_dir) / save_filename)
-        if not model.is_stage3:
-            if model.world.rank == 0:
+            model = self._sharded
+            model.step_state.check_intact()
+            path = folder.checked_root(folder.checked_root(save_dir) / save_filename)
+            if model.is_stage3:
+                state = self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
+                on_first_rank("saving the model", lambda: _write_state_dict(state or {}, path))
+            elif model.world.rank == 0:
                 _write_state_dict(on_host(self.module_state_dict(None, "", True, exclude_frozen_parameters)), path)
-            return True
-        state = self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
-        on_first_rank("saving the model", lambda: _write_state_dict(state or {}, path))
         return True
 
     save_fp16_model = save_16bit_model
@@ -164,5 +160,5 @@ def _write_state_dict(state: dict[str, Any], path: Path) -> None:
             write_tensors(file, state)
         else:
             disk.save_pickle(state, file)
-    if path.name == "pytorch_model.bin" and (others := export_target.model_files(path.parent, safetensors=True)):
+    if path.name == "pytorch_model.bin" and (others := export.model_files(path.parent, safetensors=True)):
         warn(f"{path} is saved, but from_pretrained prefers {others[0]}. If that is older, remove it.")

@@ -80,8 +80,7 @@ def save(
                 engine._save_history,
             ),
         )
-        snapshot = _Snapshot(engine, inventory, exclude_frozen)
-        snapshot.adapters = peft_adapters
+        snapshot = _Snapshot(engine, inventory, peft_adapters, exclude_frozen)
         pieces = snapshot.pieces(client_state)
         writer.write(destination, pieces, snapshot.ties, background=settings.async_save)
         if model.world.rank == 0:
@@ -90,10 +89,10 @@ def save(
 
 def _fetched(state: Any) -> Any:
     """`state` with values in place of proxies such as `p.grad`. A later fetch would disturb the save's collectives."""
-    proxies: list[Proxy] = []
     with contextlib.suppress(RecursionError):  # The codec names a value that contains itself.
-        torch_private.map_instances(Proxy, proxies.append, state)
-    return torch_private.map_instances(Proxy, Proxy.clone, state) if proxies else state
+        if torch_private.instances_in(Proxy, state):
+            return torch_private.map_instances(Proxy, Proxy.clone, state)
+    return state
 
 
 def _agreed(tags: Sequence[str], validation: str) -> str:
@@ -107,7 +106,9 @@ def _agreed(tags: Sequence[str], validation: str) -> str:
 
 
 class _Snapshot:
-    def __init__(self, engine: live.Engine, inventory: live.Inventory, exclude_frozen: bool) -> None:
+    def __init__(
+        self, engine: live.Engine, inventory: live.Inventory, adapters: dict[str, Any], exclude_frozen: bool
+    ) -> None:
         self.engine, self.inventory, self.world = engine, inventory, engine._sharded.world
         self.frozen = [entry for entry in inventory.weights if live.never_trained(entry.tensor)]
         self.excluded = self.frozen if exclude_frozen else []
@@ -117,7 +118,7 @@ class _Snapshot:
         self.scales = [] if exclude_frozen else inventory.scales
         self.ties = {alias: entry.name for entry in self.weights + inventory.buffers for alias in entry.names[1:]}
         self.names = {entry.info: entry.name for entry in inventory.weights if entry.info}
-        self.adapters: dict[str, Any] = {}
+        self.adapters = adapters
         self._per_rank: dict[str, Tensor] = {}
         self._pieces: list[Piece] = []
 
@@ -195,11 +196,12 @@ class _Snapshot:
                 objects = {key: rest.pop(key) for key, value in list(rest.items()) if not _is_number(value)}
                 records[name] = {"values": rest, "tensors": list(bulky), "has_objects": bool(objects)}
                 if objects:
-                    self._pieces.append(_piece_of(OBJECTS + name, objects, f"the optimizer's state of {name}", trusted))
+                    encoded = _encoded(objects, f"the optimizer's state of {name}", trusted)
+                    self._pieces.append(Piece.whole(OBJECTS + name, encoded))
         if self.world.rank == 0:
             with torch_private.as_in_a_script():
                 own = salvage.optional(partial(own_state.collect, updater)) or {}
-                self._pieces.append(_piece_of(OWN_STATE, own, "the optimizer's state_dict()", trusted))
+                self._pieces.append(Piece.whole(OWN_STATE, _encoded(own, "the optimizer's state_dict()", trusted)))
         return records
 
     def _run_record(self, states: dict[str, StateRecord]) -> RunRecord:
@@ -231,15 +233,11 @@ class _Snapshot:
         optimizer = self.engine._optimizer
         if optimizer.optimizer is None:
             return None
-        groups = []
+        groups, members = [], optimizer.members()
         for group in optimizer.param_groups:
             settings = {key: value for key, value in group.items() if key not in own_state.LOCAL_SETTINGS}
-            groups.append(GroupRecord(parameters=[], settings=live.without_functions(settings)))
-        members = optimizer.members()
-        for record, group in zip(groups, optimizer.param_groups, strict=True):
-            record.parameters += [
-                self.names[info] for info in map(info_of, group["params"]) if info and info in members
-            ]
+            names = [self.names[info] for info in map(info_of, group["params"]) if info and info in members]
+            groups.append(GroupRecord(parameters=names, settings=live.without_functions(settings)))
         own = {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)}
         return OptimizerRecord(
             kind=live.optimizer_kind(optimizer.optimizer), groups=groups, state=states, own=own, is_ordered=True
@@ -282,10 +280,6 @@ def _is_number(value: Any) -> bool:
     return value is None or isinstance(value, bool | int | float | str) or (is_plain(value) and not value.ndim)
 
 
-def _piece_of(key: str, value: Any, name: str, trusted: Trusted) -> Piece:
-    return Piece.whole(key, codec.bytes_tensor(codec.encode(value, name, trusted)))
-
-
 def _schedule_state(scheduler: Any) -> Any:
     if not hasattr(scheduler, "state_dict"):
         raise CheckpointError(f"{type(scheduler).__name__} needs state_dict and load_state_dict to be saved.")
@@ -298,8 +292,8 @@ def _position(loader: Any) -> Any:
     return loader.state_dict() if hasattr(loader, "state_dict") else None
 
 
-def _encoded(value: Any, name: str) -> Tensor:
-    return codec.bytes_tensor(codec.encode(value, name))
+def _encoded(value: Any, name: str, trusted: Trusted | None = None) -> Tensor:
+    return codec.bytes_tensor(codec.encode(value, name, trusted))
 
 
 def _fields(value: Any) -> Any:

@@ -30,7 +30,7 @@ def numbers(tag: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", tag)]
 
 
-class History:
+class SaveHistory:
     """The saves that led to an engine's state, by `Checkpoint.identity`. `keep_last` removes no others."""
 
     def __init__(self) -> None:

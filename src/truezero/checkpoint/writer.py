@@ -17,7 +17,7 @@ import secrets
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import ClassVar
@@ -27,7 +27,7 @@ import torch
 from truezero.checkpoint import commit, disk, folder, manifest, permissions
 from truezero.checkpoint.contents import Piece, TensorInfo
 from truezero.checkpoint.manifest import BLOCK_BYTES, FileEntry, Manifest, PieceEntry, TensorEntry
-from truezero.checkpoint.series import History
+from truezero.checkpoint.series import SaveHistory
 from truezero.checkpoint.tensor_file import DTYPE_NAMES, TensorFile, host_chunks
 from truezero.checkpoint.together import gathered, on_first_rank, together
 from truezero.core.runtime import runtime
@@ -46,7 +46,7 @@ class Destination:
     tag: str
     save_latest: bool = True
     keep_last: int | None = None
-    history: History = dataclasses.field(default_factory=History)
+    history: SaveHistory = dataclasses.field(default_factory=SaveHistory)
 
 
 def write(destination: Destination, pieces: Sequence[Piece], ties: dict[str, str], *, background: bool = False) -> None:
@@ -261,31 +261,28 @@ class _BackgroundSave:
         threading.Thread(target=self._run, args=(pieces,), name="truezero-checkpoint", daemon=False).start()
 
     def _run(self, pieces: Sequence[Piece]) -> None:
-        self._fulfil(self.written, lambda: self._abandon_on_error(lambda: self.save.write_part(pieces)))
-        self._fulfil(self.committed, self._commit)
-        if error := self.committed.exception():
+        try:
+            with self._abandoning():
+                self.save.write_part(pieces)
+            self.written.set_result(None)
+            if self.save.rank == 0:
+                with self._abandoning():
+                    self.save.await_receipts(self._cancelled)
+                self.save.commit()
+            self.committed.set_result(None)
+        except BaseException as error:
+            if not self.written.done():
+                self.written.set_exception(error)
+            self.committed.set_exception(error)
             logger.error(f"The background save to {self.save.folder} failed: {error}")
 
-    def _commit(self) -> None:
-        self.written.result()
-        if self.save.rank == 0:
-            self._abandon_on_error(lambda: self.save.await_receipts(self._cancelled))
-            self.save.commit()
-
-    def _abandon_on_error(self, work: Callable[[], None]) -> None:
+    @contextlib.contextmanager
+    def _abandoning(self) -> Iterator[None]:
         try:
-            work()
+            yield
         except BaseException:
             self.save.abandon()  # a missing marker is also how rank 0 learns of the failure
             raise
-
-    @staticmethod
-    def _fulfil(future: Future[None], work: Callable[[], None]) -> None:
-        try:
-            work()
-            future.set_result(None)
-        except BaseException as error:
-            future.set_exception(error)
 
     def finish(self) -> None:
         try:

@@ -29,8 +29,7 @@ def export(
     # Imported here so that `--help` need not load torch.
     from truezero.checkpoint import disk
     from truezero.checkpoint import export_extras as extras
-    from truezero.checkpoint.export import ModelView, model_config, parse_dtype, parse_size, write_model
-    from truezero.checkpoint.export_target import CONFIG
+    from truezero.checkpoint.export import CONFIG, ModelView, model_config, parse_dtype, parse_size, write_model
     from truezero.checkpoint.formats import open_checkpoint
     from truezero.errors import UsageError
     from truezero.log import warn
