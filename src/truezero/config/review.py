@@ -24,7 +24,7 @@ _AnyBlock = TypeVar("_AnyBlock", bound=Block)
 
 
 @dataclass(frozen=True)
-class Finding:
+class KeyReport:
     path: str
     value: Any
     verdict: Verdict
@@ -58,7 +58,7 @@ def load_settings(source: ConfigSource | Settings) -> Settings:
     return settings
 
 
-def review(config: Mapping[str, Any]) -> tuple[Settings | None, list[Finding]]:
+def review(config: Mapping[str, Any]) -> tuple[Settings | None, list[KeyReport]]:
     """The settings, unless something is refused, and a finding for each key."""
     config = dict(config)
     if isinstance(config.get("zero_optimization"), bool):  # DeepSpeed's first format.
@@ -72,13 +72,13 @@ def review(config: Mapping[str, Any]) -> tuple[Settings | None, list[Finding]]:
     if not switched_on(experts) and not is_auto(switch):  # Whatever else it says has no effect then.
         config["expert_parallel"] = {"enabled": False}
     _merge_bf16_blocks(config)
-    findings: dict[str, Finding] = {}
+    findings: dict[str, KeyReport] = {}
     settings = _review_block(Settings, config, "", findings)
     asked = settings.data_types.param_dtype if settings else None
     if settings and asked and asked != settings.dtype_name and not precision_is_auto(config, settings):
         dtype = TORCH_NAMES[settings.dtype_name]
         note = f"The fp16 and bf16 blocks make the weights torch.{dtype}. Change those, or remove this key."
-        findings["data_types.param_dtype"] = Finding("data_types.param_dtype", asked, Verdict.REFUSED, note)
+        findings["data_types.param_dtype"] = KeyReport("data_types.param_dtype", asked, Verdict.REFUSED, note)
     refused = any(finding.verdict is Verdict.REFUSED for finding in findings.values())
     return None if refused else settings, list(findings.values())
 
@@ -101,11 +101,11 @@ def all_keys(block: type[Block] = Settings, prefix: str = "") -> Iterator[tuple[
 
 
 def _review_block(
-    block: type[_AnyBlock], given: Mapping[str, Any], prefix: str, findings: dict[str, Finding]
+    block: type[_AnyBlock], given: Mapping[str, Any], prefix: str, findings: dict[str, KeyReport]
 ) -> _AnyBlock | None:
     def record(name: str, verdict: Verdict, note: str) -> None:
         path = f"{prefix}{name}".removesuffix(".")
-        findings[path] = Finding(path, given.get(name, _ABSENT), verdict, note)
+        findings[path] = KeyReport(path, given.get(name, _ABSENT), verdict, note)
 
     keys = {name: key for key in block.declared_keys(given) for name in key.names}
     values: dict[str, Any] = {}

@@ -14,7 +14,7 @@ from truezero.core.step_state import StepState
 from truezero.data.dealing import Dealer, StreamDealer
 from truezero.data.digests import content_digest
 from truezero.data.history import DrawHistory, Place
-from truezero.data.passes import GoBack, Pass, Passes
+from truezero.data.passes import GoBack, Iteration, Passes
 from truezero.data.skipping import SkipWatch
 from truezero.errors import UsageError
 
@@ -205,13 +205,13 @@ class DistributedLoader:
             if hasattr(source, "set_epoch"):
                 source.set_epoch(epoch)  # type: ignore[union-attr]
 
-    def _until_the_epoch_ends(self, this_pass: Pass) -> Iterator[Any]:
+    def _until_the_epoch_ends(self, this_pass: Iteration) -> Iterator[Any]:
         try:
             yield from self._draws(this_pass)
         finally:
             self._passes.close(this_pass)
 
-    def _draws(self, this_pass: Pass) -> Iterator[Any]:
+    def _draws(self, this_pass: Iteration) -> Iterator[Any]:
         forward_passes = self._step_state.forward_passes
         while True:
             self._passes.resume(this_pass)

@@ -11,7 +11,7 @@ GoBack = Callable[[], None]
 
 
 @dataclass(eq=False)
-class Pass:
+class Iteration:
     """One iterator of the loader."""
 
     is_open: bool = True
@@ -19,7 +19,7 @@ class Pass:
     # Set while another pass has the loader.
     go_back: GoBack | None = None
     # The pass that this one last took the loader from.
-    interrupted: "Pass | None" = None
+    interrupted: "Iteration | None" = None
 
 
 class Passes:
@@ -27,21 +27,21 @@ class Passes:
 
     def __init__(self, step_state: StepState, bookmark: Callable[[], GoBack]) -> None:
         self._step_state, self._bookmark = step_state, bookmark
-        self._running = Pass(is_open=False)
-        self._waiting: WeakSet[Pass] = WeakSet()
+        self._running = Iteration(is_open=False)
+        self._waiting: WeakSet[Iteration] = WeakSet()
         self._backward_passes = step_state.passes
 
-    def begin(self, *, is_under_way: bool) -> Pass:
+    def begin(self, *, is_under_way: bool) -> Iteration:
         """A new pass. It interrupts the running one, if that `is_under_way`."""
-        self._hand_over(Pass(), keeps_place=is_under_way)
+        self._hand_over(Iteration(), keeps_place=is_under_way)
         return self._running
 
-    def resume(self, wanted: Pass) -> None:
+    def resume(self, wanted: Iteration) -> None:
         """Make `wanted` the running pass. Call this before each draw."""
         if wanted is not self._running:
             self._hand_over(wanted, keeps_place=wanted.go_back is not None)
 
-    def close(self, ended: Pass) -> None:
+    def close(self, ended: Iteration) -> None:
         if ended is self._running:
             self.return_to_training(even_before_it_began=True)
         ended.is_open, ended.go_back, ended.interrupted = False, None, None
@@ -63,7 +63,7 @@ class Passes:
         self._running.was_trained_on |= self._step_state.passes > self._backward_passes
         self._backward_passes = self._step_state.passes
 
-    def _hand_over(self, new: Pass, *, keeps_place: bool) -> None:
+    def _hand_over(self, new: Iteration, *, keeps_place: bool) -> None:
         self._note_training()
         old, self._running = self._running, new
         go_back, new.go_back, new.interrupted = new.go_back, None, old

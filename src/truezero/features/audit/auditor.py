@@ -14,7 +14,7 @@ from truezero.core.flat_param import ParamInfo
 from truezero.core.runtime import runtime
 from truezero.errors import AuditError
 from truezero.features.audit import findings
-from truezero.features.audit.compilation import History
+from truezero.features.audit.compilation import CompilationHistory
 from truezero.features.audit.findings import Tally
 from truezero.features.audit.splitting import report_proof
 from truezero.features.audit.step import AuditedStep
@@ -37,7 +37,7 @@ class Auditor(Extension):
         self._units, self._flats, self._gradients = model.units, model.flats, model.grads
         self._infos, self._scheduled = list(model.infos.values()), scheduled
         self._output = Path(model.settings.audit.output or findings.DEFAULT_OUTPUT).expanduser().absolute()
-        self._history = History()
+        self._history = CompilationHistory()
         self._warned: set[tuple[object, ...]] = set()
         self._step: AuditedStep | None = None
         # How many of the next steps are to be audited.

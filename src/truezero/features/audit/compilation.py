@@ -31,7 +31,7 @@ IN_A_TRANSFORM = "it runs inside a torch.func transform"
 
 
 @dataclass
-class Subject:
+class CompiledCall:
     name: str
     module: nn.Module | None
     # `call` is what the run calls. `compiled` is what `torch.compile` returned: `call` itself, or a part of it.
@@ -39,7 +39,7 @@ class Subject:
     compiled: Callable[..., Any] | None
 
 
-class History:
+class CompilationHistory:
     """The compilation check's state that is kept from one audited step to the next."""
 
     def __init__(self) -> None:
@@ -50,7 +50,7 @@ class History:
         # Classes of modules that are not compiled, but call a function that is.
         self.with_compiled_parts: set[type] = set()
 
-    def twin(self, subject: Subject) -> Callable[..., Any]:
+    def twin(self, subject: CompiledCall) -> Callable[..., Any]:
         """Compile `subject` again with the same back end and a separate cache, so the run never uses these graphs."""
         source = subject.compiled and torch_private.compiled_from(subject.compiled)
         if not source:
@@ -67,12 +67,12 @@ def _forwarding(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
 
 
 class CompilationCheck:
-    def __init__(self, history: History, tally: Tally) -> None:
+    def __init__(self, history: CompilationHistory, tally: Tally) -> None:
         self._history, self._tally = history, tally
         self._seen: set[tuple[str, bool]] = set()
         self._graphs_done: set[Hashable] = set()
 
-    def called(self, subject: Subject, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Ending]:
+    def called(self, subject: CompiledCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Ending]:
         key = subject.name, torch.is_grad_enabled()
         repeats = torch_private.in_backward() or not torch.is_grad_enabled()
         if repeats and key in self._seen:
@@ -83,11 +83,8 @@ class CompilationCheck:
         self._seen.add(key)
         source = subject.compiled and torch_private.compiled_from(subject.compiled)
         with self._tally.skipping_on_error("compilation", [subject.name]):
-            return [
-                functools.partial(
-                    self._check, subject, RecordedCall(subject.module, source and source[0], args, kwargs)
-                )
-            ]
+            call = RecordedCall(subject.module, source and source[0], args, kwargs)
+            return [functools.partial(self._check, subject, call)]
         return []
 
     def skip(self, name: str, reason: str) -> None:
@@ -96,7 +93,7 @@ class CompilationCheck:
     def has_seen(self, name: str) -> bool:
         return (name, True) in self._seen
 
-    def _check(self, subject: Subject, call: RecordedCall, result: Any) -> None:
+    def _check(self, subject: CompiledCall, call: RecordedCall, result: Any) -> None:
         actual = call.outcome(result)
         graph: Any = actual.signature, type(subject.module), tuple(output.shape for output in actual.outputs)
         if any(output.detach().any() for output in actual.outputs):
@@ -119,7 +116,9 @@ class CompilationCheck:
         turns[name] += 1
         return True
 
-    def _compare(self, subject: Subject, call: RecordedCall, actual: Outcome, graph: Hashable, in_full: bool) -> None:
+    def _compare(
+        self, subject: CompiledCall, call: RecordedCall, actual: Outcome, graph: Hashable, in_full: bool
+    ) -> None:
         gradients = in_full and bool(actual.signature)
         eager = call.eagerly(subject.call, gradients=gradients)
         suspects = _beyond(_differences(actual, eager), call.bound)
@@ -138,7 +137,7 @@ class CompilationCheck:
             self._tally.counts["compilation", "calls match eager execution"] += 1
             self._tally.counts["compilation", "in their gradients too"] += gradients
 
-    def _with_eager_draws(self, subject: Subject, call: RecordedCall, eager: Outcome, gradients: bool) -> Outcome:
+    def _with_eager_draws(self, subject: CompiledCall, call: RecordedCall, eager: Outcome, gradients: bool) -> Outcome:
         with torch_private.eager_draws(), torch_private.tolerant_checkpoints():
             outcome = call.compiled(self._history.twin(subject), gradients=gradients)
         if outcome.draws not in (eager.draws, call.draws_before):
@@ -146,7 +145,7 @@ class CompilationCheck:
         return outcome
 
     def _unexplained(
-        self, subject: Subject, call: RecordedCall, eager: Outcome, suspects: dict[str, float]
+        self, subject: CompiledCall, call: RecordedCall, eager: Outcome, suspects: dict[str, float]
     ) -> tuple[str, float, float] | None:
         """The first difference, with its bound, that rounding cannot explain.
 
@@ -165,7 +164,7 @@ class CompilationCheck:
             beyond, key=lambda found: (not found[0].startswith("output "), found[0].startswith("input "), -found[1])
         )
 
-    def _fail(self, subject: Subject, name: str, size: float, bound: float) -> None:
+    def _fail(self, subject: CompiledCall, name: str, size: float, bound: float) -> None:
         is_parameter = not name.startswith(("output ", "input "))
         parameter = (
             f"{subject.name}.{name}".removeprefix("model." * (subject.name == "model")) if is_parameter else None

@@ -103,20 +103,20 @@ def _left_out_at_random(
     model: nn.Module, infos: Collection[ParamInfo], gradients: GradientCheck, ran_by_rank: Sequence[set[str]]
 ) -> set[ParamInfo]:
     """The parameters whose missing gradient LayerDrop can explain."""
-    holders = {name: module for name, module in model.named_modules() if _drops_layers(module)}
-    for holder, module in holders.items():
+    parents = {name: module for name, module in model.named_modules() if _drops_layers(module)}
+    for parent, module in parents.items():
         for name, stack in module.named_children():
             if isinstance(stack, nn.ModuleList) and len(stack):
-                layers = {f"{holder}.{name}.{index}".lstrip(".") for index in range(len(stack))}
+                layers = {f"{parent}.{name}.{index}".lstrip(".") for index in range(len(stack))}
                 # Skipping a whole decoder also cuts off the encoder.
-                if any((holder or "model") in ran and layers.isdisjoint(ran) for ran in ran_by_rank):
+                if any((parent or "model") in ran and layers.isdisjoint(ran) for ran in ran_by_rank):
                     return set(infos)
-    reached = {_in_any_layer(info) for info in infos if holders and gradients.reached(info)}
+    reached = {_in_any_layer(info) for info in infos if parents and gradients.reached(info)}
     return {info for info in infos if _in_any_layer(info) in reached}
 
 
 def _drops_layers(module: nn.Module) -> bool:
-    rates = (getattr(holder, "layerdrop", None) for holder in (module, vars(module).get("config")))
+    rates = (getattr(parent, "layerdrop", None) for parent in (module, vars(module).get("config")))
     return any(isinstance(rate, float) and rate > 0 for rate in rates)
 
 

@@ -35,7 +35,7 @@ _NAMES_A_CHECKPOINT = re.compile("checkpoint|ckpt|recomput|remat", re.IGNORECASE
 _KEY = "truezero.features.audit"
 
 
-class Difference(NamedTuple):
+class Mismatch(NamedTuple):
     # The place in the forward pass. The first difference is the cause of the rest.
     order: int
     module: str
@@ -50,7 +50,7 @@ class Span:
     draws_before: Any
     draws_after: Any = None
     recomputed: bool = False
-    differences: list[Difference] = field(default_factory=list)
+    differences: list[Mismatch] = field(default_factory=list)
     # For an autograd function: its outputs, and the modules that ran in it, with their inputs and outputs.
     outputs: list[Sketch] = field(default_factory=list)
     calls: dict[nn.Module, list[tuple[int, list[Sketch], list[Sketch], Any]]] = field(default_factory=dict)
@@ -60,7 +60,7 @@ class Span:
     end: int = 0
     called: set[str] = field(default_factory=set)
     # For each nested pass that the span's backward started, how its roots differ from `outputs`, or None.
-    passes: list[Difference | None] = field(default_factory=list)
+    passes: list[Mismatch | None] = field(default_factory=list)
 
     @property
     def drew(self) -> bool:
@@ -164,7 +164,7 @@ class RecomputationCheck:
             is_workspace = not differentiable and self._is_workspace(tensor, node)
             size = None if is_workspace else sketch.difference(_part_of(tensor, part))
             if size is not None and (self._repeats_exactly(tensor) or size > self._bound(tensor)):
-                span.differences.append(Difference(order, module, size, span.drew))
+                span.differences.append(Mismatch(order, module, size, span.drew))
         return tensor
 
     def _repeats_exactly(self, tensor: Tensor) -> bool:
@@ -230,7 +230,7 @@ class RecomputationCheck:
                 if sizes:
                     self._recomputed[span] = None
                     if min(sizes) > self._bound(root):
-                        found.append(Difference(span.end, span.module, min(sizes), span.drew))
+                        found.append(Mismatch(span.end, span.module, min(sizes), span.drew))
         span.passes.append(min(found, default=None))
 
     def _span_in_backward(self) -> Span | None:
@@ -270,7 +270,7 @@ class RecomputationCheck:
                 pairs = [pair for pair in pairs if pair[1].requires_grad] or pairs
                 sizes = [(sketch.difference(got) or 0.0, 0.0 if redrew else self._bound(got)) for sketch, got in pairs]
                 size = max((size for size, bound in sizes if size > bound), default=0.0)
-                found.append(Difference(order, probe.name, size, draws[0] != draws[1]))
+                found.append(Mismatch(order, probe.name, size, draws[0] != draws[1]))
         if found:
             self._recomputed[span] = None
             if all(each.size for each in found):
@@ -292,7 +292,7 @@ def _running_module() -> str:
     return probes.running[-1].name if probes.running else "model"
 
 
-def _finding(difference: Difference) -> Finding:
+def _finding(difference: Mismatch) -> Finding:
     problem = "The recomputation did not reproduce the forward pass, so the gradients belong to another computation. "
     problem += f"It is off by {difference.size:.3g} of the values' size." if difference.size else "A last bit differs."
     if difference.drew:

@@ -15,7 +15,7 @@ from truezero.core.runtime import info_of
 from truezero.core.step_state import StepState
 from truezero.distributed.mesh import Mesh
 from truezero.features.audit import probes, replay
-from truezero.features.audit.compilation import IN_A_TRANSFORM, CompilationCheck, History, Subject
+from truezero.features.audit.compilation import IN_A_TRANSFORM, CompilationCheck, CompilationHistory, CompiledCall
 from truezero.features.audit.findings import Tally
 from truezero.features.audit.gradients import GradientCheck
 from truezero.features.audit.learning import LearningCheck
@@ -36,7 +36,7 @@ class AuditedStep:
         settings: Settings,
         mesh: Mesh,
         step_state: StepState,
-        history: History,
+        history: CompilationHistory,
     ) -> None:
         """The first of the `units` is the model."""
         world, self._model, blocks = mesh.world, next(iter(units)), set(units)
@@ -100,7 +100,7 @@ class AuditedStep:
         if entry and module in self._above_units and _size(module) > _LARGEST_OF_SEVERAL_UNITS:
             self._compilation.skip(probe.name, "it is compiled as a whole. Use engine.compile(), which goes by blocks")
         elif entry or type(module) in self._history.with_compiled_parts:
-            endings += self._compilation.called(Subject(probe.name, module, probe.call, entry), args, kwargs)
+            endings += self._compilation.called(CompiledCall(probe.name, module, probe.call, entry), args, kwargs)
         return endings
 
     def wrap_compiled(self, module: nn.Module, method: str, name: str, call: Callable[..., Any]) -> Callable[..., Any]:
@@ -115,7 +115,7 @@ class AuditedStep:
             return compiled(*args, **kwargs)
         if module is not None:
             self._see_weights(module, whole=True)
-        endings = self._compilation.called(Subject(name, module, compiled, compiled), args, kwargs)
+        endings = self._compilation.called(CompiledCall(name, module, compiled, compiled), args, kwargs)
         self._comparing += 1
         try:
             result = compiled(*args, **kwargs)

@@ -5,7 +5,9 @@ Afterwards the copy takes a step on those plain tensors, and each rank compares 
 """
 
 import contextlib
+import copy
 import random
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -22,13 +24,12 @@ from truezero.core.runtime import info_of, runtime
 from truezero.core.storage import fetch, is_bulky
 from truezero.features.audit.findings import Tally, Uncheckable
 from truezero.features.audit.gradients import is_reduced
-from truezero.features.audit.optimizer_copy import copy_of
 from truezero.features.audit.sketch import digest, has_values, real, rounding_bound, tame, tensors_of
 from truezero.optim.kinds import ELEMENT_WISE, KNOWN_WHOLE, is_patched, steps_like
 from truezero.optim.sharded import ShardedOptimizer
 from truezero.optim.updates import Members, Updater
 from truezero.optim.whole import given_to_sparse_adam, sparse_tables
-from truezero.optim.wrapped import family, seeing_only
+from truezero.optim.wrapped import all_groups, family, seeing_only
 from truezero.transforms.base.snapshot import Snapshot
 
 _MOST_ELEMENTS = 1 << 22
@@ -204,7 +205,7 @@ class _Reference:
             info: nn.Parameter(weights[info], getattr(info.param, "requires_grad", False)) for info in weights
         }
         with updater.state.in_tables(states):
-            self._optimizer = copy_of(original, {info.param: param for info, param in self._params.items()})  # type: ignore[misc]
+            self._optimizer = _copy_of(original, {info.param: param for info, param in self._params.items()})  # type: ignore[misc]
         for name in ("train", "eval", "load_state_dict"):  # The engine's, which would change the real optimizer.
             vars(self._optimizer).pop(name, None)
         self.before = _values(self._optimizer, self._params)
@@ -221,7 +222,7 @@ class _Reference:
         if self._shared and (self._shared.has_changed() or any(digest(each) != old for each, old in self._digests)):
             raise Uncheckable("the optimizer keeps state outside itself")
         params = {info: nn.Parameter(old.detach().clone(), old.requires_grad) for info, old in self._params.items()}
-        optimizer = copy_of(self._optimizer, {self._params[info]: param for info, param in params.items()})
+        optimizer = _copy_of(self._optimizer, {self._params[info]: param for info, param in params.items()})
         for info, summed in self._summed.items():
             params[info].grad = (summed / divisor).to_sparse(1) if id(info.param) in self._sparse else summed / divisor
         with contextlib.ExitStack() as stack:
@@ -306,3 +307,28 @@ def _difference(got: Tensor, part: slice, want: Tensor, before: Tensor | None, s
     if (gaps <= bound).all():
         return 0.0
     return float(gaps.max()) / change if change else float("inf")
+
+
+def _copy_of(optimizer: Optimizer, stand_ins: Mapping[Tensor, Tensor]) -> Optimizer:
+    """A copy of `optimizer` that steps `stand_ins` in place of the parameters that they are keyed by.
+
+    `deepcopy` alone would drop all attributes but torch's own three, and copy the whole model.
+    """
+    memo: dict[int, Any] = {}
+    for param in (param for group in all_groups(optimizer) for param in group["params"]):
+        memo[id(param)] = stand_ins[param] if param in stand_ins else nn.Parameter(torch.empty(0))
+        vars(memo[id(param)]).update(vars(param))  # Marks that the optimizer may look for.
+    originals = list(family(optimizer).values())
+    memo |= {id(original): object.__new__(type(original)) for original in originals}
+    for original in originals:
+        state = {key: value for key, value in original.state.items() if key in stand_ins or not isinstance(key, Tensor)}
+        memo.setdefault(id(original.state), defaultdict(dict, copy.deepcopy(state, memo)))
+        for value in vars(original).values():
+            for param in value.parameters() if isinstance(value, nn.Module) else ():
+                memo.setdefault(id(param), nn.Parameter(torch.empty(0)))
+    for original in originals:
+        # A schedule wraps `step` on the instance, and hooks would report the copy's step as a real step.
+        kept = {name: value for name, value in vars(original).items() if name != "step"}
+        kept |= {name: type(value)() for name, value in kept.items() if name.endswith("_hooks")}
+        vars(memo[id(original)]).update(copy.deepcopy(kept, memo))
+    return memo[id(optimizer)]
