@@ -1,8 +1,11 @@
 """The commands of `truezero`. Each imports what it needs when it runs, so that `--help` loads no torch."""
 
+import sys
+
 import typer
 
-from truezero.cli import check, export, plan, report, switch
+from truezero.cli import check, export, plan, report
+from truezero.compat import alias
 from truezero.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -29,5 +32,21 @@ def run(context: typer.Context) -> None:
     raise typer.Exit(launch.run(context.args))
 
 
-for command in (check.check, plan.plan, export.export, switch.enable, switch.disable, report.report):
+def enable() -> None:
+    """Make `import deepspeed` give truezero in this environment, for torchrun and `accelerate launch`."""
+    for path in alias.enable():
+        print(f"Wrote {path}")
+    print(f"In {sys.prefix}, `import deepspeed` now gives truezero. `truezero disable` switches back.")
+
+
+def disable() -> None:
+    """Undo `truezero enable`."""
+    removed = alias.disable()
+    for path in removed:
+        print(f"Removed {path}")
+    state = "is switched off" if removed else "was not switched on"
+    print(f"In {sys.prefix}, the alias {state}. `truezero run` needs no switch.")
+
+
+for command in (check.check, plan.plan, export.export, enable, disable, report.report):
     app.command()(command)

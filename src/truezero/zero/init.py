@@ -26,8 +26,7 @@ from truezero.errors import UsageError
 from truezero.plan.placement import Placement, TierSpec, mesh_shape
 from truezero.plan.shard_plan import CAST_DTYPES, FlatPlan, is_quantized, kept_in_fp32
 from truezero.semantics.build import check_disk, open_context
-from truezero.semantics.construction import watching_construction
-from truezero.semantics.default_device import building_on
+from truezero.semantics.construction import building_on, watching_construction
 from truezero.semantics.gather_on_use import GatherOnUse
 from truezero.semantics.install import manage
 

@@ -25,9 +25,8 @@ def _stop_on_hang_up(channel: BinaryIO) -> None:
     """Raise each signal that the job's launcher sends as a line, and end the job when the channel closes."""
     for line in iter(channel.readline, b""):
         os.kill(os.getpid(), int(line))
-    if listeners := os.environ.get(
-        launcher_protocol.LISTENERS_VARIABLE
-    ):  # This SIGTERM is no notice: the job ends now.
+    # This SIGTERM is no notice: the job ends now.
+    if listeners := os.environ.get(launcher_protocol.LISTENERS_VARIABLE):
         shutil.rmtree(listeners, ignore_errors=True)
     os.kill(os.getpid(), signal.SIGTERM)
     with contextlib.suppress(ChildProcessError):
