@@ -43,10 +43,10 @@ class Rank:
             kind, target = self.draw.choice(list(RequestKind)[:5]), self.draw.randrange(4)
             self.coordinator.request(kind, target, self.draw.randrange(2))
             self.unanswered.add((kind, target))
-            action = self.draw.choice(["post", "flush", "receive", None])
-            if action:
+            actions = self.draw.choice([["post"], ["post", "receive"], ["receive"], []])
+            for action in actions:
                 self.execute(getattr(self.coordinator, action)())
-            assert action != "flush" or not self.unanswered
+            assert actions != ["post", "receive"] or not self.unanswered
 
     def step(self, value):
         """Any number of passes of any kind, and then the point at which all ranks must arrive."""
@@ -137,7 +137,8 @@ def test_the_check_finds_a_rank_that_leaves_without_waiting():
     def script(coordinator, watchdog):
         if watchdog.rank:
             coordinator.request(RequestKind.ALL_GATHER, 0)
-            list(coordinator.flush())
+            list(coordinator.post())
+            list(coordinator.receive())
 
     with pytest.raises(AssertionError, match=r"deadlock of ranks \[1\]"):
         FakeNetwork(2, 0).run(script)

@@ -49,7 +49,8 @@ class Rank:
 
     def gather(self, target=0, kind=RequestKind.ALL_GATHER):
         self.coordinator.request(kind, target)
-        self.execute(self.coordinator.flush())
+        self.execute(self.coordinator.post())
+        self.execute(self.coordinator.receive())
 
     def evaluate(self):
         self.gather()

@@ -1,6 +1,7 @@
 """Knows when a backward pass runs and how its loss was scaled, whether or not an engine started it."""
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections import defaultdict
@@ -16,6 +17,8 @@ from truezero.distributed.coordinator import Phase
 
 # In torch's thread-local storage during a backward pass: its `LossScaling`, which also identifies it.
 _TOKEN = "truezero backward pass"
+# Autograd would run the hooks of an accelerator's nodes and of the host's on two threads at once.
+_on_one_thread = functools.partial(torch.autograd.set_multithreading_enabled, False)
 
 
 @dataclass
@@ -89,7 +92,7 @@ class BackwardTracker:
             self._ending(token),
             torch_private.thread_local_set(_TOKEN, token),
             torch_private.thread_local_set(STARTING_THREAD, thread),
-            _on_one_thread(bool(self._gathering_graphs.get(thread))),
+            _on_one_thread() if self._gathering_graphs.get(thread) else contextlib.nullcontext(),
         ):
             yield
 
@@ -105,7 +108,7 @@ class BackwardTracker:
             return
         self._begin(token := object(), scaling)
         self._at_end[at_end] = None
-        with self._ending(token), _on_one_thread(True):
+        with self._ending(token), _on_one_thread():
             yield
 
     def _begin(self, token: object, scaling: LossScaling) -> None:
@@ -135,8 +138,3 @@ class BackwardTracker:
             raise
         finally:
             self._executor.leave_scope(error)
-
-
-def _on_one_thread(enabled: bool) -> contextlib.AbstractContextManager[None]:
-    """Autograd would run the hooks of an accelerator's nodes and of the host's on two threads at once."""
-    return torch.autograd.set_multithreading_enabled(False) if enabled else contextlib.nullcontext()

@@ -91,7 +91,8 @@ class Executor:
 
     def flush(self) -> None:
         """Send the queued requests, and execute them now."""
-        self._run(self.coordinator.flush())
+        self.post()
+        self.receive()
 
     def add_service(self, service: Service) -> int:
         """All ranks call this in step. Returns the number for `run_on_all_ranks`. The caller keeps `service` alive."""
@@ -112,10 +113,11 @@ class Executor:
             return
         flat = self._flat(request.target)
         match request.kind:
-            case RequestKind.ALL_GATHER:
-                self._all_gather(flat, Precision.EXACT)
-            case RequestKind.ALL_GATHER_QUANTIZED:
-                self._all_gather(flat, Precision.QUANTIZED)
+            case RequestKind.ALL_GATHER | RequestKind.ALL_GATHER_QUANTIZED:
+                self.coordinator.withdraw(request.kind, flat.number)  # Another rank may have asked first.
+                precision = Precision.EXACT if request.kind is RequestKind.ALL_GATHER else Precision.QUANTIZED
+                if unwanted := flat.start_all_gather(precision):
+                    self._transfers.append(unwanted)
             case RequestKind.REDUCE:
                 self._reduce(flat, request.details)
             case RequestKind.JOIN_REDUCE:
@@ -130,12 +132,6 @@ class Executor:
     def finish_later(self, transfer: Transfer) -> None:
         """Take over a transfer that all ranks have launched in step. It ends no later than the current scope."""
         self._transfers.append(transfer)
-
-    def _all_gather(self, flat: FlatParam, precision: Precision) -> None:
-        # Another rank may have asked first.
-        self.coordinator.withdraw(ALL_GATHER_KINDS[precision], flat.number)
-        if unwanted := flat.start_all_gather(precision):
-            self._transfers.append(unwanted)
 
     def _reduce(self, flat: FlatParam, requests: list[Any]) -> None:
         if not flat.takes_grads:

@@ -1,6 +1,5 @@
 """The control channel: an all-gather of small Python values between the hosts."""
 
-import functools
 import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,21 +22,14 @@ class Channel:
     def __init__(self, group: Group) -> None:
         self._group = group
 
-    def start(self, value: Any) -> Callable[[], list[Any]]:
+    def start(self, value: Any, members: Sequence[int] = (), tag: int = 0) -> Callable[[], list[Any]]:
         """Post `value`. The returned function gives every rank's value, and must be called before the next start."""
         if self._group.size == 1:
             return lambda: [value]
-        return self._start(value, self._start_frames)
-
-    def start_among(self, members: Sequence[int], tag: int, value: Any) -> Callable[[], list[Any]]:
-        """`start` among some ranks. It is ordered only with those of the same positive `tag`."""
-        return self._start(value, functools.partial(self._start_frames, members=members, tag=tag))
-
-    def _start(self, value: Any, start_frames: Callable[[bytes, int], _Receive]) -> Callable[[], list[Any]]:
         payload = pickle.dumps(value)
         message = len(payload).to_bytes(_HEADER_BYTES, "little") + payload
         with unobserved():  # A dispatch mode of the script's must not see or refuse these messages.
-            receive_frames = start_frames(message, _FRAME_BYTES)
+            receive_frames = self._start_frames(message, _FRAME_BYTES, members, tag)
 
         @unobserved()
         def receive() -> list[Any]:
@@ -46,13 +38,17 @@ class Channel:
                 return [pickle.loads(payload)] * len(frames)
             longest = _HEADER_BYTES + max(int.from_bytes(frame[:_HEADER_BYTES], "little") for frame in set(frames))
             if longest > _FRAME_BYTES:
-                frames = start_frames(message, longest)()
+                frames = self._start_frames(message, longest, members, tag)()
             values = {frame: pickle.loads(frame[_HEADER_BYTES:]) for frame in set(frames)}
             return [values[frame] for frame in frames]
 
         return receive
 
-    def _start_frames(self, message: bytes, width: int, members: Sequence[int] = (), tag: int = 0) -> _Receive:
+    def start_among(self, members: Sequence[int], tag: int, value: Any) -> Callable[[], list[Any]]:
+        """`start` among some ranks. It is ordered only with those of the same positive `tag`."""
+        return self.start(value, members, tag)
+
+    def _start_frames(self, message: bytes, width: int, members: Sequence[int], tag: int) -> _Receive:
         group = self._group
         if group.is_large and not members:
             return self._start_doubling(message[:width].ljust(width, b"\0"))

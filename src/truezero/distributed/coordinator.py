@@ -188,11 +188,6 @@ class Coordinator:
             self.forecast.note(tuple(self._queued.items()) if is_predictable else None)
             self._post(Phase.WORKING, self.forecast.propose() if is_predictable else None)
 
-    def flush(self) -> Iterator[Round]:
-        """Post the queued requests and wait for the answer."""
-        yield from self.post()
-        yield from self.receive()
-
     def exchange(self, phase: Phase, value: Any) -> Iterator[Round]:
         """Take part in one round as a waiting rank, after `end_sequence`."""
         self._post(phase, value)
@@ -259,8 +254,9 @@ class Coordinator:
         notes = {value if phase == Phase.WORKING else None for phase, value in zip(phases, values, strict=True)}
         if len(values) > 1 and len(notes) == 1 and isinstance(next(iter(notes)), bytes):
             self.forecast.accept()
-        confirmations = self._confirm(unwanted=min(note if isinstance(note, int) else 0 for note in notes))
-        requests = confirmations + _requests(requests_by_rank)
+        requests = _requests(requests_by_rank)
+        if self._joined:
+            requests = self._confirm(unwanted=min(note if isinstance(note, int) else 0 for note in notes)) + requests
         if has_announcements := any(announcements):
             for rank, counts in enumerate(announcements):
                 for series, number in counts:

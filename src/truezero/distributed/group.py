@@ -38,6 +38,8 @@ class Group:
     # NCCL keeps buffers for each pair of ranks that has talked directly: gigabytes on a GPU, outside torch's allocator.
     # Its other collectives talk only to neighbours.
     has_cheap_pairs = False
+    # Given a timeout, NCCL would block the host. Its own watchdog bounds its waits.
+    waits_on_host = False
 
     def __init__(self, handle: Any, ranks: Sequence[int], rank: int, watchdog: Watchdog) -> None:
         """`handle` is torch's process group, or None for a single rank. `ranks` and `rank` are global."""
@@ -138,15 +140,13 @@ class Group:
     def _wait_for(self, works: list[Any], buffers: object) -> Wait:
         def wait() -> None:
             nonlocal buffers
+            timeout = [self._watchdog.timeout_here] if self.waits_on_host else []
             with self._watchdog.communicating():
                 while works:
-                    self._wait(works.pop(0))
+                    works.pop(0).wait(*timeout)
             buffers = None
 
         return wait
-
-    def _wait(self, work: Any) -> None:
-        work.wait()  # With a timeout NCCL would block the host. Its own watchdog bounds this wait.
 
 
 class GlooGroup(Group):
@@ -154,6 +154,7 @@ class GlooGroup(Group):
 
     has_reduce_scatter = False
     has_cheap_pairs = True
+    waits_on_host = True
 
     def warm_up(self, device: torch.device) -> None:
         """gloo keeps nothing on the device."""
@@ -183,6 +184,3 @@ class GlooGroup(Group):
                 part.copy_(values)
 
         return wait
-
-    def _wait(self, work: Any) -> None:
-        work.wait(self._watchdog.timeout_here)

@@ -18,7 +18,7 @@ def measure_on_host(model: ShardedModel, used: Iterable[ParamInfo], activity: st
     if not math.isfinite(squares):
         pieces = ((info.name, info.flat.grad.piece(info.index)) for info in used)
         culprit = next((name for name, piece in pieces if not piece.norm().isfinite()), None)
-    reports = runtime.all_gather_object(activity, (squares, culprit))
+    reports = runtime.executor.all_gather_object(activity, (squares, culprit))
     return sum(squares for squares, _ in reports), next((name for _, name in reports if name), "the model")
 
 
