@@ -105,20 +105,17 @@ class GradCollector:
         home = self._executor.home_stream
         home.share([values] if values is not None and values.layout == torch.strided else [])
         with home.entered():
-            self._collect(info, values)
-
-    def _collect(self, info: ParamInfo, values: Tensor | None) -> None:
-        for observer in info.flat.observers:
-            observer.gradient_arrived(info, values)
-        factor, is_provisional = self.note_gradient()
-        if values is not None:
-            if values.requires_grad:
-                values = values.detach().clone()  # The graph may still need them as they are.
-                self._edits[info.flat].had_graph.add(info.index)
-            info.flat.grad.accumulate(info.index, values, factor, provisional=is_provisional)
-        is_due = self._reduces_now and not is_provisional and not self._is_postponed(info.flat)
-        if is_due and (finished := self._finished_flat(info)):
-            self._add_to_bucket(finished)
+            for observer in info.flat.observers:
+                observer.gradient_arrived(info, values)
+            factor, is_provisional = self.note_gradient()
+            if values is not None:
+                if values.requires_grad:
+                    values = values.detach().clone()  # The graph may still need them as they are.
+                    self._edits[info.flat].had_graph.add(info.index)
+                info.flat.grad.accumulate(info.index, values, factor, provisional=is_provisional)
+            is_due = self._reduces_now and not is_provisional and not self._is_postponed(info.flat)
+            if is_due and (finished := self._finished_flat(info)):
+                self._add_to_bucket(finished)
 
     def note_gradient(self) -> tuple[float, bool]:
         """Note that this pass gives gradients.

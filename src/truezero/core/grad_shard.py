@@ -212,13 +212,13 @@ class GradShard:
                 unfinished.finish()
 
     def _reduce_in_place(self, reducer: Reducer, local: LocalGrad) -> Iterator[None]:
-        total = _Sum(self._claim)
+        claim_once = functools.cache(self._claim)
 
         def add(start: int, terms: Sequence[Tensor]) -> None:
             if self._sum is None and len(terms) == 1 and self._could_be_the_sum(terms[0], local):
                 self._sum = terms[0]
             else:
-                total.add(start, terms)
+                _add(claim_once, start, terms)
 
         yield from reducer(local, add)
         self._squares = None
@@ -234,7 +234,7 @@ class GradShard:
     def _reduce_then_add(self, reducer: Reducer, local: LocalGrad) -> Iterator[None]:
         """For a shard that must first be summed among its replicas, or downloaded to the host."""
         increment = local.empty(self._layout.shard_numel, self.dtype)
-        yield from reducer(local, _Sum(lambda: (increment, True)).add)
+        yield from reducer(local, functools.partial(_add, lambda: (increment, True)))
         local.parts.clear()
         if self.reduction.replica_sum:
             yield from self.reduction.replica_sum(increment, local.seed)
@@ -251,7 +251,7 @@ class GradShard:
         if self._sum is None and self.tier == arrived_in:
             self._sum = arrived
         else:
-            _Sum(self._claim).add(0, [arrived])
+            _add(self._claim, 0, [arrived])
 
     def _claim(self) -> tuple[Tensor, bool]:
         """`sharded_grad`, and whether it is still uninitialised. It is allocated only when gradients arrive."""
@@ -290,24 +290,16 @@ class PendingReductions:
         grad.finish_reduce()
 
 
-class _Sum:
-    """Adds one reduction's terms to a tensor.
-
-    `claim` is called when the first terms arrive. It returns that tensor, and whether it is still uninitialised.
-    """
-
-    def __init__(self, claim: Callable[[], tuple[Tensor, bool]]) -> None:
-        self._claim = functools.cache(claim)
-
-    def add(self, start: int, terms: Sequence[Tensor]) -> None:
-        total, fresh = self._claim()
-        target = total[start : start + terms[0].numel()]
-        # The shard may have been moved to the host since the reduction began.
-        terms = [term.to(target.device) for term in terms]
-        for part, first, *others in zip(_chunks(target), *map(_chunks, terms), strict=True):
-            (part.copy_ if fresh else part.add_)(first)
-            for term in others:
-                part.add_(term)
+def _add(claim: Callable[[], tuple[Tensor, bool]], start: int, terms: Sequence[Tensor]) -> None:
+    """Add a reduction's terms to the tensor that `claim` returns, with whether it was uninitialised before them."""
+    total, fresh = claim()
+    target = total[start : start + terms[0].numel()]
+    # The shard may have been moved to the host since the reduction began.
+    terms = [term.to(target.device) for term in terms]
+    for part, first, *others in zip(_chunks(target), *map(_chunks, terms), strict=True):
+        (part.copy_ if fresh else part.add_)(first)
+        for term in others:
+            part.add_(term)
 
 
 def _chunks(values: Tensor) -> Sequence[Tensor]:

@@ -61,25 +61,15 @@ class PieceUpdater(Updater):
             stand_in.grad = grad_shard[info.piece.in_shard]
         # Only this flat's groups, so that a step's time does not grow with flats times groups.
         groups = {at: self.optimizer.param_groups[at] for at in sorted({members[info] for info in infos})}
+        # Averaging, unscaling and clipping are one division, which torch's fused kernel folds into the update.
+        scaling: dict[str, Tensor] = {}
         if isinstance(divisor, DeviceScaling):
-            self._step_fused(stand_ins, members, groups, **divisor._asdict())
+            scaling = divisor._asdict()
         elif self._can_fuse(master.device, master.dtype, groups):
-            grad_scale = torch.full((), divisor, dtype=torch.float32, device=master.device)
-            self._step_fused(stand_ins, members, groups, grad_scale=grad_scale)
+            scaling = {"grad_scale": torch.full((), divisor, dtype=torch.float32, device=master.device)}
         else:
             grad_shard.div_(divisor)
-            self._step(stand_ins, members, groups)
-
-    def _step_fused(
-        self, stand_ins: Mapping[ParamInfo, Tensor], members: Members, groups: _Groups, **scaling: Tensor
-    ) -> None:
-        """Averaging, unscaling and clipping are one division, which torch's kernel folds into the update."""
-        vars(self.optimizer).update(scaling)
-        try:
-            self._step(stand_ins, members, groups, fused=True, foreach=False)
-        finally:
-            for name in scaling:
-                delattr(self.optimizer, name)
+        self._step(stand_ins, members, groups, scaling)
 
     def _can_fuse(self, device: torch.device, dtype: torch.dtype, groups: _Groups) -> bool:
         usual = all(group.get("fused") is not False and not group.get("differentiable") for group in groups.values())
@@ -91,20 +81,26 @@ class PieceUpdater(Updater):
         """A script that wraps `step` later gets another updater."""
         return steps_like(self.optimizer, (torch.optim.Adam, torch.optim.AdamW))
 
-    def _step(self, stand_ins: Mapping[ParamInfo, Tensor], members: Members, groups: _Groups, **overrides: Any) -> None:
-        optimizer = self.optimizer
+    def _step(
+        self, stand_ins: Mapping[ParamInfo, Tensor], members: Members, groups: _Groups, scaling: dict[str, Tensor]
+    ) -> None:
+        """With `scaling`, the attributes that a `GradScaler` would set on the optimizer, the step is fused."""
+        optimizer, overrides = self.optimizer, {"fused": True, "foreach": False} if scaling else {}
         all_groups, state = optimizer.param_groups, optimizer.state
         saved = [{key: group[key] for key in ("params", *overrides)} for group in groups.values()]
         for group in groups.values():
             group.update(params=[], **overrides)
         optimizer.param_groups, optimizer.state = list(groups.values()), defaultdict(dict)
+        vars(optimizer).update(scaling)
         try:
-            handed = self._hand_over(stand_ins, members, groups, is_fused=bool(overrides))
+            handed = self._hand_over(stand_ins, members, groups, is_fused=bool(scaling))
             optimizer.step()
         finally:
             results, optimizer.state, optimizer.param_groups = optimizer.state, state, all_groups
             for group, before in zip(groups.values(), saved, strict=True):
                 group.update(before)
+            for name in scaling:
+                delattr(optimizer, name)
         for info, stand_in in stand_ins.items():
             stored, given, new = info.state.values, handed[info], results[stand_in]
             if new.keys() != stored.keys() or any(new[key] is not stored[key] for key in new):
