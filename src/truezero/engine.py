@@ -1,7 +1,6 @@
 """The engine: forward, backward and step."""
 
 import contextlib
-import importlib
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,7 +10,6 @@ from torch import Tensor, nn
 
 from truezero import torch_private
 from truezero.checkpoint.methods import CheckpointMethods
-from truezero.config import Batch
 from truezero.core.backward import LossScaling
 from truezero.core.extension import StepPhase, nested
 from truezero.core.runtime import runtime
@@ -28,7 +26,7 @@ from truezero.transforms.compile import Region, compile_regions
 
 
 class Engine(CheckpointMethods, nn.Module):
-    """Wraps a model for sharded training. Unknown attributes are those of the model.
+    """Wraps a model for sharded training.
 
     Gathering and reducing happen in hooks on the model, so `forward` and `backward` here add little. `initialize`
     returns the subclass `compat.deepspeed.engine.DeepSpeedEngine`, which has the rest of DeepSpeed's methods.
@@ -54,18 +52,6 @@ class Engine(CheckpointMethods, nn.Module):
         self._collate_fn: Callable[..., Any] | None = None  # What the script gave to `initialize`.
         # Gives the `client_state` for a save after a notice of preemption.
         self.preemption_state: Callable[[], Mapping[str, Any]] | None = None
-
-    @property
-    def _batch(self) -> Batch:
-        return self._sharded.batch
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name == "module":
-                raise
-            return getattr(self.module, name)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self.settings.fp16.enabled and self.settings.fp16.auto_cast:
@@ -122,7 +108,7 @@ class Engine(CheckpointMethods, nn.Module):
             if is_boundary:
                 with self._phase("step"):
                     self._optimizer.step()
-                self.global_samples += self._batch.train_batch_size
+                self.global_samples += self._sharded.batch.train_batch_size
             self._step_state.end_step(updated=is_boundary)
             if self.lr_scheduler is not None and self.was_step_applied():
                 advance_schedule(self.lr_scheduler, lr_kwargs or {})
@@ -169,7 +155,7 @@ class Engine(CheckpointMethods, nn.Module):
         """A loader that gives each rank its share of `dataset`, shuffled if the `route` is "train"."""
         return DistributedLoader(
             dataset,
-            batch_size=batch_size or self._batch.micro_batch_size,
+            batch_size=batch_size or self._sharded.batch.micro_batch_size,
             rank=self._sharded.mesh.data_parallel_rank,
             world_size=self._sharded.mesh.data_parallel_size,
             collate_fn=collate_fn or self._collate_fn,
@@ -236,13 +222,6 @@ class Engine(CheckpointMethods, nn.Module):
 
     def loss_scale(self) -> float:
         return self._step_state.loss_scale
-
-
-def __getattr__(name: str) -> Any:
-    """Scripts may import `DeepSpeedEngine` from here."""
-    if name != "DeepSpeedEngine":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return importlib.import_module("truezero").DeepSpeedEngine
 
 
 def _widened(loss: Tensor) -> Tensor:

@@ -16,7 +16,6 @@ from truezero.errors import ConfigError
 @pooled(ranks=4, per_node=2)
 def test_groups_follow_the_axes():
     mesh, rank = runtime.new_mesh({REPLICATE: 2, SHARD: 2}), dist.get_rank()
-    assert mesh.device_mesh.mesh.tolist() == [[0, 1], [2, 3]]
     assert mesh.group((SHARD,)).ranks == [[0, 1], [2, 3]][rank // 2]
     assert mesh.group((REPLICATE,)).ranks == [[0, 2], [1, 3]][rank % 2]
     assert (mesh.data_parallel_size, mesh.data_parallel_rank, mesh.gradient_divisor(8.0)) == (4, rank, 32.0)

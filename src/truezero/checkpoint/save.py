@@ -207,7 +207,8 @@ class _Snapshot:
     def _run_record(self, states: dict[str, StateRecord]) -> RunRecord:
         engine, model, optimizer = self.engine, self.engine._sharded, self.engine._optimizer
         scheduler, loader = engine.lr_scheduler, engine.training_dataloader
-        clipping.follow_edits(model)
+        if model.script_rescales_gradients:
+            clipping.drop_default(model)
         return RunRecord(
             stage=model.settings.zero.stage,
             **model.step_state.saved()._asdict(),

@@ -19,7 +19,6 @@ from typing import NamedTuple
 import numpy as np
 import torch.distributed as dist
 
-from truezero import torch_private
 from truezero.distributed.group import Group
 from truezero.distributed.world import Purpose, World
 
@@ -50,15 +49,13 @@ WHOLE_SEQUENCES = SequenceRanks()
 class Mesh:
     """The only source of groups, of the data-parallel size and of the gradient's divisor.
 
-    torch's `DeviceMesh` holds the layout. The communicators are the world's, so that engines share them and none is
-    opened before it is needed. All ranks ask for their groups in the same order.
+    The communicators are the world's, so that engines share them and none is opened before it is needed. All ranks ask
+    for their groups in the same order.
     """
 
     def __init__(self, world: World, shape: MeshShape, sequence: SequenceRanks = WHOLE_SEQUENCES) -> None:
         self.world, self.shape, self.sequence = world, shape, sequence
-        self.device_mesh = torch_private.mesh_without_groups(world.device.type, shape)
-        with torch_private.unobserved():
-            self._ranks = np.array(self.device_mesh.mesh.tolist())
+        self._ranks = np.arange(math.prod(shape.values())).reshape(*shape.values())
         self._groups: dict[tuple[Axes, int, bool, Purpose], Group] = {}
 
     @functools.cached_property

@@ -38,7 +38,7 @@ _ATTRIBUTES: dict[str, Callable[[Any], Any]] = {
     "communication_data_type": lambda engine: engine.settings.communication_dtype or engine.settings.dtype,
     "basic_optimizer": lambda engine: engine._optimizer.optimizer,
     "param_names": lambda engine: {param: name for name, param in engine.module.named_parameters()},
-    "_config": lambda engine: config.DeepSpeedConfig.of_engine(engine.config, engine.settings, engine._batch),
+    "_config": lambda engine: config.DeepSpeedConfig.of_engine(engine.config, engine.settings, engine._sharded.batch),
     "get_type": lambda engine: lambda: [group.get("type", 0.0) for group in engine._optimizer.param_groups],
     "is_map_style_dataset": lambda engine: lambda data: hasattr(data, "__getitem__") and hasattr(data, "__len__"),
     "is_iterable_style_dataset": lambda engine: lambda data: isinstance(data, IterableDataset),
@@ -57,19 +57,24 @@ class DeepSpeedEngine(Engine):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if name in _ATTRIBUTES:
-                return _ATTRIBUTES[name](self)
-            if name in config.GETTERS:
-                return functools.partial(config.answer, name, self.settings, self.config)
             model = vars(self).get("_modules", {}).get("module")
-            raise missing_attribute("engine", model, name, OF_ENGINE) from None
+        try:
+            if model is not None:
+                return getattr(model, name)
+        except AttributeError:
+            pass
+        if name in _ATTRIBUTES:
+            return _ATTRIBUTES[name](self)
+        if name in config.GETTERS:
+            return functools.partial(config.answer, name, self.settings, self.config)
+        raise missing_attribute("engine", model, name, OF_ENGINE)
 
     @torch_private.never_compiled
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         if self.settings.managed_gradient_accumulation:
             super().step(lr_kwargs)
             return
-        step_state, batch = self._step_state, self._batch
+        step_state, batch = self._step_state, self._sharded.batch
         # The update counts one whole batch, but the script has chosen how many micro-batches it had.
         surplus = (step_state.pending_passes or batch.accumulation) - batch.accumulation
         self.global_samples += surplus * batch.train_batch_size // batch.accumulation
@@ -107,7 +112,7 @@ class DeepSpeedEngine(Engine):
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
         """Change the number of micro-batches in an update. All ranks call this, directly after an update."""
-        batch = self._batch
+        batch = self._sharded.batch
         per_micro_step = batch.train_batch_size // batch.accumulation
         length, rest = divmod(_positive(train_batch_size, "train_batch_size"), per_micro_step)
         if rest:
@@ -124,7 +129,7 @@ class DeepSpeedEngine(Engine):
 
     def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
         """Micro-batches have this size from now on, also those of `training_dataloader`."""
-        size, length = _positive(micro_batch_size, "micro_batch_size"), self._batch.accumulation
+        size, length = _positive(micro_batch_size, "micro_batch_size"), self._sharded.batch.accumulation
         if isinstance(self.training_dataloader, DistributedLoader):
             self.training_dataloader.set_batch_size(size)
         self._sharded.set_batch(Batch(size * length * self._sharded.mesh.data_parallel_size, size, length))
