@@ -19,7 +19,7 @@ from torch.distributed.elastic.rendezvous import RendezvousError
 from torch.distributed.elastic.utils import macros
 
 from truezero import launcher_protocol, log
-from truezero.cli.launch import failures, hosts, machine, one_node, restarts, signal_relay, worker
+from truezero.cli.launch import failures, hosts, machine, rendezvous, signal_relay, worker
 from truezero.compat import alias
 from truezero.cores import usable_cores
 from truezero.distributed import launchers
@@ -149,8 +149,8 @@ def launch(args: argparse.Namespace, devices: list[str] | None) -> failures.Fail
         _set_environment(args, ranks, folder)
         _set_command(args)
         if torchrun.parse_min_max_nnodes(args.nnodes)[1] == 1:
-            one_node.confine(args)
-        restarts.allow(args)
+            rendezvous.confine(args)
+        rendezvous.allow_restarts(args)
         try:
             with signal_relay.relaying(args, folder):
                 torchrun.run(args)
