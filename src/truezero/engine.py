@@ -103,12 +103,15 @@ class Engine(CheckpointMethods, nn.Module):
             self.training_dataloader.check_resumed()
         with runtime.transaction(ENGINE_STEP, is_step=True):
             self._step_state.apply_postponed_clears()
-            is_boundary = self._step_state.is_boundary
+            is_managed, batch = self._step_state.is_managed, self._sharded.batch
+            is_boundary = self._step_state.is_boundary or not is_managed
             learning_rate = float(next(iter(self.get_lr()), 0.0)) if is_boundary else 0.0
             if is_boundary:
+                # Without managed accumulation, the script has chosen how many micro-batches the update has.
+                micro_batches = (0 if is_managed else self._step_state.pending_passes) or batch.accumulation
                 with self._phase("step"):
                     self._optimizer.step()
-                self.global_samples += self._sharded.batch.train_batch_size
+                self.global_samples += batch.train_batch_size // batch.accumulation * micro_batches
             self._step_state.end_step(updated=is_boundary)
             if self.lr_scheduler is not None and self.was_step_applied():
                 advance_schedule(self.lr_scheduler, lr_kwargs or {})

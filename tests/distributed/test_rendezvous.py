@@ -41,7 +41,8 @@ class Rank:
         for agreed in rounds:
             for request in agreed.requests:
                 self.launch(None, request[:2])
-            self.queue.end_round(agreed)
+            if agreed.has_announcements:
+                self.queue.launch_announced()
             if any(request.kind is RequestKind.COMMIT_WRITES for request in agreed.requests):
                 self.waits.abandon_waits()
                 raise UsageError("refused")

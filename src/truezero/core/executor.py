@@ -183,7 +183,8 @@ class Executor:
             self._finish_transfers()
         if agreed.earliest_phase == Phase.BLOCKED:
             self.pending_reductions.finish()
-        self.launch_queue.end_round(agreed)
+        if agreed.has_announcements:
+            self.launch_queue.launch_announced()
         if refusal := next(filter(None, refusals), None):
             self._refused = self._is_needed = True
             self._waits.abandon_waits()

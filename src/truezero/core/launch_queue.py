@@ -16,7 +16,7 @@ from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-from truezero.distributed.coordinator import CallId, Round
+from truezero.distributed.coordinator import CallId
 from truezero.distributed.rendezvous import Arrival, Rendezvous
 
 
@@ -96,9 +96,9 @@ class LaunchQueue:
             self._awaited = None
         return False
 
-    def end_round(self, agreed: Round) -> None:
-        """Launch the calls whose last member this round has announced, in one order on all ranks."""
-        for call in sorted(self.pending, key=lambda call: call.id[::-1]) if agreed.has_announcements else ():
+    def launch_announced(self) -> None:
+        """Launch the calls whose last member a round has announced, in one order on all ranks."""
+        for call in sorted(self.pending, key=lambda call: call.id[::-1]):
             if not self._coordinator.yet_to_call(call.id, call.series.members or range(self._rendezvous.size)):
                 self.launch(call)
 

@@ -30,8 +30,8 @@ def rewrite(infos: Iterable[ParamInfo], *, from_buffer: bool = False) -> Iterato
     if any(flat.device.type != "cpu" and not flat.master.is_on_device for flat in flats):
         torch.accelerator.synchronize()  # An upload may still be reading from the host.
     for position, flat in enumerate(flats):
-        for following in flats[position + 1 : position + 2]:
-            prefetch(following.master.stored)
+        if flat.context.storage.disks and flat is not flats[-1]:
+            prefetch(flats[position + 1].master.stored)
         flat.wait()
         yield grouped[flat], fetch(flat.master.stored)
         if not from_buffer:

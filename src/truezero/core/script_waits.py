@@ -16,8 +16,8 @@ from truezero.core.executor import Executor
 from truezero.core.launch_queue import ScriptCall, Series
 from truezero.core.registry import Registry
 from truezero.core.thread_guard import current_thread
-from truezero.distributed.background import in_background
 from truezero.distributed.rendezvous import Arrival
+from truezero.distributed.transfer import in_background
 from truezero.distributed.world import World
 from truezero.errors import RankError
 

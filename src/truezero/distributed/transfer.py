@@ -1,12 +1,16 @@
 """Communication that runs in the background and is finished later."""
 
+import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import TypeVar
 
 from truezero.errors import RankError
 from truezero.torch_private import unobserved
 
 # What starting a collective returns. Calling it waits for the collective.
 Wait = Callable[[], None]
+T = TypeVar("T")
 
 
 class Transfer:
@@ -36,3 +40,20 @@ class Transfer:
     def finish(self) -> None:
         while not self.done:
             self.advance()
+
+
+def in_background(call: Callable[[], T]) -> Future[T]:
+    """Run a blocking call on a thread of its own, for waits that torch can neither poll nor bound.
+
+    The thread is a daemon. Those of `ThreadPoolExecutor` are joined at exit, and this call may never return.
+    """
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="truezero-wait", daemon=True).start()
+    return future

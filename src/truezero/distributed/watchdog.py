@@ -14,7 +14,7 @@ from torch.distributed import Store
 
 from truezero import torch_private
 from truezero.config.blocks import DEFAULT_TIMEOUT_SECONDS
-from truezero.distributed.background import in_background
+from truezero.distributed.transfer import in_background
 from truezero.errors import ConfigError, RankError, TruezeroError
 
 # When one rank gives up, its connections close and the other waiting ranks follow within this time.

@@ -25,7 +25,7 @@ from truezero import torch_private
 from truezero.core.launch_queue import Series
 from truezero.core.runtime import runtime
 from truezero.core.sharded_parameter import ShardedParameter, raw_data
-from truezero.distributed.background import in_background
+from truezero.distributed.transfer import in_background
 from truezero.semantics.gather_on_use import unsharded
 from truezero.semantics.patching import patched
 from truezero.semantics.proxy import Proxy

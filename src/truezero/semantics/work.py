@@ -11,7 +11,7 @@ import torch.distributed as dist
 from truezero import torch_private
 from truezero.core.launch_queue import ScriptCall
 from truezero.core.runtime import runtime
-from truezero.distributed.background import in_background
+from truezero.distributed.transfer import in_background
 
 
 class ScriptWork(dist.Work):

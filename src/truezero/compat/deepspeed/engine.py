@@ -11,7 +11,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from truezero import torch_private
 from truezero.compat.deepspeed import config, offload_states, sequence_groups
 from truezero.compat.deepspeed.lacking import OF_ENGINE, missing_attribute
 from truezero.compat.deepspeed.sharded_optimizer import agree_on
@@ -68,21 +67,6 @@ class DeepSpeedEngine(Engine):
         if name in config.GETTERS:
             return functools.partial(config.answer, name, self.settings, self.config)
         raise missing_attribute("engine", model, name, OF_ENGINE)
-
-    @torch_private.never_compiled
-    def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
-        if self.settings.managed_gradient_accumulation:
-            super().step(lr_kwargs)
-            return
-        step_state, batch = self._step_state, self._sharded.batch
-        # The update counts one whole batch, but the script has chosen how many micro-batches it had.
-        surplus = (step_state.pending_passes or batch.accumulation) - batch.accumulation
-        self.global_samples += surplus * batch.train_batch_size // batch.accumulation
-        step_state.force_boundary(True)
-        try:
-            super().step(lr_kwargs)
-        finally:
-            step_state.force_boundary(False)
 
     def get_global_grad_norm(self) -> float | None:
         if self._early_norm and self.global_steps - self._early_norm[0] in (0, 1):
