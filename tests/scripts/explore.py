@@ -25,7 +25,7 @@ import torch.distributed as dist
 
 from device.pool import Launch, Pool, RankFailure
 from scripts.actions import Script
-from scripts.language_actions import DENSE, MIXTURES, LanguageScript, family
+from scripts.language_actions import LanguageScript, import_what_scripts_need
 from simulator import build
 
 
@@ -91,8 +91,7 @@ def main():
     warnings.simplefilter("ignore")
     if options.device == "sim":
         build.library()
-    for name in {*DENSE, *MIXTURES}:
-        family(name)()  # Forked ranks then need not import its code.
+    import_what_scripts_need()
     seeds = itertools.islice(itertools.count(options.seed), options.scripts)
     return bool(explore(options.device, seeds, 60 * options.minutes))
 

@@ -33,6 +33,14 @@ def host_group():
     return dist.new_group(backend="gloo")
 
 
+def import_what_scripts_need():
+    """Before ranks are forked, since each would take seconds for it. This must run no backward pass."""
+    for name in {*DENSE, *MIXTURES}:
+        model = peft.get_peft_model(family(name)(), peft.LoraConfig(target_modules=["lm_head"]))
+        model(input_ids=(ids := torch.ones(1, 4, dtype=torch.long)), labels=ids)
+    model.eval().generate(input_ids=ids, max_new_tokens=1)
+
+
 def own_loss(model, batch):
     return model(**batch).loss
 
@@ -184,7 +192,7 @@ class LanguageScript:
             zero |= self._sometimes(0.1, offload_param=host)
         groups = [size for size in (2, 3, 4) if self.ranks % size == 0]
         ours = self._sometimes(0.5, chunked_loss=[16, 40], tiled_mlp=[24, 40], sequence_parallel=groups)
-        ours |= self._sometimes(0.4, remove_padding=[True], share_prefixes=[True])
+        ours |= self._sometimes(0.4, remove_padding=[True], share_prefixes=[True], balance_tokens=[True])
         ours |= self._sometimes(0.25, memory_budget=["100KB", "1MB", "3MB", "8GB"], offload_activations=[True])
         settings = config(stage, self.accumulation, self.clip, self.precision, **zero) | {"truezero": ours}
         if self.family in MIXTURES and self.ranks != 3 and self.draw.random() < 0.7:

@@ -15,15 +15,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from truezero import log, torch_private
+from truezero import generators, log, torch_private
 from truezero.semantics.patching import patched
 from truezero.sharding.chain import Link, Order, own_method
 from truezero.transforms.base.model_parts import ModelParts, argument_names, by_name
-from truezero.transforms.base.proof import Proof, Subject
-from truezero.transforms.base.proof_batch import Batch
-from truezero.transforms.base.randomness import RandomState
+from truezero.transforms.base.proof import Proof
+from truezero.transforms.base.proof_batch import ProofBatch
 from truezero.transforms.base.script_hooks import has_gradient_hooks, is_declared_tokenwise
 from truezero.transforms.base.transform import Transform, is_proving
+from truezero.transforms.base.trial import Subject
 from truezero.transforms.labels import LabelCount, select_labelled_in_trl
 from truezero.transforms.layout.token_layout import LocalTokens
 from truezero.transforms.logits import Logits
@@ -197,16 +197,16 @@ class _Head(Link):
     @torch_private.never_compiled
     def _defer(self, hidden: Tensor, positions: int) -> Tensor:
         assert self._state.deferred is not None
-        with RandomState(hidden.device).replayed(), torch.no_grad():
+        with generators.starting_from({}, hidden.device), torch.no_grad():
             sample = self.inner(torch.zeros(1, 1, hidden.shape[2], dtype=hidden.dtype, device=hidden.device))
         tiles = Tiles(self.module, self.inner, hidden.device, 1, positions)
         (reads := self._state.reads[torch.is_grad_enabled()]).deferred += 1
         return Logits.of(hidden, tiles, sample, self._state.deferred, reads.note)
 
 
-def _part_of(hidden: Tensor, rows: int, length: int) -> Batch:
+def _part_of(hidden: Tensor, rows: int, length: int) -> ProofBatch:
     values = hidden.plain_values() if isinstance(hidden, LocalTokens) else hidden
-    return Batch((values[:rows, :length].detach().requires_grad_(),), {})
+    return ProofBatch((values[:rows, :length].detach().requires_grad_(),), {})
 
 
 class _Loss:

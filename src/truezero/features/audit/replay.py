@@ -9,14 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from truezero import torch_private
+from truezero import generators, torch_private
 from truezero.core.runtime import info_of, runtime
 from truezero.core.sharded_parameter import plain_class, raw_data
 from truezero.features.audit.findings import Uncheckable
 from truezero.features.audit.sketch import rounding_bound, tensors_in, tensors_of
 from truezero.semantics.gather_on_use import unsharded
 from truezero.sharding import hooks
-from truezero.transforms.base.randomness import RandomState
 from truezero.transforms.base.snapshot import Snapshot, substituted
 from truezero.transforms.base.transform import is_proving
 
@@ -38,7 +37,7 @@ def forbid(reason: str) -> None:
 
 def draws() -> tuple[int, ...]:
     """Digests of the states of torch's default RNGs. They change when random numbers are drawn."""
-    return (RandomState(runtime.world.device).digest,)
+    return (generators.torch_digest(runtime.world.device),)
 
 
 @dataclass

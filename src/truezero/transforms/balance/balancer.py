@@ -12,7 +12,7 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from truezero import log, torch_private
+from truezero import generators, log, torch_private
 from truezero.core.extension import Extension
 from truezero.core.runtime import runtime
 from truezero.distributed.coordinator import Phase
@@ -30,10 +30,10 @@ from truezero.transforms.balance.routes import Routes
 from truezero.transforms.balance.trip import Trip, meet
 from truezero.transforms.base.forward_call import CallLink, ForwardCall, map_output, tokens_of
 from truezero.transforms.base.model_parts import ModelParts
-from truezero.transforms.base.proof import Subject, proof_of
+from truezero.transforms.base.proof import proof_of
 from truezero.transforms.base.proof_batch import part_of_batch
-from truezero.transforms.base.randomness import RandomState
 from truezero.transforms.base.transform import Transform, is_proving
+from truezero.transforms.base.trial import Subject
 from truezero.transforms.layout.blocks import CACHE_NAMES
 from truezero.transforms.layout.decoder import LayoutDecoder
 from truezero.transforms.tokens.inputs import DecoderInputs, HostBatch
@@ -211,10 +211,11 @@ class Balancer(Transform, Extension):
         with world.watchdog.fatal_on_error():
             hosted = {name: routes.send(each) for name, each in inputs.tensors.items()}
         leaves = [hosted[name].requires_grad_() for name in inputs.differentiable]
-        random, failure, output, results = RandomState(world.device), None, None, list[Tensor]()
+        failure, output, results = None, None, list[Tensor]()
+        random, digest = generators.capture_torch(world.device), generators.torch_digest(world.device)
         try:
             output, results = work.run(hosted, batch)
-            if RandomState(world.device).digest != random.digest:
+            if generators.torch_digest(world.device) != digest:
                 raise MustStay("the decoder draws random numbers, as dropout does, which no other rank could repeat")
         except TruezeroError:
             raise
@@ -223,7 +224,7 @@ class Balancer(Transform, Extension):
         reports = meet("returning other ranks' rows", (), failure or tuple(each.requires_grad for each in results))
         if not reports or _has_reason(reports) or len(set(reports)) > 1:
             self._failures[self._kind_of_pass] += 1
-            random.restore()
+            generators.restore(random, world.device)
             return None
         trip = Trip(number, routes, self._collector, work, leaves, results, _tied_embedding(self._parts))
         returned = iter(trip.brought_back())

@@ -14,7 +14,7 @@ from truezero.sharding.chain import Link, Order, own_method
 from truezero.sharding.model import ShardedModel
 from truezero.transforms.base.forward_call import tokens_of
 from truezero.transforms.base.model_parts import argument_names, by_name, find_parts
-from truezero.transforms.base.proof_batch import LONGER, Batch, most_tokens, part_of_batch
+from truezero.transforms.base.proof_batch import LONGER, ProofBatch, most_tokens, part_of_batch
 from truezero.transforms.base.proof_pass import Difference
 from truezero.transforms.base.transform import Switch, Transform, is_proving
 from truezero.transforms.base.trial import Differences, PlainPassError, Subject, Trial
@@ -111,7 +111,7 @@ class Proof(Extension):
         if (parts := self._parts) is None:
             if torch.is_grad_enabled():  # Generation passes caches, which a further call would fill.
                 subject = Subject(link.module, link.inner, self._blocks)
-                self.check(subject, self._transforms, 1, lambda: Batch(args, kwargs))
+                self.check(subject, self._transforms, 1, lambda: ProofBatch(args, kwargs))
             return
         arguments = by_name(argument_names(type(parts.decoder).forward), args, kwargs)
         if (tokens := tokens_of(arguments)) is None or tokens.ndim < 2 or tokens.shape[1] < 2:
@@ -125,7 +125,9 @@ class Proof(Extension):
             lambda: part_of_batch(arguments, tokens, most, parts.config),
         )
 
-    def check(self, subject: Subject, transforms: list[Transform], length: int, batch: Callable[[], Batch]) -> None:
+    def check(
+        self, subject: Subject, transforms: list[Transform], length: int, batch: Callable[[], ProofBatch]
+    ) -> None:
         """Prove those of `transforms` that need it. `batch` gives real inputs of `length` tokens."""
         if not transforms or is_proving() or torch_private.in_backward() or not torch_private.saved_hooks_allowed():
             return

@@ -25,11 +25,11 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "layer_past")
 _OUTPUT_FLAGS = ("output_attentions", "output_hidden_states", "output_router_logits")
 
 
-class Batch(NamedTuple):
+class ProofBatch(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     # Gives a decoder's batch for another number of tokens.
-    recut: "Callable[[int], Batch] | None" = None
+    recut: "Callable[[int], ProofBatch] | None" = None
     # How many it may have, which is at most twice as many as it has.
     tokens: int = 0
     has_cut_rows: bool = False
@@ -40,10 +40,10 @@ class Batch(NamedTuple):
         mask = self.kwargs.get("attention_mask")
         return mask != 0 if isinstance(mask, Tensor) and mask.ndim == 2 else None
 
-    def halved(self) -> "Batch | None":
+    def halved(self) -> "ProofBatch | None":
         return self.recut(self.tokens // 2) if self.recut and self.tokens > _FEWEST_TOKENS else None
 
-    def lengthened(self) -> "Batch | None":
+    def lengthened(self) -> "ProofBatch | None":
         """For a pass without gradients, if the row has been cut."""
         return self.recut(LONGER * self.tokens) if self.recut and self.has_cut_rows else None
 
@@ -64,7 +64,7 @@ def most_tokens(width: int, own_tokens: int, settings: Settings) -> int:
     return max(own_tokens // 3, spare // (_TENSORS_IN_A_BLOCK * width * settings.dtype.itemsize), _FEWEST_TOKENS)
 
 
-def part_of_batch(arguments: dict[str, Any], tokens: Tensor, most: int, config: Any) -> Batch:
+def part_of_batch(arguments: dict[str, Any], tokens: Tensor, most: int, config: Any) -> ProofBatch:
     """A decoder's arguments for at most `most` tokens, with no cache and no further outputs.
 
     Length comes before rows. The row with the least padding is taken, from its first real token on, and then those
@@ -88,7 +88,7 @@ def part_of_batch(arguments: dict[str, Any], tokens: Tensor, most: int, config: 
     flags = [name for name in _OUTPUT_FLAGS if part.get(name) or getattr(config, name, False)]
     part |= dict.fromkeys((*flags, "use_cache"), False)
     recut = functools.partial(part_of_batch, arguments, tokens, config=config)
-    return Batch((), part, recut, min(most, max(kept_rows, 2) * kept_length), kept_length < row_length)
+    return ProofBatch((), part, recut, min(most, max(kept_rows, 2) * kept_length), kept_length < row_length)
 
 
 def _cut(arguments: dict[str, Any], rows: int, length: int, chosen: Tensor, span: slice) -> dict[str, Any]:

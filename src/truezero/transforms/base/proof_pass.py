@@ -16,11 +16,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from truezero import torch_private
+from truezero import generators, torch_private
 from truezero.core.runtime import runtime
 from truezero.transforms.base.deferred import Deferred
 from truezero.transforms.base.probe import has_experts, with_first
-from truezero.transforms.base.randomness import RandomState
 
 # A gradient is reduced to this many rows and columns, by random projections.
 _SKETCH = 8
@@ -106,13 +105,13 @@ class ProofPass:
     def _begin_segment(self) -> None:
         self._gradients = torch.zeros(len(_SCALES_IN_FP16), 3, _SKETCH, _SKETCH, device=self._device)
         self._sketches = self._gradients[0]
-        self._random = RandomState(self._device).digest
+        self._random = generators.torch_digest(self._device)
 
     def _cut(self, module: nn.Module, args: Any, output: Any) -> Any:
         first = output[0] if type(output) in (tuple, list) else output
         if not isinstance(first, Tensor) or not first.is_floating_point() or torch_private.in_backward():
             return None
-        has_drawn = RandomState(self._device).digest != self._random
+        has_drawn = generators.torch_digest(self._device) != self._random
         result = first.whole() if isinstance(first, Deferred) else first
         scales = _SCALES_IN_FP16 if _computes_in_fp16(module, result) else _SCALES
         for at, scale in enumerate(scales) if result.requires_grad else ():

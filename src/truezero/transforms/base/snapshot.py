@@ -11,7 +11,6 @@ import contextlib
 import contextvars
 import copy
 import functools
-import pickle
 import random
 import sys
 import types
@@ -22,9 +21,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from truezero import torch_private
+from truezero import generators, torch_private
 from truezero.sharding.chain import Link
-from truezero.transforms.base.randomness import RandomState
 
 # How many objects and functions the walk passes through on its way from a module or an argument.
 _REACH = 4
@@ -67,10 +65,8 @@ class Snapshot:
         self._unentered: list[tuple[Any, Path, int]] = []
         self._walk([roots, *modules])
         if device is not None:
-            self._keep_generator(functools.partial(RandomState, device), RandomState.restore)
-        if exhaustive:
-            self._keep_generator(random.getstate, random.setstate)
-            self._keep_generator(np.random.get_state, np.random.set_state)
+            capture = generators.capture if exhaustive else generators.capture_torch
+            self._keep_generator(lambda: capture(device), lambda states: generators.restore(states, device))
 
     def retaken(self) -> Self:
         """A new snapshot of the same tables and generators, with their present contents."""
@@ -84,7 +80,7 @@ class Snapshot:
         return not all(_same(table.read(), entries) for table, entries in self.tables)
 
     def has_drawn(self) -> bool:
-        return any(_comparable(read()) != _comparable(state) for read, _, state in self._generators)
+        return not all(generators.are_equal(read(), state) for read, _, state in self._generators)
 
     def restore(self, stand_ins: Mapping[int, Tensor] | None = None) -> None:
         """Put everything back, with the `stand_ins` in the places of the tensors that have those ids."""
@@ -256,12 +252,6 @@ def _holds_hooks(table: Table) -> bool:
 def _refill(target: Any, entries: dict[int, Any]) -> None:
     target.clear()
     (target.update if isinstance(target, set) else target.extend)(entries.values())
-
-
-def _comparable(state: Any) -> Any:
-    if isinstance(state, RandomState):
-        return state.as_bytes()
-    return pickle.dumps(state.tolist() if isinstance(state, Tensor) else state)
 
 
 def _generator_access(value: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from torch import Tensor, nn
 
 from truezero import log, torch_private
-from truezero.transforms.base.proof_batch import Batch
+from truezero.transforms.base.proof_batch import ProofBatch
 from truezero.transforms.base.script_hooks import has_inner_hooks
 
 _running_proofs: list[object] = []
@@ -58,7 +58,7 @@ class Transform:
         """The mean of a small tensor over the ranks that share the batch."""
         return values
 
-    def for_proof(self, batch: Batch) -> Batch:
+    def for_proof(self, batch: ProofBatch) -> ProofBatch:
         """The part of a real batch that a proof has chosen, changed so that it puts this transform to work."""
         return batch
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from truezero.core.runtime import runtime
 from truezero.errors import TruezeroError
 from truezero.transforms.base.dry_run import dry_run, gradients_diverted, set_eval, turn_dropout_off
-from truezero.transforms.base.proof_batch import Batch
+from truezero.transforms.base.proof_batch import ProofBatch
 from truezero.transforms.base.proof_pass import Difference, ProofPass, difference_of, tolerance_for
 from truezero.transforms.base.transform import Switch, Transform
 
@@ -60,7 +60,7 @@ class Trial:
         self.found: dict[Transform, Differences] = {}
         self.segments_compared = 0
 
-    def run(self, batch: Batch) -> None:
+    def run(self, batch: ProofBatch) -> None:
         """Compare on `batch`. If its row was cut to make room for the gradients, compare the outputs on more of it."""
         for transform in self._transforms:
             batch = transform.for_proof(batch)
@@ -74,7 +74,7 @@ class Trial:
         finally:
             self._turn_on(self._transforms)
 
-    def _run_on_what_fits(self, batch: Batch) -> None:
+    def _run_on_what_fits(self, batch: ProofBatch) -> None:
         while True:
             try:
                 return self._refuse_what_differs(batch)
@@ -83,7 +83,7 @@ class Trial:
                     raise
                 batch = half
 
-    def _refuse_what_differs(self, batch: Batch) -> None:
+    def _refuse_what_differs(self, batch: ProofBatch) -> None:
         self._batch = batch
         plain = self._plain_pass()
         while differing := self._compare(plain, self._transforms):

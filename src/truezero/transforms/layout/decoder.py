@@ -13,7 +13,7 @@ from truezero.errors import UsageError
 from truezero.semantics.patching import patched
 from truezero.transforms.base.forward_call import CallLink, ForwardCall, map_output, tokens_of
 from truezero.transforms.base.model_parts import ModelParts
-from truezero.transforms.base.proof_batch import Batch
+from truezero.transforms.base.proof_batch import ProofBatch
 from truezero.transforms.base.script_hooks import has_gradient_hooks, has_inner_hooks, has_own_hooks
 from truezero.transforms.base.transform import Transform, is_proving
 from truezero.transforms.layout import blocks as layout_blocks
@@ -61,7 +61,7 @@ class LayoutDecoder(Transform):
         plan: LayoutPlan,
         sources: Sequence[LayoutSource],
         cleanup: contextlib.ExitStack,
-        vary: Callable[[Batch], Batch] | None = None,
+        vary: Callable[[ProofBatch], ProofBatch] | None = None,
     ) -> None:
         """`vary` makes the proof's batch from a real one, which may give the sources nothing to do."""
         super().__init__()
@@ -98,7 +98,7 @@ class LayoutDecoder(Transform):
             values = source.average(values)
         return values
 
-    def for_proof(self, batch: Batch) -> Batch:
+    def for_proof(self, batch: ProofBatch) -> ProofBatch:
         return batch if self._vary is None else self._vary(batch)
 
     def suspended(self) -> contextlib.AbstractContextManager[None]:

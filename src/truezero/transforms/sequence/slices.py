@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from truezero.core.runtime import runtime
-from truezero.transforms.base.randomness import OwnRandomNumbers
+from truezero.generators import OwnRandomNumbers
 from truezero.transforms.layout.token_layout import Attention, TokenLayout
 from truezero.transforms.sequence.attention import attend_to_own_heads
 from truezero.transforms.sequence.exchange import Cut, even_bounds, exchange

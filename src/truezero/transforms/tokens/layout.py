@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from truezero import torch_private
+from truezero import generators, torch_private
 from truezero.errors import UsageError
-from truezero.transforms.base.randomness import RandomState
 from truezero.transforms.base.transform import is_proving
 from truezero.transforms.layout.token_layout import Attention, TokenLayout
 from truezero.transforms.tokens.guard import PaddingGuard
@@ -86,9 +85,9 @@ class Compact(TokenLayout):
 
     @contextlib.contextmanager
     def computing(self, name: str) -> Iterator[None]:
-        before = RandomState(self._owners.device).digest if is_proving() else None
+        before = generators.torch_digest(self._owners.device) if is_proving() else None
         yield
-        if before is not None and before != RandomState(self._owners.device).digest:
+        if before is not None and before != generators.torch_digest(self._owners.device):
             self._random_modules.add(name)
 
     def select(self, whole: Tensor, dim: int) -> Tensor:

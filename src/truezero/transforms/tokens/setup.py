@@ -12,7 +12,7 @@ from truezero.errors import ConfigError
 from truezero.sharding.model import ShardedModel
 from truezero.transforms.base.forward_call import tokens_of
 from truezero.transforms.base.model_parts import ModelParts
-from truezero.transforms.base.proof_batch import Batch
+from truezero.transforms.base.proof_batch import ProofBatch
 from truezero.transforms.layout.plan import LayoutPlan
 from truezero.transforms.tokens.guard import PaddingGuard
 from truezero.transforms.tokens.source import KEYS, CompactTokens
@@ -62,7 +62,7 @@ def source_of(model: ShardedModel) -> CompactTokens | None:
     return next((each for each in model.extensions if isinstance(each, CompactTokens)), None)
 
 
-def padded_pair(batch: Batch) -> Batch:
+def padded_pair(batch: ProofBatch) -> ProofBatch:
     """The proof's batch: two rows of real tokens, with a common prefix and with padding on both sides.
 
     The first real batch may have none of these, and a later one all.
@@ -89,4 +89,4 @@ def padded_pair(batch: Batch) -> Batch:
     mask[:, : length // 8] = 0
     mask[1, length - length // 4 :] = 0
     is_cut = batch.has_cut_rows or length < tokens.shape[1]
-    return Batch((), pair, lambda other: padded_pair(recut(other)), batch.tokens, is_cut)
+    return ProofBatch((), pair, lambda other: padded_pair(recut(other)), batch.tokens, is_cut)
