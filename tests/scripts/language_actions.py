@@ -115,6 +115,32 @@ def on_output(change):
     return hook
 
 
+def batches_of(kind, seed, row_range, length_range):
+    generator = torch.Generator().manual_seed(seed)
+
+    def numbers(low, high, *shape):
+        return torch.randint(low, high + 1, shape, generator=generator)
+
+    while True:
+        rows, length = int(numbers(*row_range)), int(numbers(*length_range))
+        ids, places = numbers(3, 60, rows, length), torch.arange(length).expand(rows, -1)
+        starts, ends = torch.zeros(rows, 1), torch.full((rows, 1), length)
+        if kind == "left padded":
+            starts = numbers(0, length - 3, rows, 1)
+        if kind in ("right padded", "shared prompt"):
+            ends = numbers(length // 2 + 2, length, rows, 1)
+        if kind == "shared prompt":
+            prompts = numbers(0, min(rows - 1, 1), rows)
+            ids[:, : length // 2], starts = ids[prompts, : length // 2], numbers(0, 2, rows, 1)[prompts]
+        mask = (starts <= places) & (places < ends)
+        batch = {"input_ids": ids * mask, "labels": ids.masked_fill(~mask | (places <= starts + 1), -100)}
+        if kind == "packed":
+            batch["position_ids"] = (places % int(numbers(3, length))).contiguous()
+        elif kind != "plain":
+            batch["attention_mask"] = mask.long()
+        yield batch
+
+
 @contextlib.contextmanager
 def routing_margins():
     """A list that gets, for each router's call, how near a token came to another expert."""
@@ -161,7 +187,8 @@ class LanguageScript:
         for name in ("warn", "warn_once", "inform"):
             self._cleanup.enter_context(mock.patch.object(truezero.log, name, lambda line, **_: self.told.append(line)))
         self.plain = seeded(self._build)
-        self.optimizer, self.first = sgd(self.plain), copy.deepcopy(dict(self.plain.named_parameters()))
+        self.optimizer = sgd(self.plain)
+        self._mark_weights()
         self._start_engine()
 
     def close(self):
@@ -214,32 +241,9 @@ class LanguageScript:
         """Endless for this rank's sequence group. Every group has other shapes."""
         seed = self.draw.getrandbits(32) + self.rank // self.group_size
         kind = self.draw.choice(self.kinds)
-        most_rows, longest = self.draw.choice([(3, 12), (4, 24), (4, 24), (4, 24), (4, 24), (8, 60)])
+        rows, length = self.draw.choice([(3, 12), *[(4, 24)] * 4, (8, 60)])
         self.done.append(f"({kind})")
-        generator = torch.Generator().manual_seed(seed)
-
-        def numbers(low, high, *shape):
-            return torch.randint(low, high + 1, shape, generator=generator)
-
-        while True:
-            rows, length = int(numbers(1, most_rows)), int(numbers(longest // 2, longest))
-            rows, length = (3, 20) if self.compiles else (rows, length)
-            ids, places = numbers(3, 60, rows, length), torch.arange(length).expand(rows, -1)
-            starts, ends = torch.zeros(rows, 1), torch.full((rows, 1), length)
-            if kind == "left padded":
-                starts = numbers(0, length - 3, rows, 1)
-            if kind in ("right padded", "shared prompt"):
-                ends = numbers(length // 2 + 2, length, rows, 1)
-            if kind == "shared prompt":
-                prompts = numbers(0, min(rows - 1, 1), rows)
-                ids[:, : length // 2], starts = ids[prompts, : length // 2], numbers(0, 2, rows, 1)[prompts]
-            mask = (starts <= places) & (places < ends)
-            batch = {"input_ids": ids * mask, "labels": ids.masked_fill(~mask | (places <= starts + 1), -100)}
-            if kind == "packed":
-                batch["position_ids"] = (places % int(numbers(3, length))).contiguous()
-            elif kind != "plain":
-                batch["attention_mask"] = mask.long()
-            yield batch
+        return batches_of(kind, seed, *([(3, 3), (20, 20)] if self.compiles else [(1, rows), (length // 2, length)]))
 
     def _on_both(self, function, batches):
         """The results of the engine and of the plain model, on a batch in which no token nearly changes its expert."""
@@ -258,13 +262,20 @@ class LanguageScript:
 
     def compare(self):
         """How far the weights have moved. 16-bit rounding can outweigh one small gradient, so then they go together."""
-        got = {name: (value.cpu() - self.first[name]).detach() for name, value in masters(self.model).items()}
-        want = {name: (value - self.first[name]).detach() for name, value in self.plain.named_parameters()}
-        names = [name for name, value in self.first.items() if value.requires_grad]
-        for together in [names] if self.precision else ([name] for name in names):
-            pair = (torch.cat([moves[name].flatten() for name in together]) for moves in (got, want))
+        got, want = masters(self.model), dict(self.plain.named_parameters())
+        for together in [list(self.marked)] if self.precision else ([name] for name in self.marked):
+            moves = ([each[name].detach().cpu() - self.marked[name] for name in together] for each in (got, want))
+            pair = (torch.cat([move.flatten() for move in each]) for each in moves)
             self._assert_near(*pair, 0.05 if self.precision else 0.002, f"the update of {together[0]}")
         assert not list(filter(FALSE_ALARMS.search, self.told))
+        for name in self.marked:  # Training amplifies rounding, so the plain model goes on from the engine's weights.
+            want[name].data = got[name].cpu().clone()
+        self._mark_weights()
+
+    def _mark_weights(self):
+        self.marked = {
+            name: each.detach().clone() for name, each in self.plain.named_parameters() if each.requires_grad
+        }
 
     def train(self):
         loss = self.draw.choice(self.losses)
@@ -276,6 +287,8 @@ class LanguageScript:
         self.micro_steps += 1
         if self.micro_steps % self.accumulation == 0:
             self._update_plain()
+        if self.micro_steps % (3 * self.accumulation) == 0:
+            self.compare()
 
     def _update_plain(self):
         params = [param for param in trainable(self.plain) if param.grad is not None]
@@ -366,6 +379,7 @@ class LanguageScript:
         """Into this engine, or into a new one with other settings."""
         if self.saved is None:
             self.save()
+        self.compare()
         if self.draw.random() < 0.5 and not self.compiles:
             self.done.append(f"(after {self.settings})")
             self.engine.destroy()
@@ -375,3 +389,4 @@ class LanguageScript:
         for param, (value, gradient) in zip(trainable(self.plain), values, strict=True):
             param.data, param.grad = value, gradient
         self.optimizer.load_state_dict(optimizer_state)
+        self._mark_weights()
