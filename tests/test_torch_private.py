@@ -355,6 +355,14 @@ def test_hooks_and_parameters_can_be_listed_and_replaced():
     assert layer.weight is stand_in
 
 
+def test_the_allocators_settings_can_be_read_and_put_back():
+    before = torch_private.allocator_settings()
+    torch_private.set_allocator_settings("expandable_segments:False")
+    assert torch.__version__ < "2.12" or torch_private.allocator_settings() == "expandable_segments:False"
+    torch_private.set_allocator_settings(before)
+    assert torch_private.allocator_settings() == before
+
+
 def test_a_thread_local_value_has_as_many_references_afterwards():
     values = [object(), object()]
     before = list(map(sys.getrefcount, values))

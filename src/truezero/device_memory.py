@@ -1,13 +1,32 @@
-"""How much memory this rank holds."""
+"""How much memory this rank holds, and the allocation of the engine's large buffers."""
 
 import mmap
 import resource
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
-__all__ = ["memory_in_use"]
+__all__ = ["memory_in_use", "new_buffer", "when_full"]
+
+# Each of these frees a cache with no help from other ranks. It may be called in the middle of a round.
+when_full: list[Callable[[], None]] = []
+
+
+def new_buffer(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """An uninitialised tensor. If the device is full, caches are freed and the allocation is tried again.
+
+    torch has no such hook for its own allocations: it calls its out-of-memory observers, and then raises regardless.
+    """
+    try:
+        return torch.empty(numel, dtype=dtype, device=device)
+    except torch.OutOfMemoryError:
+        if not when_full:
+            raise
+    for free in tuple(when_full):
+        free()
+    return torch.empty(numel, dtype=dtype, device=device)
 
 
 def memory_in_use(device: torch.device) -> int:

@@ -109,7 +109,8 @@ def _add_features(engine: DeepSpeedEngine) -> None:
     if trains:
         sharded.extend(GradientDtype(sharded, probe := SpeedProbe(sharded)))
         sharded.extend(Budget(sharded, optimizer.updater.state, tiles, probe) if has_budget else BudgetHint(sharded))
-    if settings.truezero.offload_activations or (has_budget and tiles):
+    offloads = settings.truezero.offload_activations or settings.activation_checkpointing.cpu_checkpointing
+    if offloads or (has_budget and tiles):
         sharded.extend(OffloadActivations(sharded, tiles))
 
     # A step is reported before preemption may end the run.

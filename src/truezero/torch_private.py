@@ -6,6 +6,7 @@ import functools
 import importlib
 import inspect
 import math
+import os
 import re
 import sys
 import warnings
@@ -46,6 +47,17 @@ POINT_TO_POINT = ("send", "recv_", "recv_any_source_")
 NEW_GROUP = (torch.distributed.distributed_c10d, "_new_group_with_tag")
 # The class of all of torch's futures.
 FUTURE = torch._C.Future
+
+
+def allocator_settings() -> str:
+    """The caching allocator's options, as in PYTORCH_ALLOC_CONF. torch 2.11 cannot tell what a script has set since."""
+    if read := getattr(torch._C, "_accelerator_getAllocatorSettings", None):
+        return read()
+    return os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
+
+
+# Takes all the options, since some that are left out go back to their defaults.
+set_allocator_settings: Callable[[str], None] = torch._C._accelerator_setAllocatorSettings
 
 
 def storage_id(tensor: Tensor) -> int:

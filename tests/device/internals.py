@@ -8,7 +8,9 @@ from truezero.core.storage import SideCopy, Storage
 from truezero.distributed import reducers
 from truezero.distributed.group import GlooGroup, Group
 from truezero.distributed.world import World
-from truezero.features.memory import gradient_dtype, ladder, meter
+from truezero.features.memory import gradient_dtype, ladder, meter, offload
+from truezero.features.memory.host import HostMemory
+from truezero.features.memory.kept_activations import KeptActivations
 from truezero.features.memory.ladder import Speeds, Spending
 from truezero.semantics import build, fingerprint
 from truezero.semantics.work import ScriptWork
@@ -92,13 +94,18 @@ def with_a_slow_link():
         yield
 
 
+@contextlib.contextmanager
 def spending(**shares):
     """The budget gives each named use this share of what it could take, whatever that gains."""
 
     def choose(profile, spare):
         return Spending(**{use: int(share * getattr(profile.wanted, use)) for use, share in shares.items()})
 
-    return mock.patch.object(ladder, "_spend", choose)
+    def allow(cache, nbytes):
+        cache.allowance = min(nbytes, int(shares["activations"] * cache.wanted))
+
+    with mock.patch.object(ladder, "_spend", choose), mock.patch.object(KeptActivations, "allow", allow):
+        yield
 
 
 @contextlib.contextmanager
@@ -107,6 +114,40 @@ def noting_what_is_wanted():
     wanted = []
     with mock.patch.object(ladder, "_spend", lambda profile, spare: wanted.append(profile.wanted) or Spending()):
         yield wanted
+
+
+@contextlib.contextmanager
+def noting_what_is_spare():
+    """Gives a list, to which each planning of a budget adds the bytes that it may spend."""
+    amounts = []
+
+    def choose(profile, spare):
+        amounts.append(spare)
+        return Spending(activations=profile.wanted.activations)
+
+    with mock.patch.object(ladder, "_spend", choose):
+        yield amounts
+
+
+@contextlib.contextmanager
+def noting_rounds():
+    """Gives a list, to which each exchange of all ranks adds what it is for."""
+    activities, exchange = [], runtime.executor.all_gather_object
+
+    def noting(activity, value=None):
+        activities.append(activity)
+        return exchange(activity, value)
+
+    with mock.patch.object(runtime.executor, "all_gather_object", noting):
+        yield activities
+
+
+def with_host_memory(available):
+    return mock.patch.object(offload, "host_memory", lambda: HostMemory(10**9, available))
+
+
+def with_pinned_pieces_of(nbytes):
+    return mock.patch.object(offload, "_PIECE_BYTES", nbytes)
 
 
 def wait_for_launch(work):

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import gc
+import sys
+import types
 from unittest import mock
 
 import pytest
@@ -28,6 +30,7 @@ from support.training import (
     train,
     train_plain,
 )
+from truezero import torch_private
 from truezero.config import load_settings
 from truezero.features.memory.preview import Preview
 
@@ -152,9 +155,9 @@ def test_clipping_by_hand_between_micro_batches_when_one_rank_has_skipped_a_bloc
     same_weights(model, plain)
 
 
-def recomputations(engine, step):
+def recomputations(engine, step, rows=4):
     runs = sum(block.runs for block in engine.module.blocks)
-    train(engine, [step], loss_on(lambda rank, step: 4))
+    train(engine, [step], loss_on(lambda rank, step: rows))
     return sum(block.runs for block in engine.module.blocks) - runs - len(engine.module.blocks)
 
 
@@ -334,6 +337,77 @@ def test_memory_that_the_script_takes_later_is_noticed():
         hoard = torch.empty(10**6, dtype=torch.uint8, device=device())
         assert recomputations(engine, 3) == 4
         del hoard
+
+
+@pytest.mark.usefixtures("only_simulated")
+@case(ranks=1, delayed=False)
+def test_a_larger_batch_is_measured_only_if_the_spare_memory_may_not_cover_it():
+    with internals.spending(activations=1):
+        gc.collect()
+        engine = start(seeded(Checkpointed), budgeted(config(3), f"{torch.accelerator.memory_allocated() + 10**6}B"))
+        counts = [recomputations(engine, step, rows) for step, rows in enumerate((32, 32, 36, 200, 200))]
+    assert counts[2] <= 1 and counts[3] == 4 and counts[4] <= 1  # Of the 36 rows, what 32 would have kept is kept.
+
+
+@pytest.mark.usefixtures("only_simulated")
+@case
+def test_a_gather_that_finds_the_device_full_gets_the_kept_activations():
+    def loss_of(model, rank, step):
+        loss = loss_on(lambda rank, step: 64)(model, rank, step)
+        if step == 3 and isinstance(model, truezero.DeepSpeedEngine):
+            with capped(torch.accelerator.memory_allocated() + 1), torch.no_grad():
+                model.module.blocks[0].up.weight.sum()
+        return loss
+
+    with internals.spending(activations=1):
+        parity(Checkpointed, budgeted(config(3)), loss_of, steps=5)
+
+
+@pytest.mark.usefixtures("only_simulated")
+@case(ranks=1, delayed=False)
+def test_what_is_held_back_after_a_retry_comes_back():
+    with capped(10**10), internals.noting_what_is_spare() as spare:
+        engine = start(seeded(Checkpointed), budgeted(config(3), "1GB"))
+        for step in range(14):
+            if step == 3:
+                with pytest.raises(torch.OutOfMemoryError):
+                    torch.empty(10**10, device=device())
+            recomputations(engine, step)
+    assert spare == [spare[0], spare[0] - 2 * 10**7, spare[0]], spare
+
+
+@variants("beside", {"nothing": None, "vllm": "vllm"})
+@case(ranks=1, delayed=False)
+def test_segments_are_expandable_while_the_engine_lives(beside):
+    while gc.collect():  # Earlier tests' engines.
+        pass
+    before = torch_private.allocator_settings()
+    with mock.patch.dict(sys.modules, {beside: types.ModuleType(beside)} if beside else {}):
+        engine = start(seeded(Checkpointed), budgeted(config(3)))
+    is_on = "expandable_segments:True" in torch_private.allocator_settings()
+    engine.destroy()
+    assert is_on == (device().type != "cpu" and not beside) and torch_private.allocator_settings() == before
+
+
+@case(ranks=1, delayed=False)
+def test_a_long_evaluation_keeps_nothing_for_each_call():
+    def objects_after(calls):
+        for _ in range(calls):
+            evaluate(engine)
+        gc.collect()
+        return len(gc.get_objects())
+
+    engine = start(seeded(Checkpointed), budgeted(config(1)))
+    assert -objects_after(2) + objects_after(20) < 20
+
+
+@case(delayed=False)
+def test_a_steady_step_has_no_round_for_the_budget():
+    engine = start(seeded(Checkpointed), budgeted(config(3)))
+    with internals.noting_rounds() as activities:
+        for step in range(5):
+            recomputations(engine, step)
+    assert activities.count("planning the memory budget") == 2
 
 
 @pytest.mark.usefixtures("only_simulated")

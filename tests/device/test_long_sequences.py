@@ -9,10 +9,11 @@ from torch import nn
 
 import simulator
 import truezero
+from device import internals
 from device.cases import case, device, variants
 from support.auditing import Net, non_reentrant
 from support.language import equals_one_process, language_model, settings, text
-from support.training import config, parity, seeded, start
+from support.training import close, config, parity, seeded, start
 from truezero import recompute
 from truezero.features.memory.activation_size import MicroBatch
 
@@ -62,6 +63,74 @@ def test_a_saved_tensor_that_is_then_changed_still_raises():
         engine.backward(engine(torch.ones(2, 4, device=device())).sum())
     if device().type == "sim":
         simulator.faults()  # The write races with a download whose values are never used.
+
+
+VIEWS = {
+    "a padded and broadcast mask": lambda values: values[:, None, :, :5].expand(3, 9, 8, 5),
+    "a slice of the columns": lambda values: values[..., 3:6].transpose(0, 1),
+    "a slice of the rows": lambda values: values[1],
+}
+
+
+class Saving(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, view, restored):
+        ctx.save_for_backward(view)
+        ctx.restored = restored
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.restored += ctx.saved_tensors
+        return gradient, None, None
+
+
+@variants("name", {name: name for name in VIEWS})
+@case(ranks=1)
+def test_an_offloaded_view_comes_back_with_its_strides(name):
+    view, restored = VIEWS[name](torch.randn(3, 8, 8, device=device())), []
+
+    class Model(nn.Linear):
+        def forward(self, x):
+            return Saving.apply(super().forward(x), view, restored).exp().exp()
+
+    engine = start(Model(4, 4), settings(**OFFLOAD))
+    with internals.with_pinned_pieces_of(128):
+        engine.backward(engine(torch.ones(2, 4, device=device())).sum())
+    (got,) = restored
+    assert got.stride() == view.stride() and got.untyped_storage().nbytes() <= 3 * 8 * 8 * 4
+    assert device().type == "cpu" or got.untyped_storage() is not view.untyped_storage()
+    close(got, view)
+
+
+@pytest.mark.usefixtures("only_simulated")
+@case(ranks=1)
+def test_pinned_memory_is_not_rounded_up_to_a_power_of_two():
+    engine, before = start(nn.Linear(4, 4), settings(**OFFLOAD)), simulator.pinned_bytes()["reserved"]
+    with internals.with_pinned_pieces_of(1 << 16):
+        loss = engine(torch.ones((1 << 16) + 1, 4, device=device())).sum()
+    assert simulator.pinned_bytes()["reserved"] - before < 1.01 * (1 << 20)
+    engine.backward(loss)
+
+
+@pytest.mark.usefixtures("only_simulated")
+@case(ranks=1)
+def test_activations_stay_on_the_device_when_the_host_is_full():
+    before = simulator.counts()["bytes down"]
+    with internals.with_host_memory(available=10**6), mock.patch.object(truezero.log, "warn_once") as warn:
+        engine = start(seeded(lambda: Net(around=non_reentrant)), settings(**OFFLOAD))
+        engine.backward(engine(torch.ones(400, 11, device=device())).sum())
+    assert simulator.counts()["bytes down"] - before < 400 * 11 * 4 and "host memory are full" in warn.call_args.args[0]
+
+
+@pytest.mark.usefixtures("only_simulated")
+@case(ranks=1, delayed=False)
+def test_cpu_checkpointing_reaches_transformers_checkpoints():
+    engine = equals_one_process(language_model(reentrant=False), ON_HOST | {"truezero": {}}, steps=1, tolerance=1e-4)
+    before = simulator.counts()["bytes down"]
+    loss = engine(**text(0, 0, device=device())).loss
+    assert simulator.counts()["bytes down"] - before >= 2 * 3 * 24 * 32 * 4
+    engine.backward(loss)
 
 
 class Recomputing(nn.Module):
@@ -154,6 +223,25 @@ def test_a_budget_turns_on_what_the_first_step_needs(sharing):
         engine.destroy()
     assert "Turning on chunked_loss" in inform.call_args.args[0]
     assert peaks[budget][0] < budget < peaks[None][0] and peaks[budget][1] == pytest.approx(peaks[None][1], rel=1e-5)
+
+
+@pytest.mark.usefixtures("only_simulated")
+@case(ranks=1, delayed=False)
+def test_a_budget_counts_only_real_tokens():
+    def turned_on(real):
+        mask = (torch.arange(512, device=device()) < real).long().expand(3, -1)
+        inputs = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
+        with mock.patch.object(truezero.log, "inform") as inform:
+            engine.backward(engine(**inputs).loss)
+        return [call.args[0].split()[-1] for call in inform.call_args_list if "Turning on" in call.args[0]]
+
+    build = language_model(reentrant=False, vocab_size=4000, num_attention_heads=2)
+    ids, budget = (
+        text(0, 0, length=512, device=device())["input_ids"],
+        torch.accelerator.memory_allocated() + (40 << 20),
+    )
+    engine = start(seeded(build), settings(memory_budget=budget, remove_padding=True))
+    assert [turned_on(100), turned_on(400)] == [[], ["chunked_loss."]]
 
 
 @pytest.mark.usefixtures("only_simulated")

@@ -7,6 +7,7 @@ from support.pool import pooled
 from support.training import adamw, parity
 from truezero.config import load_settings
 from truezero.errors import ConfigError
+from truezero.features.memory import host
 
 
 @pytest.mark.parametrize("settings", SETTINGS)
@@ -21,6 +22,27 @@ def test_the_numbers_are_those_of_one_process(settings):
 def test_a_bad_amount_is_refused_with_an_example(amount):
     with pytest.raises(ConfigError, match=r"memory_budget.*72GB"):
         load_settings({"truezero": {"memory_budget": amount}})
+
+
+CGROUPS = {
+    "0::/job/step": ("job", {"memory.max": 900, "memory.current": 700, "memory.stat": "anon 600\ninactive_file 100"}),
+    "4:memory:/job/step\n0::/": (
+        "memory/job",
+        {"memory.limit_in_bytes": 900, "memory.usage_in_bytes": 700, "memory.stat": "total_inactive_file 100"},
+    ),
+}
+
+
+@pytest.mark.parametrize("membership", CGROUPS, ids=["version 2", "version 1"])
+def test_host_memory_ends_at_the_limit_of_an_enclosing_cgroup(membership, tmp_path, monkeypatch):
+    folder, files = CGROUPS[membership]
+    (tmp_path / folder / "step").mkdir(parents=True)
+    for name, text in (files | {"step/memory.max": "max", "step/memory.current": 5}).items():
+        (tmp_path / folder / name).write_text(f"{text}\n")
+    (tmp_path / "cgroup").write_text(membership)
+    monkeypatch.setattr(host, "_MEMBERSHIPS", tmp_path / "cgroup")
+    monkeypatch.setattr(host, "_CGROUPS", tmp_path)
+    assert host.host_memory() == (900, 300)
 
 
 def test_the_launcher_overrides_the_config(monkeypatch):

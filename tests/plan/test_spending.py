@@ -50,6 +50,10 @@ def test_a_setting_that_the_config_turns_off_stays_off():
     assert plan.policy.names == ["chunked_loss", "offload_activations"] and not any(plan.spending)
 
 
+def test_a_model_without_checkpointing_is_not_offloaded():
+    assert plan_memory(1, 400 * GB, batch=LONG._replace(checkpointing=False)).policy.names == ALL_ON.names[:2]
+
+
 @pytest.mark.parametrize("measured", [NODE, PCIE])
 def test_more_memory_is_never_slower_and_never_overspent(measured):
     budgets = range(20 * GB, 140 * GB, 10 * GB)

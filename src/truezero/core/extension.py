@@ -56,6 +56,13 @@ class Extension(Observer[ParamInfo]):
 
     # A step. All ranks run these together, so they may communicate.
 
+    def has_news(self) -> bool:
+        """Sent with the step's first round. `ShardedModel.has_news` then says whether any rank's was true.
+
+        So an extension that seldom has anything to tell the other ranks needs no round of its own in every step.
+        """
+        return False
+
     def around_update(self) -> AbstractContextManager[None]:
         """Wraps clipping and the update. The script's writes are committed, and the gradients are reduced."""
         return contextlib.nullcontext()
@@ -77,6 +84,9 @@ class Extension(Observer[ParamInfo]):
 
     def before_other_work(self, work: str, elements: int) -> None:
         """This rank is about to need memory outside a training step: for a save, say, or a new model."""
+
+    def before_serving(self, work: str, elements: int) -> None:
+        """This rank is about to compute what other ranks have sent it. They are waiting, so do not communicate."""
 
     def release_memory(self) -> None:
         """The script is freeing the device for someone else."""

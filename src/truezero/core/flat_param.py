@@ -19,6 +19,7 @@ from truezero.core.observer import Observer
 from truezero.core.sharded_parameter import ShardedParameter, bind, new_placeholder, unbind
 from truezero.core.storage import Storage, fetch
 from truezero.core.unsharded import Precision, UnshardedBuffer
+from truezero.device_memory import new_buffer
 from truezero.distributed.mesh import Mesh
 from truezero.distributed.transfer import Transfer
 from truezero.plan.shard_plan import FlatPlan
@@ -236,7 +237,7 @@ class FlatParam:
         self._cache_droppers.append(drop)
 
     def _new_buffer(self, precision: Precision, data: Tensor | None = None) -> UnshardedBuffer:
-        data = torch.empty(self.layout.numel, dtype=self.dtype, device=self.device) if data is None else data
+        data = new_buffer(self.layout.numel, self.dtype, self.device) if data is None else data
         return UnshardedBuffer(data, self.layout, list(self.plan.shapes.values()), precision)
 
     def _fill(self, buffer: UnshardedBuffer) -> Transfer:

@@ -175,6 +175,8 @@ class GatherScheduler:
     def __init__(self, executor: Executor, limits: GatherLimits) -> None:
         self._executor, self.limits = executor, limits
         self._retained: set[FlatParam] = set()
+        # The flats that a running `unshard` is about to bind. Their buffers must stay.
+        self.unsharding: Needs = {}
         self._idle = _IdleBuffers()
         self._window = _PrefetchWindow(limits, self._idle)
         # The flats that this pass has requested, and those of them whose all-gather had not started when last seen.
@@ -211,8 +213,12 @@ class GatherScheduler:
     def unshard(self, needs: Needs, visit: Visit | None = None) -> None:
         """Gather and unshard `needs`, and prefetch what followed `visit` the last time."""
         home = self._executor.home_stream
-        with home.entered():
-            self._unshard(needs, visit)
+        self.unsharding = needs
+        try:
+            with home.entered():
+                self._unshard(needs, visit)
+        finally:
+            self.unsharding = {}
         home.share(flat.bound_buffer.data for flat in needs)
 
     def _unshard(self, needs: Needs, visit: Visit | None) -> None:

@@ -11,6 +11,7 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
+from truezero.device_memory import new_buffer
 from truezero.distributed import quantize
 from truezero.distributed.group import Group
 from truezero.distributed.mesh import Axes, Mesh
@@ -57,7 +58,7 @@ class LocalGrad:
         return cast(Tensor, values).contiguous() if is_inside else self.fill(self.empty(numel), start)
 
     def empty(self, numel: int, dtype: torch.dtype | None = None) -> Tensor:
-        return torch.empty(numel, dtype=dtype or self.dtype, device=self.device)
+        return new_buffer(numel, dtype or self.dtype, self.device)
 
 
 # Takes a position in the shard, and equally long terms to add there. A reduction covers each position once.

@@ -56,6 +56,8 @@ class ShardedModel:
         self.overrides: dict[str, float] = {}
         # Whether any rank had clipped or rescaled a gradient by itself at the last `synchronize`.
         self.script_rescales_gradients = False
+        # Whether any rank's extensions had news as the latest update began.
+        self.has_news = False
         # While an optimizer steps on gradients that the default limit has clipped: what they were divided by.
         self.default_clip_divisor: float | None = None
         self.is_stage3 = settings.zero.stage == 3
@@ -151,11 +153,14 @@ class ShardedModel:
             self.grads.request_rest(self.grads.flats)
         strays = [name for name, param in self.module.named_parameters() if id(param) not in self._known]
         rescales = any(runtime.grad_edits[flat].was_rescaled for flat in self.grads.flats)
+        has_news = gradients and any(extension.has_news() for extension in self.extensions)
         reports = runtime.executor.synchronize(
-            self.flats, doing, (strays[:5], WriteTracker.take_tie(), rescales, value)
+            self.flats, doing, (strays[:5], WriteTracker.take_tie(), rescales, has_news, value)
         )
-        all_strays, ties, all_rescales, values = zip(*reports, strict=True)
+        all_strays, ties, all_rescales, news, values = zip(*reports, strict=True)
         self.script_rescales_gradients = any(all_rescales)
+        if gradients:
+            self.has_news = any(news)
         if tie := next(filter(None, ties), None):
             raise UsageError(
                 f"{tie}, which would tie the two, but it only got a copy of the values. To tie them, use one "

@@ -4,7 +4,8 @@
 `preview` calls it for `truezero plan` with estimates from a model on the meta device.
 
     ladder.py  uses.py  activation_size.py      the decision and its arithmetic: pure functions
-    budget.py  baseline.py  meter.py            the engine's extension, and what it measures
+    budget.py  savers.py                        the engine's extension, and its choice of chunks, tiles and offload
+    baseline.py  meter.py  allocator.py  host.py  what it measures
     caches.py  kept_activations.py              what spare memory holds
     offload.py  gradient_dtype.py               activations in host memory; 16-bit gradient traffic
     estimate.py  experts.py  tracing.py         a rank's memory and traffic, from shapes alone

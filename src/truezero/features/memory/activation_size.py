@@ -4,6 +4,7 @@ The engine needs this before the first step, when nothing has been measured. It 
 holds for flash attention and for sdpa without a mask.
 """
 
+import math
 from typing import Any, NamedTuple
 
 from truezero.config.memory import ActivationPolicy
@@ -40,6 +41,12 @@ class MicroBatch(NamedTuple):
     checkpointing: bool
     # The strictest policy that the config permits.
     allowed: ActivationPolicy
+    # The tokens that get logits, if those are more: the head may compute the padding that the decoder has left out.
+    logits: int = 0
+
+    def scaled(self, share: float) -> "MicroBatch":
+        """The same batch, if the decoder computes only this share of it."""
+        return self._replace(tokens=math.ceil(share * self.tokens))
 
     def nbytes(self, policy: ActivationPolicy) -> int:
         """The peak of its activations."""
@@ -50,9 +57,10 @@ class MicroBatch(NamedTuple):
         saved = _SAVED_BY_TILED_BLOCK * hidden if is_tiled else _SAVED_BY_BLOCK * hidden + 4 * in_mlp
         temporary = _TEMPORARY_WHEN_TILED * hidden + 6 * in_mlp if is_tiled else max(_TEMPORARY * hidden, 2 * in_mlp)
         # The logits, and in fp32 their log-softmax and two gradients.
-        loss = min(policy.chunked_loss or tokens, tokens) * vocabulary * (itemsize + 12) + 4 * hidden
+        scored = max(tokens, self.logits)
+        loss = min(policy.chunked_loss or scored, scored) * vocabulary * (itemsize + 12) + 4 * hidden
         # Chunks keep a copy of the head's weights, and sum its gradient in fp32.
-        loss += vocabulary * width * (itemsize + 4) * (0 < policy.chunked_loss < tokens)
+        loss += vocabulary * width * (itemsize + 4) * (0 < policy.chunked_loss < scored)
         waiting = 0 if policy.offload_activations else depth * (hidden if self.checkpointing else saved)
         return waiting + max(loss, saved + temporary)
 

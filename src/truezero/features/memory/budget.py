@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import threading
 import weakref
 from typing import Any
@@ -9,27 +10,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from truezero import launcher_protocol, log, torch_private
-from truezero.config.memory import ActivationPolicy, parse_amount
+from truezero import device_memory, launcher_protocol, log, torch_private
+from truezero.config.memory import USABLE_SHARE, parse_amount
 from truezero.core.extension import Extension
 from truezero.core.runtime import runtime
-from truezero.device_memory import memory_in_use
-from truezero.features.memory import meter
-from truezero.features.memory.activation_size import MicroBatch, ModelSizes
+from truezero.features.memory import allocator, meter
 from truezero.features.memory.baseline import BaselineStep, Reading, Size, WorkKind, Workload
 from truezero.features.memory.caches import CacheManager
-from truezero.features.memory.estimate import estimate
 from truezero.features.memory.ladder import Spending, decimal_size, describe, plan_memory
-from truezero.features.memory.tracing import Trace
+from truezero.features.memory.savers import BatchFitter
 from truezero.features.memory.uses import profile_step
 from truezero.optim.state import ShardedState
 from truezero.plan.placement import ON_DEVICE
 from truezero.sharding import hooks
 from truezero.sharding.model import ShardedModel
+from truezero.transforms.base.model_parts import by_name
 from truezero.transforms.chunks_and_tiles import ChunksAndTiles
 
-# After memory has overshot the budget, this share of the budget is left unspent in addition.
+# After an overshoot, this share of the budget is left unspent in addition.
 _OVERSHOOT_MARGIN = 0.02
+# After this many updates with no overshoot, half of what is held back is spent again.
+_CALM_UPDATES = 10
+# Tensors and unusable gaps are meant to stay within `USABLE_SHARE` of the device's room. This share is an overshoot.
+_BRINK = 0.95
 # A run that leaves more than this share of the device idle is told about the budget.
 _IDLE_SHARE = 0.35
 _DOING = "planning the memory budget"
@@ -38,42 +41,52 @@ _DOING = "planning the memory budget"
 class Budget(Extension):
     """Carries out `ladder.plan_memory` for one engine.
 
-    Before each forward pass of a language model, a rank asks whether the batch fits, and turns on what it needs. That
-    stays on: otherwise a shorter batch could take more memory than a longer one that has been measured.
+    For a language model, a `BatchFitter` first turns on what each batch needs in order to fit.
 
     A rank either runs a *baseline* step, with nothing spent, and measures it, or it is *spending*. Spending is safe
-    for work that a baseline step has measured. For anything else, such as a longer batch, an evaluation or a save, the
-    rank first gives all memory back, and measures until the update. After each update the ranks share their readings,
-    and all make the same choice from them.
+    for work that a baseline step has measured, and for more of that work while the spare memory covers the growth.
+    For anything else, such as a far longer batch, an evaluation or a save, the rank first gives all memory back, and
+    measures until the update. After such an update the ranks share their readings, and all make the same choice.
+
+    An *overshoot* is a peak over the budget, foreseen or real, or a device so full that the allocator has to retry.
+    The rank gives all memory back, and all ranks hold some back for a while.
     """
 
     def __init__(
         self, model: ShardedModel, state: ShardedState, tiles: ChunksAndTiles | None, probe: meter.SpeedProbe
     ) -> None:
         """All ranks call this."""
-        self._model, self._tiles, self._probe = weakref.proxy(model), tiles, probe
+        self._model, self._probe = weakref.proxy(model), probe
         self._device, self._step_state = model.world.device, model.step_state
         self._amount = parse_amount(model.settings.truezero.memory_budget)
-        # The budget as far as the device has room for it, and what is left unspent of it after overshooting.
-        self._limit, self._held_back = meter.capacity(model.world).limit(self._amount), 0
+        room = meter.capacity(model.world)
+        # What the device has room for, and the budget as far as it lies within that.
+        self._room, self._limit = room.free + room.reserved, room.limit(self._amount)
+        # What is left unspent after overshoots, and the updates since it last changed.
+        self._held_back = self._calm_updates = 0
         self._cleanup = contextlib.ExitStack()
 
-        # The modules that are called with a batch of tokens.
+        self._fitter = BatchFitter(model, tiles) if tiles else None
+        # The modules that are called with a batch of tokens, and the decoder if it may compute fewer.
         self._roots = weakref.WeakSet((model.module, tiles.parts.model) if tiles else ())
-        # The peak apart from activations: estimated at first, and raised by measurements.
-        self._fixed_bytes = _estimate_fixed_bytes(model) if tiles else 0
-        # This step's largest micro-batch, and the bytes that were predicted for its activations.
-        self._largest: tuple[int, MicroBatch | None] = (0, None)
-        for module in self._roots:
+        self._decoders = weakref.WeakSet(
+            [tiles.parts.decoder] if tiles and self._fitter and self._fitter.is_compact else ()
+        )
+        for module in (*self._roots, *self._decoders):
             hooks.follow(module, self)
 
         self._caches, self._workload = CacheManager(model, state), Workload()
         self._baseline: BaselineStep | None = None
         # The largest of all ranks' readings so far.
         self._worst: Reading | None = None
-        # Since spending began.
-        self._expected_peak, self._has_overshot, self._has_used_slack = 0, False, False
         self._chosen = self._spent = Spending()
+        # What the other uses leave for kept activations, for growth and for gaps.
+        self._spare = 0
+        # Since spending began. `_forgone` adds up the kept activations that growth has cost.
+        self._expected_peak, self._forgone, self._has_used_slack = 0, 0, False
+        # In this step: the largest growth of any work, and whether caches were dropped where no rank could help.
+        self._growth, self._has_overshot, self._owes_memory = 1.0, False, False
+        self._retries = allocator.usage(self._device).retries
         self._last_message = ""
         self._passes, self._passes_at_update = -1, self._step_state.passes
         # The modules whose calls count as work.
@@ -87,9 +100,12 @@ class Budget(Extension):
             log.warn("An earlier engine spends this process's memory budget, so this one spends nothing.")
 
     def _begin_measuring(self, model: ShardedModel) -> None:
+        self._cleanup.enter_context(allocator.expandable_segments(self._device))
         self._baseline = BaselineStep(self._model)
         self._cleanup.enter_context(self._caches.activations.intercepting_checkpoints())
         self._cleanup.callback(self._caches.release_local)
+        device_memory.when_full.append(self._when_full)
+        self._cleanup.callback(device_memory.when_full.remove, self._when_full)
         for module, plan in model.units.items():
             self._names[module] = plan.name
             hooks.follow(module, self, compute=not plan.has_children)
@@ -111,44 +127,46 @@ class Budget(Extension):
     def before_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if torch_private.in_backward():  # A recomputation belongs to a forward pass that has been counted.
             return
+        fitter, arguments = self._fitter, by_name(["input_ids"], args, kwargs)
         if (name := self._names.get(module)) is not None:
-            tensors = torch_private.instances_in(Tensor, (args, kwargs))
-            is_training = torch.is_grad_enabled() and module in self._model.units
-            self._before_unit(name, Size.of(tensors), is_training)
-        if module in self._roots:
-            candidates = kwargs.get("input_ids"), kwargs.get("inputs_embeds"), *args
-            if isinstance(inputs := next((each for each in candidates if each is not None), None), Tensor):
-                self._fit_batch(inputs.shape[:2].numel())
+            size = Size.of(torch_private.instances_in(Tensor, (args, kwargs)))
+            is_own = module in self._model.units
+            if fitter and fitter.is_compact and module in self._roots:
+                # The blocks will tell how many tokens are real. Only logits may come in the padded shape.
+                size = Size(1 if fitter.skips_padded_logits(arguments) else size.elements)
+            elif fitter and is_own:
+                size = size.scaled(fitter.share)
+            self._before_unit(name, size, is_training=torch.is_grad_enabled() and is_own)
+        if fitter and module in self._roots:
+            fitter.before_model(arguments, self._limit)
 
-    def _fit_batch(self, all_tokens: int) -> None:
-        assert self._tiles is not None
-        tiles, settings = self._tiles, self._model.settings
-        sizes = ModelSizes.from_config(tiles.parts.config, settings.dtype.itemsize)
-        batch = MicroBatch(
-            sizes if torch.is_grad_enabled() else sizes._replace(depth=0),
-            tokens=-(-all_tokens // settings.truezero.sequence_parallel),
-            checkpointing=any(getattr(block, "gradient_checkpointing", False) for block in tiles.parts.blocks),
-            allowed=ActivationPolicy.of(settings.truezero, sizes.width, default=True),
-        )
-        policy = plan_memory(self._limit, self._fixed_bytes + batch.nbytes(tiles.policy), tiles.policy, batch).policy
-        if added := ", ".join(name for name in policy.names if name not in tiles.policy.names):
-            log.inform(f"{batch.tokens:,} tokens on a rank would exceed the memory budget. Turning on {added}.")
-            tiles.turn_on(policy)
-        if (nbytes := batch.nbytes(policy)) > self._largest[0]:
-            self._largest = nbytes, batch
+    def after_module(self, module: nn.Module) -> None:
+        if self._fitter and module in self._decoders:
+            self._fitter.after_decoder(self._limit)
 
-    def _before_unit(self, name: str, size: Size, is_training: bool) -> None:
+    def _before_unit(self, name: str, size: Size, *, is_training: bool) -> None:
         if is_training:
             self._caches.activations.thread = threading.get_ident()
         self._note(name, size, is_training=is_training)
         if self._baseline:
             self._baseline.sample()
-        elif self._worst and any(self._spent):
-            still_to_come = self._worst.peak - self._worst.peak_at_units
-            self._expected_peak = max(self._expected_peak, memory_in_use(self._device) + still_to_come)
-            if self._expected_peak > self._limit:
-                self._has_overshot = True
-                self._give_back()
+        elif any(self._spent):
+            self._check_room()
+
+    def _check_room(self) -> None:
+        """Give back before the rest of the pass overshoots. Until then, kept activations yield to growth and gaps."""
+        assert self._worst is not None
+        now = allocator.usage(self._device)
+        # A process's resident bytes include the freed memory that the rest of the pass will use again.
+        still_to_come = (self._worst.peak - self._worst.peak_at_units) * (self._device.type != "cpu")
+        expected = now.in_use + int(self._growth * still_to_come)
+        self._expected_peak = max(self._expected_peak, expected)
+        if expected > self._limit or expected + now.unusable > _BRINK * self._room:
+            self._has_overshot = True
+            self._give_back()
+        elif self._spent.activations:
+            gaps = max(self._limit + now.unusable - int(USABLE_SHARE * self._room), 0)
+            self._caches.activations.allow(self._spare - self._grown_bytes() - gaps)
 
     def before_compute(self, module: nn.Module) -> None:
         if self._baseline and not torch_private.in_backward():
@@ -162,22 +180,52 @@ class Budget(Extension):
         if self.spends:
             self._note(work, Size(elements), is_training=False)
 
+    def before_serving(self, work: str, elements: int) -> None:
+        if self.spends and not self._takes_growth(self._workload.note(WorkKind(work, True, 0), Size(elements))):
+            self._owes_memory = True
+            with runtime.executor.home_stream.entered():
+                self._caches.release_local()
+
+    def _when_full(self) -> None:
+        if any(self._spent):
+            self._has_overshot = self._owes_memory = True
+            with runtime.executor.home_stream.entered():
+                self._caches.drop()
+
     def release_memory(self) -> None:
         """The script counts on offloaded state being off the device."""
         self._caches.return_state()
 
     def _note(self, name: str, size: Size, *, is_training: bool) -> None:
         position = min(self._step_state.passes - self._passes_at_update, 2)
-        is_measured = True
+        workload, has_changed = self._workload, False
         if self._passes != self._step_state.passes:
             self._passes = self._step_state.passes
-            self._workload.end_micro_batch()
-            is_measured = self._workload.add(WorkKind("trainable parameters", True, 0), self._trainable_size())
+            workload.end_micro_batch()
+            has_changed = workload.note(WorkKind("trainable parameters", True, 0), self._trainable_size()) > 1
             # Batch norm that leaves `eval()` begins to change its buffers.
             in_training = Size(sum(module.training for module in self._with_buffers))
-            is_measured &= self._workload.add(WorkKind("modules with buffers", True, 0), in_training)
-        if not (self._workload.add(WorkKind(name, is_training, position), size) and is_measured):
+            has_changed |= workload.note(WorkKind("modules with buffers", True, 0), in_training) > 1
+        growth = workload.add(WorkKind(name, is_training, position), size)
+        if has_changed or self._owes_memory or not self._takes_growth(growth):
             self._give_back()
+
+    def _takes_growth(self, growth: float) -> bool:
+        """Make room for `growth` times the measured work. False if the step has to be measured instead.
+
+        The bound is generous, and so costs kept activations. Once it has cost a whole step's, measuring is cheaper.
+        """
+        if self._baseline or growth <= self._growth:
+            return True
+        if growth == math.inf:
+            return False
+        self._growth, activations = growth, self._caches.activations
+        if activations.kept_bytes > self._spare - self._grown_bytes():
+            activations.drop()
+        return self._forgone + self._grown_bytes() <= self._spare
+
+    def _grown_bytes(self) -> int:
+        return int((self._growth - 1) * (self._worst.peak - self._worst.floor)) if self._worst else 0
 
     def _trainable_size(self) -> Size:
         with torch_private.subclasses_off():
@@ -188,71 +236,86 @@ class Budget(Extension):
         if self._baseline is None:
             with runtime.executor.guard.held("giving memory back"), runtime.executor.home_stream.entered():
                 self._caches.give_back()
-                self._baseline, self._spent = BaselineStep(self._model), Spending()
+                self._workload.forget_earlier_micro_batches()
+                self._baseline, self._spent, self._owes_memory = BaselineStep(self._model), Spending(), False
                 runtime.world.coordinator.forecast.forget()
 
     # After each update.
 
+    def has_news(self) -> bool:
+        if any(self._spent):
+            earlier, self._retries = self._retries, allocator.usage(self._device).retries
+            self._has_overshot |= self._retries > earlier or self._peak() > self._limit
+        return bool(self._baseline) or self._has_overshot or self._owes_memory
+
     def after_update(self) -> None:
         if not self.spends:
             return
+        self._calm_updates += 1
+        if self._spent.activations:
+            self._review_activations()
+        if self._model.has_news or (self._held_back and self._calm_updates >= _CALM_UPDATES):
+            self._plan_together()
+        elif self._baseline:  # It began during the update, too late to tell the others.
+            self._baseline = BaselineStep(self._model)
+        self._workload.end_step()
+        self._growth, self._passes, self._passes_at_update = 1.0, -1, self._step_state.passes
+        self._caches.activations.thread = None
+        if self._fitter:
+            self._fitter.end_step()
+
+    def _plan_together(self) -> None:
         baseline, workload = self._baseline, self._workload
         is_ready = not baseline or baseline.has_optimizer_state
         reading = baseline.finish(workload.this_step) if baseline and is_ready and workload.has_no_rare_work else None
-        if reading and self._needs_to_save_more(reading.peak):
+        if reading and self._fitter and self._fitter.needs_to_save_more(reading.peak, self._limit):
             reading, is_ready = None, False  # The next forward pass turns more on, and is measured in its place.
-        if any(self._spent):
-            self._review_peak()
         reports = runtime.all_gather_object(_DOING, (reading, self._has_overshot, is_ready))
         readings, overshoots, ready = zip(*reports, strict=True)
-        workload.end_step()
-        self._has_overshot, self._passes, self._passes_at_update = False, -1, self._step_state.passes
-        self._caches.activations.thread, self._largest = None, (0, None)
-        self._held_back += int(_OVERSHOOT_MARGIN * self._limit) * any(overshoots)
-        has_news = any(readings) or any(overshoots)
-        if baseline or has_news or not all(ready):
-            self._caches.give_back()
-            runtime.world.coordinator.forecast.forget()
-            for each in filter(None, readings):
-                self._take_in(each)
-            if has_news:
-                self._choose()
-            if self._worst and all(ready):
-                self._begin_spending()
-            else:
-                self._baseline, self._spent = BaselineStep(self._model), Spending()
+        is_changed = self._hold_back(any(overshoots)) or any(overshoots) or any(readings)
+        if not (is_changed or baseline or self._owes_memory) and all(ready):
+            return
+        self._has_overshot = self._owes_memory = False
+        self._caches.give_back()
+        runtime.world.coordinator.forecast.forget()
+        for each in filter(None, readings):
+            workload.mark_measured(each.sizes)
+            self._worst = each.worse_of(self._worst or each)
+        if is_changed:
+            self._choose()
+        if self._worst and all(ready):
+            self._begin_spending()
+        else:
+            self._baseline, self._spent = BaselineStep(self._model), Spending()
 
-    def _needs_to_save_more(self, peak: int) -> bool:
-        """Correct the prediction by a measured `peak`. True if this step's batches then need a stricter policy."""
-        predicted, batch = self._largest
-        if not (self._tiles and batch):
-            return False
-        self._fixed_bytes, policy = max(self._fixed_bytes, peak - predicted), self._tiles.policy
-        return plan_memory(self._limit, peak, policy, batch).policy != policy
+    def _hold_back(self, has_overshot: bool) -> bool:
+        """Whether the amount that is held back has changed."""
+        before, margin = self._held_back, int(_OVERSHOOT_MARGIN * self._limit)
+        if has_overshot:
+            self._held_back, self._calm_updates = min(before + margin, self._limit), 0
+        elif self._calm_updates >= _CALM_UPDATES:
+            self._held_back, self._calm_updates = before // 2 * (before > margin), 0
+        return self._held_back != before
 
     def _begin_spending(self) -> None:
+        assert self._worst is not None
         self._baseline, self._spent = None, self._caches.spend(self._chosen)
-        self._expected_peak, self._has_used_slack = 0, False
+        others = sum(self._spent) - self._spent.activations
+        self._spare = max(self._limit - self._held_back - self._worst.peak - others, self._spent.activations)
+        self._expected_peak, self._forgone, self._has_used_slack = 0, 0, False
+        self._retries = allocator.usage(self._device).retries
         meter.reset_peak(self._device)
 
-    def _review_peak(self) -> None:
-        """The plan assumes that all uses peak together. If the real peak is lower, activations get the slack, once."""
-        peak = max(self._expected_peak, meter.peak_memory(self._device))
-        self._has_overshot |= peak > self._limit
-        if self._spent.activations and self._workload.is_largest and not self._has_used_slack:
-            self._has_used_slack = True
-            self._caches.activations.widen(max(self._limit - self._held_back - peak, 0))
+    def _peak(self) -> int:
+        return max(self._expected_peak, meter.peak_memory(self._device))
 
-    def _take_in(self, reading: Reading) -> None:
-        self._workload.mark_measured(reading.sizes)
-        worst = self._worst or reading
-        self._worst = Reading(
-            peak=max(worst.peak, reading.peak),
-            peak_at_units=max(worst.peak_at_units, reading.peak_at_units),
-            forward_seconds=max(worst.forward_seconds, reading.forward_seconds),
-            changes_buffers=worst.changes_buffers or reading.changes_buffers,
-            sizes={},
-        )
+    def _review_activations(self) -> None:
+        activations, grown = self._caches.activations, self._grown_bytes()
+        self._forgone += min(max(activations.wanted + grown - self._spare, 0), grown)
+        # The plan assumes that all uses peak together. If the real peak is lower, activations get the slack, once.
+        if self._workload.is_largest and not self._has_used_slack:
+            self._has_used_slack = True
+            self._spare = max(self._spare, activations.most_kept + self._limit - self._held_back - self._peak())
 
     def _choose(self) -> None:
         """All ranks call this in step."""
@@ -269,6 +332,7 @@ class Budget(Extension):
         )
         mine = room.limit(self._amount), profile.wanted
         limits, wishes = zip(*model.world.coordinator.all_gather_in_step(mine), strict=True)
+        self._room = room.free + room.reserved
         self._limit, wanted = min(limits), Spending(*map(max, zip(*wishes, strict=True)))
         profile = dataclasses.replace(
             profile, wanted=wanted._replace(activations=0) if worst.changes_buffers else wanted
@@ -285,7 +349,7 @@ class Budget(Extension):
                     f"the memory budget of {budget}. Nothing is spent. `truezero plan` shows configs that take less."
                 )
             self._last_message = "over"
-        elif (message := describe(chosen, wanted)) != self._last_message:
+        elif not self._held_back and (message := describe(chosen, wanted)) != self._last_message:
             self._last_message = message
             if self._limit < asked:
                 budget += f", of which the device has room for {decimal_size(self._limit)}"
@@ -316,12 +380,6 @@ class BudgetHint(Extension):
 
 def _is_any_spending() -> bool:
     return any(isinstance(each, Budget) and each.spends for each in runtime.extensions)
-
-
-def _estimate_fixed_bytes(model: ShardedModel) -> int:
-    """What is in memory now beside the weights, such as a reference model, is taken to stay."""
-    state = estimate(model.module, model.settings, model.world.size, Trace())
-    return state.peak + max(memory_in_use(model.world.device) - state.weights, 0)
 
 
 def _could_use_memory(model: ShardedModel) -> bool:

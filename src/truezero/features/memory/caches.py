@@ -33,7 +33,10 @@ class CacheManager:
         return {flat: _facts_of(flat) for flat in self._flats}
 
     def spend(self, spending: Spending) -> Spending:
-        """Call this between steps, with nothing spent. Returns what is taken, which is whole flats."""
+        """Call this between steps, with nothing spent. Returns what is taken, which is whole flats.
+
+        The activations' allowance changes from unit to unit, so the caller sets it.
+        """
         length = self._step_state.length
         costs = {
             flat: full_cost(facts, flat.mesh.shape, self._settings, length) for flat, facts in self.facts().items()
@@ -44,7 +47,7 @@ class CacheManager:
         state = _first_that_fit({flat: cost.state for flat, cost in costs.items()}, spending.state)
         self._scheduler.retain(weights)
         self._grads.summed_locally = set(sums)
-        self.activations.allowance, self._pending.room = spending.activations, spending.overlap
+        self._pending.room = spending.overlap
         for flat in state:
             self._homes[flat] = flat.master.tier, flat.grad.tier if flat.takes_grads else None
             self._relocate(flat, self._on_device, self._on_device)
@@ -62,13 +65,17 @@ class CacheManager:
 
     def release_local(self) -> None:
         """Give back all that needs no other rank."""
+        self.drop()
+        self._pending.finish()
+        self.return_state()
+
+    def drop(self) -> None:
+        """Free the kept activations and weights. This is safe even inside an allocation."""
         self.activations.drop()
         self._pending.room = 0
-        self._pending.finish()
-        for flat in self._scheduler.retain(()):
+        for flat in self._scheduler.retain(()).difference(self._scheduler.unsharding):
             if flat.buffer and not flat.in_use and not flat.writes.find():
                 flat.drop_buffer()
-        self.return_state()
 
     def return_state(self) -> None:
         """Move offloaded state back to where the config keeps it."""

@@ -31,7 +31,8 @@ class KeptActivations:
         self.wanted = 0
         # Over the blocks that are alive: the bytes that they would keep, and that they do.
         self.saved_bytes = self.kept_bytes = 0
-        self._most_kept = 0
+        # The most that has been kept at one time since the last `drop`.
+        self.most_kept = 0
         self._blocks: weakref.WeakSet[_Block] = weakref.WeakSet()
 
     def intercepting_checkpoints(self) -> AbstractContextManager[None]:
@@ -43,7 +44,7 @@ class KeptActivations:
             make_hooks(hooks, *args, **kwargs)
             if self.thread != threading.get_ident() or torch_private.in_backward():
                 return
-            self._most_kept = max(self._most_kept, self.kept_bytes)
+            self.most_kept = max(self.most_kept, self.kept_bytes)
             own = hooks.pack_hook
             self._blocks.add(block := _Block((own, hooks.unpack_hook), self))
             # From 2.14 on, torch keeps attributes on the first hook, which a method cannot have.
@@ -52,12 +53,12 @@ class KeptActivations:
 
         return patched(*torch_private.CHECKPOINT_HOOKS, make_and_wrap)
 
-    def widen(self, nbytes: int) -> None:
-        """Allow `nbytes` more than has been kept so far."""
-        self.allowance = max(self.allowance, self._most_kept + nbytes)
+    def allow(self, nbytes: int) -> None:
+        """Blocks that are already kept stay."""
+        self.allowance = nbytes
 
     def drop(self) -> None:
-        self.allowance = self._most_kept = 0
+        self.allowance = self.most_kept = 0
         for block in self._blocks:
             block.drop()
 
@@ -66,8 +67,7 @@ class _Block:
     """One run of one checkpoint. The autograd graph keeps it alive."""
 
     def __init__(self, hooks: SavedHooks, cache: KeptActivations) -> None:
-        self._cache, self._room = cache, cache.allowance - cache.kept_bytes
-        self.nbytes, self.is_kept = 0, self._room > 0
+        self._cache, self.nbytes, self.is_kept = cache, 0, cache.kept_bytes < cache.allowance
         self._pack, self._recompute = hooks
         self._counted: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         # By what torch's own hook has packed, which autograd frees as soon as it has used it.
@@ -96,7 +96,7 @@ class _Block:
             return packed
         if not (handle := handle_for(tensor, {}, runtime.registry)):
             self._count(tensor)
-        if self.nbytes > self._room:
+        if self._cache.kept_bytes > self._cache.allowance:
             self.drop()
         if self.is_kept:
             self._kept[packed] = handle or SavedActivation(Tensor.detach(tensor), torch_private.version_of(tensor))

@@ -91,8 +91,10 @@ def plan_memory(
     The policy can grow only with a `batch`, which language models have. Memory can be spent only with a `profile`.
     """
     if batch:
-        for name, value in batch.allowed._asdict().items():
-            if peak > budget and batch.tokens > max(value, FEWEST_TOKENS):
+        # Without checkpointing, offloading would move every activation, which the bus and the host have no room for.
+        allowed = batch.allowed if batch.checkpointing else batch.allowed._replace(offload_activations=False)
+        for name, value in allowed._asdict().items():
+            if value and peak > budget and batch.tokens > max(value, FEWEST_TOKENS):
                 stricter = policy._replace(**{name: value})
                 policy, peak = stricter, peak - batch.nbytes(policy) + batch.nbytes(stricter)
     return MemoryPlan(policy, peak, _spend(profile, budget - peak) if profile else Spending())

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
 import torch
 
 from truezero.config.memory import USABLE_SHARE, MemoryAmount
 from truezero.device_memory import memory_in_use
 from truezero.distributed.group import Group
 from truezero.distributed.world import World
+from truezero.features.memory.host import host_memory
 from truezero.features.memory.ladder import Speeds
 from truezero.sharding.model import ShardedModel
 from truezero.torch_private import unobserved
@@ -38,7 +38,7 @@ def capacity(world: World) -> Capacity:
     """On CPU, the ranks of a node share its memory equally."""
     device = world.device
     if device.type == "cpu":
-        host = psutil.virtual_memory()
+        host = host_memory()
         return Capacity(host.total // world.node_size, host.available // world.node_size, memory_in_use(device))
     free, total = torch.accelerator.get_memory_info(device)
     reserved = torch.accelerator.memory_reserved(device)

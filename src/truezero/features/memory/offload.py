@@ -6,54 +6,93 @@ run on side streams: one tensor is on its way down during forward, and the next 
 
 import functools
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from truezero import torch_private
+from truezero import log, torch_private
 from truezero.core.extension import Extension
 from truezero.core.runtime import runtime
 from truezero.core.saved_tensors import SavedActivation, handle_for
 from truezero.core.storage import SideCopy, Storage
 from truezero.core.unit_calls import UnitCalls
+from truezero.device_memory import new_buffer
+from truezero.features.memory.host import host_memory
+from truezero.features.memory.ladder import decimal_size
 from truezero.sharding import hooks
 from truezero.sharding.model import ShardedModel
 from truezero.torch_private import SavedHooks
 from truezero.transforms.chunks_and_tiles import ChunksAndTiles
 
+# torch rounds pinned memory up to a power of two, and caches it by size. Pieces of this size waste nothing, and serve
+# sequences of any length.
+_PIECE_BYTES = 1 << 25
+# Offloading leaves this share of the host's memory free.
+_HOST_RESERVE = 0.05
+# A gradient and Adam's two moments, for each element.
+_STATE_BYTES = 12
+# A view with more gaps than this for each element stays on the device, since the gaps would travel too.
+_MOST_GAPS = 16
+
 
 class OffloadActivations(Extension):
-    """Puts an `ActivationOffload`'s hooks around the model and each of its units, while the policy says so."""
+    """Puts an `ActivationOffload`'s hooks around the model and each of its units, while the policy says so.
+
+    With `cpu_checkpointing` it also puts them around each stack of transformers' checkpointed layers.
+    """
 
     def __init__(self, model: ShardedModel, tiles: ChunksAndTiles | None) -> None:
-        """`tiles` has the policy of a language model. For another model, offloading is always on."""
-        self._offload, self._tiles = ActivationOffload(model.storage), tiles
-        # For each followed module that is running, whether it has pushed the hooks.
-        self._pushed: list[bool] = []
-        for module in model.units if model.storage.device.type != "cpu" else ():
-            hooks.follow(module, self)
+        """`tiles` has the policy of a language model. For another model, the config decides."""
+        self._tiles, self._is_asked_for = tiles, bool(model.settings.truezero.offload_activations)
+        on_host = (
+            flat for flat in model.flats if flat.placement.trainable and flat.placement.master_tier.medium == "cpu"
+        )
+        state_to_come = sum(flat.layout.shard_numel for flat in on_host) * _STATE_BYTES * model.world.node_size
+        self._offload = ActivationOffload(model.storage, state_to_come)
+        # For each followed module that is running, whether offloading is on inside, and whether it has pushed hooks.
+        self._running: list[tuple[bool, bool]] = []
+        self._stacks = weakref.WeakSet[nn.Module]()
+        if model.settings.activation_checkpointing.cpu_checkpointing:
+            self._stacks.update(module for module in model.module.modules() if _checkpointable_layers(module))
+        if model.storage.device.type != "cpu" and (tiles or self._is_asked_for or self._stacks):
+            for module in (*model.units, *self._stacks):
+                hooks.follow(module, self)
+
+    def after_update(self) -> None:
+        self._offload.spoken_for = 0
 
     def before_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """This runs outside a unit's own hooks, which keep the weights and pass the rest on."""
-        is_on = self._tiles is None or self._tiles.policy.offload_activations
+        is_on = self._tiles.policy.offload_activations if self._tiles else self._is_asked_for
+        if module in self._stacks:
+            is_on |= any(layer.training and layer.gradient_checkpointing for layer in _checkpointable_layers(module))
+        is_on |= any(is_on for is_on, _ in self._running)
         if saved_hooks := is_on and self._offload.saved_hooks():
             torch_private.push_saved_hooks(saved_hooks)
-        self._pushed.append(bool(saved_hooks))
+        self._running.append((is_on, bool(saved_hooks)))
 
     def after_module(self, module: nn.Module) -> None:
-        if self._pushed and self._pushed.pop():
+        if self._running and self._running.pop()[1]:
             torch_private.pop_saved_hooks()
+
+
+def _checkpointable_layers(module: nn.Module) -> list[Any]:
+    stacks = (child for child in module.children() if isinstance(child, nn.ModuleList))
+    return [layer for stack in stacks for layer in stack if hasattr(layer, "gradient_checkpointing")]
 
 
 class ActivationOffload:
     """Makes saved-tensor hooks that move activations to the host, and bring them back ahead of their use."""
 
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+    def __init__(self, storage: Storage, spoken_for: int = 0) -> None:
+        """`spoken_for` is host memory that the optimizers of this node have yet to take."""
+        self._storage, self.spoken_for = storage, spoken_for
         self._latest: Any = lambda: None  # A weak reference to the last `_Offloaded`.
-        # By view and version, since several operations may save one tensor.
+        # By range and version, since several operations may save views of one tensor.
         self._saved: weakref.WeakValueDictionary[Any, _Offloaded] = weakref.WeakValueDictionary()
+        # The bytes that are on the host, and the most so far, which torch still has in its cache.
+        self._held = self._most_held = 0
 
     def saved_hooks(self) -> SavedHooks | None:
         """The hooks to push now. None if nothing is saved, or if a checkpoint's or the script's hooks are in place."""
@@ -71,38 +110,94 @@ class ActivationOffload:
         saved = SavedActivation.of(tensor)
         if not _is_activation(tensor):
             return saved
-        storage = tensor.untyped_storage()
-        key = id(storage), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, saved.version
-        if (known := self._saved.get(key)) and known.source() is storage:
-            return known
-        if earlier := self._latest():
-            earlier.leave_device()
-        self._saved[key] = offloaded = _Offloaded(saved, self._storage, self._latest)
-        self._latest = weakref.ref(offloaded)
-        return offloaded
+        storage, (start, stop) = tensor.untyped_storage(), _range_of(tensor)
+        key = id(storage), start, stop, tensor.dtype, saved.version
+        if not (offloaded := self._saved.get(key)) or offloaded.source() is not storage:
+            if earlier := self._latest():
+                earlier.leave_device()
+            with torch_private.unobserved():
+                values = SavedActivation(saved.tensor.as_strided((stop - start,), (1,), start), saved.version)
+                if (pieces := self._pin(values.tensor)) is None:
+                    return saved
+                self._saved[key] = offloaded = _Offloaded(values, pieces, self._storage, self._latest)
+            self._held += values.tensor.nbytes
+            weakref.finalize(offloaded, self._forget, values.tensor.nbytes)
+            self._latest = weakref.ref(offloaded)
+        return _OffloadedView(offloaded, tensor.shape, tensor.stride(), int(tensor.storage_offset()) - start)
+
+    def _pin(self, values: Tensor) -> list[Tensor] | None:
+        """Host memory for `values`, or None if the host is full. The node's other ranks take theirs meanwhile."""
+        pieces, held, most = [], self._held, _PIECE_BYTES // values.itemsize
+        for start in range(0, len(values), most):
+            numel = min(most, len(values) - start)
+            if (held := held + numel * values.itemsize) > self._most_held:
+                if (host := host_memory()).available - self.spoken_for < _HOST_RESERVE * host.total:
+                    log.warn_once(
+                        f"This job's {decimal_size(host.total)} of host memory are full, so some activations stay on "
+                        "the device. Give the job more host memory, or each rank fewer tokens."
+                    )
+                    return None
+                self._most_held = held
+            pieces.append(self._storage.staging.empty((numel,), values.dtype))
+        return pieces
+
+    def _forget(self, nbytes: int) -> None:
+        self._held -= nbytes
 
 
 def _unpack(of_unit: SavedHooks | None, packed: Any) -> Tensor:
-    return of_unit[1](packed) if of_unit and not isinstance(packed, SavedActivation | _Offloaded) else packed.restore()
+    return (
+        of_unit[1](packed) if of_unit and not isinstance(packed, SavedActivation | _OffloadedView) else packed.restore()
+    )
 
 
 def _is_activation(tensor: Tensor) -> bool:
     if type(tensor) is not Tensor or tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested:
         return False
     is_weight = isinstance(torch_private.view_base(tensor), nn.Parameter)
-    return tensor.is_floating_point() and tensor.ndim > 1 and not is_weight
+    is_dense = 0 < _extent(tensor) <= _MOST_GAPS * tensor.numel()
+    return tensor.is_floating_point() and tensor.ndim > 1 and is_dense and not is_weight
+
+
+def _extent(tensor: Tensor) -> int:
+    """The elements of its storage from its first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _range_of(tensor: Tensor) -> tuple[int, int]:
+    """The elements of its storage that travel. A view of most of it takes all, so that q, k and v share one copy."""
+    start, extent, whole = (
+        int(tensor.storage_offset()),
+        _extent(tensor),
+        tensor.untyped_storage().nbytes() // tensor.itemsize,
+    )
+    return (0, whole) if 2 * extent > whole else (start, start + extent)
+
+
+class _OffloadedView(NamedTuple):
+    """A saved tensor. It comes back with its strides, since kernels check them, and a broadcast takes no memory."""
+
+    values: "_Offloaded"
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int
+
+    def restore(self) -> Tensor:
+        values = self.values.restore()
+        with torch_private.unobserved():
+            return values.as_strided(self.shape, self.strides, values.storage_offset() + self.offset)
 
 
 class _Offloaded:
-    """One saved tensor. The last of a forward pass never leaves the device, since backward begins with it."""
+    """A range of one storage. The last of a forward pass never leaves the device, since backward begins with it."""
 
-    def __init__(self, saved: SavedActivation, storage: Storage, earlier: Any) -> None:
+    def __init__(self, saved: SavedActivation, pieces: list[Tensor], storage: Storage, earlier: Any) -> None:
         self.source, self._storage, self._earlier = weakref.ref(saved.tensor.untyped_storage()), storage, earlier
         self._on_device: SavedActivation | None = saved
-        with torch_private.unobserved():
-            self._on_host = torch.empty_like(saved.tensor, device="cpu", pin_memory=True)
-            with storage.side_stream("download") as copy:
-                self._on_host.copy_(saved.tensor, non_blocking=True)
+        self._pieces, self._lengths = pieces, [len(piece) for piece in pieces]
+        with storage.side_stream("download") as copy:
+            for piece, part in zip(pieces, saved.tensor.split(self._lengths), strict=True):
+                piece.copy_(part, non_blocking=True)
         self._copy: SideCopy = copy
 
     def leave_device(self) -> None:
@@ -115,9 +210,10 @@ class _Offloaded:
     def start_upload(self) -> None:
         if self._on_device is None:
             with torch_private.unobserved():
-                values = torch.empty_like(self._on_host, device=self._storage.device)
+                values = new_buffer(sum(self._lengths), self._pieces[0].dtype, self._storage.device)
                 with self._storage.side_stream("upload") as self._copy:
-                    values.copy_(self._on_host, non_blocking=True)
+                    for part, piece in zip(values.split(self._lengths), self._pieces, strict=True):
+                        part.copy_(piece, non_blocking=True)
             self._on_device = SavedActivation.of(values)
 
     def restore(self) -> Tensor:

@@ -1,6 +1,6 @@
 """Runs the exchanges of one model's experts. Every rank takes part in each, with tokens of its own or without."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from truezero.transforms.experts import exchange
 from truezero.transforms.experts.exchange import Gradients, Tokens
 from truezero.transforms.experts.layer import Layer
 from truezero.transforms.experts.local_experts import LocalExperts
-from truezero.transforms.experts.routes import Routes
+from truezero.transforms.experts.routes import Routes, Wave
 from truezero.transforms.experts.shard_cache import ExpertShardCache
 from truezero.transforms.experts.task import SharedTask, Task
 
@@ -66,7 +66,7 @@ class Dispatcher:
         task, layer = shared.task, self.layers[shared.task.layer]
         assert shared.is_complete and task.gradients
         with runtime.world.watchdog.fatal_on_error():
-            waves, experts = routes.waves(self._cpu_group, shared.chunks), self._local(task, self._own_dense(task))
+            waves, experts = self._waves(shared, routes), self._local(task, self._own_dense(task))
             found = exchange.backward(self._group, waves, experts, tokens, gradient)
             del experts
             for flat in layer.flats:
@@ -86,8 +86,14 @@ class Dispatcher:
             request.result = self._forward(shared, request.routes, request.tokens, self._callers_dense(shared))
 
     def _forward(self, shared: SharedTask, routes: Routes, tokens: Tokens, dense: Mapping[Any, Tensor]) -> Tensor:
-        waves = routes.waves(self._cpu_group, shared.chunks)
-        return exchange.forward(self._group, waves, self._local(shared.task, dense), tokens)
+        return exchange.forward(self._group, self._waves(shared, routes), self._local(shared.task, dense), tokens)
+
+    def _waves(self, shared: SharedTask, routes: Routes) -> Iterator[Wave]:
+        """A wave's size follows the other ranks' batches, which this rank's extensions cannot see."""
+        for wave in routes.waves(self._cpu_group, shared.chunks):
+            for extension in runtime.each_extension():
+                extension.before_serving("experts", wave.slots)
+            yield wave
 
     def _without_tokens(self, shared: SharedTask) -> _Request:
         task, device = shared.task, runtime.world.device
