@@ -48,7 +48,8 @@ def play(job, name, with_host=False):
     os.environ["TRUEZERO_LOG_LEVEL"] = "error"
     engine, *options = name.split("+")
     step = timeline_engines.ENGINES[engine](timeline_engines.build(job), job, options)
-    simulator.use_card(enforce=False)  # A real job never holds the whole model, so drop the holes that it left.
+    # This drops the holes that building the whole model has left. The floor, which keeps it whole, gets room for that.
+    simulator.use_card(1e12 if engine == "floor" else simulator.H100, enforce=False)
     ids = torch.empty(1, job.tokens, dtype=torch.int64, device="sim")
 
     def run(count):
@@ -67,7 +68,7 @@ def play(job, name, with_host=False):
 
     peaks = follow_peaks()
     is_long = job.tokens // job.sequence > 1 << 16  # Steps are slow to play, and a budget has little to choose.
-    run(4 if "auto" in options and not is_long else 2)
+    run(2 if is_long else 4)
     each = run(1 if is_long else 2)
     row = {
         "step ms": 1e3 * each["step"],
