@@ -40,3 +40,9 @@ def test_a_wasteful_run_is_told_of_fast_once():
 @pooled
 def test_no_hint_for_full_rows_or_after_an_explicit_no(kind, ours):
     assert not lines_about_tokens(kind, **ours)
+
+
+@pooled
+def test_fast_says_once_what_it_has_saved():
+    expected = "Tokens saved in the first 3 steps: 40% of the batches, and 40% on the busiest rank."
+    assert lines_about_tokens("pairs", fast=True) == [expected]

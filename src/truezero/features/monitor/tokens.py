@@ -1,6 +1,5 @@
 """Says once how many tokens a run saves, or how many `fast` would save it."""
 
-import itertools
 import math
 from typing import Any
 
@@ -17,6 +16,7 @@ from truezero.transforms.base.model_parts import ModelParts, argument_names, by_
 from truezero.transforms.base.transform import is_proving
 from truezero.transforms.layout.token_layout import KEYWORD
 from truezero.transforms.sequence.slices import Slices
+from truezero.transforms.tokens.tree import TokenTree
 
 _STEPS = 3
 # The hint looks at this many batches on each rank, and is given if more than this share of their tokens is wasted.
@@ -105,7 +105,9 @@ class FastHint(_FirstSteps):
     def before_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         arguments = by_name(self._names, args, kwargs)
         tokens, mask = tokens_of(arguments), arguments.get("attention_mask")
-        if tokens is None or tokens.ndim < 2 or len(self._batches) == _BATCHES or not _is_training_pass():
+        if tokens is None or tokens.ndim < 2 or not tokens.numel():
+            return
+        if len(self._batches) == _BATCHES or not _is_training_pass():
             return
         shape = tokens.shape[:2]
         ids = tokens if tokens.ndim == 2 else torch.arange(shape.numel(), device=tokens.device).view(shape)
@@ -115,7 +117,7 @@ class FastHint(_FirstSteps):
 
     def _report(self) -> None:
         batches, self._batches = self._batches, []
-        mine = sum(map(Tensor.numel, batches)), sum(_distinct_tokens(each.tolist()) for each in batches)
+        mine = sum(map(Tensor.numel, batches)), sum(map(_distinct_tokens, batches))
         given, distinct = map(sum, zip(*runtime.all_gather_object("reporting wasted tokens", mine), strict=True))
         if distinct < (1 - _WASTE) * given:
             log.inform(
@@ -124,12 +126,6 @@ class FastHint(_FirstSteps):
             )
 
 
-def _distinct_tokens(rows: list[list[int]]) -> int:
-    """Once the rows are sorted, each shares its longest prefix with the one before it."""
-    count = 0
-    for before, row in itertools.pairwise([[], *sorted(rows)]):
-        shared = next(
-            (at for at, (one, other) in enumerate(zip(before, row, strict=False)) if one != other), len(before)
-        )
-        count += len(row) - shared - row[shared:].count(-1)
-    return count
+def _distinct_tokens(ids: Tensor) -> int:
+    keys = ids.cpu().long().numpy()
+    return TokenTree.of(keys, keys >= 0, keys >= 0, share=True).tokens

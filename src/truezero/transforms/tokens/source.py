@@ -97,7 +97,8 @@ class CompactTokens(Extension):
         if inputs is None:
             log.warn_once(f"A forward pass with a mask or a per-row input of its own runs without {self.setting}.")
         elif inputs.real is not None or (options.share_prefixes and rows > 1):
-            self.tree = self.tree_for(arguments, inputs, self.primed or self.read(inputs))
+            batch = self.primed or self.read(inputs)
+            self.tree = None if self._may_be_continued(arguments, batch) else self.tree_for(arguments, inputs, batch)
         count = self.tree.tokens if self.tree and self.tree.tokens else rows * length
         for watcher in () if is_proving() else self.watchers:
             watcher(rows * length, count)
@@ -110,6 +111,15 @@ class CompactTokens(Extension):
         if layout.shares_tokens and self._ids_given_to_model(tokens.shape[:2]) is None:
             self._embedded.refuse_gradient_by_row(tokens)
         return layout
+
+    def _may_be_continued(self, arguments: dict[str, Any], batch: HostBatch) -> bool:
+        """Whether this may begin a script's own decoding loop, which `fast` must not deprive of its cache."""
+        options = self._options
+        if torch.is_grad_enabled() or any(getattr(options, key) and not options.is_implied(key) for key in KEYS[:2]):
+            return False
+        has_cache = arguments.get("use_cache") is None and getattr(self._parts.config, "use_cache", False)
+        has_labels = any(call.arguments.get("labels") is not None for call in self._calls)
+        return has_cache and not has_labels and bool(batch.real[:, -1].all())
 
     def read(self, inputs: DecoderInputs) -> HostBatch:
         """The pass's one wait for the device."""

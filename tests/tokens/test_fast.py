@@ -1,0 +1,31 @@
+"""`fast` leaves out what would stop a script that runs without it."""
+
+import torch
+
+from support.language import language_model, lengths_seen, settings
+from support.padded import distinct_tokens, last_mlp, padded
+from support.pool import pooled
+from support.training import seeded, start
+
+
+@pooled
+def test_a_decoding_loop_of_the_scripts_gets_its_cache():
+    @torch.no_grad()
+    def second_logits(model):
+        prompts = padded(["..ab", "..ab", "cdef"])
+        first = model(prompts["input_ids"], prompts["attention_mask"])
+        mask = torch.nn.functional.pad(prompts["attention_mask"], (0, 1), value=1)
+        return model(first.logits[:, -1:].argmax(-1), mask, past_key_values=first.past_key_values).logits
+
+    build = language_model(use_cache=True)
+    engine = start(seeded(build), settings(fast=True))
+    torch.testing.assert_close(second_logits(engine), second_logits(seeded(build)))
+
+
+@pooled
+def test_a_reference_pass_with_padding_on_the_right_stays_compact():
+    engine = start(seeded(language_model(use_cache=True)), settings(fast=True, balance_tokens=False), None)
+    batch, seen = padded("pairs"), lengths_seen(last_mlp(engine.module))
+    with torch.no_grad():
+        engine(batch["input_ids"], batch["attention_mask"])
+    assert seen == [distinct_tokens("pairs")]
