@@ -7,7 +7,7 @@ LayerNorm, a plain MLP and no rotary embedding. The sources are:
 
 - llm-foundry: github.com/mosaicml/llm-foundry, scripts/train/benchmarking/README.md, "H100 80GB BF16"
 - fms-fsdp: pytorch.org/blog/maximizing-training, table 1
-- torchtitan: github.com/pytorch/torchtitan, docs/performance.md, table 1, on H100s with 500 W and 2.4 TB/s
+- torchtitan: github.com/pytorch/torchtitan, its performance.md, table 1, on H100s with 500 W and 2.4 TB/s
 - gpu-check: docs/benchmarks.md, "One GPU"
 """
 
