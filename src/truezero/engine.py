@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from truezero import torch_private
 from truezero.checkpoint.methods import CheckpointMethods
 from truezero.core.backward import LossScaling
-from truezero.core.extension import StepPhase, nested
+from truezero.core.extension import EngineCall, nested
 from truezero.core.runtime import runtime
 from truezero.data import DistributedLoader
 from truezero.data.exchange import Exchange
@@ -64,7 +64,7 @@ class Engine(CheckpointMethods, nn.Module):
                 return self.module(*args, **kwargs)
         autocast = torch.autocast(self.device.type, dtype) if dtype else contextlib.nullcontext()
         self._sharded.before_forward()
-        with self._phase("forward"), autocast, hooks.unwinding(self.module):
+        with self._around("forward"), autocast, hooks.unwinding(self.module):
             return self.module(*args, **kwargs)
 
     @torch_private.never_compiled
@@ -77,7 +77,7 @@ class Engine(CheckpointMethods, nn.Module):
         scaling = LossScaling(by_backward=share * self._step_state.loss_scale, wants_average=scale_wrt_gas)
         for extension in self._extensions:
             extension.before_backward(loss, is_share=not scale_wrt_gas)
-        with self._phase("backward"), runtime.backward.run(scaling, self._sharded.grads.after_backward):
+        with self._around("backward"), runtime.backward.run(scaling, self._sharded.grads.after_backward):
             scaled = loss if scaling.applied == 1 else _widened(loss) * scaling.applied
             scaled.backward(retain_graph=retain_graph or create_graph, create_graph=create_graph)
         return loss.detach() * share
@@ -109,7 +109,7 @@ class Engine(CheckpointMethods, nn.Module):
             if is_boundary:
                 # Without managed accumulation, the script has chosen how many micro-batches the update has.
                 micro_batches = (0 if is_managed else self._step_state.pending_passes) or batch.accumulation
-                with self._phase("step"):
+                with self._around("step"):
                     self._optimizer.step()
                 self.global_samples += batch.train_batch_size // batch.accumulation * micro_batches
             self._step_state.end_step(updated=is_boundary)
@@ -120,8 +120,8 @@ class Engine(CheckpointMethods, nn.Module):
         for extension in self._extensions if is_boundary else ():
             extension.between_steps()
 
-    def _phase(self, phase: StepPhase) -> contextlib.AbstractContextManager[None]:
-        return nested(extension.around_phase(phase) for extension in self._extensions)
+    def _around(self, call: EngineCall) -> contextlib.AbstractContextManager[None]:
+        return nested(extension.around_call(call) for extension in self._extensions)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._optimizer.zero_grad(set_to_none)

@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 from support.pool import pooled
 from support.training import Stack, config, seeded, squared, start
-from truezero.core.step_state import StepState, UpdatePhase
+from truezero.core.step_state import StepState, StepStatus
 from truezero.errors import UsageError
 
 
@@ -15,12 +15,12 @@ def test_an_engine_goes_through_the_phases():
     engine, seen = start(seeded(Stack), config(2, accumulation=2)), []
     state, updater = engine._sharded.step_state, engine.optimizer.updater
     update = updater.update
-    updater.update = lambda *args: seen.append(state.phase.name) or update(*args)
+    updater.update = lambda *args: seen.append(state.status.name) or update(*args)
     for step in range(2):
         engine.backward(squared(engine, dist.get_rank(), step))
-        seen.append(state.phase.name)
+        seen.append(state.status.name)
         engine.step()
-        seen.append(state.phase.name)
+        seen.append(state.status.name)
     assert seen == ["ACCUMULATING", "ACCUMULATING", "DUE", "UPDATING", "IDLE"]
 
 
@@ -28,9 +28,9 @@ def test_the_phase_follows_a_boundary_that_is_set_after_backward():
     state = StepState(4)
     state.end_backward()
     state.force_boundary(True)
-    assert state.phase is UpdatePhase.DUE
+    assert state.status is StepStatus.DUE
     state.force_boundary(False)
-    assert state.phase is UpdatePhase.ACCUMULATING
+    assert state.status is StepStatus.ACCUMULATING
 
 
 def test_an_error_before_the_masters_change_leaves_the_update_due():
@@ -38,7 +38,7 @@ def test_an_error_before_the_masters_change_leaves_the_update_due():
     state.end_backward()
     with pytest.raises(KeyError), state.update():
         raise KeyError
-    assert (state.phase, state.steps) == (UpdatePhase.DUE, 0)
+    assert (state.status, state.steps) == (StepStatus.DUE, 0)
 
 
 def test_only_a_recovery_ends_a_failure():
@@ -50,7 +50,7 @@ def test_only_a_recovery_ends_a_failure():
     with pytest.raises(UsageError, match="half done, because of KeyError: 'lost'"):
         state.begin_forward()
     state.recover()
-    assert state.phase is UpdatePhase.IDLE
+    assert state.status is StepStatus.IDLE
 
 
 @pytest.mark.parametrize("transition", ["recover", "saved"])
@@ -66,7 +66,7 @@ def test_a_state_that_was_saved_with_an_update_due_resumes_with_it():
     state.end_step(updated=False)
     state.end_backward()
     resumed.resume(state.saved(), keeps_window=True, has_gradients=True)
-    assert (resumed.phase, resumed.micro_steps, resumed.owed_step) == (UpdatePhase.DUE, 1, True)
+    assert (resumed.status, resumed.micro_steps, resumed.owed_step) == (StepStatus.DUE, 1, True)
 
 
 @pooled

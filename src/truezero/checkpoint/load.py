@@ -19,7 +19,7 @@ from truezero.checkpoint.together import gathered, on_first_rank, together
 from truezero.core.flat_param import ParamInfo
 from truezero.core.rewrite import rewrite
 from truezero.core.runtime import runtime
-from truezero.core.step_state import SavedStep, UpdatePhase
+from truezero.core.step_state import SavedStep, StepStatus
 from truezero.core.subclasses import inner_tensors, is_wrapper
 from truezero.data import DistributedLoader
 from truezero.errors import CheckpointError
@@ -282,7 +282,7 @@ class _Load:
     def _mend(self) -> None:
         """Clear the failure of a half-done update, if this load has replaced all that the update touched."""
         model, optimizer = self.engine._sharded, self.engine._optimizer
-        has_failed = model.step_state.phase is UpdatePhase.FAILED
+        has_failed = model.step_state.status is StepStatus.FAILED
         if has_failed and all(info in self.sharded for info in model.infos.values() if info.was_trained):
             model.step_state.recover()
             if self.optimizer is None and optimizer.optimizer is not None:

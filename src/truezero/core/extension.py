@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from truezero.core.flat_param import ParamInfo
 from truezero.core.observer import Observer
 
-StepPhase = Literal["forward", "backward", "step"]
+EngineCall = Literal["forward", "backward", "step"]
 
 
 class Extension(Observer[ParamInfo]):
@@ -32,7 +32,7 @@ class Extension(Observer[ParamInfo]):
     def before_backward(self, loss: Tensor, *, is_share: bool) -> None:
         """`is_share` says that the script has divided `loss` by the accumulation count."""
 
-    def around_phase(self, phase: StepPhase) -> AbstractContextManager[None]:
+    def around_call(self, call: EngineCall) -> AbstractContextManager[None]:
         """Wraps the engine's `forward`, its `backward`, and each `step` that updates."""
         return contextlib.nullcontext()
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from truezero.errors import UsageError
 
 
-class UpdatePhase(enum.Enum):
+class StepStatus(enum.Enum):
     """
     IDLE --end_backward--> ACCUMULATING --end_backward--> DUE --update--> UPDATING --> IDLE
                                                                              |
@@ -27,7 +27,7 @@ class UpdatePhase(enum.Enum):
     FAILED = enum.auto()
 
 
-_BETWEEN_UPDATES = UpdatePhase.IDLE, UpdatePhase.ACCUMULATING, UpdatePhase.DUE
+_BETWEEN_UPDATES = StepStatus.IDLE, StepStatus.ACCUMULATING, StepStatus.DUE
 
 
 class SavedStep(NamedTuple):
@@ -44,15 +44,15 @@ class SavedStep(NamedTuple):
 
 
 class StepState:
-    """Counts one engine's passes, micro-batches and updates, and knows its phase.
+    """Counts one engine's passes, micro-batches and updates, and knows its status.
 
     The engine reports forward passes and the ends of micro-batches, the `GradCollector` backward passes, and the
     optimizer updates. A *window* is the micro-batches of one update. Anyone may read the public fields, and only the
-    methods below write them. Each transition checks the phase that it starts from.
+    methods below write them. Each transition checks the status that it starts from.
     """
 
     def __init__(self, length: int, *, is_managed: bool = True, trains: bool = True) -> None:
-        self.phase = UpdatePhase.IDLE
+        self.status = StepStatus.IDLE
         # `gradient_accumulation_steps`.
         self.length = length
         # False if the script's every `step` is an update. Nothing then tells which backward pass is a window's last.
@@ -115,7 +115,7 @@ class StepState:
 
     def note_gradient(self) -> None:
         """A backward pass is giving gradients."""
-        if self.phase not in _BETWEEN_UPDATES:
+        if self.status not in _BETWEEN_UPDATES:
             self.check_intact()
             raise UsageError(
                 "A backward pass ran inside the optimizer's step(), where the engine cannot reduce its gradients. "
@@ -144,15 +144,15 @@ class StepState:
     def update(self) -> Iterator[None]:
         """Around an update, also one that is skipped. An error outside `changing_masters` leaves it to be taken."""
         self._expect(*_BETWEEN_UPDATES)
-        before, self.phase, self.is_first_step = self.phase, UpdatePhase.UPDATING, False
+        before, self.status, self.is_first_step = self.status, StepStatus.UPDATING, False
         try:
             yield
         except BaseException:
-            if self.phase is UpdatePhase.UPDATING:
-                self.phase = before
+            if self.status is StepStatus.UPDATING:
+                self.status = before
             raise
-        self._expect(UpdatePhase.UPDATING)
-        self.phase, self.steps = UpdatePhase.IDLE, self.steps + 1
+        self._expect(StepStatus.UPDATING)
+        self.status, self.steps = StepStatus.IDLE, self.steps + 1
         self._end_micro_batch()
 
     def end_step(self, *, updated: bool) -> None:
@@ -166,18 +166,18 @@ class StepState:
 
     def _move_between_updates(self, *, has_gradients: bool | None = None) -> None:
         """Choose among IDLE, ACCUMULATING and DUE. An update or a failure is not ended in this way."""
-        if self.phase not in _BETWEEN_UPDATES:
+        if self.status not in _BETWEEN_UPDATES:
             return
-        if has_gradients is False or (has_gradients is None and self.phase is UpdatePhase.IDLE):
-            self.phase = UpdatePhase.IDLE
+        if has_gradients is False or (has_gradients is None and self.status is StepStatus.IDLE):
+            self.status = StepStatus.IDLE
         elif (self.pending_passes or self.owed_step is not None) and self.is_boundary:
-            self.phase = UpdatePhase.DUE
+            self.status = StepStatus.DUE
         else:
-            self.phase = UpdatePhase.ACCUMULATING
+            self.status = StepStatus.ACCUMULATING
 
-    def _expect(self, *phases: UpdatePhase) -> None:
-        if self.phase not in phases:
-            raise AssertionError(f"The step is {self.phase.name}, not {[phase.name for phase in phases]}.")
+    def _expect(self, *statuses: StepStatus) -> None:
+        if self.status not in statuses:
+            raise AssertionError(f"The step is {self.status.name}, not {[status.name for status in statuses]}.")
 
     # Failure.
 
@@ -187,15 +187,15 @@ class StepState:
         try:
             yield
         except BaseException as error:
-            if self.phase is not UpdatePhase.FAILED:
+            if self.status is not StepStatus.FAILED:
                 self.fail(f"of {type(error).__name__}: {error}".rstrip("."))
             raise
 
     def fail(self, reason: str) -> None:
-        self.phase, self._failure = UpdatePhase.FAILED, reason
+        self.status, self._failure = StepStatus.FAILED, reason
 
     def check_intact(self) -> None:
-        if self.phase is UpdatePhase.FAILED:
+        if self.status is StepStatus.FAILED:
             raise UsageError(
                 f"An update was left half done, because {self._failure}. The engine will not compute, step or save "
                 "with these weights. Load a checkpoint, or start again."
@@ -204,18 +204,18 @@ class StepState:
     @contextlib.contextmanager
     def despite_failure(self) -> Iterator[None]:
         """For the parts of a load that a failed engine would otherwise refuse."""
-        if has_failed := self.phase is UpdatePhase.FAILED:
-            self.phase = UpdatePhase.IDLE
+        if has_failed := self.status is StepStatus.FAILED:
+            self.status = StepStatus.IDLE
         try:
             yield
         finally:
             if has_failed:
-                self.phase = UpdatePhase.FAILED
+                self.status = StepStatus.FAILED
 
     def recover(self) -> None:
         """A load has replaced all that the failure had touched."""
-        self._expect(UpdatePhase.FAILED)
-        self.phase = UpdatePhase.IDLE
+        self._expect(StepStatus.FAILED)
+        self.status = StepStatus.IDLE
         self._move_between_updates(has_gradients=self.owed_step is not None or self.pending_passes > 0)
 
     # What the script sets.
@@ -252,7 +252,7 @@ class StepState:
             self.no_sync, self.is_coalescing = outer
 
     def note_zero_grad(self) -> None:
-        """The phase stays, since a due `step` still counts as an update, and advances the schedule."""
+        """The status stays, since a due `step` still counts as an update, and advances the schedule."""
         self.pending_passes = 0
 
     def forget_gradients(self) -> None:
@@ -279,7 +279,7 @@ class StepState:
 
     def resume(self, saved: SavedStep, *, keeps_window: bool, has_gradients: bool) -> None:
         """Without `keeps_window`, a new window begins. `has_gradients` says that the saved ones are loaded too."""
-        self._expect(*_BETWEEN_UPDATES, UpdatePhase.FAILED)
+        self._expect(*_BETWEEN_UPDATES, StepStatus.FAILED)
         self._end_micro_batch()
         self.steps, self._postponed_clears = saved.global_steps, []
         self.micro_steps = (saved.micro_steps or 0) if keeps_window else saved.global_steps * self.length

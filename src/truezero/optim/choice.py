@@ -13,7 +13,7 @@ from truezero.optim.wrapped import family
 from truezero.sharding.model import ShardedModel
 
 
-class Needs(enum.IntEnum):
+class Granularity(enum.IntEnum):
     """What one call of an optimizer's `step` must see, from the least to the most."""
 
     PIECES = 0
@@ -21,25 +21,29 @@ class Needs(enum.IntEnum):
     ALL_PARAMETERS = 2
 
 
-def needs_of(optimizer: Optimizer) -> Needs:
+def granularity_of(optimizer: Optimizer) -> Granularity:
     if steps_like(optimizer, ELEMENT_WISE):
-        return Needs.PIECES
-    return Needs.WHOLE_TENSORS if is_tensor_wise(optimizer) else Needs.ALL_PARAMETERS
+        return Granularity.PIECES
+    return Granularity.WHOLE_TENSORS if is_tensor_wise(optimizer) else Granularity.ALL_PARAMETERS
 
 
 def step_methods(optimizer: Optimizer) -> list[object]:
-    """All that a script would replace to change the update. While these stay, so does `needs_of`."""
+    """All that a script would replace to change the update. While these stay, so does `granularity_of`."""
     return [(vars(each).get("step"), type(each).step) for each in family(optimizer).values()]
 
 
 def make_updater(
-    optimizer: Optimizer, model: ShardedModel, members: Members, needs: Needs, earlier: Updater | None = None
+    optimizer: Optimizer,
+    model: ShardedModel,
+    members: Members,
+    granularity: Granularity,
+    earlier: Updater | None = None,
 ) -> Updater:
     """All ranks call this in step. An `earlier` updater passes on its `state`, which must hold no shares."""
-    if needs is Needs.PIECES:
+    if granularity is Granularity.PIECES:
         return PieceUpdater(optimizer)
     is_sharded = any(info.flat.shard_group.size > 1 for info in members)
-    replicated = needs is Needs.ALL_PARAMETERS or not (is_sharded or steps_like(optimizer, KNOWN_WHOLE))
+    replicated = granularity is Granularity.ALL_PARAMETERS or not (is_sharded or steps_like(optimizer, KNOWN_WHOLE))
     if replicated and is_sharded:
         _warn_of_memory(optimizer, is_late=earlier is not None)
     for flat in () if replicated else model.flats:

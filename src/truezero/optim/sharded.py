@@ -20,7 +20,7 @@ from truezero.core.runtime import info_of, runtime
 from truezero.cores import usable_cores
 from truezero.errors import UsageError
 from truezero.optim import checks, clipping
-from truezero.optim.choice import Needs, make_updater, needs_of, step_methods
+from truezero.optim.choice import Granularity, granularity_of, make_updater, step_methods
 from truezero.optim.norm import DeviceScaling, measure_on_device, measure_on_host
 from truezero.optim.other_optimizers import ClearedGradients
 from truezero.optim.outcomes import StepOutcomes
@@ -81,9 +81,9 @@ class ShardedOptimizer(Optimizer):
         # Closes the present updater when the model closes.
         self._closing = contextlib.ExitStack()
         # What the optimizer's `step` must see, as the ranks last agreed.
-        self._needs = Needs.PIECES
+        self._granularity = Granularity.PIECES
         # What this rank's `step` must see, and the `step_methods` that this was worked out for.
-        self._own_needs, self._step_methods = Needs.PIECES, list[object]()
+        self._own_granularity, self._step_methods = Granularity.PIECES, list[object]()
         self._cleared = ClearedGradients(model.step_state, model.infos.values())
         self._step_guard = _StepGuard()
         self._last_mode: str | None = None
@@ -96,7 +96,7 @@ class ShardedOptimizer(Optimizer):
             torch_private.add_missing_hook_tables(each)
             model.on_close(each.register_state_dict_post_hook(with_all_objects, prepend=True).remove)
         digests, needs = zip(
-            *runtime.all_gather_object(doing, (checks.digest(members), needs_of(optimizer))), strict=True
+            *runtime.all_gather_object(doing, (checks.digest(members), granularity_of(optimizer))), strict=True
         )
         checks.same_members(members, digests)
         self._updater = make_updater(optimizer, model, members, max(needs))
@@ -209,7 +209,7 @@ class ShardedOptimizer(Optimizer):
         ):
             self.model.step_state.apply_postponed_clears()
             members = self.synchronize(_DOING, for_step=True)
-            if self._needs is Needs.ALL_PARAMETERS and not self.updater.replicated:
+            if self._granularity is Granularity.ALL_PARAMETERS and not self.updater.replicated:
                 self._replicate(members)
             check_disk(self.model.storage)
             clipping.follow_edits(self.model)
@@ -226,7 +226,7 @@ class ShardedOptimizer(Optimizer):
         """A `step` that any rank has wrapped since `initialize` may look at all parameters, so it gets them all."""
         earlier = self.updater
         earlier.state.unshard()
-        self._updater = make_updater(earlier.optimizer, self.model, members, self._needs, earlier)
+        self._updater = make_updater(earlier.optimizer, self.model, members, self._granularity, earlier)
         self._closing.pop_all()
         self._closing.callback(self._updater.close)
         self.synchronize(_DOING)
@@ -247,11 +247,11 @@ class ShardedOptimizer(Optimizer):
         misfit, settings = state.absorb(members), checks.settings_of(optimizer) if for_step else []
         self.updater.note_members(members)
         if (methods := step_methods(optimizer)) != self._step_methods:
-            self._own_needs, self._step_methods = needs_of(optimizer), methods
+            self._own_granularity, self._step_methods = granularity_of(optimizer), methods
         grads = (model.grads.edit_summaries(), model.grads.awaits_scaled_pass) if for_step else ({}, False)
         mine = _Report(checks.digest(members), checks.settings_digest(settings), misfit, state.edit_summaries(), *grads)
-        needs, reports = zip(*model.synchronize(doing, (self._own_needs, mine), gradients=for_step), strict=True)
-        self._needs = max(needs)
+        needs, reports = zip(*model.synchronize(doing, (self._own_granularity, mine), gradients=for_step), strict=True)
+        self._granularity = max(needs)
         if mine.misfit or mine.lacks_loss_scale or any(report != mine for report in reports):
             self._compare(reports, members, settings)
         state.clear_edits()

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from truezero import torch_private
 from truezero.compat.deepspeed.engine import DeepSpeedEngine
-from truezero.core.step_state import UpdatePhase
+from truezero.core.step_state import StepStatus
 from truezero.errors import UsageError
 from truezero.optim import clipping
 from truezero.semantics.patching import patched
@@ -85,7 +85,7 @@ class AccelerateLoop:
 
     @property
     def _is_due(self) -> bool:
-        return self._state.phase is UpdatePhase.DUE and self._current is not None
+        return self._state.status is StepStatus.DUE and self._current is not None
 
     @property
     def _is_mid_window(self) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from truezero import log
-from truezero.core.extension import Extension, StepPhase
+from truezero.core.extension import EngineCall, Extension
 from truezero.core.runtime import runtime
 from truezero.device_memory import memory_in_use
 from truezero.features.monitor.monitor import Monitor
@@ -78,11 +78,11 @@ class Progress(Extension):
         self._phase_seconds: dict[str, float] = defaultdict(float)
 
     @contextlib.contextmanager
-    def around_phase(self, phase: StepPhase) -> Iterator[None]:
+    def around_call(self, call: EngineCall) -> Iterator[None]:
         start = self._now() if self._timed else 0.0
         yield
         if self._timed:
-            self._phase_seconds[phase] += self._now() - start
+            self._phase_seconds[call] += self._now() - start
 
     def before_backward(self, loss: Tensor, *, is_share: bool) -> None:
         if self.monitor.due(self._step_state.steps + 1):
