@@ -11,7 +11,7 @@ from truezero.compat.accelerate_ranks import check_rank_count
 from truezero.compat.clipping import watch_gradient_hooks, watch_torch_clipping
 from truezero.compat.deepspeed.attributes import add_attributes
 from truezero.compat.deepspeed.engine import DeepSpeedEngine
-from truezero.compat.deepspeed.sequence_groups import open_group, settle_sequence_size
+from truezero.compat.deepspeed.sequence_groups import open_group, resolve_sequence_size
 from truezero.compat.deepspeed.sharded_optimizer import BY_STAGE
 from truezero.compat.hf import trainer_preemption
 from truezero.config import ConfigSource, Settings, load_settings, read_config
@@ -71,7 +71,7 @@ def initialize(
         optimizer = _optimizer(optimizer, model, model_parameters, settings)
         if optimizer is not None:
             check_filled_in(raw, settings, own_optimizer=own_optimizer, own_schedule=lr_scheduler is not None)
-        settle_sequence_size(settings, ranks, mpu, mesh_param, trains=optimizer is not None)
+        resolve_sequence_size(settings, ranks, mpu, mesh_param, trains=optimizer is not None)
         settings.batch(ranks)
         check_applicable(model, settings, trains=optimizer is not None)
         check_experts(model, settings, ranks, trains=optimizer is not None)

@@ -117,7 +117,7 @@ class ReduceScatter:
     is_one_launch = True
 
     def __call__(self, local: LocalGrad, add: Add) -> Iterator[None]:
-        whole = local.fill(local.empty(local.numel, self._wire_dtype(local.dtype)))
+        whole = local.fill(local.empty(local.numel, self._reduce_dtype(local.dtype)))
         local.parts.clear()
         own = whole.view(self.group.size, -1)[self.group.index]
         wait = self.group.reduce_scatter(own, whole)
@@ -126,9 +126,9 @@ class ReduceScatter:
         add(0, [own])
 
     def itemsize(self, dtype: torch.dtype) -> float:
-        return self._wire_dtype(dtype).itemsize
+        return self._reduce_dtype(dtype).itemsize
 
-    def _wire_dtype(self, dtype: torch.dtype) -> torch.dtype:
+    def _reduce_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return self.dtype or torch.promote_types(dtype, torch.float32)
 
 

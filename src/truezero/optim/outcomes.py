@@ -21,7 +21,7 @@ class _PendingNorm(NamedTuple):
 
 
 class StepOutcomes:
-    """Read the fields through `settled`."""
+    """Read the fields through `read_back`."""
 
     def __init__(self, scaler: LossScaler) -> None:
         self.scaler = scaler
@@ -57,7 +57,7 @@ class StepOutcomes:
         self.take_arrivals()
         return self.scaler.can_ignore_steps(len(self._pending) + 1)
 
-    def settled(self) -> Self:
+    def read_back(self) -> Self:
         """Waits for the device, if it has to."""
         self.take_arrivals(wait=True)
         return self

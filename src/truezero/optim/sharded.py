@@ -38,7 +38,7 @@ __all__ = ["ShardedOptimizer"]
 
 
 ENGINE_STEP = "running engine.step()"
-_DOING = "taking an optimizer step"
+_ACTIVITY = "taking an optimizer step"
 # Methods that move the weights between two states, as schedule-free optimizers have.
 _MODES = ("train", "eval")
 
@@ -58,8 +58,8 @@ class _Report(NamedTuple):
 def _outcome(name: str) -> Any:
     """An attribute that waits for the device, if the host does not know yet how the last step went."""
     return property(
-        lambda self: getattr(self._outcomes.settled(), name),
-        lambda self, value: setattr(self._outcomes.settled(), name, value),
+        lambda self: getattr(self._outcomes.read_back(), name),
+        lambda self, value: setattr(self._outcomes.read_back(), name, value),
     )
 
 
@@ -91,15 +91,15 @@ class ShardedOptimizer(Optimizer):
             self._adopt(optimizer)
 
     def _adopt(self, optimizer: Optimizer) -> None:
-        model, members, doing = self.model, self.members(), "sharding the optimizer"
+        model, members, activity = self.model, self.members(), "sharding the optimizer"
         for each in family(optimizer).values():
             torch_private.add_missing_hook_tables(each)
             model.on_close(each.register_state_dict_post_hook(with_all_objects, prepend=True).remove)
-        digests, needs = zip(
-            *runtime.all_gather_object(doing, (checks.digest(members), granularity_of(optimizer))), strict=True
+        digests, granularities = zip(
+            *runtime.all_gather_object(activity, (checks.digest(members), granularity_of(optimizer))), strict=True
         )
         checks.same_members(members, digests)
-        self._updater = make_updater(optimizer, model, members, max(needs))
+        self._updater = make_updater(optimizer, model, members, max(granularities))
         modes = [name for name in _MODES if callable(getattr(type(optimizer), name, None))]
         for name in modes if self._updater.whole_tensors else ():
             setattr(optimizer, name, functools.partial(_switch_mode, weakref.ref(self), name))
@@ -111,7 +111,7 @@ class ShardedOptimizer(Optimizer):
         model.on_close(self._closing.close)
         model.on_close(self._cleared.close)
         self._cleared.watch(members)
-        self.synchronize(doing)
+        self.synchronize(activity)
         reserve_disk(model.storage, self._updater.room_for_state(members))
         model.on_close(optimizer.register_step_pre_hook(self._step_guard).remove)
         model.on_close(optimizer.register_load_state_dict_pre_hook(self._step_guard.refuse_load).remove)
@@ -203,12 +203,12 @@ class ShardedOptimizer(Optimizer):
             loss, optimizer = closure() if closure else None, self.updater.optimizer
         self._cleared.leave_out(self.members)
         with (
-            runtime.transaction(_DOING, within=ENGINE_STEP, is_step=True),
+            runtime.transaction(_ACTIVITY, within=ENGINE_STEP, is_step=True),
             self.unguarded(),
             torch_private.step_hooks_run_once(optimizer),
         ):
             self.model.step_state.apply_postponed_clears()
-            members = self.synchronize(_DOING, for_step=True)
+            members = self.synchronize(_ACTIVITY, for_step=True)
             if self._granularity is Granularity.ALL_PARAMETERS and not self.updater.replicated:
                 self._replicate(members)
             check_disk(self.model.storage)
@@ -229,7 +229,7 @@ class ShardedOptimizer(Optimizer):
         self._updater = make_updater(earlier.optimizer, self.model, members, self._granularity, earlier)
         self._closing.pop_all()
         self._closing.callback(self._updater.close)
-        self.synchronize(_DOING)
+        self.synchronize(_ACTIVITY)
 
     @contextlib.contextmanager
     def unguarded(self) -> Iterator[None]:
@@ -240,7 +240,7 @@ class ShardedOptimizer(Optimizer):
         finally:
             self._step_guard.is_open = False
 
-    def synchronize(self, doing: str, *, for_step: bool = False) -> Members:
+    def synchronize(self, activity: str, *, for_step: bool = False) -> Members:
         """Take in the script's changes to weights and state, and check that all ranks have made the same."""
         self.model.check_open()
         model, members, state, optimizer = self.model, self.members(), self.updater.state, self.updater.optimizer
@@ -250,8 +250,10 @@ class ShardedOptimizer(Optimizer):
             self._own_granularity, self._step_methods = granularity_of(optimizer), methods
         grads = (model.grads.edit_summaries(), model.grads.awaits_scaled_pass) if for_step else ({}, False)
         mine = _Report(checks.digest(members), checks.settings_digest(settings), misfit, state.edit_summaries(), *grads)
-        needs, reports = zip(*model.synchronize(doing, (self._own_granularity, mine), gradients=for_step), strict=True)
-        self._granularity = max(needs)
+        granularities, reports = zip(
+            *model.synchronize(activity, (self._own_granularity, mine), gradients=for_step), strict=True
+        )
+        self._granularity = max(granularities)
         if mine.misfit or mine.lacks_loss_scale or any(report != mine for report in reports):
             self._compare(reports, members, settings)
         state.clear_edits()
@@ -288,8 +290,8 @@ class ShardedOptimizer(Optimizer):
 
     def _measure_and_update(self, members: Members, with_grads: Members, divisor: float) -> str:
         """The host waits for the norm. Returns the name of a gradient that is not finite, if there is one."""
-        squares, culprit = measure_on_host(self.model, with_grads, _DOING)
-        self._outcomes.settled().note_norm(squares, divisor)
+        squares, culprit = measure_on_host(self.model, with_grads, _ACTIVITY)
+        self._outcomes.read_back().note_norm(squares, divisor)
         if self.overflow:
             self.model.buffer_backup.restore()
         else:
@@ -313,7 +315,7 @@ class ShardedOptimizer(Optimizer):
         if self.model.world.device.type == "cpu" or not isinstance(self.updater, PieceUpdater):
             return False
         mine = self.updater.can_skip_on_device(with_grads) and self._outcomes.may_conclude_later
-        return all(runtime.all_gather_object(_DOING, mine))
+        return all(runtime.all_gather_object(_ACTIVITY, mine))
 
     def _update_unless_skipped(self, members: Members, with_grads: Members, divisor: float) -> None:
         """The device clips and skips by itself, so the host does not wait."""
@@ -343,8 +345,8 @@ class ShardedOptimizer(Optimizer):
         method = functools.update_wrapper(functools.partial(own, optimizer, *args, **kwargs), own)
         if mode == self._last_mode or self._step_guard.is_open or not isinstance(updater, WholeUpdater):
             return method()
-        with runtime.transaction(doing := f"calling the optimizer's {name}()"), self.unguarded():
-            members = self.synchronize(doing)
+        with runtime.transaction(activity := f"calling the optimizer's {name}()"), self.unguarded():
+            members = self.synchronize(activity)
             with torch_private.unobserved(), self.model.step_state.changing_masters():
                 result = updater.run(method, trainable(members))
                 self._publish_or_raise(members, None)

@@ -57,10 +57,10 @@ class Source(abc.ABC):
 
 def fetch_whole(info: ParamInfo, read: Read, name: str) -> Tensor:
     """Ask the other ranks, once they have made the edits that this one has made."""
-    doing = f"reading {name}"
-    with runtime.executor.guard.held(doing):
-        runtime.executor.wait_for_peers(doing)
-        with runtime.calls.scope(Phase.AFTER_USE, doing):
+    activity = f"reading {name}"
+    with runtime.executor.guard.held(activity):
+        runtime.executor.wait_for_peers(activity)
+        with runtime.calls.scope(Phase.AFTER_USE, activity):
             whole = runtime.executor.read(info.flat, read)
     if whole is None:
         raise UsageError(f"Cannot read {name}: some ranks have removed or replaced it. Do that on all ranks alike.")

@@ -15,7 +15,7 @@ from truezero.semantics.writes import writes_of
 
 
 @contextlib.contextmanager
-def following(params: Mapping[str, nn.Parameter]) -> Iterator[None]:
+def keeping_aliases(params: Mapping[str, nn.Parameter]) -> Iterator[None]:
     """Point aliases at `params` again after the block has moved them into flats. A cast or move separates them."""
     plain = (param for param in params.values() if type(param) is nn.Parameter and not info_of(param))
     dense = (param for param in plain if param.layout == torch.strided and param.is_contiguous() and param.numel())

@@ -15,17 +15,17 @@ from truezero.distributed.world import World
 from truezero.errors import UsageError
 from truezero.plan.shard_plan import can_train, is_quantized
 
-DOING = "initializing an engine"
+ACTIVITY = "initializing an engine"
 
 
 def check_model(model: nn.Module, settings: Settings, world: World) -> None:
-    with runtime.failing_together(DOING):
+    with runtime.failing_together(ACTIVITY):
         _check_parameters(model, world)
         _check_no_aliases(model, world)
     description = _describe(model, settings, world)
-    digests = runtime.all_gather_object(DOING, xxhash.xxh3_64_intdigest("\n".join(description).encode()))
+    digests = runtime.all_gather_object(ACTIVITY, xxhash.xxh3_64_intdigest("\n".join(description).encode()))
     if other := next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None):
-        descriptions = runtime.all_gather_object(DOING, description if world.rank in (0, other) else None)
+        descriptions = runtime.all_gather_object(ACTIVITY, description if world.rank in (0, other) else None)
         pairs = itertools.zip_longest(descriptions[0], descriptions[other], fillvalue="nothing more")
         first, second = next((first, second) for first, second in pairs if first != second)
         raise UsageError(

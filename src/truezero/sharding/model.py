@@ -30,9 +30,9 @@ from truezero.semantics.gather_on_use import GatherOnUse
 from truezero.semantics.install import manage
 from truezero.semantics.writes import WriteTracker, writes_of
 from truezero.sharding import hooks
-from truezero.sharding.aliases import following
+from truezero.sharding.aliases import keeping_aliases
 from truezero.sharding.buffers import BufferBackup
-from truezero.sharding.checks import DOING, check_model
+from truezero.sharding.checks import ACTIVITY, check_model
 
 
 class ShardedModel:
@@ -70,13 +70,13 @@ class ShardedModel:
         zero = settings.zero
         limits = GatherLimits(zero.max_live_parameters, zero.max_reuse_distance, zero.prefetch_bucket_size)
         self.scheduler = GatherScheduler(runtime.executor, limits if self.is_stage3 else GatherLimits())
-        with following(dict(module.named_parameters())):
+        with keeping_aliases(dict(module.named_parameters())):
             self.flats = self._build_flats(context)
         self.infos = {info.name: info for flat in self.flats for info in flat.infos}
         modules = dict(module.named_modules(remove_duplicate=False))
         self.units = {modules[unit.path]: unit for unit in self.plan.units}
         self._known = {id(param): param for param in module.parameters()}
-        runtime.all_gather_object(DOING)
+        runtime.all_gather_object(ACTIVITY)
         self._broadcast_buffers()
         self._broadcast_unmanaged()
         self.buffer_backup = BufferBackup(module if trains else nn.Module())
@@ -143,7 +143,7 @@ class ShardedModel:
             if not info.flat.placement.is_stage3 and (param := info.param) is not None and info.flat.is_unsharded:
                 runtime.registry.release(param, info.flat.bound_buffer.views[info.index])
 
-    def synchronize(self, doing: str, value: Any = None, *, gradients: bool = False) -> list[Any]:
+    def synchronize(self, activity: str, value: Any = None, *, gradients: bool = False) -> list[Any]:
         """All-gather `value` and commit the script's writes. With `gradients`, also reduce all that are unreduced."""
         self.check_open()
         runtime.calls.reshard_saved_directly()
@@ -155,7 +155,7 @@ class ShardedModel:
         rescales = any(runtime.grad_edits[flat].was_rescaled for flat in self.grads.flats)
         has_news = gradients and any(extension.has_news() for extension in self.extensions)
         reports = runtime.executor.synchronize(
-            self.flats, doing, (strays[:5], WriteTracker.take_tie(), rescales, has_news, value)
+            self.flats, activity, (strays[:5], WriteTracker.take_tie(), rescales, has_news, value)
         )
         all_strays, ties, all_rescales, news, values = zip(*reports, strict=True)
         self.script_rescales_gradients = any(all_rescales)
@@ -180,7 +180,7 @@ class ShardedModel:
     def _take_over(self) -> set[str]:
         """Close earlier engines of this model. Returns the names of frozen weights that stay with another model's."""
         mine = {info: name for name, param in self.module.named_parameters() if (info := info_of(param))}
-        runtime.executor.synchronize({info.flat for info in mine}, DOING)
+        runtime.executor.synchronize({info.flat for info in mine}, ACTIVITY)
         runtime.calls.reshard_saved_directly()
         borrowed: set[ParamInfo] = set()
         for earlier in [model for model in ShardedModel.instances if not model.closed]:

@@ -64,7 +64,7 @@ get_sequence_data_parallel_rank = get_rank
 get_sequence_data_parallel_world_size = get_world_size
 
 
-def settle_sequence_size(settings: Settings, ranks: int, mpu: Any, mesh_param: Any, *, trains: bool) -> None:
+def resolve_sequence_size(settings: Settings, ranks: int, mpu: Any, mesh_param: Any, *, trains: bool) -> None:
     """Write the size that `mpu` or `mesh_param` gives into `settings`, and correct accelerate's batch size."""
     sources = {"mpu": check_mpu(mpu, ranks), "mesh_param": check_mesh_param(mesh_param, ranks)}
     sources["sequence_parallel_size"] = settings.sequence_parallel_size

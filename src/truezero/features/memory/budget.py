@@ -35,7 +35,7 @@ _CALM_UPDATES = 10
 _BRINK = 0.95
 # A run that leaves more than this share of the device idle is told about the budget.
 _IDLE_SHARE = 0.35
-_DOING = "planning the memory budget"
+_ACTIVITY = "planning the memory budget"
 
 
 class Budget(Extension):
@@ -93,7 +93,7 @@ class Budget(Extension):
         self._names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self._with_buffers = weakref.WeakSet(each for each in model.module.modules() if [*each.buffers(recurse=False)])
         # Engines share the device, so only one spends. An earlier one may have been collected on some ranks only.
-        self.spends = not any(runtime.all_gather_object(_DOING, _is_any_spending()))
+        self.spends = not any(runtime.all_gather_object(_ACTIVITY, _is_any_spending()))
         if self.spends:
             self._begin_measuring(model)
         else:
@@ -270,7 +270,7 @@ class Budget(Extension):
         reading = baseline.finish(workload.this_step) if baseline and is_ready and workload.has_no_rare_work else None
         if reading and self._fitter and self._fitter.needs_to_save_more(reading.peak, self._limit):
             reading, is_ready = None, False  # The next forward pass turns more on, and is measured in its place.
-        reports = runtime.all_gather_object(_DOING, (reading, self._has_overshot, is_ready))
+        reports = runtime.all_gather_object(_ACTIVITY, (reading, self._has_overshot, is_ready))
         readings, overshoots, ready = zip(*reports, strict=True)
         is_changed = self._hold_back(any(overshoots)) or any(overshoots) or any(readings)
         if not (is_changed or baseline or self._owes_memory) and all(ready):

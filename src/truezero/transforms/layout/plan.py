@@ -24,7 +24,7 @@ from truezero.transforms.layout.attention import intercepting_attention
 from truezero.transforms.layout.block_arguments import BlockArguments
 from truezero.transforms.layout.token_layout import KEYWORD, token_dim
 
-_DOING = "choosing the modules that a token layout applies to"
+_ACTIVITY = "choosing the modules that a token layout applies to"
 
 
 class BlockPlan(NamedTuple):
@@ -46,7 +46,7 @@ class LayoutPlan(NamedTuple):
 
 def plan_layout(parts: ModelParts, autocast: torch.dtype | None, cleanup: contextlib.ExitStack) -> LayoutPlan:
     """Hook attention, and try the model. All ranks call this and get rank 0's plan, since rounding may differ."""
-    runtime.all_gather_object(_DOING)
+    runtime.all_gather_object(_ACTIVITY)
     cleanup.enter_context(intercepting_attention())
     try:
         with probe.trial_runs(parts.model, autocast):
@@ -55,7 +55,7 @@ def plan_layout(parts: ModelParts, autocast: torch.dtype | None, cleanup: contex
         raise
     except Exception as error:  # Whatever the model's own code raises.
         found = LayoutPlan([BlockPlan(False)] * len(parts.blocks), [], False, f"{type(error).__name__}: {error}")
-    return runtime.all_gather_object(_DOING, found)[0]
+    return runtime.all_gather_object(_ACTIVITY, found)[0]
 
 
 def _plan(parts: ModelParts) -> LayoutPlan:
