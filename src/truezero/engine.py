@@ -16,7 +16,6 @@ from truezero.core.runtime import runtime
 from truezero.data import DistributedLoader
 from truezero.data.exchange import Exchange
 from truezero.errors import UsageError
-from truezero.features.monitor import Monitor
 from truezero.optim.build import advance_schedule
 from truezero.optim.other_optimizers import note_cleared
 from truezero.optim.sharded import ENGINE_STEP, ShardedOptimizer
@@ -31,9 +30,6 @@ class Engine(CheckpointMethods, nn.Module):
     Gathering and reducing happen in hooks on the model, so `forward` and `backward` here add little. `initialize`
     returns the subclass `compat.deepspeed.engine.DeepSpeedEngine`, which has the rest of DeepSpeed's methods.
     """
-
-    # Set by `initialize`.
-    monitor: Monitor
 
     def __init__(self, sharded: ShardedModel, optimizer: ShardedOptimizer, config: dict[str, Any]) -> None:
         super().__init__()
@@ -139,11 +135,12 @@ class Engine(CheckpointMethods, nn.Module):
 
     def destroy(self) -> None:
         """Free the gradients and the optimizer's state. The model keeps its weights, and stays usable."""
+        for extension in self._extensions:
+            extension.before_destroy()
         if not self._sharded.closed:
             if self._optimizer.optimizer is not None:
                 self._optimizer.updater.forget_state()
             self._sharded.close()
-        self.monitor.close()
 
     def deepspeed_io(
         self,

@@ -24,6 +24,7 @@ from truezero.features.memory.budget import Budget, BudgetHint
 from truezero.features.memory.gradient_dtype import GradientDtype
 from truezero.features.memory.meter import SpeedProbe
 from truezero.features.memory.offload import OffloadActivations
+from truezero.features.monitor import Monitor
 from truezero.features.monitor.progress import Progress, announce
 from truezero.features.monitor.tokens import token_reports
 from truezero.features.preemption import Preemption
@@ -115,8 +116,9 @@ def _add_features(engine: DeepSpeedEngine) -> None:
 
     # A step is reported before preemption may end the run.
     with runtime.failing_together("opening the monitor"):
-        sharded.extend(progress := Progress(sharded, optimizer))
-    engine.monitor = progress.monitor
+        engine.monitor = Monitor(settings, sharded.world.rank)
+    if engine.monitor.is_ever_due:
+        sharded.extend(Progress(sharded, optimizer, engine.monitor))
     announce(sharded, optimizer)
     for report in token_reports(sharded) if trains else ():
         sharded.extend(report)

@@ -103,6 +103,9 @@ class Extension(Observer[ParamInfo]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """All ranks call this, when a run resumes with its optimizer on as many ranks as it was saved with."""
 
+    def before_destroy(self) -> None:
+        """The script has called `engine.destroy()`. Unlike `close`, this may block, say to finish an upload."""
+
     def close(self) -> None:
         """Remove every hook and patch. This must not communicate, since the garbage collector may call it."""
 

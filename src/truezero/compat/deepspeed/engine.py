@@ -19,6 +19,7 @@ from truezero.core.runtime import runtime
 from truezero.data import DistributedLoader
 from truezero.engine import Engine
 from truezero.errors import ArgumentError, UsageError
+from truezero.features.monitor import Monitor
 from truezero.transforms.sequence.groups import groups
 
 # Looked up last, so that a script can assign these and a model's own attributes of these names stay visible.
@@ -47,6 +48,7 @@ _ATTRIBUTES: dict[str, Callable[[Any], Any]] = {
 class DeepSpeedEngine(Engine):
     """What `initialize` returns. Unknown attributes are those of the model."""
 
+    monitor: Monitor
     # What the script gave to `initialize`.
     _mpu: Any = None
     # Under accelerate: `global_steps` when an update became due, and its norm before the script's clipping.

@@ -20,6 +20,10 @@ class Monitor:
         self.enabled = bool(openers)  # As in DeepSpeed: whether `write_events` goes anywhere.
         self._writers = [open_writer() for open_writer in openers] if self._is_reporter else []
 
+    @property
+    def is_ever_due(self) -> bool:
+        return self.enabled or self._print_every is not None
+
     def due(self, step: int) -> bool:
         """Whether the figures of optimizer step `step`, counted from 1, are wanted. All ranks answer alike."""
         return self.enabled or self._prints(step)

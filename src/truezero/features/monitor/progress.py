@@ -63,11 +63,11 @@ def _size(nbytes: int) -> str:
 
 
 class Progress(Extension):
-    """Touches the device only for steps that the monitor reports."""
+    """Measures steps for the monitor. It touches the device only for those that are reported."""
 
-    def __init__(self, model: ShardedModel, optimizer: ShardedOptimizer) -> None:
+    def __init__(self, model: ShardedModel, optimizer: ShardedOptimizer, monitor: Monitor) -> None:
         self._optimizer: ShardedOptimizer = weakref.proxy(optimizer)
-        self.monitor = Monitor(model.settings, model.world.rank)
+        self._monitor = monitor
         self._world, self._step_state = model.world, model.step_state
         self._timed = model.settings.wall_clock_breakdown
         self._losses: list[Tensor] = []
@@ -85,13 +85,13 @@ class Progress(Extension):
             self._phase_seconds[call] += self._now() - start
 
     def before_backward(self, loss: Tensor, *, is_share: bool) -> None:
-        if self.monitor.due(self._step_state.steps + 1):
+        if self._monitor.due(self._step_state.steps + 1):
             self._losses.append(loss.detach().float().mean() / (1 if is_share else self._step_state.length))
 
     def after_step(self, learning_rate: float, samples: int) -> None:
         optimizer = self._optimizer
         self._steps += 1
-        if not self.monitor.due(self._step_state.steps):
+        if not self._monitor.due(self._step_state.steps):
             return
         mine, self._losses = float(sum(self._losses)) if self._losses else None, []
         losses = [loss for loss in runtime.all_gather_object("reporting a step", mine) if loss is not None]
@@ -111,8 +111,11 @@ class Progress(Extension):
             memory_bytes=memory_in_use(self._world.device),
             further=further,
         )
-        self.monitor.report(record)
+        self._monitor.report(record)
         self._restart()
+
+    def before_destroy(self) -> None:
+        self._monitor.close()
 
     def _now(self) -> float:
         if self._world.device.type != "cpu":
