@@ -24,14 +24,14 @@ from truezero.plan.placement import Placement
 
 
 class AllGather(abc.ABC):
-    """Each flat has its own instances. All ranks call `start` together, and each finishes the transfer when it likes.
+    """Each flat has its own instances. All ranks start a transfer together, and each finishes it when it likes.
 
-    So every collective must be launched before the transfer first yields.
+    So every collective must be launched before `steps` first yields.
     """
 
     @abc.abstractmethod
-    def start(self, master: MasterShard, out: Tensor) -> Transfer:
-        """Launch the all-gather into `out`."""
+    def steps(self, master: MasterShard, out: Tensor) -> Iterator[None]:
+        """The all-gather into `out`, as a generator for a `Transfer`."""
 
     def drop_cache(self) -> None:  # noqa: B027
         """Free whatever the strategy keeps between all-gathers. All ranks call this together."""
@@ -42,10 +42,7 @@ class PlainAllGather(AllGather):
     group: Group
     storage: Storage
 
-    def start(self, master: MasterShard, out: Tensor) -> Transfer:
-        return Transfer(self._steps(master, out))
-
-    def _steps(self, master: MasterShard, out: Tensor) -> Iterator[None]:
+    def steps(self, master: MasterShard, out: Tensor) -> Iterator[None]:
         shard = master.for_all_gather(out.dtype)
         with self.storage.side_stream("upload") if shard.device != out.device else contextlib.nullcontext() as upload:
             if not master.is_view:
@@ -64,10 +61,7 @@ class QuantizedAllGather(AllGather):
 
     group: Group
 
-    def start(self, master: MasterShard, out: Tensor) -> Transfer:
-        return Transfer(self._steps(master, out))
-
-    def _steps(self, master: MasterShard, out: Tensor) -> Iterator[None]:
+    def steps(self, master: MasterShard, out: Tensor) -> Iterator[None]:
         shard_bytes = quantize.payload_bytes(out.numel() // self.group.size, 8)
         payloads = out.new_empty((self.group.size, shard_bytes), dtype=torch.uint8)
         payloads[self.group.index] = quantize.to_int8(master.for_all_gather(out.dtype).to(out.device, out.dtype))
@@ -85,13 +79,9 @@ class ExpertAllGather(AllGather):
     of_shards: AllGather
     layout: ExpertLayout
 
-    def start(self, master: MasterShard, out: Tensor) -> Transfer:
-        return Transfer(self._steps(master, out))
-
-    def _steps(self, master: MasterShard, out: Tensor) -> Iterator[None]:
-        gather = self.of_shards.start(master, shards := torch.empty_like(out))
-        yield
-        gather.finish()
+    def steps(self, master: MasterShard, out: Tensor) -> Iterator[None]:
+        shards = torch.empty_like(out)
+        yield from self.of_shards.steps(master, shards)
         for index in range(len(self.layout.numels)):
             whole = out[self.layout.span(index)]
             for offset, run in self.layout.runs(index):
@@ -116,21 +106,25 @@ class HierarchicalAllGather(AllGather):
     tier: StorageTier
     secondary: _SecondaryShard | None = None
 
-    def start(self, master: MasterShard, out: Tensor) -> Transfer:
+    def steps(self, master: MasterShard, out: Tensor) -> Iterator[None]:
         if self.secondary and self.secondary.version == master.version:
-            return Transfer(self._within_node(self.secondary, out))
-        stored = self.tier.empty((out.numel() // self.node.size,), out.dtype)
-        filling = Transfer(self._keep_secondary(self.across_nodes.start(master, out), out, stored))
-        self.secondary = _SecondaryShard(stored, master.version, filling)
-        return filling
+            return self._within_node(self.secondary, out)
+        return self._across_nodes(master, out)
 
     def drop_cache(self) -> None:
         self.secondary = None
 
-    def _keep_secondary(self, gather: Transfer, out: Tensor, stored: StoredTensor) -> Iterator[None]:
+    def _across_nodes(self, master: MasterShard, out: Tensor) -> Iterator[None]:
+        stored = self.tier.empty((out.numel() // self.node.size,), out.dtype)
+
+        def fill() -> Iterator[None]:
+            yield from self.across_nodes.steps(master, out)
+            fetch(stored).copy_(out.view(self.node.size, -1)[self.node.index], non_blocking=True)
+
+        filling = Transfer(fill())  # A later all-gather may have to finish it first.
+        self.secondary = _SecondaryShard(stored, master.version, filling)
         yield
-        gather.finish()
-        fetch(stored).copy_(out.view(self.node.size, -1)[self.node.index], non_blocking=True)
+        filling.finish()
 
     def _within_node(self, secondary: _SecondaryShard, out: Tensor) -> Iterator[None]:
         secondary.filling.finish()

@@ -241,7 +241,7 @@ class FlatParam:
         return UnshardedBuffer(data, self.layout, list(self.plan.shapes.values()), precision)
 
     def _fill(self, buffer: UnshardedBuffer) -> Transfer:
-        transfer = self._all_gathers[buffer.precision].start(self.master, buffer.data)
+        transfer = Transfer(self._all_gathers[buffer.precision].steps(self.master, buffer.data))
         buffer.transfer, buffer.version = transfer, self.master.version
         return transfer
 

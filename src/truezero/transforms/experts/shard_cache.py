@@ -33,7 +33,7 @@ class ExpertShardCache:
             self._data = flat.master.for_all_gather(flat.dtype)
             return
         self._data = torch.empty(self._layout.numel, dtype=flat.dtype, device=flat.device)
-        self._transfer = self._all_gather.start(flat.master, self._data)
+        self._transfer = Transfer(self._all_gather.steps(flat.master, self._data))
         runtime.executor.finish_later(self._transfer)
 
     def values(self, info: ParamInfo) -> Tensor:
