@@ -75,18 +75,9 @@ class Reducer(Protocol):
         """The bytes on the wire for one element of a gradient in `dtype`."""
 
 
-def _add_with_own(local: LocalGrad, own_start: int, at: int, numel: int, others: list[Tensor], add: Add) -> None:
-    """This rank's own term goes straight from autograd's tensors into the sum."""
-    for first, last, values in local.spans(own_start + at, own_start + at + numel):
-        terms = [other[first:last] for other in others]
-        if values is not None:
-            terms.insert(0, values)
-        add(at + first, terms or [local.empty(last - first).zero_()])
-
-
 @dataclass
 class AllToAll:
-    """Sends the gradients in their own dtype, and sums them in fp32 at the owner. For gloo and shared memory."""
+    """Sends the gradients in their own dtype, and sums them in fp32 at the owner. For gloo."""
 
     group: Group
     is_one_launch = False
@@ -102,7 +93,11 @@ class AllToAll:
         if size > 1:
             yield
         wait()
-        _add_with_own(local, index * shard, 0, shard, incoming[:index] + incoming[index + 1 :], add)
+        del incoming[index]
+        # This rank's own term goes straight from autograd's tensors into the sum.
+        for first, last, own in local.spans(index * shard, (index + 1) * shard):
+            terms = ([] if own is None else [own]) + [other[first:last] for other in incoming]
+            add(first, terms or [local.empty(last - first).zero_()])
 
     def itemsize(self, dtype: torch.dtype) -> float:
         return dtype.itemsize

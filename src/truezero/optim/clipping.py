@@ -30,12 +30,6 @@ def drop_default(model: ShardedModel) -> None:
         log.inform("The script clips or rescales the gradients, so the default clipping to norm 1 is off from now on.")
 
 
-def follow_edits(model: ShardedModel) -> None:
-    """Before an update or a save: drop the default if the script has clipped through `.grad` or in a hook."""
-    if model.script_rescales_gradients:
-        drop_default(model)
-
-
 @contextlib.contextmanager
 def yielding_to_step(model: ShardedModel, shrunk_by: float) -> Iterator[None]:
     """Wrap an update that runs the optimizer on all parameters, since its `step` may clip them by itself."""

@@ -54,15 +54,11 @@ class StepOutcomes:
     @property
     def may_conclude_later(self) -> bool:
         """Not if the next step may change the loss scale or end the run, whatever is still on its way."""
-        self.take_arrivals()
+        self.read_back(wait=False)
         return self.scaler.can_ignore_steps(len(self._pending) + 1)
 
-    def read_back(self) -> Self:
-        """Waits for the device, if it has to."""
-        self.take_arrivals(wait=True)
-        return self
-
-    def take_arrivals(self, *, wait: bool = False) -> None:
+    def read_back(self, *, wait: bool = True) -> Self:
+        """Take in the norms that the device has sent. With `wait`, take in all."""
         with self._lock:
             while self._pending and (wait or self._pending[0].arrival.query()):
                 if wait:
@@ -72,3 +68,4 @@ class StepOutcomes:
                 culprits = (unit for unit, value in zip(units, values, strict=True) if not math.isfinite(value))
                 self.note_norm(sum(values), divisor)
                 self.conclude(step, f"a weight in {next(culprits, 'the model')}")
+        return self

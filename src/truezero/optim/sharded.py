@@ -76,7 +76,7 @@ class ShardedOptimizer(Optimizer):
         # Not `super().__init__`: it would make groups and state of our own.
         self.model, self.optimizer = model, optimizer
         self._outcomes = StepOutcomes(LossScaler(model.settings, model.step_state))
-        weakref.finalize(self, self._outcomes.take_arrivals)  # Tells of a skipped last step, if it has arrived.
+        weakref.finalize(self, self._outcomes.read_back, wait=False)  # Tells of a skipped last step.
         self._updater: Updater | None = None
         # Closes the present updater when the model closes.
         self._closing = contextlib.ExitStack()
@@ -212,7 +212,8 @@ class ShardedOptimizer(Optimizer):
             if self._granularity is Granularity.ALL_PARAMETERS and not self.updater.replicated:
                 self._replicate(members)
             check_disk(self.model.storage)
-            clipping.follow_edits(self.model)
+            if self.model.script_rescales_gradients:
+                clipping.drop_default(self.model)
             others = [info for info in self.model.grads.present() if info not in members]
             with nested(extension.around_update() for extension in self.model.extensions):
                 self._update(members)

@@ -134,8 +134,7 @@ class Proxy(Tensor):
             self._refuse("Assigning .data would rebind a view of")
         if not isinstance(values, Proxy) or vars(values) != vars(self):
             self.copy_(values)
-        if self.selection is None:
-            self.source.move(values.device)
+        self.source.move(values.device)
 
     def data_ptr(self) -> int:
         self._refuse("There is no address for")
