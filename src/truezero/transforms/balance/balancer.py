@@ -45,7 +45,7 @@ _LARGEST_POOL = 16
 # Above the tags of the rendezvous' notes.
 _TAG = (1 << 30) + 1
 # The proof widens its rows to this length, and needs a batch of the second.
-_PROOF_LENGTH, _SHORTEST_FOR_PROOF = 64, 8
+_PROOF_LENGTH, _SHORTEST_FOR_PROOF = 32, 8
 # A kind of pass that has failed so often on a host stays at home. Once may be a bad batch, which the script skips.
 _MOST_FAILURES = 2
 _trip_numbers = itertools.count(1)
@@ -128,7 +128,9 @@ class Balancer(Transform, Extension):
         # Below stage 3, one rank may evaluate while the others wait for its file. A reference model, which never has a
         # backward pass, must get the policy's batches for the same rounding.
         evaluates = not self._parts.decoder.training and self._step_state.passes > 0 and not self._is_stage3
-        return torch.is_grad_enabled() or not (evaluates or arguments.get("use_cache"))
+        if (fills_cache := arguments.get("use_cache")) is None:  # `fast` lets a script's own decoding loop have one.
+            fills_cache = self._options.fast and getattr(self._parts.config, "use_cache", False)
+        return torch.is_grad_enabled() or not (evaluates or fills_cache)
 
     def _offer(self, call: ForwardCall, tokens: Tensor) -> tuple[RowInputs | None, list[_Offer]]:
         """Every rank's offer, if all have come and rows could move. The ranks are then in step."""
