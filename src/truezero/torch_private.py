@@ -68,6 +68,19 @@ def storage_id(tensor: Tensor) -> int:
         return 0
 
 
+def part_of_storage(whole: torch.UntypedStorage, start: int, stop: int) -> Any:
+    """A storage for some bytes of `whole`. CUDA IPC takes only whole allocations, so it is shared as an offset."""
+    part: Any = whole[start:stop]
+    if whole.device.type != "cpu":
+        part._share_cuda_ = functools.partial(_share_part, whole, start, stop - start)
+    return part
+
+
+def _share_part(whole: Any, start: int, nbytes: int) -> tuple[Any, ...]:
+    device, handle, _, offset, *rest = whole._share_cuda_()
+    return device, handle, nbytes, offset + start, *rest
+
+
 def version_of(tensor: Tensor) -> int:
     """Counts the in-place operations on `tensor` and its views. Writes through `.data` or NumPy do not count."""
     with subclasses_off():

@@ -34,6 +34,7 @@ def test_torchs_checkpoints_in_any_model_are_offloaded():
     assert before is None or simulator.counts()["bytes down"] - before >= 3 * 3 * 4 * 11 * 4
 
 
+@pytest.mark.usefixtures("only_accelerators")
 @variants("compiled", {"eager": False}, {"compiled": True})
 @case(delayed=False)
 def test_checkpoint_inputs_leave_the_device(compiled):
@@ -160,6 +161,7 @@ def leaves_the_device(engine):
     return has_left
 
 
+@pytest.mark.usefixtures("only_accelerators")
 @case
 def test_cpu_checkpointing_lets_go_of_the_inputs_and_keeps_the_numbers():
     engine = parity(recomputing, ON_HOST)
@@ -174,6 +176,7 @@ def test_cpu_checkpointing_ends_with_its_engine():
     assert not leaves_the_device(start(seeded(recomputing), config(3)))
 
 
+@pytest.mark.usefixtures("only_accelerators")
 @variants("asked", {"on": True}, {"off": False})
 @case
 def test_the_script_configures_checkpointing_over_the_config(asked):
@@ -203,6 +206,7 @@ def test_the_savers_never_make_the_host_wait():
     assert simulator.counts()["host waits"] == before
 
 
+@pytest.mark.usefixtures("only_accelerators")
 @variants("sharing", {"alone": 1}, {"split": 2})
 @case(delayed=False)
 def test_a_budget_turns_on_what_the_first_step_needs(sharing):

@@ -1,9 +1,7 @@
 """The result of an all-gather."""
 
 import enum
-import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,7 +46,7 @@ class UnshardedBuffer:
     def new_view(self, index: int) -> Tensor:
         """It has a storage object of its own, so that saving or copying a parameter does not take the flat along."""
         span, size = self._layout.span(index), self.data.itemsize
-        own_storage = part_of_storage(self.data.untyped_storage(), span.start * size, span.stop * size)
+        own_storage = torch_private.part_of_storage(self.data.untyped_storage(), span.start * size, span.stop * size)
         return self.data.new_empty(0).set_(own_storage, 0, self._shapes[index])  # type: ignore[call-overload]
 
     def as_quantized(self, index: int) -> Tensor:
@@ -57,16 +55,3 @@ class UnshardedBuffer:
         blocks = self.data[span.start : span.stop + -span.stop % quantize.BLOCK]
         values = quantize.from_int8(quantize.to_int8(blocks)).to(self.data.dtype)
         return values[: span.stop - span.start].view(self._shapes[index])
-
-
-def part_of_storage(whole: torch.UntypedStorage, start: int, stop: int) -> Any:
-    """A storage for some bytes of `whole`. CUDA IPC takes only whole allocations, so it is shared as an offset."""
-    part: Any = whole[start:stop]
-    if whole.device.type != "cpu":
-        part._share_cuda_ = functools.partial(_share_part, whole, start, stop - start)
-    return part
-
-
-def _share_part(whole: Any, start: int, nbytes: int) -> tuple[Any, ...]:
-    device, handle, _, offset, *rest = whole._share_cuda_()
-    return device, handle, nbytes, offset + start, *rest
