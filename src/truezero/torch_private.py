@@ -50,9 +50,11 @@ FUTURE = torch._C.Future
 
 
 def allocator_settings() -> str:
-    """The caching allocator's options, as in PYTORCH_ALLOC_CONF. torch 2.11 cannot tell what a script has set since."""
+    """The caching allocator's options, as in PYTORCH_ALLOC_CONF."""
     if read := getattr(torch._C, "_accelerator_getAllocatorSettings", None):
         return read()
+    if torch.cuda.is_initialized() and torch.cuda.get_allocator_backend() == "native":  # torch 2.11 tells only here.
+        return torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]  # type: ignore[no-untyped-call]
     return os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
 
 
