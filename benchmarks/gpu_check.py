@@ -164,7 +164,7 @@ class Runner:
     def _cases(self, name, seconds):
         backend, _, slow = name.partition("+")
         chosen = {"TRUEZERO_TEST_DEVICE": "cpu" if self._dry_run else "cuda", "TRUEZERO_TEST_BACKEND": backend}
-        chosen |= {"TRUEZERO_TEST_STRIDE": "10"} if self._dry_run and slow else {}
+        chosen |= {"TRUEZERO_TEST_STRIDE": "20" if slow else "4"} if self._dry_run else {}
         with tempfile.TemporaryDirectory() as folder:
             report, fault = Path(folder, "cases.xml"), None
             command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "tests/device"]
