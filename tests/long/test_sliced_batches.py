@@ -166,33 +166,6 @@ def test_the_models_mean_is_weighted_also_as_a_term_of_a_sum():
     on_ranks(script)
 
 
-# For each form: a rank's loss from its slice's mean and share of the labels. One process has the share 1.
-FACTORS = {
-    "divided": lambda mean, share: mean / 2,
-    "constant": lambda mean, share: 0.5 * mean,
-    "own weight": lambda mean, share: mean * (share / 3),
-}
-
-
-@pytest.mark.parametrize("form", FACTORS)
-def test_a_constant_on_the_models_mean_is_told_from_the_scripts_own_weight(form):
-    def script():
-        model, plain = seeded(LLAMA), seeded(LLAMA)
-        engine = start(model, config(2, accumulation=2))
-        for skipped in (5, 0):  # The slices' shares are uneven, and then even.
-            ids, labels = labelled(skipped).values()
-            labels[:, :skipped] = -100
-            share = float((own(labels) >= 0).sum() / (labels >= 0).sum())
-            mean = engine(own(ids), labels=own(labels), shift_labels=own(labels).contiguous()).loss
-            engine.backward(FACTORS[form](mean, share))
-            engine.step()
-            (FACTORS[form](plain(ids, labels=labels, shift_labels=labels).loss, 1) / 2).backward()
-        sgd(plain).step()
-        same_weights(model, plain)
-
-    on_ranks(script)
-
-
 def test_labels_that_were_not_shifted_before_slicing_are_refused():
     def script():
         with pytest.raises(UsageError, match="labels without shift_labels"):

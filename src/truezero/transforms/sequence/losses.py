@@ -5,16 +5,14 @@ backward pass is searched for the two other usual forms, and its gradient is sca
 
     The loss is                                                           Scaled by
     combined over the group by a differentiable all-gather or all-reduce  1 / ranks, since every rank has all of it
-    the model's own mean over its slice, as a term or times a constant    the slice's share of the labels
+    the model's own mean over its slice, or such a term                   the slice's share of the labels
 
 A gathered value need not make the loss whole: ring attention gathers keys, and a script may take its slice again. So
-the ranks also compare their losses, or their gradients at the collective. A factor on the model's mean may be the
-script's own weight for the slice, so they compare that too. They do so on the device, with no host wait.
+the ranks also compare their losses, or their gradients at the collective. They do so on the device, with no host wait.
 """
 
 import contextlib
 import functools
-import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -37,9 +35,8 @@ Node = Any  # An autograd node. torch's own annotation takes `metadata` for a me
 SHARE_OF_LABELS = "truezero share of labels"
 # In torch's thread-local storage during a pass that has been scaled, so that a second engine leaves it alone.
 _SCALED = "truezero scaled the loss"
-# Nodes that cannot weight a slice by its labels, and those that can.
-_NO_WEIGHT = re.compile(r"(Add|Clone|Div|Mean|Neg|Rsub|Squeeze|Stack|Sub|Sum|ToCopy|Unsqueeze|View)Backward\d?")
-_PRODUCT = re.compile(r"MulBackward\d?")
+# Nodes that pass a scalar's gradient on as it is.
+_NO_FACTOR = {f"{name}Backward0" for name in ("Add", "Clone", "Mean", "Squeeze", "Sum", "ToCopy", "Unsqueeze", "View")}
 _PARTS_IN_A_SUMMARY = 8
 # Gradients that are equal on paper may differ by this much, since some kernels add in no fixed order.
 _ROUNDING = 1e-4
@@ -53,8 +50,6 @@ class SlicedLosses:
         self._group = groups.of_script
         self._ranks = tuple(dist.get_process_group_ranks(self._group))
         self._has_communicated = False
-        # For each mean that the loss multiplies, in order: whether its factor has last been found to be a constant.
-        self._constant_factors: dict[int, Tensor] = {}
         for place in torch_private.BACKWARD_ENTRIES:
             cleanup.enter_context(patched(*place, functools.partial(self._backward, getattr(*place))))
 
@@ -65,7 +60,7 @@ class SlicedLosses:
         graph = _Graph(roots, self._ranks)
         if graph.meshes and model.mesh not in graph.meshes:
             return run(roots, gradients, *args, **kwargs)
-        scaling = _Scaling(self._group, self._device, graph, self._constant_factors)
+        scaling = _Scaling(self._group, self._device, graph)
         with torch_private.thread_local_set(_SCALED, True), scaling.applied(roots, gradients) as scaled:
             result = run(roots, scaled, *args, **kwargs)
         self._has_communicated |= scaling.model_has_communicated or self._ranks in groups.by_ranks
@@ -108,10 +103,8 @@ class _Graph:
 class _Scaling:
     """Scales the gradients of one backward pass."""
 
-    def __init__(
-        self, group: dist.ProcessGroup, device: torch.device, graph: _Graph, constant_factors: dict[int, Tensor]
-    ) -> None:
-        self._group, self._device, self._graph, self._constant_factors = group, device, graph, constant_factors
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, graph: _Graph) -> None:
+        self._group, self._device, self._graph = group, device, graph
         self._is_whole = torch.zeros((), dtype=torch.bool, device=device)
         # The nodes that come before a collective of the script's, and whose gradients are shares already.
         self._shares: dict[Node, None] = {}
@@ -131,25 +124,11 @@ class _Scaling:
             self._is_whole = self._are_equal(values, 0.0, possibly=not graph.has_local_part)
             gradients = self._divided_if(self._is_whole, gradients)
         with contextlib.ExitStack() as hooks:
-            if len(roots) == 1 and not graph.collectives:
-                unweighted = _means(roots[0], _NO_WEIGHT)
-                for number, node in enumerate(_means(roots[0], _NO_WEIGHT, _PRODUCT)):
-                    weigh = functools.partial(self._weigh_mean, node, None if node in unweighted else number)
-                    hooks.enter_context(node.register_prehook(weigh))
+            for node in _unweighted_means(roots[0]) if len(roots) == 1 and not graph.collectives else ():
+                hooks.enter_context(node.register_prehook(functools.partial(_weigh_mean, node)))
             for node in graph.collectives + graph.custom:
                 hooks.enter_context(node.register_hook(functools.partial(self._after, node)))
             yield gradients
-
-    def _weigh_mean(self, node: Node, factor_number: int | None, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
-        """A factor is a constant if the ranks have the same one and other shares. Equal shares show nothing new."""
-        at, share = node.metadata[SHARE_OF_LABELS]
-        if factor_number is not None:
-            before = runtime.script_collectives
-            is_same, is_even = (self._are_equal([each], 0.0) for each in (gradients[at], share))
-            self._collectives_of_the_loss += runtime.script_collectives - before
-            is_constant = is_same & (~is_even | self._constant_factors.get(factor_number, False))
-            self._constant_factors[factor_number], share = is_constant, torch.where(is_constant, share, 1.0)
-        return (*gradients[:at], *_times(share, [gradients[at]]), *gradients[at + 1 :])
 
     def _after(self, node: Node, outgoing: tuple[Any, ...], incoming: tuple[Any, ...]) -> tuple[Any, ...] | None:
         """If a collective's backward has summed equal gradients, they came from a term that every rank has whole."""
@@ -180,16 +159,18 @@ class _Scaling:
         return ((torch.stack(summaries) - summaries[0]).abs() <= tolerance * summaries[0].abs().max()).all()
 
 
-def _means(root: Any, *through: re.Pattern[str]) -> list[Node]:
-    """The nodes of the model's own means that `root` is made of, by these operations and `engine.backward`'s factor."""
+def _unweighted_means(root: Any) -> list[Node]:
+    """The nodes of the model's own means that are terms of `root`, with no factor but that of `engine.backward`."""
     node: Node = root.grad_fn if isinstance(root, Tensor) else None
     if node is not None and runtime.backward.is_open and runtime.backward.scaling.applied != 1:
         node = _children(node)[0]
+    terms = _reachable([node], stop=lambda node: SHARE_OF_LABELS in node.metadata or node.name() not in _NO_FACTOR)
+    return [term for term in terms if SHARE_OF_LABELS in term.metadata]
 
-    def ends(node: Node) -> bool:
-        return SHARE_OF_LABELS in node.metadata or not any(each.fullmatch(node.name()) for each in through)
 
-    return [term for term in _reachable([node], stop=ends) if SHARE_OF_LABELS in term.metadata]
+def _weigh_mean(node: Node, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
+    at, share = node.metadata[SHARE_OF_LABELS]
+    return (*gradients[:at], *_times(share, [gradients[at]]), *gradients[at + 1 :])
 
 
 def _times(factor: Tensor, gradients: Iterable[Any]) -> tuple[Any, ...]:
