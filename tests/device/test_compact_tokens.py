@@ -1,5 +1,8 @@
 """Compact tokens keep the device's rules, and wait for it once in a forward pass."""
 
+import contextlib
+from unittest import mock
+
 import pytest
 import torch
 
@@ -42,3 +45,13 @@ def test_a_gradient_at_a_dropped_position_changes_no_weight_before_the_host_lear
             engine.backward(engine(inputs["input_ids"], inputs["attention_mask"]).logits.logsumexp(2).mean())
             engine.step()
     close(masters(engine.module), before, 0)
+
+
+@case
+def test_a_gradient_at_a_dropped_position_in_the_last_step_is_reported():
+    engine, inputs = start(seeded(language_model()), settings(**COMPACT), fused), padded("groups", device=device())
+    with mock.patch("truezero.log.warn_once") as warn, contextlib.suppress(UsageError):
+        engine.backward(engine(inputs["input_ids"], inputs["attention_mask"]).logits.logsumexp(2).mean())
+        engine.step()
+        engine.save_checkpoint(".")
+    assert any("Under remove_padding" in call.args[0] for call in warn.call_args_list)

@@ -1,5 +1,7 @@
 """Stops a run whose loss reads a position that `remove_padding` has dropped."""
 
+import weakref
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,7 @@ from truezero import log
 from truezero.core.extension import Extension
 from truezero.core.runtime import runtime
 from truezero.errors import UsageError
+from truezero.sharding.model import ShardedModel
 from truezero.transforms.base.transform import is_proving
 
 _MESSAGE = (
@@ -20,7 +23,8 @@ class PaddingGuard(Extension):
     """The host must not wait for the answer. So the device turns such a gradient into NaN, which skips the update,
     and all ranks raise after the first update by which the answer has reached one of their hosts."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: ShardedModel) -> None:
+        self._model = weakref.proxy(model)
         self._pending: list[tuple[Tensor, torch.Event | None]] = []
         self._has_found = False
 
@@ -36,13 +40,30 @@ class PaddingGuard(Extension):
             self._take_arrivals()
         return kept.masked_fill(is_read, torch.nan)
 
-    def _take_arrivals(self) -> None:
-        while self._pending and ((arrival := self._pending[0][1]) is None or arrival.query()):
+    def _take_arrivals(self, *, wait: bool = False) -> None:
+        while self._pending:
+            if (arrival := self._pending[0][1]) is not None and not arrival.query():
+                if not wait:
+                    return
+                arrival.synchronize()
             if self._pending.pop(0)[0]:
                 self._has_found = True
                 log.warn_once(_MESSAGE, any_rank=True)
 
+    def before_other_work(self, work: str, elements: int) -> None:
+        """A save may follow the run's last update, so the line must be printed now. The weights are sound."""
+        self._take_arrivals(wait=True)
+
+    def close(self) -> None:
+        self._take_arrivals(wait=True)
+
+    def has_news(self) -> bool:
+        self._take_arrivals()
+        return self._has_found or bool(self._pending)
+
     def after_update(self) -> None:
+        if not self._model.has_news:
+            return
         self._take_arrivals()
         has_found, self._has_found = self._has_found, False
         if any(runtime.all_gather_object("checking the gradients at dropped positions", has_found)):

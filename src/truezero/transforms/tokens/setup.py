@@ -52,7 +52,7 @@ def compact_tokens(
     if names := list(dict.fromkeys(whole + mixers)):
         log.inform(f"{' and '.join(names)} must compute the padded batch, so {keys[0]} saves nothing there.")
     options = model.settings.truezero
-    if guard := PaddingGuard() if options.remove_padding else None:
+    if guard := PaddingGuard(model) if options.remove_padding else None:
         model.extend(guard)
     model.extend(source := CompactTokens(model.module, parts, plan, options, guard, cleanup))
     return source
