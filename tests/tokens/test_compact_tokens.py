@@ -275,6 +275,45 @@ def test_a_four_dimensional_mask_of_the_scripts_runs_padded():
     assert compact_parity(LLAMA, "pairs", loss, lines=["a mask or a per-row input"]) == {WIDTH}
 
 
+def with_mask_edited(edit):
+    def hook(module, args, kwargs):
+        edit(kwargs["attention_mask"])
+
+    (model := LLAMA()).model.layers[1].register_forward_pre_hook(hook, with_kwargs=True)
+    return model
+
+
+@alone
+def test_a_mask_that_a_hook_edits_in_place_is_obeyed():
+    def build():
+        return with_mask_edited(lambda mask: mask[..., 8:, 7].fill_(False))
+
+    assert compact_parity(build, "groups", share_prefixes=False) == {real_tokens("groups")}
+
+
+@alone
+def test_a_mask_that_shows_the_padding_is_refused():
+    engine = compact(lambda: with_mask_edited(lambda mask: mask.fill_(True)), share_prefixes=False)
+    with pytest.raises(UsageError, match="attend to padding, which remove_padding"):
+        engine(**padded("groups"))
+
+
+@pytest.mark.parametrize("rows", [3, *(pytest.param(rows, marks=slow) for rows in (1, 8, WIDTH, 32))])
+@alone
+def test_keys_that_blocks_hand_on_with_as_many_rows_as_another_size(rows):
+    def build():
+        sizes = {"num_hidden_layers": 3, "num_kv_shared_layers": 1, "layer_types": ["full_attention"] * 3}
+        sizes |= {"num_attention_heads": 3, "num_key_value_heads": 3, "global_head_dim": 8}
+        sizes |= {"vocab_size_per_layer_input": 61, "hidden_size_per_layer_input": 4, "initializer_range": 0.1}
+        model = language_model("gemma4_text", **sizes)()
+        model.model.layers[1].mlp.register_forward_hook(lambda *_: None)  # It hands whole keys to a compact block.
+        return model
+
+    batch = (ROWS["groups"] * 7)[:rows]
+    real = 3 * sum(map(str.isalpha, "".join(batch)))
+    assert compact_parity(build, batch, share_prefixes=False, lines=["A hook of the script's runs inside"]) == {real}
+
+
 @alone
 def test_a_kernel_of_the_scripts_gets_the_padded_layout():
     def kernel(module, query, *args, **kwargs):

@@ -167,7 +167,7 @@ class Balancer(Transform, Extension):
         """The call, the rows' routes and the batch that this rank hosts. None on all ranks if no row is to move."""
         world, ranks = runtime.world, self._group.ranks
         needed = np.zeros_like(own.real) if own.needed is None else own.needed != 0
-        batches = world.coordinator.channel.start_among(ranks, _TAG, own._replace(needed=needed, scored=None))()
+        batches = world.coordinator.channel.start_among(ranks, _TAG, own._replace(needed=needed))()
         obstacle = next((each.obstacle for each in batches if each.obstacle), None)
         plan = self._plan(batches, is_compact=all(each.is_compact for each in offers), may_share=not obstacle)
         moves = plan.moves if len(ranks) == world.size else any(world.coordinator.all_gather_in_step(plan.moves))
@@ -178,7 +178,7 @@ class Balancer(Transform, Extension):
             routes.hosted, zip(*((each.real, each.keys, each.needed) for each in batches), strict=True)
         )
         work = Computation(call.function, self._compact, self._conditions, checked, inputs, own)
-        return work, routes, HostBatch(real, keys, None, needed, None, obstacle)
+        return work, routes, HostBatch(real, keys, None, needed, obstacle)
 
     def _plan(self, batches: list[HostBatch], *, is_compact: bool, may_share: bool) -> Plan:
         rows = [

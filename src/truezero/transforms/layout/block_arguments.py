@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from truezero import torch_private
-from truezero.transforms.layout.token_layout import KEYWORD, token_dim
+from truezero.transforms.layout.token_layout import KEYWORD, LocalTokens, rows_moved, token_dim
 
 # Maps a tensor, and its dimension that runs over the tokens, to the tensor that stands in for it.
 Rearrange = Callable[[Tensor, int], Tensor]
@@ -21,6 +21,11 @@ class BlockArguments:
     """
 
     def __init__(self, arguments: dict[str, Any], length: int, select: Rearrange) -> None:
+
+        def select_entry(entry: Tensor, dim: int) -> Tensor:
+            """An entry has its rows first, as keys and values do."""
+            return select(entry, dim) if isinstance(entry, LocalTokens) else rows_moved(select, entry, dim, 0)
+
         # By name: the values that the block is to get instead.
         self.changed: dict[str, Any] = {}
         # Each mapping, its copy, and the entries that the copy began with.
@@ -29,7 +34,7 @@ class BlockArguments:
             if name == KEYWORD or name.startswith(("cu_seq", "seq_idx")) or name.endswith(("mask", "labels", "bias")):
                 continue
             if isinstance(value, MutableMapping):
-                entries = {key: _rearranged(entry, length, select) for key, entry in value.items()}
+                entries = {key: _rearranged(entry, length, select_entry) for key, entry in value.items()}
                 self.changed[name] = local = copy.copy(value)
                 local.update(entries)
                 self._mappings.append((value, local, entries))

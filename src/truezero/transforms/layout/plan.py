@@ -133,7 +133,9 @@ class _Trial:
         given = (call.others for call in self._attention_calls)
         masks = {id(each.args[0] if each.args else each.kwargs.get("attention_mask")) for each in given}
         arguments = by_name(self._names, self._call.args, self._call.kwargs)
-        return next((name for name, value in arguments.items() if value is not None and masks == {id(value)}), None)
+        name = next((name for name, value in arguments.items() if value is not None and masks == {id(value)}), None)
+        is_edited = name and isinstance(arguments[name], Tensor) and torch_private.version_of(arguments[name])
+        return None if is_edited else name
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, list[_AttentionCall]]:
         # With copies of the mappings, so that the trials of later blocks find them as they were.

@@ -28,8 +28,8 @@ Attention = Callable[..., tuple[Tensor, Any]]
 class TokenLayout(abc.ABC):
     """One rearrangement of one batch's tokens. It is made for a forward pass, and never changes.
 
-    In every method `dim` is the dimension that runs over the tokens. Rows come before it, and may be broadcast or
-    absent, as in `position_ids`. `select`, `restore` and `attend` must be differentiable, and compiled blocks trace
+    In every method `dim` is the dimension that runs over the tokens. Rows are the one before it, and may be broadcast
+    or absent, as in `position_ids`. `select`, `restore` and `attend` must be differentiable, and compiled blocks trace
     them. Where layouts are stacked, one's "whole" is the local result of the one before it.
     """
 
@@ -117,7 +117,7 @@ class Layouts(NamedTuple):
                 whole.is_bypassed = True
                 return whole.local
             whole.is_bypassed |= self.shares_tokens  # One row would get the gradient of all.
-            whole = whole.whole()
+            return rows_moved(self.select, whole.whole(), dim, whole.rows_dim)
         for layout in self.stack:
             whole = layout.select(whole, dim)
         return whole
@@ -168,7 +168,9 @@ class LocalTokens(Deferred):
 
     local: Tensor
     layouts: Layouts
+    # The dimensions that run over the tokens and over the rows.
     along: int
+    rows_dim: int
     # Whether a module has computed with `local`, so that its gradient will not pass through the whole tensor.
     is_bypassed = False
 
@@ -179,7 +181,8 @@ class LocalTokens(Deferred):
             return super().is_untouched and (self.local.requires_grad or not self.requires_grad)
 
     def compute(self) -> Tensor:
-        return self.layouts.restore(self.local, self.along, "hidden states")
+        restore = functools.partial(self.layouts.restore, what="hidden states")
+        return rows_moved(restore, self.local, self.along, self.rows_dim)
 
     def then(self, operation: Operation) -> Tensor:
         result = operation(self.local)
@@ -215,20 +218,28 @@ class _AsWhole(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, layouts: Layouts, dim: int) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.stack, ctx.dim = layouts.stack, dim
         shape, (rows, length), local_rows = list(local.shape), layouts.shape, layouts.local_shape[0]
+        rows_dim = dim - 1
         if local_rows in shape[:dim]:
-            shape[shape.index(local_rows)] = rows
+            shape[rows_dim := shape.index(local_rows)] = rows
+        ctx.stack, ctx.dims = layouts.stack, (dim, rows_dim)
         shape[dim] = length
         made = LocalTokens.like(tuple(shape), local.dtype, local.device)
-        made.local, made.layouts, made.along = local, layouts, dim
+        made.local, made.layouts, made.along, made.rows_dim = local, layouts, dim, rows_dim
         return made
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None]:
         for layout in () if gradient is None else ctx.stack:
-            gradient = layout.restore_backward(gradient, ctx.dim)
+            gradient = rows_moved(layout.restore_backward, gradient, *ctx.dims)
         return gradient, None, None
+
+
+def rows_moved(rearrange: Callable[[Tensor, int], Tensor], tensor: Tensor, dim: int, rows_dim: int) -> Tensor:
+    """`rearrange` for a tensor that may have its heads between the rows and the tokens."""
+    if rows_dim >= dim - 1:
+        return rearrange(tensor, dim)
+    return rearrange(tensor.movedim(rows_dim, dim - 1), dim).movedim(dim - 1, rows_dim)
 
 
 def token_dim(tensor: Tensor, length: int) -> int | None:

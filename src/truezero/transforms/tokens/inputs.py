@@ -20,9 +20,8 @@ class HostBatch(NamedTuple):
     keys: np.ndarray
     # The last column that each slot attends to, if a mask has an unknown pattern.
     reach: np.ndarray | None
-    # The slots that the loss reads, and those that predict a label.
+    # The slots that the loss is known to read.
     needed: np.ndarray | None
-    scored: np.ndarray | None
     # Why equal keys may not mean equal tokens.
     obstacle: str | None = None
 
@@ -40,7 +39,6 @@ class DecoderInputs:
     # Whether the call has document bounds of its own.
     has_bounds: bool
     needed: Tensor | None = None
-    scored: Tensor | None = None
 
     @classmethod
     def of(cls, tokens: Tensor, arguments: dict[str, Any], masks: Masks) -> "DecoderInputs | None":
@@ -74,8 +72,7 @@ class DecoderInputs:
     def note_labels(self, labels: Tensor, *, is_shifted: bool) -> None:
         """A causal loss reads the slot before each label, and a token classifier the label's own."""
         labelled = labels.to(self.tokens.device, non_blocking=True) != -100
-        self.scored = labelled if is_shifted else torch.nn.functional.pad(labelled[:, 1:], (0, 1))
-        self.note_needed(labelled | self.scored)
+        self.note_needed(labelled if is_shifted else labelled | torch.nn.functional.pad(labelled[:, 1:], (0, 1)))
 
     def note_needed(self, slots: Tensor) -> None:
         self.needed = slots if self.needed is None else self.needed | slots
@@ -89,7 +86,7 @@ class DecoderInputs:
             keys = digest if keys is None else _mixed(keys) + digest
         reach = torch.stack(reaches).amax(0) if reaches else None
         real = None if self.real is None else self.real.to(device, non_blocking=True) != 0
-        tensors = (real, keys, reach, self.needed, self.scored)
+        tensors = (real, keys, reach, self.needed)
         present = [each.long() for each in tensors if each is not None]
         arrays = iter(torch.stack(present).cpu().numpy() if present else ())
         on_host: list[Any] = [None if each is None else next(arrays) for each in tensors]

@@ -19,6 +19,7 @@ from torch.nn.attention import varlen
 
 from truezero.transforms.layout.token_layout import Attention
 from truezero.transforms.tokens.cpu_varlen import causal_bias, cpu_varlen
+from truezero.transforms.tokens.indexing import Gather
 from truezero.transforms.tokens.tree import Branch
 
 # torch 2.11 takes grouped queries without being told.
@@ -29,21 +30,6 @@ def upload(values: np.ndarray, device: torch.device) -> Tensor:
     """Copy to the device, with no wait."""
     tensor = torch.from_numpy(values)
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
-
-
-class Gather(torch.autograd.Function):
-    """`values[index]`. A prompt may serve many rows, so its gradients are added in fp32."""
-
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, index: Tensor) -> Tensor:
-        ctx.save_for_backward(index)
-        ctx.shape = values.shape
-        return values.index_select(0, index)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        wide = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
-        return wide.new_zeros(ctx.shape).index_add_(0, ctx.saved_tensors[0], wide).to(gradient.dtype), None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -14,8 +14,9 @@ from truezero.errors import UsageError
 from truezero.transforms.base.transform import is_proving
 from truezero.transforms.layout.token_layout import Attention, TokenLayout
 from truezero.transforms.tokens.guard import PaddingGuard
-from truezero.transforms.tokens.kernels import Gather, Segments, attend_by_branch, attend_causally, kernel_of, upload
-from truezero.transforms.tokens.masks import Masks, is_dense, reach_of
+from truezero.transforms.tokens.indexing import Gather, summed_by_index
+from truezero.transforms.tokens.kernels import Segments, attend_by_branch, attend_causally, kernel_of, upload
+from truezero.transforms.tokens.masks import Masks, allowed_by, is_dense, reach_of
 from truezero.transforms.tokens.tree import TokenTree
 
 
@@ -34,14 +35,13 @@ class Compact(TokenLayout):
         self,
         tree: TokenTree,
         device: torch.device,
-        width: int,
         masks: Masks,
         guard: PaddingGuard | None,
         random_modules: set[str],
     ) -> None:
-        """`width` is the hidden size. A proof adds to `random_modules` those that draw although dropout is off."""
+        """A proof adds to `random_modules` those that draw although dropout is off."""
         self.tree, self.shares_tokens, self._keeps_padding = tree, tree.is_shared, tree.keeps_padding
-        self._width, self._masks, self._guard, self._random_modules = width, masks, guard, random_modules
+        self._masks, self._guard, self._random_modules = masks, guard, random_modules
         self._owners, self._columns = upload(tree.owners, device), upload(tree.owners % tree.source.shape[1], device)
         # A dropped slot reads a row of zeros that follows the tokens.
         self._source = upload(np.where(tree.source < 0, tree.tokens, tree.source), device)
@@ -64,19 +64,25 @@ class Compact(TokenLayout):
         self._by_block[name] = own = copy.copy(self)
         window = self._masks.window_of(name, arguments)
         own._window, own._by_block = None if self._keeps_padding else window, {}
-        if window is None and self.shares_tokens:
-            self._check_causal(self._masks.of_block(name, arguments))
+        if window is None and not is_proving():
+            self._check(self._masks.of_block(name, arguments))
         return own
 
-    def _check_causal(self, mask: Any) -> None:
-        """Only a decoder that makes a mask of an unknown pattern itself pays for this wait."""
+    def _check(self, mask: Any) -> None:
+        """Only a mask that appears inside the decoder, and that we know too little of, costs this further wait."""
         if not is_dense(mask, *self.shape) or id(mask) in self._checked_masks:
             return
         self._checked_masks.add(id(mask))
-        if not self.tree.can_share_under(reach_of(mask, self.shape[0]).cpu().numpy()):
+        if self.shares_tokens and not self.tree.can_share_under(reach_of(mask, self.shape[0]).cpu().numpy()):
             raise UsageError(
-                "The model's mask lets a token attend beyond the prefix that rows have in common, so share_prefixes "
+                "A block's mask lets a token attend beyond the prefix that rows have in common, so share_prefixes "
                 'would change its value. Set "truezero": {"share_prefixes": false}.'
+            )
+        is_kept = self._source < self.tree.tokens
+        if not self._masks.origin_of(mask) and (allowed_by(mask) & is_kept[:, :, None] & ~is_kept[:, None]).any():
+            raise UsageError(
+                "A block's mask lets a token attend to padding, which remove_padding does not compute. "
+                'Set "truezero": {"remove_padding": false}.'
             )
 
     def trust(self, masks: list[Any]) -> None:
@@ -91,36 +97,24 @@ class Compact(TokenLayout):
             self._random_modules.add(name)
 
     def select(self, whole: Tensor, dim: int) -> Tensor:
-        rows = self._rows_dim(whole, dim)
-        if rows is None:
+        if not dim or whole.shape[dim - 1] != self.shape[0]:  # It is the same for all rows.
             return whole.index_select(dim, self._columns)
-        return _from_front(_to_front(whole, rows, dim).index_select(0, self._owners), 1, rows, dim)
+        return _from_front(_to_front(whole, dim).index_select(0, self._owners), 1, dim)
 
     def restore(self, local: Tensor, dim: int, what: str) -> Tensor:
-        rows = list(local.shape[:dim]).index(1)
-        tokens = _to_front(local, rows, dim)
+        tokens = _to_front(local, dim)
         tokens = torch.cat([tokens, tokens.new_zeros(1, *tokens.shape[1:])])
-        return _from_front(Gather.apply(tokens, self._source.flatten()), self.shape[0], rows, dim)
+        return _from_front(Gather.apply(tokens, self._source.flatten()), self.shape[0], dim)
 
     def restore_backward(self, gradient: Tensor, dim: int) -> Tensor:
-        rows = self._rows_dim(gradient, dim) or 0
-        slots = _to_front(gradient, rows, dim)
+        slots = _to_front(gradient, dim)
         if self.shares_tokens:
-            wide = slots.to(torch.promote_types(slots.dtype, torch.float32))
-            sums = wide.new_zeros(self.tree.tokens + 1, *wide.shape[1:]).index_add(0, self._source.flatten(), wide)
-            tokens = sums[:-1].to(slots.dtype)
+            tokens = summed_by_index(slots, self._source.flatten(), self.tree.tokens + 1)[:-1]
         else:
             tokens = slots.index_select(0, self._owners)
         if self._guard and len(self._dropped):
             tokens = self._guard.checked(tokens, slots.index_select(0, self._dropped))
-        return _from_front(tokens, 1, rows, dim)
-
-    def _rows_dim(self, whole: Tensor, dim: int) -> int | None:
-        """None if the tensor is the same for all rows."""
-        found = [at for at in range(dim) if whole.shape[at] == self.shape[0]]
-        # Keys are `[rows, heads, ...]`. Rows come second in stacked hidden states, and in an image's 3-axis positions.
-        is_stacked = whole.ndim == dim + 1 or whole.shape[-1] == self._width or whole.shape[0] == 3
-        return found[-1 if is_stacked else 0] if found else None
+        return _from_front(tokens, 1, dim)
 
     def attend(
         self, attention: Attention, module: Any, query: Tensor, key: Tensor, value: Tensor, /, *args: Any, **kwargs: Any
@@ -155,10 +149,10 @@ class Compact(TokenLayout):
         return attend_by_branch(attention, segments, masks, *call, **options)
 
 
-def _to_front(tensor: Tensor, rows: int, dim: int) -> Tensor:
+def _to_front(tensor: Tensor, dim: int) -> Tensor:
     """`[rows x tokens, ...]`"""
-    return tensor.movedim((rows, dim), (0, 1)).flatten(0, 1)
+    return tensor.movedim((dim - 1, dim), (0, 1)).flatten(0, 1)
 
 
-def _from_front(flat: Tensor, count: int, rows: int, dim: int) -> Tensor:
-    return flat.unflatten(0, (count, -1)).movedim((0, 1), (rows, dim))
+def _from_front(flat: Tensor, rows: int, dim: int) -> Tensor:
+    return flat.unflatten(0, (rows, -1)).movedim((0, 1), (dim - 1, dim))

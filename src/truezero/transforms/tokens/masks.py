@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from truezero import torch_private
 from truezero.semantics.patching import patched
 from truezero.transforms.layout.plan import BlockPlan
 
@@ -21,6 +22,7 @@ class MaskOrigin(NamedTuple):
     window: int | None
     # The `[rows, length]` mask of real tokens that it was made from.
     padding: Tensor | None
+    version: int
 
 
 class Masks:
@@ -47,11 +49,13 @@ class Masks:
         if (mask := make(**kwargs)) is not None:
             # Flash attention's mask is the padding itself, which as a value would keep its own entry alive.
             padding = kwargs.get("attention_mask")
-            self._origins[mask] = MaskOrigin(window, padding.clone() if padding is mask else padding)
+            self._origins[mask] = MaskOrigin(window, padding.clone() if padding is mask else padding, _version_of(mask))
         return mask
 
     def origin_of(self, mask: Any) -> MaskOrigin | None:
-        return self._origins.get(mask) if hasattr(mask, "shape") else None
+        """None also if the mask has been edited since."""
+        origin = self._origins.get(mask) if hasattr(mask, "shape") else None
+        return origin if origin and origin.version == _version_of(mask) else None
 
     def of_block(self, name: str, arguments: dict[str, Any]) -> Any:
         return arguments.get(self._blocks[name].mask_argument or "")
@@ -64,6 +68,10 @@ class Masks:
             window = 0 if mask is None else origin.window if (origin := self.origin_of(mask)) else None
         self.windows.add(window)
         return window
+
+
+def _version_of(mask: Any) -> int:
+    return torch_private.version_of(mask) if isinstance(mask, Tensor) and not mask.is_inference() else 0
 
 
 def _window_of(function: Any, size: int | None) -> int | None:
@@ -90,7 +98,11 @@ def is_dense(mask: Any, rows: int, length: int) -> bool:
     return isinstance(mask, Tensor) and mask.ndim == 4 and len(mask) in (1, rows) and mask.shape[2:] == (length, length)
 
 
+def allowed_by(mask: Tensor) -> Tensor:
+    """`[rows, queries, keys]`: where any head may attend under a dense mask."""
+    return (mask if mask.dtype == torch.bool else mask > torch.finfo(mask.dtype).min).any(1)
+
+
 def reach_of(mask: Tensor, rows: int) -> Tensor:
     """`[rows, length]`: the last column that each slot attends to under a dense mask."""
-    allowed = mask if mask.dtype == torch.bool else mask > torch.finfo(mask.dtype).min
-    return (mask.shape[3] - 1 - allowed.any(1).flip(2).byte().argmax(2)).expand(rows, -1)
+    return (mask.shape[3] - 1 - allowed_by(mask).flip(2).byte().argmax(2)).expand(rows, -1)

@@ -1,7 +1,6 @@
 """Decides, at each call of the decoder, which tokens to compute."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -104,8 +103,7 @@ class CompactTokens(Extension):
             watcher(rows * length, count)
         if inputs is None or self.tree is None or count == rows * length:
             return None
-        width = self._parts.config.hidden_size
-        layout = Compact(self.tree, tokens.device, width, self.masks, self._guard, self._random_modules)
+        layout = Compact(self.tree, tokens.device, self.masks, self._guard, self._random_modules)
         self.masks.has_layout = True
         layout.trust(inputs.unknown_masks)
         if layout.shares_tokens and self._ids_given_to_model(tokens.shape[:2]) is None:
@@ -143,7 +141,7 @@ class CompactTokens(Extension):
             if not is_proving():
                 log.warn_once(f"share_prefixes is left out while {reason}.")
             tree = TokenTree.of(batch.keys, batch.real, kept, share=False)
-        return dataclasses.replace(tree, scored=None if batch.scored is None else np.flatnonzero(batch.scored))
+        return tree
 
     def _note_what_is_read(self, inputs: DecoderInputs) -> None:
         shape, parts = inputs.tokens.shape[:2], self._parts

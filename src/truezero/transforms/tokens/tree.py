@@ -33,8 +33,6 @@ class TokenTree:
     owners: np.ndarray
     # In the order of their tokens. None if some row's columns do not lie side by side.
     branches: list[Branch] | None
-    # The flat slots that predict a label, if the call has labels.
-    scored: np.ndarray | None = None
 
     @classmethod
     def of(
