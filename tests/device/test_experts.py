@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import simulator
 import truezero
+from device import internals
 from device.cases import HOST, case, device, variants
 from support.experts import choosing, mixture, next_token, spread, tokens_travelling
 from support.language import equals_one_process, text
@@ -71,6 +72,24 @@ def test_one_host_wait_for_each_layer_and_none_in_backward():
             engine.backward(engine(**inputs).loss)
         waits.append(simulator.counts()["host waits"] - before)
     assert waits[1] == waits[0] + 2
+
+
+@pytest.mark.usefixtures("only_simulated")
+@case(delayed=False)
+def test_an_owner_gives_its_spare_memory_back_when_another_ranks_batch_grows():
+    def held_after_forward(length):
+        before = torch.accelerator.memory_allocated()
+        loss = engine(**text(dist.get_rank(), 0, length=length if dist.get_rank() else 16, device=device())).loss
+        held = torch.accelerator.memory_allocated() - before
+        engine.backward(loss), engine.step()
+        return held
+
+    gc.collect()
+    in_use = max(runtime.all_gather_object("comparing memory", torch.accelerator.memory_allocated()))
+    with internals.spending(activations=1):
+        engine = start(choosing(seeded(QWEN), 0, 7), spread(2, ours={"memory_budget": f"{in_use + 10**6}B"}))
+        _, plain, spending, yielding = map(held_after_forward, (16, 16, 16, 80))
+    assert dist.get_rank() or spending > plain + 50_000 > yielding, (plain, spending, yielding)
 
 
 def peak_of(work):
