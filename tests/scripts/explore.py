@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 # Set before torch loads: ranks are forked, and a forked thread pool hangs.
-os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TRUEZERO_LOG_LEVEL="ERROR")
+os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
 
 import torch.distributed as dist
 
@@ -87,6 +87,7 @@ def main():
     options = parser.parse_args()
     if sys.platform == "linux":  # As in conftest.py: gloo's threads would spin.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    os.environ["TRUEZERO_LOG_LEVEL"] = "error"
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     if options.device == "sim":
