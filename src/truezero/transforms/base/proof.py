@@ -1,6 +1,7 @@
 """Proves the transforms on the real model: a transformed pass over a real batch must equal the plain one."""
 
 import contextlib
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -53,6 +54,7 @@ class Proof(Extension):
 
     def __init__(self, model: ShardedModel) -> None:
         self._model, self._settings, self._group_size = model.module, model.settings, model.mesh.sequence.size
+        self._sharded = weakref.proxy(model)
         self._transforms: list[Transform] = []
         # By transform and by the code of the modules that ran.
         self._proved: dict[tuple[Transform, int], list[_Proved]] = {}
@@ -81,11 +83,15 @@ class Proof(Extension):
             _BeforeDecoder(self).install(self._cleanup, self._parts.decoder if self._parts else self._model)
         self._transforms.append(transform)
 
+    def has_news(self) -> bool:
+        return bool(self._news)
+
     def after_update(self) -> None:
         """Turn off what other ranks have. Here all ranks of a sequence group do so at the same point."""
-        for news in runtime.all_gather_object("sharing the proof's results", self._news):
-            self._refused_by_others |= news
-        self._news = {}
+        if self._sharded.has_news:
+            for news in runtime.all_gather_object("sharing the proof's results", self._news):
+                self._refused_by_others |= news
+            self._news = {}
         names = self._names() if self._refused_by_others else {}
         for transform in dict.fromkeys((*self._transforms, *self._checked)) if names else ():
             with transform.switching():
