@@ -171,6 +171,8 @@ class LanguageScript:
         self.family = draw.choice(draw.choice([DENSE, MIXTURES]))
         self.accumulation, self.clip = draw.choice([1, 1, 2]), draw.choice([0.0, 1.0])
         self.precision = draw.choice([None] * 6 + ["bf16", "fp16"])
+        if self.family == "gemma4_text":  # It does not scale its attention scores, so rounding has a large effect.
+            self.precision = None
         self.lora = draw.choice([None, None, None, "layers", "head", "experts"])
         self.attention = draw.choice([None, None, "eager"])
         # Each new graph takes as long as several scripts, so a compiled one keeps to one loss and one kind of batch.
