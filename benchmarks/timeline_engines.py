@@ -105,6 +105,8 @@ def ours(model, job, options):
         config["communication_data_type"] = "bf16"
     if "auto" in options:
         config["truezero"] = {"memory_budget": "72GB", "sequence_parallel": job.sequence}
+    if "compact" in options:
+        config["truezero"] = config.get("truezero", {}) | {"remove_padding": True, "share_prefixes": True}
     if job.zeropp:
         config["zero_optimization"] |= {"zero_quantized_weights": True, "zero_quantized_gradients": True}
     if job.muon:

@@ -64,10 +64,9 @@ def test_rows_move_and_no_number_changes(stage):
     assert balance_parity(LLAMA, config=settings(stage, clip=0.5, **BALANCED)) == MOVED
 
 
+@slow
 @pooled(ranks=3)
-@pytest.mark.parametrize(
-    "name", [name if name == "auxiliary loss" else pytest.param(name, marks=slow) for name in MODELS]
-)
+@pytest.mark.parametrize("name", MODELS)
 def test_kinds_of_models(name):
     assert balance_parity(MODELS[name], steps=1) == ([True], "")
 
@@ -212,6 +211,17 @@ def test_dropout_draws_as_without_the_key():
     assert losses(balance_tokens=True) == losses()
 
 
+@slow
+@pooled(ranks=3)
+def test_a_decoding_loop_gets_its_own_cache_under_fast():
+    engine = start(seeded(language_model(use_cache=True)), settings(fast=True, memory_budget="4GB"))
+    train(engine, range(1), usual_loss)
+    prompts = padded(["abcdef", ".ghijk", "..lmno"] if dist.get_rank() == 0 else ["pq", ".r"])
+    with torch.no_grad():
+        cache = engine(prompts["input_ids"], prompts["attention_mask"]).past_key_values
+    assert cache.layers[0].keys.shape[::2] == prompts["input_ids"].shape
+
+
 def by_width(hidden, module):
     return hidden * hidden.shape[1] ** 0.1
 
@@ -325,7 +335,7 @@ PATHS = {
     **{run.__name__: run for run in (two_for_one_loss, in_other_orders, other_counts, evaluating_alone)},
     **{run.__name__: run for run in (backward_twice, asking_for_gradients, with_a_gradient_penalty, with_a_bad_row)},
 }
-QUICK = {"a host skips backward", "other_counts"}
+QUICK = {"a host skips backward"}
 
 
 @pooled(ranks=3)
