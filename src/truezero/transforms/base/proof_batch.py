@@ -16,7 +16,7 @@ _TENSORS_IN_A_BLOCK = 64
 _SPARE_BYTES = 1 << 29
 _FEWEST_TOKENS = 256
 # Without its backward, a block has room for this many times the tokens.
-LONGER = 3
+LONGER = 5
 # Two rows show all that more would, so beyond these tokens a proof takes no further row.
 _ENOUGH_TOKENS = 1024
 # Uncompiled, flex attention makes the whole attention matrix.
@@ -59,9 +59,9 @@ class ProofBatch(NamedTuple):
 
 
 def most_tokens(width: int, own_tokens: int, settings: Settings) -> int:
-    """A tiled block takes a third of a plain one's memory, so a third of a rank's tokens fit if the step does."""
+    """A tiled block takes a fifth of a plain one's memory, so a fifth of a rank's tokens fit if the step does."""
     spare = 0 if settings.truezero.memory_budget else _SPARE_BYTES
-    return max(own_tokens // 3, spare // (_TENSORS_IN_A_BLOCK * width * settings.dtype.itemsize), _FEWEST_TOKENS)
+    return max(own_tokens // LONGER, spare // (_TENSORS_IN_A_BLOCK * width * settings.dtype.itemsize), _FEWEST_TOKENS)
 
 
 def part_of_batch(arguments: dict[str, Any], tokens: Tensor, most: int, config: Any) -> ProofBatch:
