@@ -11,7 +11,8 @@ budget saves on a card with no fragmentation. The runs that it compares with are
 - With no fragmentation, only the first `--references` seeds are run. The others are held to the share that those save.
 
 The simulator's cost is per kernel, so every `--fold` layers become one, with that many times the heads and the MLP's
-width. Weights, arithmetic and most activations keep their total size, and come in larger blocks.
+width. Weights, arithmetic and most activations keep their total size, and come in larger blocks. A folded model can
+miss an out-of-memory error that the real one has, so also run a few seeds with `--fold 1`.
 """
 
 import argparse
@@ -95,7 +96,7 @@ def train(job, fold, lengths, *, budget, fragmentation=True):
             engine.step()
             torch.accelerator.synchronize()
             clock.append(torch.ops.sim.seconds()[0])
-    except (torch.OutOfMemoryError, truezero.TruezeroError) as error:
+    except RuntimeError as error:  # From torch, from NCCL, or passed on by the engine.
         if "out of memory" not in str(error):
             raise
     retries = torch.accelerator.memory_stats()["num_alloc_retries"]
