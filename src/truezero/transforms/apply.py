@@ -75,6 +75,8 @@ def apply_long_sequences(model: ShardedModel, *, adjustable: bool) -> ChunksAndT
         tiles.unsplit = split.suspended
     if sources:
         proof_of(model).add(layouts := LayoutDecoder(parts, plan, sources, cleanup, padded_pair if compact else None))
+    if compact and not splits:
+        layouts.growth = 4  # The widths of padded batches double by chance, and a proof costs more than a step.
     if compact and options.balance_tokens and model.mesh.data_parallel_size > 1:
         if model.mesh.sequence.share_the_loss:
             log.warn("balance_tokens is left out, since the script slices its own sequences.")

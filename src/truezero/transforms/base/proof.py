@@ -40,7 +40,7 @@ class _Proved(NamedTuple):
     length: int
 
     def covers(self, other: "_Proved", transform: Transform) -> bool:
-        is_long_enough = other.length < 2 * self.length or not transform.depends_on_length
+        is_long_enough = other.length < transform.growth * self.length or not transform.depends_on_length
         return self.is_training >= other.is_training and self.has_gradients >= other.has_gradients and is_long_enough
 
 

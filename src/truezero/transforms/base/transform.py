@@ -40,8 +40,9 @@ class Transform:
     # For messages: the config's key, and what follows for a module that is computed the plain way.
     setting: str
     cost: str
-    # Whether it is proved again on a much longer batch.
+    # Whether it is proved again on a batch that is `growth` times as long.
     depends_on_length = True
+    growth = 2
     # Whether the ranks that share a batch compute it together, so that none can prove it alone.
     is_shared = False
     # Parameters that must not train during a proof, because the transform reduces their gradients itself.
