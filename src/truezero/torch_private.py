@@ -33,6 +33,9 @@ no_torch_function = torch._C._disabled_torch_function_impl
 profiling: Callable[[], bool] = torch.autograd._profiler_enabled
 saved_hooks_allowed: Callable[[], bool] = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
 pop_saved_hooks: Callable[[], None] = torch._C._autograd._pop_saved_tensors_default_hooks
+# What sdpa runs on CPUs. Unlike sdpa, the first also returns the log-sum-exp, which the second needs.
+cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 # Owners and names, for `semantics` to patch. Every `backward()` and `autograd.grad()` goes through the first.
 BACKWARD_ENTRIES = ((torch.autograd, "_engine_run_backward"), (torch.autograd.graph, "_engine_run_backward"))
 # Each non-reentrant checkpoint calls this as it begins, with the function that will recompute it.
@@ -502,6 +505,14 @@ def hide_from_compiler(*subclasses: type) -> None:
     import torch._dynamo
 
     torch._dynamo.config.nontraceable_tensor_subclasses.update(subclasses)
+
+
+def varying(tensor: Tensor, *dims: int) -> Tensor:
+    """The compiler takes these dimensions for variable in its first graph already, and not only once they change."""
+    import torch._dynamo
+
+    torch._dynamo.maybe_mark_dynamic(tensor, list(dims))
+    return tensor
 
 
 def tolerant_checkpoints() -> Any:

@@ -414,13 +414,21 @@ def test_chunks_and_tiles():
 
 
 @alone
-def test_new_lengths_compile_no_new_graphs():
+def test_one_graph_serves_all_lengths_and_trees():
+    batches = [
+        ["abC.", "abDE", "fG.."],
+        ["aBCDE", "fG...", "hIJ.."],
+        ["abC...", "abC...", "abDEFG"],
+        ["aB", "aC", "d."],
+    ]
+
     def loss_of(model, rank, step):
-        graphs.append(counters["stats"]["unique_graphs"])
-        return model(**padded([row + "." * step for row in ("abC" + "D" * step, "abE" + "." * step)], step)).loss
+        inputs = padded(batches[step], step)
+        hidden = getattr(model, "module", model).model(**without_labels(inputs)).last_hidden_state
+        return (hidden[..., 0] * inputs["attention_mask"]).square().mean()
 
     forget_earlier_graphs()
-    graphs, build = [], language_model(reentrant=False, num_hidden_layers=1)
-    engine = parity(build, settings(**COMPACT), loss_of, steps=5, prepare=lambda engine: engine.compile("aot_eager"))
+    build = language_model(reentrant=False, num_hidden_layers=1)
+    engine = parity(build, settings(**COMPACT), loss_of, steps=4, prepare=lambda engine: engine.compile("aot_eager"))
     assert all(region.compiled for region in engine._regions) and not counters["graph_break"]
-    assert graphs[-1] == graphs[2] > 0
+    assert counters["stats"]["unique_graphs"] == 1

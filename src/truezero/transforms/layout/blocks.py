@@ -58,7 +58,7 @@ class LayoutBlock(_ModuleLink):
             keywords = {name: _whole(value) for name, value in kwargs.items() if name != KEYWORD}
             return tuple(map(_whole, args)), keywords, None
         self._shown(arguments[first], layouts)
-        local = BlockArguments(arguments, layouts.shape[1], layouts.select)
+        local = BlockArguments(arguments, layouts.shape[1], functools.partial(_for_block, layouts))
         whole = tuple((name, arguments[name]) for name in local.changed if name != first and name in kwargs)
         stack = tuple(layout.for_block(self._name, arguments) for layout in layouts.stack)
         inside = layouts._replace(stack=stack, whole_arguments=whole)
@@ -71,6 +71,14 @@ class LayoutBlock(_ModuleLink):
     def _restore(self, arguments: BlockArguments, layouts: Layouts, dim: int, output: Any) -> Any:
         arguments.hand_on(layouts.local_shape[1], layouts.as_whole)
         return with_first(output, self._shown(layouts.as_whole(first_of(output), dim), layouts))
+
+
+def _for_block(layouts: Layouts, whole: Tensor, dim: int) -> Tensor:
+    local = layouts.select(whole, dim)
+    for each in (whole, local) if layouts.stack[0].is_compact else ():
+        if type(each) is Tensor:
+            torch_private.varying(each, dim)
+    return local
 
 
 @torch_private.never_compiled

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_ATTEND = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-_DIFFERENTIATE = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+from truezero import torch_private
 
 
 def causal_bias(queries: int, keys: int, window: int, like: Tensor) -> Tensor:
@@ -51,7 +50,7 @@ def cpu_varlen(
 ) -> tuple[Tensor, Tensor]:
     """Causal attention within each segment. Also returns the log-sum-exp of the scores."""
     query, key, value = _by_head(query, key, value)
-    attend = _ATTEND
+    attend = torch_private.cpu_attention
     results = [
         attend(query[:, :, own], key[:, :, path], value[:, :, path], scale=scale, **options)
         for own, path, options in _segments(query_bounds, key_bounds, window, query)
@@ -63,7 +62,7 @@ def cpu_varlen(
 @torch.library.custom_op("truezero::cpu_varlen_backward", mutates_args=())
 def _gradients(tensors: list[Tensor], window: int, scale: float | None) -> list[Tensor]:
     gradient, query, key, value, result, log_sums = _by_head(*tensors[:6])
-    differentiate, results = _DIFFERENTIATE, []
+    differentiate, results = torch_private.cpu_attention_backward, []
     for own, path, options in _segments(tensors[6], tensors[7], window, query):
         given = (gradient[:, :, own], query[:, :, own], key[:, :, path], value[:, :, path])
         results.append(differentiate(*given, result[:, :, own], log_sums[:, :, own], scale=scale, **options))

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import varlen
 
+from truezero import torch_private
 from truezero.transforms.layout.token_layout import Attention
 from truezero.transforms.tokens.cpu_varlen import causal_bias, cpu_varlen
 from truezero.transforms.tokens.indexing import Gather
@@ -52,7 +53,8 @@ class Segments:
         queries, keys = [stop - own for _, _, own, stop in branches], list(map(len, paths))
         query_bounds, key_bounds = (upload(np.cumsum([0, *each], dtype=np.int32), device) for each in (queries, keys))
         longest = torch.empty(max(keys), 0, device=device)
-        return cls(queries, keys, upload(np.concatenate(paths), device), query_bounds, key_bounds, longest)
+        tensors = (upload(np.concatenate(paths), device), query_bounds, key_bounds, longest)
+        return cls(queries, keys, *(torch_private.varying(each, 0) for each in tensors))
 
     def along_paths(self, tokens: Tensor) -> Tensor:
         """Keys or values, `[1, heads, tokens, head size]`, once for each path that they lie on."""

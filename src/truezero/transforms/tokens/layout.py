@@ -47,6 +47,8 @@ class Compact(TokenLayout):
         self._source = upload(np.where(tree.source < 0, tree.tokens, tree.source), device)
         self._dropped = upload(np.flatnonzero(tree.source < 0), device)
         self._segments = Segments.of(tree.source, tree.branches, device) if tree.branches else None
+        torch_private.varying(self._owners, 0)
+        torch_private.varying(self._source, 1)
         self._by_block: dict[str, Compact] = {}
         self._checked_masks: set[int] = set()
 

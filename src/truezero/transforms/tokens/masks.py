@@ -47,6 +47,8 @@ class Masks:
         if self.has_layout and kwargs.get("attention_mask") is not None:
             kwargs["allow_is_causal_skip"] = False
         if (mask := make(**kwargs)) is not None:
+            if isinstance(mask, Tensor) and mask.ndim == 4:
+                torch_private.varying(mask, 2, 3)
             # Flash attention's mask is the padding itself, which as a value would keep its own entry alive.
             padding = kwargs.get("attention_mask")
             self._origins[mask] = MaskOrigin(window, padding.clone() if padding is mask else padding, _version_of(mask))
