@@ -230,7 +230,9 @@ class _AsWhole(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None]:
-        for layout in () if gradient is None else ctx.stack:
+        if gradient is None:
+            return None, None, None
+        for layout in ctx.stack:
             gradient = rows_moved(layout.restore_backward, gradient, *ctx.dims)
         return gradient, None, None
 
