@@ -241,14 +241,6 @@ def test_a_node_knows_its_function():
     assert torch_private.function_of(Double.apply(torch.ones(1, requires_grad=True)).grad_fn) is Double
 
 
-def test_a_mesh_without_groups_opens_none():
-    def run():
-        mesh = torch_private.mesh_without_groups("cpu", {"outer": 1, "inner": 2})
-        return mesh.mesh.tolist(), dist.get_pg_count()
-
-    assert run_ranks(run) == [([[0, 1]], 1)] * 2
-
-
 def test_a_custom_forward_and_a_module_call_are_recognised():
     seen = []
 

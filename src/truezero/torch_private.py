@@ -5,14 +5,13 @@ import ctypes
 import functools
 import importlib
 import inspect
-import math
 import os
 import re
 import sys
 import warnings
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from types import FrameType
 from typing import Any, Literal, TypeVar
@@ -20,7 +19,6 @@ from typing import Any, Literal, TypeVar
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 from torch.utils import _device
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -36,6 +34,8 @@ pop_saved_hooks: Callable[[], None] = torch._C._autograd._pop_saved_tensors_defa
 # What sdpa runs on CPUs. Unlike sdpa, the first also returns the log-sum-exp, which the second needs.
 cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+current_saved_hooks: Callable[[], SavedHooks | None]
+current_saved_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
 # Owners and names, for `semantics` to patch. Every `backward()` and `autograd.grad()` goes through the first.
 BACKWARD_ENTRIES = ((torch.autograd, "_engine_run_backward"), (torch.autograd.graph, "_engine_run_backward"))
 # Each non-reentrant checkpoint calls this as it begins, with the function that will recompute it.
@@ -327,10 +327,6 @@ def _stash_takes_no_reference() -> bool:
     return takes_none
 
 
-def current_saved_hooks() -> SavedHooks | None:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True)
-
-
 def push_saved_hooks(hooks: SavedHooks) -> None:
     torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
 
@@ -359,26 +355,22 @@ def step_hooks_run_once(optimizer: torch.optim.Optimizer) -> Iterator[None]:
     for hook in [*global_before.values(), *before.values()]:
         hook(optimizer, (optimizer,), {})
     optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = type(before)(), type(after)()
-    try:
-        with _only_for_others(global_before, optimizer), _only_for_others(global_after, optimizer):
-            yield
-    finally:
-        optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = before, after
-    for late_hook in [*after.values(), *global_after.values()]:
-        late_hook(optimizer, (optimizer,), {})
 
-
-@contextlib.contextmanager
-def _only_for_others(hooks: dict[int, Callable[..., Any]], optimizer: torch.optim.Optimizer) -> Iterator[None]:
-    def call(hook: Callable[..., Any], stepped: torch.optim.Optimizer, *args: Any) -> Any:
+    def for_others(hook: Callable[..., Any], stepped: torch.optim.Optimizer, *args: Any) -> Any:
         return None if stepped is optimizer else hook(stepped, *args)
 
-    originals = dict(hooks)
-    hooks.update({key: functools.partial(call, hook) for key, hook in originals.items()})
+    originals = [(table, key, hook) for table in (global_before, global_after) for key, hook in table.items()]
+    for table, key, hook in originals:
+        table[key] = functools.partial(for_others, hook)
     try:
         yield
     finally:
-        hooks.update({key: hook for key, hook in originals.items() if key in hooks})
+        for table, key, hook in originals:
+            if key in table:
+                table[key] = hook
+        optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = before, after
+    for late_hook in [*after.values(), *global_after.values()]:
+        late_hook(optimizer, (optimizer,), {})
 
 
 def set_group_timeout(group: Any, timeout: Any) -> None:
@@ -469,13 +461,6 @@ def wait_for_collective(result: Any) -> None:
                 work.wait()
 
 
-def mesh_without_groups(device_type: str, shape: Mapping[str, int]) -> DeviceMesh:
-    """A mesh over all ranks that opens no communicator."""
-    with torch.device("cpu"), unobserved():
-        ranks = torch.arange(math.prod(shape.values())).view(*shape.values())
-        return DeviceMesh(device_type, ranks, mesh_dim_names=tuple(shape), _init_backend=False)
-
-
 def default_store() -> torch.distributed.Store:
     return torch.distributed.distributed_c10d._get_default_store()
 
@@ -542,17 +527,12 @@ def fake_tensors() -> Any:
 
 def watching_results(notice: Callable[[Tensor], Any]) -> Any:
     """A context in which every tensor that an operator returns is shown to `notice`, in backward too."""
-    from torch.utils._python_dispatch import TorchDispatchMode
 
-    class Watching(TorchDispatchMode):
-        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            results = func(*args, **(kwargs or {}))
-            for result in results if isinstance(results, tuple | list) else (results,):
-                if isinstance(result, Tensor):
-                    notice(result)
-            return results
+    def run(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        map_instances(Tensor, notice, results := operator(*args, **kwargs))
+        return results
 
-    return Watching()
+    return dispatch_mode(run)
 
 
 def map_instances(kind: type, action: Callable[[Any], Any], nested: Any) -> Any:
