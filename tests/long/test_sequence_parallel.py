@@ -245,11 +245,13 @@ def test_ranks_that_drop_other_layers_by_a_generator_of_their_own_are_told():
     on_ranks(script, 2)
 
 
+@pytest.mark.parametrize("stage", [2, 3])
 @pooled
-def test_reference_models_and_generation_are_left_alone():
-    engine, own = start(seeded(LLAMA), split(stage=2)), text(dist.get_rank(), 0, length=9 + dist.get_rank())
+def test_reference_models_and_generation_are_left_alone(stage):
+    engine, own = start(seeded(LLAMA), split(stage=stage)), text(dist.get_rank(), 0, length=9 + dist.get_rank())
     plain = seeded(LLAMA)
-    close(copy.deepcopy(engine.module)(**own).logits, plain(**own).logits)
+    if stage < 3:
+        close(copy.deepcopy(engine.module)(**own).logits, plain(**own).logits)
     for cache in (True, False):
         options = {"max_new_tokens": 2 + dist.get_rank(), "use_cache": cache}
         assert torch.equal(engine.generate(own["input_ids"], **options), plain.generate(own["input_ids"], **options))

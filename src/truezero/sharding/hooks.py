@@ -164,6 +164,5 @@ class _ScopedGenerate(Link):
     order = Order.OBSERVER
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
-        module: Any = self.module
         with runtime.calls.scope(Phase.AFTER_FORWARD, "generating"):
-            return type(module).generate(module, *args, **kwargs)
+            return self.inner(*args, **kwargs)

@@ -63,7 +63,7 @@ class CompactTokens(Extension):
         self._embedded = EmbeddedIds()
         self._embedded.install(cleanup, parts.decoder.get_input_embeddings())
         if hasattr(parts.model, "generate"):
-            _Generation(self._generate, parts.model).install(cleanup, parts.model, "generate")
+            _Entry(self._generate, parts.model).install(cleanup, parts.model, "generate")
 
     @property
     def has_causal_blocks(self) -> bool:
@@ -181,7 +181,3 @@ class CompactTokens(Extension):
 
 class _Entry(CallLink):
     order = Order.BATCH
-
-
-class _Generation(CallLink):
-    order = Order.OBSERVER  # Stage 3's own link calls the class's method, and no link inside it.
