@@ -56,6 +56,16 @@ def test_first_steps_every_nth_and_those_after_a_load_or_an_edit(tmp_path):
 
 
 @pooled
+def test_gradients_loaded_into_an_audited_step_count(tmp_path):
+    engine = start(seeded(Net), audited(config(3, accumulation=2), tmp_path, first_steps=1))
+    train(engine, range(1))
+    engine.save_checkpoint(tmp_path)
+    engine.load_checkpoint(tmp_path)
+    train(engine, range(1, 2))
+    assert audited_steps(tmp_path) == [1]
+
+
+@pooled
 def test_an_edit_below_stage_3_is_audited_before_and_after_it_is_settled(tmp_path):
     engine = start(seeded(Net), audited(config(1), tmp_path, first_steps=0))
     train(engine, range(1))

@@ -365,7 +365,7 @@ class _Load:
         for info, key in self.gradients.items():
             summed = self.checkpoint.read(key, info.piece.in_tensor.start, info.piece.in_tensor.stop)
             summed *= info.flat.grad.divisor / run.gradient_divisor
-            runtime.grad_edits[info.flat].replace_piece(info, summed)
+            runtime.grad_edits[info.flat].load_piece(info, summed)
         loader: Any = engine.training_dataloader
         if run.loader is not None and hasattr(loader, "load_state_dict") and not isinstance(loader, DistributedLoader):
             loader.load_state_dict(run.loader)  # type: ignore[attr-defined]

@@ -110,7 +110,7 @@ class GradEdits:
         if (unreduced := self._grad.unreduced_grads.get(info.index)) is not None:
             self._grad.unreduced_grads[info.index] = torch.zeros_like(unreduced)
         if self._is_reduced(info):
-            self.replace_piece(info, 0.0)
+            self._replace_piece(info, 0.0)
 
     def assign(self, info: ParamInfo, values: Tensor | None) -> None:
         """`param.grad = values`, which counts as this rank's own gradient."""
@@ -134,13 +134,19 @@ class GradEdits:
         self._grad.unreduced_grads.pop(info.index, None)
         self._grad.provisional.pop(info.index, None)
         with torch_private.unobserved():
-            self.replace_piece(info, values.to(self._grad.tier.device, self._grad.dtype) * self._grad.divisor)
+            self._replace_piece(info, values.to(self._grad.tier.device, self._grad.dtype) * self._grad.divisor)
 
     def scale_piece(self, info: ParamInfo, factor: Tensor) -> None:
         """Multiply a gradient that is wholly reduced, by a factor that all ranks have."""
         self.set_piece(info, self._grad.piece(info.index) * (factor / self._grad.divisor))
 
-    def replace_piece(self, info: ParamInfo, summed: Tensor | float) -> None:
+    def load_piece(self, info: ParamInfo, summed: Tensor) -> None:
+        """Restore a checkpoint's sum, bit for bit."""
+        for observer in self._flat.observers:
+            observer.gradient_piece_set(info, summed.double() / self._grad.divisor)
+        self._replace_piece(info, summed)
+
+    def _replace_piece(self, info: ParamInfo, summed: Tensor | float) -> None:
         self._grad.replace_piece(info.index, summed)
         self._count_edit()
 
