@@ -26,6 +26,8 @@ from truezero.transforms.base.snapshot import ATOMS
 _PLAIN = ATOMS - {torch.device}
 _BOOKKEEPING = frozenset({*vars(nn.Module()), "forward"}) - {"training", "_buffers"}
 _COUNTED = ("_buffers", "_attn_implementation_internal", "_experts_implementation_internal")
+# `save_pretrained` rewrites these entries of a config, on the one rank that saves.
+_SET_BY_SAVING = ("architectures", "auto_map", "dtype")
 # Enough for a policy with several adapters, and its reference.
 _MOST_STATES = 8
 
@@ -156,5 +158,5 @@ class Conditions:
             return value.shape, self.tensors.of(value)
         is_new, self._uses[id(value)] = id(value) not in self._uses, value
         if is_new and hasattr(value, "model_type"):  # A config.
-            return self._attributes(vars(value))
+            return self._attributes({name: each for name, each in vars(value).items() if name not in _SET_BY_SAVING})
         return getattr(value, "__qualname__", type(value).__qualname__)
