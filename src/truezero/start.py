@@ -102,7 +102,8 @@ def _add_features(engine: DeepSpeedEngine) -> None:
     trains = optimizer.optimizer is not None
     has_budget = trains and settings.truezero.memory_budget is not None
 
-    # Transforms change how the model computes. The first adds the extension that proves them all.
+    # Transforms change how the model computes. Whichever is set up first adds `Proof`, which checks them all.
+    # The second line stands for chunks, tiles, compact tokens, sequence slices and balanced rows, in that order.
     apply_expert_parallel(sharded)
     tiles = apply_long_sequences(sharded, adjustable=has_budget)
 

@@ -26,7 +26,7 @@ class Order(enum.IntEnum):
 
     # Changes no result, and so is never bypassed.
     OBSERVER = enum.auto()
-    # Compares or gathers the batch of a sequence group, so that the proof gets whole inputs.
+    # Sees the script's own batch: to note its labels, or to compare or gather it so that the proof gets whole inputs.
     BATCH = enum.auto()
     PROOF = enum.auto()
     TOKEN_LAYOUT = enum.auto()

@@ -1,4 +1,4 @@
-"""Applies the config's long-sequence settings to an engine's model, and takes them off when the engine closes."""
+"""Applies the transforms of a language model that the config asks for, and takes them off when the engine closes."""
 
 import contextlib
 
@@ -21,7 +21,11 @@ from truezero.transforms.tokens.setup import compact_tokens, keys_in_use, leave_
 
 
 def check_applicable(module: nn.Module, settings: Settings, *, trains: bool) -> None:
-    """Frameworks give a reward model the config of the model that trains, so only that one is held to it."""
+    """Refuse settings that `module` cannot have.
+
+    Frameworks give a reward model the config of the model that trains, so a model that does not train may lack a
+    decoder or a head.
+    """
     options = settings.truezero
     needing = [key for key in ("chunked_loss", "tiled_mlp") if getattr(options, key)]
     needing += ["sequence_parallel"] * _splits(settings)
@@ -51,7 +55,11 @@ def check_applicable(module: nn.Module, settings: Settings, *, trains: bool) -> 
 
 
 def apply_long_sequences(model: ShardedModel, *, adjustable: bool) -> ChunksAndTiles | None:
-    """All ranks call this. `adjustable` prepares chunks and tiles that may be turned on later."""
+    """Install chunks and tiles, then the token layouts (compact tokens, then slices), then `balance_tokens`.
+
+    All ranks call this. `adjustable` prepares chunks and tiles for a memory budget, which turns them on later through
+    the result. The result is None if there is nothing to install, or the model cannot have them.
+    """
     options, splits = model.settings.truezero, _splits(model.settings)
     if model.settings.sequence_parallel_size > 1:
         model.on_close((patches := contextlib.ExitStack()).close)
@@ -91,6 +99,6 @@ def _has_activated_lora(module: nn.Module) -> bool:
 
 
 def _splits(settings: Settings) -> bool:
-    """Without Ulysses' registration, a script that slices its sequences has attention of its own."""
+    """Whether the engine splits sequences. A script that slices without registering Ulysses has its own attention."""
     is_ulysses = settings.sequence_parallel_size > 1 and groups.ulysses_attention is not None
     return is_ulysses or settings.truezero.sequence_parallel > 1

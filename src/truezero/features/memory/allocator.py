@@ -12,9 +12,9 @@ import torch
 from truezero import torch_private
 from truezero.device_memory import memory_in_use
 
-# Their sleep modes take over the allocator's segments, which cannot be done with expandable ones. vLLM looks for that
-# option only in the environment. Both also share memory by CUDA IPC, which for expandable segments needs
-# `pidfd_getfd`, a call that containers often forbid.
+# These packages' sleep modes take over the allocator's segments, which cannot be done with expandable ones. vLLM looks
+# for that option only in the environment. vLLM and SGLang also share memory by CUDA IPC, which for expandable segments
+# needs `pidfd_getfd`, a call that containers often forbid.
 _NEED_PLAIN_SEGMENTS = ("vllm", "sglang", "torch_memory_saver")
 
 

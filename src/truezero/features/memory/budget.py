@@ -31,7 +31,7 @@ from truezero.transforms.chunks_and_tiles import ChunksAndTiles
 _OVERSHOOT_MARGIN = 0.02
 # After this many updates with no overshoot, half of what is held back is spent again.
 _CALM_UPDATES = 10
-# Tensors and unusable gaps are meant to stay within `USABLE_SHARE` of the device's room. This share is an overshoot.
+# Tensors and unusable gaps are meant to stay within `USABLE_SHARE` of the device's room. Beyond this, they overshoot.
 _BRINK = 0.95
 # A run that leaves more than this share of the device idle is told about the budget.
 _IDLE_SHARE = 0.35
@@ -82,7 +82,8 @@ class Budget(Extension):
         self._chosen = self._spent = Spending()
         # What the other uses leave for kept activations, for growth and for gaps.
         self._spare = 0
-        # Since spending began. `_forgone` adds up the kept activations that growth has cost.
+        # Since spending began: the highest foreseen peak, the bytes of kept activations that larger batches have cost,
+        # and whether `_review_activations` has handed out the slack.
         self._expected_peak, self._forgone, self._has_used_slack = 0, 0, False
         # In this step: the largest growth of any work, and whether caches were dropped where no rank could help.
         self._growth, self._has_overshot, self._owes_memory = 1.0, False, False
@@ -154,7 +155,10 @@ class Budget(Extension):
             self._check_room()
 
     def _check_room(self) -> None:
-        """Give back before the rest of the pass overshoots. Until then, kept activations yield to growth and gaps."""
+        """Give all memory back if the rest of the pass would overshoot.
+
+        Otherwise allow fewer kept activations, by as much as the batch and the allocator's gaps have grown.
+        """
         assert self._worst is not None
         now = allocator.usage(self._device)
         # A process's resident bytes include the freed memory that the rest of the pass will use again.

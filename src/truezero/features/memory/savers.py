@@ -22,8 +22,8 @@ class BatchFitter:
     """Predicts each forward pass's peak on one rank, and tightens the `ActivationPolicy` until that fits.
 
     What it turns on stays on: otherwise a shorter batch could take more memory than a longer one that was measured.
-    Tiles and offloading are chosen before the model's call. With compact tokens, the choice of chunks waits until the
-    decoder has run, since only then are the tokens counted.
+    All three are chosen before the model's call. With compact tokens, the choice of chunks may wait until the decoder
+    has run, since only then are the tokens counted.
     """
 
     def __init__(self, model: ShardedModel, tiles: ChunksAndTiles) -> None:

@@ -47,8 +47,8 @@ class _Proved(NamedTuple):
 class Proof(Extension):
     """Checks one engine's transforms before the decoder's call that first uses them, and turns off what differs.
 
-    It checks again when the model first trains, when a batch is twice as long, when a module or a `forward` has been
-    replaced, and in each audited step. A rank may do so alone, and only proves slices with its sequence group.
+    It checks again when the model first trains, when a batch is `Transform.growth` times as long, when a module or a
+    `forward` has been replaced, and in each audited step. A rank may do so alone, but slices need its sequence group.
     After each update the ranks take on each other's refusals, since one's batch may show what another's does not.
     """
 

@@ -1,4 +1,4 @@
-"""What chunks, tiles, slices and expert parallelism share: each can compute any of its modules the plain way."""
+"""The base class of the transforms. Each can compute any of its modules the plain way."""
 
 import contextlib
 import dataclasses
