@@ -204,7 +204,7 @@ class LanguageScript:
         if not self.lora:
             return model
         options = {"r": 2, "init_lora_weights": False, "lora_alpha": 1, "fan_in_fan_out": self.family == "gpt2"}
-        targets = ["o_proj", *["up_proj", "c_fc"] * (self.family in DENSE), *["lm_head"] * (self.lora == "head")]
+        targets = ["o_proj", *["up_proj", "c_fc", "w1"] * (self.family in DENSE), *["lm_head"] * (self.lora == "head")]
         options["target_modules"] = targets
         if self.lora == "experts" and self.family in MIXTURES:
             options["target_parameters"] = EXPERT_WEIGHTS
