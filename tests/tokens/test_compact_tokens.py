@@ -95,6 +95,14 @@ def test_rows_do_not_see_each_other_when_the_config_asks_for_a_cache():
 
 
 @alone
+def test_one_more_token_on_an_empty_cache_is_refused():
+    engine, inputs = compact(language_model(use_cache=True)), padded("pairs")
+    cache = engine(**inputs).past_key_values
+    with pytest.raises(UsageError, match="This cache is empty"):
+        engine(inputs["input_ids"][:, -1:], past_key_values=cache)
+
+
+@alone
 def test_packed_rows_keep_their_documents_apart():
     def packed(model, inputs):
         positions = torch.cat([torch.arange(n) for n in (5, WIDTH - 5)]).expand(2, -1)

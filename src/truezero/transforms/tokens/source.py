@@ -16,6 +16,7 @@ from truezero.sharding.chain import Order
 from truezero.transforms.base.forward_call import CallLink, ForwardCall, tokens_of
 from truezero.transforms.base.model_parts import ModelParts
 from truezero.transforms.base.transform import is_proving
+from truezero.transforms.layout.decoder import continues_a_cache
 from truezero.transforms.layout.plan import LayoutPlan
 from truezero.transforms.layout.token_layout import TokenLayout
 from truezero.transforms.tokens.guard import PaddingGuard
@@ -73,6 +74,8 @@ class CompactTokens(Extension):
     def _enter(self, call: ForwardCall) -> Any:
         if self._is_generating:
             return call.run()
+        if call.module is self._parts.decoder:
+            continues_a_cache(call.arguments)  # It refuses an empty one. A single token never gets as far as a layout.
         recording = contextlib.nullcontext() if self._calls else self.masks.recording()
         with recording, patched(self, "_calls", [*self._calls, call]), patched(self.masks, "has_layout", False):
             return call.run()
