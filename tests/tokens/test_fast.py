@@ -1,5 +1,6 @@
 """`fast` leaves out what would stop a script that runs without it."""
 
+import pytest
 import torch
 
 from support.language import language_model, lengths_seen, settings
@@ -8,12 +9,13 @@ from support.pool import pooled
 from support.training import seeded, start
 
 
+@pytest.mark.parametrize("has_graph", [False, True])
 @pooled
-def test_a_decoding_loop_of_the_scripts_gets_its_cache():
-    @torch.no_grad()
+def test_a_decoding_loop_of_the_scripts_gets_its_cache(has_graph):
+    @torch.set_grad_enabled(has_graph)
     def second_logits(model):
         prompts = padded(["..ab", "..ab", "cdef"])
-        first = model(prompts["input_ids"], prompts["attention_mask"])
+        first = model(prompts["input_ids"], prompts["attention_mask"], use_cache=has_graph or None)
         mask = torch.nn.functional.pad(prompts["attention_mask"], (0, 1), value=1)
         return model(first.logits[:, -1:].argmax(-1), mask, past_key_values=first.past_key_values).logits
 

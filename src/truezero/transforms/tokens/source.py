@@ -1,6 +1,7 @@
 """Decides, at each call of the decoder, which tokens to compute."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -115,10 +116,17 @@ class CompactTokens(Extension):
 
     def _may_be_continued(self, arguments: dict[str, Any], batch: HostBatch) -> bool:
         """Whether this may begin a script's own decoding loop, which `fast` must not deprive of its cache."""
-        options = self._options
-        if torch.is_grad_enabled() or any(getattr(options, key) and not options.is_implied(key) for key in KEYS[:2]):
+        options, parts = self._options, self._parts
+        if is_proving() or any(getattr(options, key) and not options.is_implied(key) for key in KEYS[:2]):
             return False
-        has_cache = arguments.get("use_cache") is None and getattr(self._parts.config, "use_cache", False)
+        # The outermost call has the script's own wish. A model may hand its config's default on to its decoder.
+        own = (call for call in self._calls if call.module in (parts.model, parts.backbone, parts.decoder))
+        if any(call.arguments.get("use_cache") for call in itertools.islice(own, 1)):
+            log.warn_once(f"A forward pass with use_cache=True runs without {self.setting}.")
+            return True
+        if torch.is_grad_enabled():
+            return False
+        has_cache = arguments.get("use_cache") is None and getattr(parts.config, "use_cache", False)
         has_labels = any(call.arguments.get("labels") is not None for call in self._calls)
         return has_cache and not has_labels and bool(batch.real[:, -1].all())
 
