@@ -31,3 +31,15 @@ def test_a_reference_pass_with_padding_on_the_right_stays_compact():
     with torch.no_grad():
         engine(batch["input_ids"], batch["attention_mask"])
     assert seen == [distinct_tokens("pairs")]
+
+
+@pooled
+def test_a_pass_that_is_repeated_with_a_graph_draws_the_same_masks():
+    def logits(has_graph):
+        torch.manual_seed(1)
+        with torch.set_grad_enabled(has_graph):
+            return engine(batch["input_ids"], batch["attention_mask"]).logits
+
+    engine = start(seeded(language_model(use_cache=True, attention_dropout=0.3)), settings(2, fast=True))
+    batch = padded(["..ab", "cdef"])
+    torch.testing.assert_close(logits(False), logits(True))

@@ -22,19 +22,25 @@ def obstacle(
     parts: ModelParts, arguments: dict[str, Any], inputs: DecoderInputs, random_modules: Collection[str]
 ) -> str | None:
     """Why this call of the decoder must compute each row's prefix for itself."""
-    modules = dict(parts.decoder.named_modules())
     flags = [arguments.get("is_causal"), getattr(parts.config, "is_causal", None)]
-    if any(flag is False for flag in (*flags, *(vars(each).get("is_causal") for each in modules.values()))):
+    if any(flag is False for flag in (*flags, *(vars(each).get("is_causal") for each in parts.decoder.modules()))):
         return "attention is not causal"
-    for name, module in modules.items():
-        if module.training and (rate := _active_rate(module)):
-            return f"dropout is active ({f'{name}.{rate}'.lstrip('.')}), since each row must draw its own"
-        if module.training and name in random_modules:
-            return f"{name} draws random numbers, since each row must draw its own"
+    if cause := randomness(parts.decoder, random_modules):
+        return f"{cause}, since each row must draw its own"
     if has_inner_hooks(parts.decoder):
         return "a hook of the script's runs inside the decoder, since it may treat each row in its own way"
     if inputs.has_bounds or not all(is_dense(mask, *inputs.tokens.shape[:2]) for mask in inputs.unknown_masks):
         return "the call has a mask or document bounds that may differ between rows"
+    return None
+
+
+def randomness(decoder: nn.Module, random_modules: Collection[str]) -> str | None:
+    """What makes the decoder's result depend on the random generator."""
+    for name, module in decoder.named_modules():
+        if module.training and (rate := _active_rate(module)):
+            return f"dropout is active ({f'{name}.{rate}'.lstrip('.')})"
+        if module.training and name in random_modules:
+            return f"{name} draws random numbers"
     return None
 
 

@@ -24,7 +24,7 @@ from truezero.transforms.tokens.guard import PaddingGuard
 from truezero.transforms.tokens.inputs import DecoderInputs, HostBatch
 from truezero.transforms.tokens.layout import Compact
 from truezero.transforms.tokens.masks import Masks
-from truezero.transforms.tokens.sharing import EmbeddedIds, obstacle
+from truezero.transforms.tokens.sharing import EmbeddedIds, obstacle, randomness
 from truezero.transforms.tokens.tree import TokenTree
 
 KEYS = ("remove_padding", "share_prefixes", "balance_tokens")
@@ -124,11 +124,12 @@ class CompactTokens(Extension):
         if any(call.arguments.get("use_cache") for call in itertools.islice(own, 1)):
             log.warn_once(f"A forward pass with use_cache=True runs without {self.setting}.")
             return True
-        if torch.is_grad_enabled():
-            return False
         has_cache = arguments.get("use_cache") is None and getattr(parts.config, "use_cache", False)
         has_labels = any(call.arguments.get("labels") is not None for call in self._calls)
-        return has_cache and not has_labels and bool(batch.real[:, -1].all())
+        if not has_cache or has_labels or not batch.real[:, -1].all():
+            return False
+        # A script may repeat a pass with a graph and the same seed, as GradCache does. Both must draw the same masks.
+        return not torch.is_grad_enabled() or randomness(parts.decoder, self._random_modules) is not None
 
     def read(self, inputs: DecoderInputs) -> HostBatch:
         """The pass's one wait for the device."""
