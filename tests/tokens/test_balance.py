@@ -189,6 +189,15 @@ def test_rows_stay_where_the_width_changes_the_rotary_embedding(kind):
     stays("dynamic RoPE", SCALED_ROPE[kind], steps=1)
 
 
+@pooled(ranks=3)
+def test_rows_stay_where_the_width_changes_padding_that_predicts_a_label():
+    def loss_of(model, rank, step):
+        inputs = lopsided(model, 2 if rank else 0, step)
+        return model(**inputs | {"labels": inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)}).loss
+
+    stays("depends on the batch's width", language_model(attention="eager"), loss_of, steps=1)
+
+
 @slow
 @pooled(ranks=3)
 def test_hidden_states_stay_in_the_graph():

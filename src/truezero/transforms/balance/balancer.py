@@ -171,7 +171,9 @@ class Balancer(Transform, Extension):
         obstacle = next((each.obstacle for each in batches if each.obstacle), None)
         plan = self._plan(batches, is_compact=all(each.is_compact for each in offers), may_share=not obstacle)
         moves = plan.moves if len(ranks) == world.size else any(world.coordinator.all_gather_in_step(plan.moves))
-        if not moves or (checked := self._compare_conditions(inputs)) is None:
+        reads_padding = self._compact.padding_reads_its_row and (needed & ~own.real).any()
+        may_widen = any(each.width > inputs.shape[1] for each in offers)
+        if not moves or (checked := self._compare_conditions(inputs, reads_padding and may_widen)) is None:
             return None
         routes = Routes(self._group, plan.hosts, [offers[rank].width for rank in ranks], world.device)
         real, keys, needed = map(
@@ -192,10 +194,12 @@ class Balancer(Transform, Extension):
         costs = Costs(12 * self._parts.config.hidden_size, self._options.share_prefixes and is_compact and may_share)
         return plan_rows(rows, costs, [rank // runtime.world.node_size for rank in self._group.ranks])
 
-    def _compare_conditions(self, inputs: RowInputs) -> Checked | None:
+    def _compare_conditions(self, inputs: RowInputs, would_read_more_padding: bool) -> Checked | None:
         """None unless every rank would compute any row as its own rank would."""
         form: int | str
         try:
+            if would_read_more_padding:
+                raise MustStay("the loss reads padding, whose value under this kernel depends on the batch's width")
             checked, width = self._conditions.check(), max(inputs.shape[1], scaling_length(self._parts.config) - 1)
             form = xxhash.xxh3_64_intdigest(repr([inputs.form, checked.form, width]).encode())
         except MustStay as reason:

@@ -184,11 +184,15 @@ class CompactTokens(Extension):
         if batch.needed is None:
             return batch.real
         needed = (batch.needed != 0) & ~batch.real
-        # With every key masked, some kernels give zeros. Others average over the whole row, padding included.
+        return batch.real | (needed.any(1, keepdims=True) if self.padding_reads_its_row else needed)
+
+    @property
+    def padding_reads_its_row(self) -> bool:
+        """With every key masked, some kernels give zeros. Others average over the whole row, padding included."""
         kernel = self._parts.config._attn_implementation or ""
         has_cudnn = self._parts.decoder.device.type == "cuda" and torch.backends.cuda.cudnn_sdp_enabled()
         gives_zeros = "flash" in kernel or (kernel == "sdpa" and not has_cudnn)
-        return batch.real | (needed if gives_zeros and self._is_local else needed.any(1, keepdims=True))
+        return not (gives_zeros and self._is_local)
 
 
 class _Entry(CallLink):
