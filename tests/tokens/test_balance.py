@@ -81,6 +81,17 @@ def test_embeddings_get_their_gradient_back():
     assert balance_parity(LLAMA, loss_of)[0] == [True, True]
 
 
+@pooled(ranks=3)
+def test_rows_with_a_common_prompt_get_their_own_gradients_of_embeddings():
+    def adversarial(model, rank, step):
+        inputs = lopsided(model, rank, step)
+        embeddings = model.get_input_embeddings()(inputs.pop("input_ids"))
+        (gradient,) = torch.autograd.grad(model(inputs_embeds=embeddings, **inputs).loss, embeddings)
+        return model(inputs_embeds=embeddings + gradient, **inputs).loss
+
+    assert balance_parity(LLAMA, adversarial, config=settings(2, **BALANCED), steps=1)[0][0]
+
+
 @slow
 @pooled(ranks=3)
 def test_rows_keep_their_position_ids():

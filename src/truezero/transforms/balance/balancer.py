@@ -109,7 +109,8 @@ class Balancer(Transform, Extension):
                 readable = DecoderInputs.of(tokens, call.arguments, self._compact.masks)
                 assert readable is not None
                 with self._conditions.tensors.fetching():
-                    agreed = self._agree(call, inputs, own := self._compact.read(readable), offers)
+                    own = self._compact.read(readable)
+                    agreed = self._agree(call, inputs, self._compact.for_travel(own, tokens), offers)
                 output = agreed and self._travel(*agreed)
         if output is not None:
             return call.as_requested(output)

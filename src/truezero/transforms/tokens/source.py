@@ -28,6 +28,7 @@ from truezero.transforms.tokens.sharing import EmbeddedIds, obstacle, randomness
 from truezero.transforms.tokens.tree import TokenTree
 
 KEYS = ("remove_padding", "share_prefixes", "balance_tokens")
+_OWN_GRADIENT = "inputs_embeds needs a gradient, which each row must get for itself"
 
 
 class CompactTokens(Extension):
@@ -140,10 +141,16 @@ class CompactTokens(Extension):
                 # Equal values alone may come from different weights.
                 ids = self._ids_given_to_model(inputs.tokens.shape[:2])
                 if ids is None and (ids := self._embedded.ids_of(inputs.tokens)) is None:
-                    reason = "inputs_embeds needs a gradient, which each row must get for itself"
+                    reason = _OWN_GRADIENT
                 else:
                     inputs.per_token.append(ids)
         return inputs.read(with_keys=share)._replace(obstacle=reason)
+
+    def for_travel(self, batch: HostBatch, tokens: Tensor) -> HostBatch:
+        """The batch as other ranks are to compute it. They cannot see whether the script asks for a row's gradient."""
+        if tokens.requires_grad and torch.is_grad_enabled() and self._ids_given_to_model(tokens.shape[:2]) is None:
+            return batch._replace(obstacle=_OWN_GRADIENT)
+        return batch
 
     def tree_for(self, arguments: dict[str, Any], inputs: DecoderInputs, batch: HostBatch) -> TokenTree:
         kept = self._kept(batch)
