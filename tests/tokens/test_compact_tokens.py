@@ -173,6 +173,18 @@ def test_a_gradient_at_a_dropped_position_stops_every_rank_and_changes_no_weight
 
 
 @alone
+def test_a_head_on_a_frozen_decoder_may_read_the_padding():
+    def build():
+        (model := LLAMA()).model.requires_grad_(False)
+        return model
+
+    def pooled_over_all(model, inputs):
+        return model(**without_labels(inputs)).logits.mean(1).square().mean()
+
+    assert compact_parity(build, "right padded", pooled_over_all, lines=["the decoder is frozen"]) == {WIDTH}
+
+
+@alone
 def test_an_overflow_is_not_taken_for_a_read_of_padding():
     engine = compact()
     engine.backward(engine(**padded("pairs")).loss * torch.inf)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from truezero import log
+from truezero import log, torch_private
 from truezero.config.blocks import OwnSettings
 from truezero.core.extension import Extension
 from truezero.semantics.patching import patched
@@ -48,7 +48,7 @@ class CompactTokens(Extension):
         cleanup: contextlib.ExitStack,
     ) -> None:
         self.setting = " with ".join([key for key in KEYS[:2] if getattr(options, key)] or KEYS[2:])
-        self._parts, self._options, self._guard = parts, options, guard
+        self._root, self._parts, self._options, self._guard = root, parts, options, guard
         self._is_local = all(each.is_local and not each.whole_layers for each in plan.blocks)
         names = {module: name for name, module in parts.decoder.named_modules()}
         self.masks = Masks({names[block]: each for block, each in zip(parts.blocks, plan.blocks, strict=True)})
@@ -176,6 +176,14 @@ class CompactTokens(Extension):
                 is_known = isinstance(ids, Tensor) and ids.shape == shape and pad is not None
                 last = (columns * (ids != pad) if is_known else columns).amax(1, keepdim=True)
                 inputs.note_needed(columns == last)
+        if self._guard and inputs.needed is None and not inputs.tokens.requires_grad and self._is_frozen_below_a_head():
+            log.warn_once("remove_padding is left out of calls with no labels while the decoder is frozen.")
+            inputs.note_needed(torch.ones(shape, dtype=torch.bool, device=inputs.tokens.device))
+
+    def _is_frozen_below_a_head(self) -> bool:
+        """No gradient would then tell the guard that the loss reads padding."""
+        with torch_private.subclasses_off():
+            return not _trains(self._parts.decoder) and _trains(self._root)
 
     def _ids_given_to_model(self, shape: torch.Size) -> Tensor | None:
         """A vision-language model makes its decoder's embeddings itself, from these."""
@@ -200,6 +208,10 @@ class CompactTokens(Extension):
         has_cudnn = self._parts.decoder.device.type == "cuda" and torch.backends.cuda.cudnn_sdp_enabled()
         gives_zeros = "flash" in kernel or (kernel == "sdpa" and not has_cudnn)
         return not (gives_zeros and self._is_local)
+
+
+def _trains(module: nn.Module) -> bool:
+    return any(param.requires_grad for param in module.parameters())
 
 
 class _Entry(CallLink):
