@@ -148,6 +148,18 @@ def test_a_reward_model_with_another_pad_id_gets_its_position():
     assert compact_parity(build, "right padded", reward) == {real_tokens("right padded") + 2}
 
 
+@alone
+def test_a_question_answering_head_gets_all_columns():
+    def build():
+        return transformers.LlamaForQuestionAnswering(transformers.LlamaConfig(**SIZES))
+
+    def span(model, inputs):
+        columns = torch.tensor([4, 2, 7])
+        return model(**without_labels(inputs), start_positions=columns, end_positions=columns + 1).loss
+
+    assert compact_parity(build, "right padded", span) == {WIDTH}
+
+
 @pytest.mark.parametrize("hooked", [False, True])
 @alone
 def test_dropped_positions_are_zero(hooked):

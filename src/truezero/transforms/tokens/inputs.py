@@ -77,6 +77,9 @@ class DecoderInputs:
     def note_needed(self, slots: Tensor) -> None:
         self.needed = slots if self.needed is None else self.needed | slots
 
+    def note_all_needed(self) -> None:
+        self.needed = self.tokens.new_ones(self.tokens.shape[:2], dtype=torch.bool)
+
     def read(self, *, with_keys: bool) -> HostBatch:
         (rows, length), device = self.tokens.shape[:2], self.tokens.device
         reaches = [reach_of(mask, rows) for mask in self.unknown_masks if with_keys and is_dense(mask, rows, length)]

@@ -169,7 +169,9 @@ class CompactTokens(Extension):
             for name in ("labels", "shift_labels"):
                 if isinstance(labels := arguments.get(name), Tensor) and labels.shape == shape:
                     inputs.note_labels(labels, is_shifted=name == "shift_labels")
-            if call.module is parts.model and parts.head is None and parts.model is not parts.backbone:
+            if "start_positions" in call.names:  # A question-answering head takes a softmax over all columns.
+                inputs.note_all_needed()
+            elif call.module is parts.model and parts.head is None and parts.model is not parts.backbone:
                 # A sequence classifier reads the last id that is not its config's padding, whatever the mask says.
                 ids, pad = arguments.get("input_ids"), getattr(parts.config, "pad_token_id", None)
                 columns = torch.arange(shape[1], device=inputs.tokens.device).expand(shape)
@@ -178,7 +180,7 @@ class CompactTokens(Extension):
                 inputs.note_needed(columns == last)
         if self._guard and inputs.needed is None and not inputs.tokens.requires_grad and self._is_frozen_below_a_head():
             log.warn_once("remove_padding is left out of calls with no labels while the decoder is frozen.")
-            inputs.note_needed(torch.ones(shape, dtype=torch.bool, device=inputs.tokens.device))
+            inputs.note_all_needed()
 
     def _is_frozen_below_a_head(self) -> bool:
         """No gradient would then tell the guard that the loss reads padding."""
