@@ -347,6 +347,16 @@ def test_keys_that_blocks_hand_on_with_as_many_rows_as_another_size(rows):
 
 
 @alone
+def test_the_math_kernel_keeps_its_second_derivatives():
+    def with_penalty(model, inputs):
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            loss, weight = model(**inputs).loss, model.model.layers[0].input_layernorm.weight
+            return loss + torch.autograd.grad(loss, weight, create_graph=True)[0].square().sum()
+
+    assert compact_parity(LLAMA, "pairs", with_penalty, stage=2) == {distinct_tokens("pairs")}
+
+
+@alone
 def test_a_kernel_of_the_scripts_gets_the_padded_layout():
     def kernel(module, query, *args, **kwargs):
         shapes.add(query.shape[::2])

@@ -95,7 +95,7 @@ def attend_causally(
     if kernel == "sdpa" and not kwargs.get("dropout") and not kwargs.get("softcap") and key.shape == value.shape:
         device = query.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
-        if (has_kernel := has_varlen_kernel(query, dtype)) or device == "cpu":
+        if ((has_kernel := has_varlen_kernel(query, dtype)) or device == "cpu") and not _only_math_is_enabled():
             tensors = (query, segments.along_paths(key), segments.along_paths(value))
             query, key, value = (each.squeeze(0).transpose(0, 1).to(dtype) for each in tensors)
             return _varlen(has_kernel, query, key, value, segments, window, kwargs.get("scaling")).unsqueeze(0)
@@ -104,6 +104,13 @@ def attend_causally(
     sizes = zip(segments.queries, segments.keys, strict=True)
     masks = [causal_bias(queries, keys, window, query)[None, None] for queries, keys in sizes]
     return attend_by_branch(attention, segments, masks, module, query, key, value, **kwargs)
+
+
+def _only_math_is_enabled() -> bool:
+    """Scripts choose that kernel for its second derivatives, which a compiled graph does not have anyway."""
+    kernels = torch.backends.cuda
+    others = (kernels.flash_sdp_enabled, kernels.mem_efficient_sdp_enabled, kernels.cudnn_sdp_enabled)
+    return not torch.compiler.is_compiling() and not any(is_enabled() for is_enabled in others)
 
 
 def has_varlen_kernel(query: Tensor, dtype: torch.dtype) -> bool:
