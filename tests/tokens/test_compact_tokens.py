@@ -236,6 +236,25 @@ def test_equal_embeddings_from_other_weights_get_their_own_gradients():
 
 
 @alone
+def test_images_that_a_new_projector_maps_to_zero_get_their_own_gradients():
+    def build():
+        vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        vision |= {"image_size": 8, "patch_size": 4}
+        config = transformers.Gemma3Config(
+            text_config=SIZES, vision_config=vision, image_token_index=1, mm_tokens_per_image=4
+        )
+        return transformers.Gemma3ForConditionalGeneration(config)
+
+    def loss(model, inputs):
+        inputs["input_ids"][:, 1:5] = 1
+        images = torch.randn(2, 3, 8, 8, generator=torch.Generator().manual_seed(0))[[0, 0, 1]]
+        return model(**inputs, pixel_values=images, token_type_ids=(inputs["input_ids"] == 1).long()).loss
+
+    seen = compact_parity(build, ["abC.", "abDE", "abF."], loss, steps=2, lines=["embeddings are zero"])
+    assert seen == {30, 23}  # Then all rows share the first token, and two their image and prompt.
+
+
+@alone
 def test_the_gradient_of_shared_embeddings_is_refused():
     engine, inputs = compact(), padded("pairs")
     embeddings = engine.module.get_input_embeddings()(inputs.pop("input_ids"))

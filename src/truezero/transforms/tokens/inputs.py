@@ -39,6 +39,8 @@ class DecoderInputs:
     # Whether the call has document bounds of its own.
     has_bounds: bool
     needed: Tensor | None = None
+    # The slots whose embedding is zero and needs a gradient, if a tower may have made it.
+    blank: Tensor | None = None
 
     @classmethod
     def of(cls, tokens: Tensor, arguments: dict[str, Any], masks: Masks) -> "DecoderInputs | None":
@@ -89,15 +91,18 @@ class DecoderInputs:
             keys = digest if keys is None else _mixed(keys) + digest
         reach = torch.stack(reaches).amax(0) if reaches else None
         real = None if self.real is None else self.real.to(device, non_blocking=True) != 0
-        tensors = (real, keys, reach, self.needed)
+        tensors = (real, keys, reach, self.needed, self.blank)
         present = [each.long() for each in tensors if each is not None]
         arrays = iter(torch.stack(present).cpu().numpy() if present else ())
         on_host: list[Any] = [None if each is None else next(arrays) for each in tensors]
-        return HostBatch(
+        batch = HostBatch(
             np.ones((rows, length), bool) if real is None else on_host[0] != 0,
             np.zeros((rows, length), np.int64) if keys is None else on_host[1],
-            *on_host[2:],
+            *on_host[2:4],
         )
+        if self.blank is not None and on_host[4][batch.real].any():
+            return batch._replace(obstacle="embeddings are zero, as a new projector's are for every image")
+        return batch
 
 
 def _digest(values: Tensor) -> Tensor:

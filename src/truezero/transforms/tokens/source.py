@@ -134,17 +134,17 @@ class CompactTokens(Extension):
 
     def read(self, inputs: DecoderInputs) -> HostBatch:
         """The pass's one wait for the device."""
-        share, reason = self._options.share_prefixes, None
+        share = self._options.share_prefixes
         if not is_proving():  # Its batch is not the one that the calls around it have.
             self._note_what_is_read(inputs)
             if share and inputs.tokens.requires_grad and torch.is_grad_enabled():
                 # Equal values alone may come from different weights.
-                ids = self._ids_given_to_model(inputs.tokens.shape[:2])
-                if ids is None and (ids := self._embedded.ids_of(inputs.tokens)) is None:
-                    reason = _OWN_GRADIENT
-                else:
-                    inputs.per_token.append(ids)
-        return inputs.read(with_keys=share)._replace(obstacle=reason)
+                if (ids := self._ids_given_to_model(inputs.tokens.shape[:2])) is not None:
+                    inputs.blank = ~inputs.tokens.detach().flatten(2).any(2)
+                elif (ids := self._embedded.ids_of(inputs.tokens)) is None:
+                    return inputs.read(with_keys=share)._replace(obstacle=_OWN_GRADIENT)
+                inputs.per_token.append(ids)
+        return inputs.read(with_keys=share)
 
     def for_travel(self, batch: HostBatch, tokens: Tensor) -> HostBatch:
         """The batch as other ranks are to compute it. They cannot see whether the script asks for a row's gradient."""
