@@ -160,6 +160,17 @@ def test_a_question_answering_head_gets_all_columns():
     assert compact_parity(build, "right padded", span) == {WIDTH}
 
 
+@alone
+def test_a_text_tower_that_pools_its_last_column_gets_it():
+    def build():
+        return transformers.SiglipTextModel(transformers.SiglipTextConfig(**SIZES, projection_size=4))
+
+    def loss_of(model, rank, step):
+        return model(**without_labels(padded("right padded"))).pooler_output.square().mean()
+
+    parity(build, settings(**COMPACT), loss_of, steps=1)
+
+
 @pytest.mark.parametrize("hooked", [False, True])
 @alone
 def test_dropped_positions_are_zero(hooked):

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -169,7 +170,7 @@ class CompactTokens(Extension):
             for name in ("labels", "shift_labels"):
                 if isinstance(labels := arguments.get(name), Tensor) and labels.shape == shape:
                     inputs.note_labels(labels, is_shifted=name == "shift_labels")
-            if "start_positions" in call.names:  # A question-answering head takes a softmax over all columns.
+            if _may_read_any_column(call):
                 inputs.note_all_needed()
             elif call.module is parts.model and parts.head is None and parts.model is not parts.backbone:
                 # A sequence classifier reads the last id that is not its config's padding, whatever the mask says.
@@ -210,6 +211,12 @@ class CompactTokens(Extension):
         has_cudnn = self._parts.decoder.device.type == "cuda" and torch.backends.cuda.cudnn_sdp_enabled()
         gives_zeros = "flash" in kernel or (kernel == "sdpa" and not has_cudnn)
         return not (gives_zeros and self._is_local)
+
+
+def _may_read_any_column(call: ForwardCall) -> bool:
+    """A question-answering head takes a softmax over all columns. A text tower may pool padding, as SigLIP's does."""
+    result = getattr(type(call.module).forward, "__annotations__", {}).get("return")
+    return "start_positions" in call.names or bool(re.search(r"WithPooling\b", str(result)))
 
 
 def _trains(module: nn.Module) -> bool:
