@@ -1,6 +1,7 @@
 """`remove_padding` and `share_prefixes` give the numbers of one process on the padded batch, from fewer tokens."""
 
 import contextlib
+import copy
 import tempfile
 from unittest import mock
 
@@ -10,6 +11,7 @@ import torch.distributed as dist
 import transformers
 from torch import Tensor, nn
 from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
 
 import truezero
 from support.auditing import passes_unnoticed
@@ -95,11 +97,21 @@ def test_rows_do_not_see_each_other_when_the_config_asks_for_a_cache():
 
 
 @alone
-def test_one_more_token_on_an_empty_cache_is_refused():
+def test_one_more_token_on_a_copy_of_an_empty_cache_is_refused():
     engine, inputs = compact(language_model(use_cache=True)), padded("pairs")
-    cache = engine(**inputs).past_key_values
+    cache = copy.deepcopy(engine(**inputs).past_key_values)
     with pytest.raises(UsageError, match="This cache is empty"):
         engine(inputs["input_ids"][:, -1:], past_key_values=cache)
+
+
+@alone
+def test_a_checkpoint_around_a_model_that_gets_embeddings():
+    def checkpointed(model, inputs):
+        embeddings = getattr(model, "module", model).get_input_embeddings()(inputs["input_ids"])
+        rest = {name: inputs[name] for name in ("attention_mask", "labels")}
+        return checkpoint(lambda given: model(inputs_embeds=given, **rest).loss, embeddings, use_reentrant=False)
+
+    assert compact_parity(LLAMA, "right padded", checkpointed, share_prefixes=False) == {real_tokens("right padded")}
 
 
 @alone

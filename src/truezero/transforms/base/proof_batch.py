@@ -99,7 +99,8 @@ def _cut(arguments: dict[str, Any], rows: int, length: int, chosen: Tensor, span
             if isinstance(value, bool | float | str):
                 part[name] = value
         elif value.shape[:2] == (rows, length) and not (name == "position_ids" and value.ndim == 3):
-            part[name] = value[chosen, span]
+            # With a graph, a checkpoint around the model would see a saved tensor that its recomputation lacks.
+            part[name] = value.detach()[chosen, span].requires_grad_(value.requires_grad)
         elif value.shape[-2:] == (rows, length) and name == "position_ids":  # One for each axis of an image.
             part[name] = value[..., chosen, span]
         elif value.shape in ((length,), (1, length)) and not name.startswith("cu_seq"):

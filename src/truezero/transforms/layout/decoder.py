@@ -1,7 +1,6 @@
 """Applies token layouts at the decoder, the one module that every trainer calls."""
 
 import contextlib
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -23,8 +22,8 @@ from truezero.transforms.layout.token_layout import KEYWORD, Layouts, LocalToken
 
 # transformers collects other outputs inside the blocks, where we could not make them whole.
 _RESTORED_OUTPUTS = ("output_hidden_states", "output_router_logits")
-# The caches that a pass with a layout has returned unfilled, each with the setting that is the cause.
-_empty_caches: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+# On a cache that a pass with a layout has returned unfilled, and so on its copies: the setting that is the cause.
+_LEFT_EMPTY = "_truezero_left_empty_by"
 
 
 class LayoutSource(Protocol):
@@ -120,7 +119,8 @@ class LayoutDecoder(Transform):
             output = call.adding(return_dict=True, **{KEYWORD: layouts}).run()
         finally:
             self._embedding.tokens = None
-        _empty_caches.update({output[name]: self.setting for name in output if name in CACHE_NAMES})
+        for cache in (output[name] for name in output if name in CACHE_NAMES):
+            setattr(cache, _LEFT_EMPTY, self.setting)
         map_output(output, lambda each: _whole_router_logits(each, layouts), ("router_logits",))
         if has_local_blocks and stack[0].is_compact:
             map_output(output, lambda each: _compact_output(each, layouts), ("last_hidden_state",))
@@ -185,8 +185,8 @@ class LayoutDecoder(Transform):
 
 def continues_a_cache(arguments: dict[str, Any]) -> bool:
     caches = [arguments[name] for name in CACHE_NAMES if arguments.get(name) is not None]
-    for empty, setting in _empty_caches.items():
-        if any(cache is empty for cache in caches):
+    for cache in caches:
+        if setting := getattr(cache, _LEFT_EMPTY, None):
             raise UsageError(
                 f"This cache is empty, since it comes from a forward pass with {setting}. "
                 "To fill a cache, pass use_cache=True under torch.no_grad(), or call generate()."

@@ -232,9 +232,10 @@ class _AsWhole(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None]:
         if gradient is None:
             return None, None, None
+        local = gradient
         for layout in ctx.stack:
-            gradient = rows_moved(layout.restore_backward, gradient, *ctx.dims)
-        return gradient, None, None
+            local = rows_moved(layout.restore_backward, local, *ctx.dims)
+        return local, None, None
 
 
 def rows_moved(rearrange: Callable[[Tensor, int], Tensor], tensor: Tensor, dim: int, rows_dim: int) -> Tensor:

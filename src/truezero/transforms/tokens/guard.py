@@ -20,8 +20,11 @@ _MESSAGE = (
 
 
 class PaddingGuard(Extension):
-    """The host must not wait for the answer. So the device turns such a gradient into NaN, which skips the update,
-    and all ranks raise after the first update by which the answer has reached one of their hosts."""
+    """Looks for a gradient at the dropped positions, with no host wait.
+
+    If there is one, the device turns the pass's gradients into NaN, so the update is skipped. A flag travels to the
+    host meanwhile, and all ranks raise after the first update by which one of them has it.
+    """
 
     def __init__(self, model: ShardedModel) -> None:
         self._model = weakref.proxy(model)
