@@ -7,6 +7,7 @@ from support.language import language_model, lengths_seen, settings
 from support.padded import distinct_tokens, last_mlp, padded
 from support.pool import pooled
 from support.training import seeded, start
+from truezero.errors import ConfigError
 
 
 @pytest.mark.parametrize("has_graph", [False, True])
@@ -43,3 +44,9 @@ def test_a_pass_that_is_repeated_with_a_graph_draws_the_same_masks():
     engine = start(seeded(language_model(use_cache=True, attention_dropout=0.3)), settings(2, fast=True))
     batch = padded(["..ab", "cdef"])
     torch.testing.assert_close(logits(False), logits(True))
+
+
+@pooled
+def test_balance_is_refused_by_name_where_the_script_slices_its_sequences():
+    with pytest.raises(ConfigError, match=r"balance_tokens cannot be used.*slices"):
+        start(seeded(language_model()), settings(balance_tokens=True) | {"sequence_parallel_size": 2})

@@ -4,7 +4,6 @@ import contextlib
 
 from torch import nn
 
-from truezero import log
 from truezero.config import Settings
 from truezero.errors import ConfigError
 from truezero.sharding.model import ShardedModel
@@ -37,6 +36,8 @@ def check_applicable(module: nn.Module, settings: Settings, *, trains: bool) -> 
         leave_out(settings, reason, trains=trains)
     elif _has_activated_lora(module):
         leave_out(settings, "aLoRA's layers count positions from the end of whatever they are given", trains=trains)
+    elif settings.sequence_parallel_size > 1:
+        leave_out(settings, "the script slices its own sequences", trains=trains, keys=["balance_tokens"])
     if not needing:
         return
     if trains and parts is None:
@@ -85,11 +86,9 @@ def apply_long_sequences(model: ShardedModel, *, adjustable: bool) -> ChunksAndT
         proof_of(model).add(layouts := LayoutDecoder(parts, plan, sources, cleanup, padded_pair if compact else None))
     if compact and not splits:
         layouts.growth = 4  # The widths of padded batches double by chance, and a proof costs more than a step.
-    if compact and options.balance_tokens and model.mesh.data_parallel_size > 1:
-        if model.mesh.sequence.share_the_loss:
-            log.warn("balance_tokens is left out, since the script slices its own sequences.")
-        else:
-            model.extend(Balancer(model, parts, compact, layouts, cleanup))
+    has_peers = model.mesh.data_parallel_size > 1 and not model.mesh.sequence.share_the_loss
+    if compact and options.balance_tokens and has_peers:
+        model.extend(Balancer(model, parts, compact, layouts, cleanup))
     return tiles
 
 

@@ -244,6 +244,8 @@ def _pool(mesh: Mesh) -> Group:
         return mesh.outer_group(DATA_PARALLEL, mesh.sequence.size)
     node, sizes = mesh.world.node_size, [size for size in range(2, _LARGEST_POOL + 1) if mesh.world.size % size == 0]
     size = max(sizes, key=lambda size: (size % node == 0 or node % size == 0, size), default=1)
+    if size == 1:
+        log.warn(f"balance_tokens moves no rows, since {mesh.world.size} ranks form no pools of 2 to {_LARGEST_POOL}.")
     return mesh.inner_group(DATA_PARALLEL, size)
 
 

@@ -1,6 +1,7 @@
 """Sets compact tokens up for an engine, or says why its model cannot have them."""
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -25,9 +26,9 @@ def keys_in_use(settings: Settings) -> list[str]:
     return [key for key in KEYS if getattr(settings.truezero, key)]
 
 
-def leave_out(settings: Settings, reason: str, *, trains: bool) -> None:
-    """Refuse a key that the config names. Each key that only `fast` has set gets a line."""
-    keys = keys_in_use(settings)
+def leave_out(settings: Settings, reason: str, *, trains: bool, keys: Sequence[str] = KEYS) -> None:
+    """Refuse those of `keys` that the config names. Each that only `fast` has set gets a line."""
+    keys = [key for key in keys_in_use(settings) if key in keys]
     for key in keys if trains else ():
         if not settings.truezero.is_implied(key):
             raise ConfigError(f"{key} cannot be used, since {reason}. Remove the setting.")
