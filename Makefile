@@ -22,9 +22,8 @@ OLDEST_TESTS := (ulysses_with_packed and 3-2) or our_key_with_trainer or resume_
 demo: $(VENV)/.has-hf
 	$(BIN)/truezero run --audit --nproc-per-node 2 examples/finetune.py $(ARGS)
 
-# Three workers keep two cores busy, since ranks often wait.
 test: $(VENV)/.has-dev
-	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 test-all: $(VENV)/.has-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m "" $(ARGS)
