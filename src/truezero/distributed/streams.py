@@ -1,4 +1,4 @@
-"""Keeps gathers and reductions on one stream, whichever streams the model computes on."""
+"""Keeps gathers and reductions on one stream, whichever the model computes on, and starts small downloads."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -43,3 +43,11 @@ class HomeStream:
             for tensor in tensors:
                 tensor.record_stream(other)
                 tensor.record_stream(self._home)  # type: ignore[arg-type]
+
+
+def start_download(values: Tensor) -> tuple[Tensor, torch.Event]:
+    """Copy from an accelerator with no host wait. The copy may be read once the event has passed."""
+    on_host = torch.empty_like(values, device="cpu", pin_memory=True).copy_(values, non_blocking=True)
+    arrival = torch.Event(values.device)
+    arrival.record(torch.accelerator.current_stream(values.device))
+    return on_host, arrival

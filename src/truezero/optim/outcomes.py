@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from truezero.distributed.streams import start_download
 from truezero.optim.scaler import LossScaler
 
 
@@ -46,9 +47,7 @@ class StepOutcomes:
             self.scaler.after_good_step()
 
     def conclude_later(self, step: int, units: list[str], squares: Tensor, divisor: float) -> None:
-        on_host = torch.empty_like(squares, device="cpu", pin_memory=True).copy_(squares, non_blocking=True)
-        arrival = torch.Event(squares.device)
-        arrival.record(torch.accelerator.current_stream(squares.device))
+        on_host, arrival = start_download(squares)
         self._pending.append(_PendingNorm(step, units, on_host, arrival, divisor))
 
     @property

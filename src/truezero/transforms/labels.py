@@ -6,6 +6,7 @@ import sys
 import torch
 from torch import Tensor
 
+from truezero.distributed.streams import start_download
 from truezero.semantics.patching import patched
 
 # These ask `_use_triton` whether their fused head is to select the labelled tokens. Its kernels ask for themselves.
@@ -15,13 +16,12 @@ _TRL_HEADS = ("trl.trainer.utils", "trl.trainer.distillation_trainer")
 class LabelCount:
     """Counts a call's labels. The count travels to the host while the decoder starts, and so shares its one wait."""
 
+    _arrival: torch.Event | None
+
     def __init__(self, labels: Tensor, ignored: int) -> None:
-        self._labels, self._ignored, self._arrival = labels, ignored, None
-        self._count = count = (labels != ignored).sum()
-        if count.device.type != "cpu":
-            self._count = torch.empty_like(count, device="cpu", pin_memory=True).copy_(count, non_blocking=True)
-            self._arrival = torch.Event(count.device)
-            self._arrival.record(torch.accelerator.current_stream(count.device))
+        self._labels, self._ignored = labels, ignored
+        count = (labels != ignored).sum()
+        self._count, self._arrival = (count, None) if count.is_cpu else start_download(count)
 
     def __int__(self) -> int:
         if self._arrival is not None and not self._arrival.query():

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from truezero import torch_private
+from truezero.distributed.streams import start_download
 from truezero.semantics.fingerprint import Fingerprint
 
 # In elements. A larger tensor, such as a table of positions, is read again only when its version has changed.
@@ -38,10 +39,7 @@ class TensorDigests:
 
     def _download(self, tensors: list[Tensor]) -> None:
         with torch_private.unobserved():
-            joined = torch.cat(list(map(_bytes_of, tensors)))
-            on_host = torch.empty_like(joined, device="cpu", pin_memory=True).copy_(joined, non_blocking=True)
-            self._arrival = torch.Event(self._device)
-            self._arrival.record(torch.accelerator.current_stream(self._device))
+            on_host, self._arrival = start_download(torch.cat(list(map(_bytes_of, tensors))))
             spans = itertools.pairwise(itertools.accumulate((each.nbytes for each in tensors), initial=0))
             self._fetched.update(
                 (each, on_host[start:stop]) for each, (start, stop) in zip(tensors, spans, strict=True)

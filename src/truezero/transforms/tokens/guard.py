@@ -8,6 +8,7 @@ from torch import Tensor
 from truezero import log
 from truezero.core.extension import Extension
 from truezero.core.runtime import runtime
+from truezero.distributed.streams import start_download
 from truezero.errors import UsageError
 from truezero.sharding.model import ShardedModel
 from truezero.transforms.base.transform import is_proving
@@ -35,11 +36,7 @@ class PaddingGuard(Extension):
         """The gradient of the `kept` positions, or NaN. An overflow turns zeros into NaN, so those do not count."""
         is_read = (dropped.abs() > 0).any()
         if not is_proving():
-            on_host, arrival = is_read, None
-            if is_read.device.type != "cpu":
-                on_host = torch.empty_like(is_read, device="cpu", pin_memory=True).copy_(is_read, non_blocking=True)
-                (arrival := torch.Event(is_read.device)).record(torch.accelerator.current_stream(is_read.device))
-            self._pending.append((on_host, arrival))
+            self._pending.append((is_read, None) if is_read.is_cpu else start_download(is_read))
             self._take_arrivals()
         return kept.masked_fill(is_read, torch.nan)
 
