@@ -207,6 +207,42 @@ def test_a_gradient_at_a_dropped_position_stops_every_rank_and_changes_no_weight
     close(masters(engine.module), before, 0)
 
 
+FLAT_AT_ZERO = {
+    "square": lambda logits, teacher: logits.square(),
+    "product": lambda logits, teacher: logits * logits,
+    "shifted absolute value": lambda logits, teacher: (logits - teacher)[:, :-1].abs(),
+    "norm": lambda logits, teacher: logits.norm(dim=-1, keepdim=True),
+    "mse": lambda logits, teacher: nn.functional.mse_loss(logits, teacher, reduction="none"),
+    "kl": lambda logits, teacher: teacher.softmax(-1) * (teacher.log_softmax(-1) - logits.log_softmax(-1)),
+}
+
+
+@pytest.mark.parametrize("term", FLAT_AT_ZERO)
+@alone
+def test_a_loss_with_no_slope_at_the_dropped_positions_must_be_masked_too(term):
+    def per_token(model, inputs):
+        logits = model(**without_labels(inputs)).logits
+        return FLAT_AT_ZERO[term](logits, logits.detach().flip(-1)).mean(-1)
+
+    def masked(model, inputs):
+        values = per_token(model, inputs)
+        return (values * inputs["attention_mask"][:, : values.shape[1]]).mean()
+
+    assert compact_parity(LLAMA, "pairs", masked) == {distinct_tokens("pairs")}
+    engine = compact()
+    engine.backward(per_token(engine, padded("pairs")).mean())
+    with pytest.raises(UsageError, match="Under remove_padding that position is not computed"):
+        engine.step()
+
+
+@alone
+def test_a_mask_below_a_square_is_a_mask():
+    def loss(model, inputs):
+        return (model(**without_labels(inputs)).logits * inputs["attention_mask"][..., None]).square().mean()
+
+    assert compact_parity(LLAMA, "pairs", loss) == {distinct_tokens("pairs")}
+
+
 @alone
 def test_a_head_on_a_frozen_decoder_may_read_the_padding():
     def build():

@@ -1,7 +1,7 @@
 """The one interface through which a feature reaches the engine."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Literal
 
@@ -80,13 +80,17 @@ class Extension(Observer[ParamInfo]):
     def between_steps(self) -> None:
         """The step's transaction has ended, so the hook may save, or end the run."""
 
-    # Engines share the device, so these reach the extensions of all open engines.
+    # Engines share the device and autograd, so these reach the extensions of all open engines.
 
     def before_other_work(self, work: str, elements: int) -> None:
         """This rank is about to need memory outside a training step: for a save, say, or a new model."""
 
     def before_serving(self, work: str, elements: int) -> None:
         """This rank is about to compute what other ranks have sent it. They are waiting, so do not communicate."""
+
+    def around_autograd(self, roots: Sequence[Any]) -> AbstractContextManager[None]:
+        """Wraps each backward pass, whoever starts it. `roots` are tensors or gradient edges."""
+        return contextlib.nullcontext()
 
     def release_memory(self) -> None:
         """The script is freeing the device for someone else."""

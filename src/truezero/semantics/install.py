@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from truezero import torch_private
+from truezero.core.extension import nested
 from truezero.core.flat_param import FlatContext, FlatParam
 from truezero.core.gather_scheduler import GatherScheduler
 from truezero.core.runtime import runtime
@@ -62,9 +63,9 @@ def _watching_backward(run: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap autograd's entry point to see a backward pass fail. torch's callback runs only after a success."""
 
     @functools.wraps(run)
-    def run_watched(*args: Any, **kwargs: Any) -> Any:
-        with runtime.backward.watch():
-            return run(*args, **kwargs)
+    def run_watched(roots: Any, *args: Any, **kwargs: Any) -> Any:
+        with runtime.backward.watch(), nested(each.around_autograd(roots) for each in runtime.each_extension()):
+            return run(roots, *args, **kwargs)
 
     return run_watched
 

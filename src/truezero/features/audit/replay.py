@@ -16,6 +16,7 @@ from truezero.features.audit.findings import Uncheckable
 from truezero.features.audit.sketch import rounding_bound, tensors_in, tensors_of
 from truezero.semantics.gather_on_use import unsharded
 from truezero.sharding import hooks
+from truezero.transforms.base.graph import nodes_of, reachable
 from truezero.transforms.base.snapshot import Snapshot, substituted
 from truezero.transforms.base.transform import is_proving
 
@@ -206,13 +207,7 @@ def _shaken(values: Tensor, seed: int, size: float) -> Tensor:
 
 
 def _nodes(outputs: Iterable[Tensor], boundary: Collection[Any]) -> set[Any]:
-    found, waiting = set(), [output.grad_fn for output in outputs]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in found and node not in boundary:
-            found.add(node)
-            waiting += [following for following, _ in node.next_functions]
-    return found
+    return {node for node in reachable(nodes_of(outputs), stop=boundary.__contains__) if node not in boundary}
 
 
 def _signature(nodes: Iterable[Any]) -> Signature:

@@ -27,9 +27,8 @@ from truezero.errors import ConfigError
 from truezero.semantics.collectives import SUMMED_OVER
 from truezero.semantics.patching import patched
 from truezero.sharding.model import ShardedModel
+from truezero.transforms.base.graph import Node, children, nodes_of, reachable
 from truezero.transforms.sequence.groups import groups
-
-Node = Any  # An autograd node. torch's own annotation takes `metadata` for a method.
 
 # In the metadata of the node that made a slice's mean loss: which output it is, and the slice's share of the labels.
 SHARE_OF_LABELS = "truezero share of labels"
@@ -80,9 +79,8 @@ class _Graph:
 
     def __init__(self, roots: Iterable[Any], ranks: tuple[int, ...]) -> None:
         self.ranks = ranks
-        starts = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
-        after = _reachable(starts, stop=self._replicates)
-        before = _reachable(child for node in after if self._replicates(node) for child in _children(node))
+        after = reachable(nodes_of(roots), stop=self._replicates)
+        before = reachable(child for node in after if self._replicates(node) for child in children(node))
         # In the order of the search, which is the same on all ranks.
         self.collectives = [node for node in after if self._replicates(node) and node not in before]
         # These may be collectives of the script's own making, which shows only in backward.
@@ -92,7 +90,7 @@ class _Graph:
             if torch_private.is_custom_node(node) and not self._replicates(node) and node not in before
         ]
         # Whether the loss also uses this rank's activations directly. Leaves, such as a tied head, have no children.
-        self.has_local_part = any(node in before and _children(node) for node in after)
+        self.has_local_part = any(node in before and children(node) for node in after)
         infos = (info_of(node.variable) for node in after | before if type(node).__name__ == "AccumulateGrad")
         self.meshes = {info.flat.mesh for info in infos if info}
 
@@ -136,7 +134,7 @@ class _Scaling:
         has_summed = node in graph.collectives or set(graph.ranks) <= set(node.metadata.get(SUMMED_OVER, ()))
         if not has_summed or node in self._shares:
             return None
-        self._shares |= _reachable(_children(node), stop=self._shares.__contains__)
+        self._shares |= reachable(children(node), stop=self._shares.__contains__)
         is_whole = self._are_equal([each for each in incoming if each is not None], _ROUNDING)
         if node in graph.collectives and not graph.has_local_part:
             self._collectives_of_the_loss = runtime.script_collectives
@@ -163,8 +161,8 @@ def _unweighted_means(root: Any) -> list[Node]:
     """The nodes of the model's own means that are terms of `root`, with no factor but that of `engine.backward`."""
     node: Node = root.grad_fn if isinstance(root, Tensor) else None
     if node is not None and runtime.backward.is_open and runtime.backward.scaling.applied != 1:
-        node = _children(node)[0]
-    terms = _reachable([node], stop=lambda node: SHARE_OF_LABELS in node.metadata or node.name() not in _NO_FACTOR)
+        node = children(node)[0]
+    terms = reachable([node], stop=lambda node: SHARE_OF_LABELS in node.metadata or node.name() not in _NO_FACTOR)
     return [term for term in terms if SHARE_OF_LABELS in term.metadata]
 
 
@@ -175,18 +173,3 @@ def _weigh_mean(node: Node, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _times(factor: Tensor, gradients: Iterable[Any]) -> tuple[Any, ...]:
     return tuple(None if each is None else (each * factor.to(each.device)).to(each.dtype) for each in gradients)
-
-
-def _children(node: Node) -> list[Node]:
-    return [child for child, _ in node.next_functions if child is not None]
-
-
-def _reachable(starts: Iterable[Node | None], stop: Callable[[Node], bool] = lambda node: False) -> dict[Node, None]:
-    """The nodes that backward reaches from `starts`, in a fixed order. It goes no further than a node in `stop`."""
-    found: dict[Node, None] = {}
-    waiting = [node for node in starts if node is not None]
-    while waiting:
-        if (node := waiting.pop()) not in found:
-            found[node] = None
-            waiting += [] if stop(node) else _children(node)
-    return found

@@ -1,17 +1,22 @@
 """Stops a run whose loss reads a position that `remove_padding` has dropped."""
 
+import contextlib
+import functools
 import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from truezero import log
+from truezero import log, torch_private
 from truezero.core.extension import Extension
 from truezero.core.runtime import runtime
 from truezero.distributed.streams import start_download
 from truezero.errors import UsageError
 from truezero.sharding.model import ShardedModel
 from truezero.transforms.base.transform import is_proving
+from truezero.transforms.tokens import flat_points
 
 _MESSAGE = (
     "The loss reads a position that attention_mask marks as padding. Under remove_padding that position is not "
@@ -30,7 +35,22 @@ class PaddingGuard(Extension):
     def __init__(self, model: ShardedModel) -> None:
         self._model = weakref.proxy(model)
         self._pending: list[tuple[Tensor, torch.Event | None]] = []
-        self._has_found = False
+        self._has_found = self._has_outputs = False
+        self._is_fp16 = torch.float16 in (model.settings.dtype, model.settings.autocast_dtype)
+
+    def watch(self, output: Any) -> None:
+        """`output` is the decoder's, and may have dropped positions."""
+        self._has_outputs = True
+        flat_points.mark_outputs(output)
+
+    @contextlib.contextmanager
+    def around_autograd(self, roots: Sequence[Any]) -> Iterator[None]:
+        with contextlib.ExitStack() as hooks:
+            if self._has_outputs and not is_proving() and not torch_private.in_backward():
+                trace = functools.partial(flat_points.leave_trace, is_fp16=self._is_fp16)
+                for node in flat_points.flat_nodes(roots):
+                    hooks.enter_context(node.register_hook(trace))
+            yield
 
     def checked(self, kept: Tensor, dropped: Tensor) -> Tensor:
         """The gradient of the `kept` positions, or NaN. An overflow turns zeros into NaN, so those do not count."""
@@ -62,6 +82,7 @@ class PaddingGuard(Extension):
         return self._has_found or bool(self._pending)
 
     def after_update(self) -> None:
+        self._has_outputs = False
         if not self._model.has_news:
             return
         self._take_arrivals()

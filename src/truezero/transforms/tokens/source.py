@@ -81,7 +81,10 @@ class CompactTokens(Extension):
             continues_a_cache(call.arguments)  # It refuses an empty one. A single token never gets as far as a layout.
         recording = contextlib.nullcontext() if self._calls else self.masks.recording()
         with recording, patched(self, "_calls", [*self._calls, call]), patched(self.masks, "has_layout", False):
-            return call.run()
+            output = call.run()
+        if self._guard and call.module is self._parts.decoder and call.arguments.get("attention_mask") is not None:
+            self._guard.watch(output)
+        return output
 
     def _generate(self, call: ForwardCall) -> Any:
         with patched(self, "_is_generating", True):
