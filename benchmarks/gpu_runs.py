@@ -23,7 +23,7 @@ from truezero.transforms.tokens import kernels
 
 def node(name, machine):
     machine.open_group(RANKS)
-    model = machine.model("8B")
+    model = machine.model("Llama 3.1 8B")
     lengths = [64 * length for length in random.Random(0).choices(range(22, 33), k=15)]
     return train(name, model, machine.batches(model, 4, lengths), machine)
 
@@ -31,7 +31,7 @@ def node(name, machine):
 def post_training(job, longest, has_lora, name, machine):
     """Each step is that of the rank with the most real tokens among eight, or with `+balanced` of the busiest host."""
     machine.open_group(RANKS)
-    model, is_flat = machine.model("8B"), name.endswith("+flat")
+    model, is_flat = machine.model("Llama 3.1 8B"), name.endswith("+flat")
     if has_lora:
         add_lora(model, machine.device)
     if is_flat:
@@ -88,7 +88,7 @@ def varlen(name, machine):
     """With shared prompts and no padding, each gradient must be about as near to fp32's as the padded batch's is."""
     machine.open_group()
     window = (8 if machine.is_dry else 200) if name == "window" else None
-    model = machine.model("1B", MistralConfig, num_hidden_layers=2, sliding_window=window)
+    model = machine.model("TinyLlama 1.1B", MistralConfig, num_hidden_layers=2, sliding_window=window)
     first, second = (machine.padded("grpo", model, 1024, seed) for seed in range(2))
     exact, padded = copy.deepcopy(model).float(), copy.deepcopy(model)
     for plain in (exact, padded):
@@ -122,7 +122,7 @@ def experts(name, machine):
 
     machine.open_group(RANKS)
     shape = {"num_experts": 16, "moe_intermediate_size": 16} if machine.is_dry else {"head_dim": 128}
-    model = machine.model("30B-A3B", Qwen3MoeConfig, **shape)
+    model = machine.model("half of Qwen3-30B-A3B", Qwen3MoeConfig, **shape)
     with (
         mock.patch("truezero.transforms.base.proof.Proof.check"),
         mock.patch.object(Group, "all_to_all", Group.all_to_all_with_own),  # The mirror sends a rank's own part back.
@@ -132,13 +132,13 @@ def experts(name, machine):
 
 def long_sequence(name, machine):
     machine.open_group(RANKS)
-    model = machine.model("8B")
+    model = machine.model("Llama 3.1 8B")
     return train(name, model, machine.batches(model, 1, [65536] * 2), machine, timed=1)
 
 
 def transport(name, machine):
     machine.open_group(RANKS, PCIE)
-    model = machine.model("8B")
+    model = machine.model("Llama 3.1 8B")
     toys = mock.patch.multiple(
         "truezero.features.memory.gradient_dtype", _FEWEST_ELEMENTS=0, _WORTHWHILE=0, _PEER_BYTES=0
     )
@@ -150,7 +150,7 @@ def transport(name, machine):
 
 def single_rank(name, machine):
     machine.open_group()
-    model = machine.model("1B", checkpointing=False)
+    model = machine.model("TinyLlama 1.1B", checkpointing=False)
     return train(name, model, machine.batches(model, 4, [2048] * 8), machine)
 
 
@@ -162,7 +162,7 @@ def compiled_lora(name, machine):
         "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0},
     }
     with truezero.zero.Init(config_dict_or_path=config):
-        model = machine.model("7B")
+        model = machine.model("Llama 2 7B")
     add_lora(model, machine.device, dropout=0.05)
     adapters = {path: param for path, param in model.named_parameters() if path.endswith("up.weight")}
     for param in adapters.values():

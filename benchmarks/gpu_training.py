@@ -18,6 +18,7 @@ import padded_jobs
 import torch
 import torch.distributed as dist
 import transformers
+from shapes import sizes_of
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
@@ -27,21 +28,6 @@ from transformers.models.llama import modeling_llama  # noqa: F401  Loaded once,
 from truezero import initialize
 
 RANKS, NVLINK, PCIE = 8, 350e9, 20e9
-SIZES = (
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "vocab_size",
-)
-SHAPES = {
-    "8B": (4096, 14336, 32, 32, 8, 128256),
-    "7B": (4096, 11008, 32, 32, 32, 32000),
-    "1B": (2048, 5632, 22, 32, 4, 32000),
-    "30B-A3B": (2048, 6144, 24, 32, 4, 151936),
-    "toy": (32, 64, 2, 4, 2, 128),
-}
 ON_HOST = {"device": "cpu"}
 # What each option of a name adds to truezero's config.
 OPTIONS = {
@@ -88,7 +74,7 @@ class Machine:
 
     def model(self, size, config=LlamaConfig, checkpointing=True, **more):
         """With random weights, in bf16."""
-        sizes = dict(zip(SIZES, SHAPES["toy" if self.is_dry else size], strict=True))
+        sizes = sizes_of("toy" if self.is_dry else size)
         sizes["num_hidden_layers"] = math.ceil(sizes["num_hidden_layers"] * self.share)
         settings = config(**sizes | more, use_cache=False, max_position_embeddings=1 << 17)
         with self.device:

@@ -20,17 +20,9 @@ import timeline
 import timeline_engines
 import torch
 import transformers
+from shapes import sizes_of
 from timeline_engines import Job
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
-
-# Width, inner width, layers, heads, key heads, vocabulary.
-SHAPES = {
-    "TinyLlama 1.1B": (2048, 5632, 22, 32, 4, 32000),
-    "Llama 2 7B": (4096, 11008, 32, 32, 32, 32000),
-    "Llama 2 70B": (8192, 28672, 80, 64, 8, 32000),
-    "Llama 3.1 8B": (4096, 14336, 32, 32, 8, 128256),
-    "MPT 7B": (4096, 16384, 32, 32, 32, 50368),
-}
 
 
 class Run(NamedTuple):
@@ -59,13 +51,12 @@ RUNS = [
 
 
 def build(run):
-    width, inner, depth, heads, key_heads, vocabulary = SHAPES[run.model]
-    sizes = {"hidden_size": width, "num_hidden_layers": depth, "num_attention_heads": heads, "vocab_size": vocabulary}
-    sizes |= {"max_position_embeddings": run.tokens, "use_cache": False}
+    sizes = sizes_of(run.model) | {"max_position_embeddings": run.tokens, "use_cache": False}
     if run.model.startswith("MPT"):
-        config = transformers.OPTConfig(**sizes, ffn_dim=inner, dropout=0.0)
+        del sizes["num_key_value_heads"]
+        config = transformers.OPTConfig(ffn_dim=sizes.pop("intermediate_size"), dropout=0.0, **sizes)
     else:
-        config = transformers.LlamaConfig(**sizes, intermediate_size=inner, num_key_value_heads=key_heads)
+        config = transformers.LlamaConfig(**sizes)
     with torch.device("sim"):
         model = transformers.AutoModelForCausalLM.from_config(config)
     if run.recomputes != "nothing":

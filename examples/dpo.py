@@ -79,7 +79,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the hub, or a folder")
     parser.add_argument("--output", default="output/dpo")
-    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--pairs", type=int, default=4, help="pairs in a rank's batch")
     parser.add_argument("--scale", type=float, default=1 / 8, help="lengths as a share of real ones; 1 suits a GPU")
     main(parser.parse_args())

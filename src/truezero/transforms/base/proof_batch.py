@@ -59,9 +59,14 @@ class ProofBatch(NamedTuple):
 
 
 def most_tokens(width: int, own_tokens: int, settings: Settings) -> int:
-    """A tiled block takes a fifth of a plain one's memory, so a fifth of a rank's tokens fit if the step does."""
-    spare = 0 if settings.truezero.memory_budget else _SPARE_BYTES
-    return max(own_tokens // LONGER, spare // (_TENSORS_IN_A_BLOCK * width * settings.dtype.itemsize), _FEWEST_TOKENS)
+    """The tokens of a pass with gradients. `LONGER` times a sixth of a rank's take less than a step with tiles does.
+
+    A batch that is small enough is compared whole, in the pass without gradients.
+    """
+    spare = _SPARE_BYTES // (_TENSORS_IN_A_BLOCK * width * settings.dtype.itemsize)
+    if settings.truezero.memory_budget:
+        spare = min(spare, own_tokens // LONGER)
+    return max(own_tokens // (LONGER + 1), spare, _FEWEST_TOKENS)
 
 
 def part_of_batch(arguments: dict[str, Any], tokens: Tensor, most: int, config: Any) -> ProofBatch:
