@@ -3,7 +3,7 @@
     python benchmarks/memory_pressure.py [JOB ...] [--seeds 10] [--steps 100] [--plain-segments]
 
 Each seed trains one rank of a stage-3 job with gradient checkpointing, on a card that enforces its capacity. The status
-is 0 only if no seed runs out of memory that runs without a budget, and if each job keeps 90% of the time that its
+is 0 only if the budget causes no out-of-memory error in any seed, and if each job keeps 90% of the time that its
 budget saves on a card with no fragmentation. The runs that it compares with are kept few:
 
 - Without a budget, a seed is run only if it has run out of memory with one.
@@ -121,8 +121,13 @@ def check(name, args, pool):
     failed = [seed for seed, run in enumerate(runs) if run.is_out_of_memory]
     caused = [seed for seed in failed if not start(batches[seed], budget=False).get().is_out_of_memory]
 
+    if plain.get().is_out_of_memory:
+        sys.exit(f"{name} does not fit without a budget, so there is nothing to compare with.")
+
     def saved(run, lengths):
         """The share of the plain config's time."""
+        if not run.seconds:
+            return 0.0
         return 1 - sum(run.seconds) / np.interp(lengths[: len(run.seconds)], samples, plain.get().seconds[3:]).sum()
 
     best = [saved(each.get(), lengths) for each, lengths in zip(ideal, batches, strict=False)]

@@ -6,6 +6,7 @@ import copy
 import gc
 import re
 from pathlib import Path
+from unittest import mock
 
 import truezero
 from support.pool import pooled
@@ -54,6 +55,16 @@ class Follower(Extension):
         self.gathered.append(info_of(next(module.parameters())).flat.is_unsharded)
 
     before_compute = after_compute = after_module = before_module
+
+
+@pooled
+def test_every_extension_is_asked_for_news_though_an_earlier_one_has_some():
+    engine, extensions = start(seeded(Stack), config(3)), [Extension(), Extension()]
+    for extension in extensions:
+        extension.has_news = mock.Mock(return_value=True)
+        engine._sharded.extend(extension)
+    train(engine, range(1))
+    assert [extension.has_news.call_count for extension in extensions] == [1, 1]
 
 
 @pooled

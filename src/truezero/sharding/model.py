@@ -153,14 +153,14 @@ class ShardedModel:
             self.grads.request_rest(self.grads.flats)
         strays = [name for name, param in self.module.named_parameters() if id(param) not in self._known]
         rescales = any(runtime.grad_edits[flat].was_rescaled for flat in self.grads.flats)
-        has_news = gradients and any(extension.has_news() for extension in self.extensions)
+        news = [extension.has_news() for extension in self.extensions if gradients]  # Each may look for its own.
         reports = runtime.executor.synchronize(
-            self.flats, activity, (strays[:5], WriteTracker.take_tie(), rescales, has_news, value)
+            self.flats, activity, (strays[:5], WriteTracker.take_tie(), rescales, any(news), value)
         )
-        all_strays, ties, all_rescales, news, values = zip(*reports, strict=True)
+        all_strays, ties, all_rescales, all_news, values = zip(*reports, strict=True)
         self.script_rescales_gradients = any(all_rescales)
         if gradients:
-            self.has_news = any(news)
+            self.has_news = any(all_news)
         if tie := next(filter(None, ties), None):
             raise UsageError(
                 f"{tie}, which would tie the two, but it only got a copy of the values. To tie them, use one "

@@ -32,7 +32,7 @@ _OVERSHOOT_MARGIN = 0.02
 # After this many updates with no overshoot, half of what is held back is spent again.
 _CALM_UPDATES = 10
 # Tensors and unusable gaps are meant to stay within `USABLE_SHARE` of the device's room. Beyond this, they overshoot.
-_BRINK = 0.95
+_MAX_DEVICE_SHARE = 0.95
 # A run that leaves more than this share of the device idle is told about the budget.
 _IDLE_SHARE = 0.35
 _ACTIVITY = "planning the memory budget"
@@ -85,7 +85,7 @@ class Budget(Extension):
         # Since spending began: the highest foreseen peak, the bytes of kept activations that larger batches have cost,
         # and whether `_review_activations` has handed out the slack.
         self._expected_peak, self._forgone, self._has_used_slack = 0, 0, False
-        # In this step: the largest growth of any work, and whether caches were dropped where no rank could help.
+        # In this step: the largest growth of any work, and whether `_give_back` must follow a local drop of caches.
         self._growth, self._has_overshot, self._owes_memory = 1.0, False, False
         self._retries = allocator.usage(self._device).retries
         self._last_message = ""
@@ -165,7 +165,7 @@ class Budget(Extension):
         still_to_come = (self._worst.peak - self._worst.peak_at_units) * (self._device.type != "cpu")
         expected = now.in_use + int(self._growth * still_to_come)
         self._expected_peak = max(self._expected_peak, expected)
-        if expected > self._limit or expected + now.unusable > _BRINK * self._room:
+        if expected > self._limit or expected + now.unusable > _MAX_DEVICE_SHARE * self._room:
             self._has_overshot = True
             self._give_back()
         elif self._spent.activations:
@@ -217,7 +217,7 @@ class Budget(Extension):
     def _takes_growth(self, growth: float) -> bool:
         """Make room for `growth` times the measured work. False if the step has to be measured instead.
 
-        The bound is generous, and so costs kept activations. Once it has cost a whole step's, measuring is cheaper.
+        Growth is overestimated, so fewer activations are kept. Once that has cost all the spare bytes, measure again.
         """
         if self._baseline or growth <= self._growth:
             return True

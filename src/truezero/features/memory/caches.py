@@ -1,4 +1,4 @@
-"""Puts spare memory to use, and frees it again. Any rank may free its own at any moment."""
+"""Puts spare memory to use, and frees it again. A rank frees it alone, while the others serve its reductions."""
 
 from collections.abc import Mapping
 

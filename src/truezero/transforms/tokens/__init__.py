@@ -8,5 +8,5 @@ sharing.py    says when equal prefixes may still differ, as under dropout
 layout.py     moves tensors between `[rows, length]` and the one row, with indexing.py
 masks.py      recognises the model's masks
 kernels.py    attention over the one row, with cpu_varlen.py
-guard.py      stops the run if the loss reads a dropped position, with flat_points.py
+guard.py      stops the run if the loss reads a dropped position, with zero_slope.py
 """

@@ -16,7 +16,7 @@ from truezero.distributed.streams import start_download
 from truezero.errors import UsageError
 from truezero.sharding.model import ShardedModel
 from truezero.transforms.base.transform import is_proving
-from truezero.transforms.tokens import flat_points
+from truezero.transforms.tokens import zero_slope
 
 _MESSAGE = (
     "The loss reads a position that attention_mask marks as padding. Under remove_padding that position is not "
@@ -29,7 +29,7 @@ class PaddingGuard(Extension):
     """Looks for a gradient at the dropped positions, with no host wait.
 
     If there is one, the device turns the pass's gradients into NaN, so the update is skipped. A flag travels to the
-    host meanwhile, and all ranks raise after the first update by which one of them has it.
+    host meanwhile. Once any rank's host has received it, all ranks raise after the next update.
     """
 
     def __init__(self, model: ShardedModel) -> None:
@@ -41,15 +41,15 @@ class PaddingGuard(Extension):
     def watch(self, output: Any) -> None:
         """`output` is the decoder's, and may have dropped positions."""
         self._has_outputs = True
-        flat_points.mark_outputs(output)
+        zero_slope.tag_outputs(output)
 
     @contextlib.contextmanager
     def around_autograd(self, roots: Sequence[Any]) -> Iterator[None]:
         with contextlib.ExitStack() as hooks:
             if self._has_outputs and not is_proving() and not torch_private.in_backward():
-                trace = functools.partial(flat_points.leave_trace, is_fp16=self._is_fp16)
-                for node in flat_points.flat_nodes(roots):
-                    hooks.enter_context(node.register_hook(trace))
+                hook = functools.partial(zero_slope.inject_marker, is_fp16=self._is_fp16)
+                for node in zero_slope.nodes_to_hook(roots):
+                    hooks.enter_context(node.register_hook(hook))
             yield
 
     def checked(self, kept: Tensor, dropped: Tensor) -> Tensor:
@@ -71,7 +71,7 @@ class PaddingGuard(Extension):
                 log.warn_once(_MESSAGE, any_rank=True)
 
     def before_other_work(self, work: str, elements: int) -> None:
-        """A save may follow the run's last update, so the line must be printed now. The weights are sound."""
+        """A save may follow the run's last update, so warn now. The skipped update left the weights safe to save."""
         self._take_arrivals(wait=True)
 
     def close(self) -> None:
