@@ -35,7 +35,7 @@ def nodes_to_hook(roots: Iterable[Any]) -> list[Node]:
     for node in above:
         for child in () if _is_output(node) else children(node):
             parents[child].append(node)
-    readers, waiting = set(), list(filter(_is_output, above))
+    readers, waiting = set[Node](), list(filter(_is_output, above))
     while waiting:
         new = set(parents[waiting.pop()]) - readers
         readers |= new
