@@ -126,6 +126,22 @@ def test_activations_stay_on_the_device_when_the_host_is_full():
 
 @pytest.mark.usefixtures("only_simulated")
 @case(ranks=1, delayed=False)
+def test_a_shorter_batch_does_not_count_on_the_pinned_memory_of_a_longer_one():
+    engine = start(nn.Linear(4, 4), settings(**OFFLOAD))
+
+    def bytes_offloaded(rows):
+        before = simulator.counts()["bytes down"]
+        engine.backward(engine(torch.ones(rows, 4, device=device())).sum())
+        return simulator.counts()["bytes down"] - before
+
+    assert bytes_offloaded(4000) >= 4000 * 16
+    with internals.with_host_memory(available=10**6):
+        assert bytes_offloaded(3000) >= 3000 * 16
+        assert bytes_offloaded(1000) < 1000 * 16
+
+
+@pytest.mark.usefixtures("only_simulated")
+@case(ranks=1, delayed=False)
 def test_cpu_checkpointing_reaches_transformers_checkpoints():
     engine = equals_one_process(language_model(reentrant=False), ON_HOST | {"truezero": {}}, steps=1, tolerance=1e-4)
     before = simulator.counts()["bytes down"]

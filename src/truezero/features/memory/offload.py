@@ -4,6 +4,7 @@ With gradient checkpointing that is the checkpoints' inputs, also in compiled bl
 run on side streams: one tensor is on its way down during forward, and the next one on its way back during backward.
 """
 
+import collections
 import functools
 import weakref
 from typing import Any, NamedTuple
@@ -91,8 +92,8 @@ class ActivationOffload:
         self._latest: Any = lambda: None  # A weak reference to the last `_Offloaded`.
         # By range and version, since several operations may save views of one tensor.
         self._saved: weakref.WeakValueDictionary[Any, _Offloaded] = weakref.WeakValueDictionary()
-        # The bytes that are on the host, and the most so far, which torch still has in its cache.
-        self._held = self._most_held = 0
+        # By `_bin_of`: the pieces that have been freed. torch keeps them, and reuses each only for its own size.
+        self._cached: collections.Counter[int] = collections.Counter()
 
     def saved_hooks(self) -> SavedHooks | None:
         """The hooks to push now. None if nothing is saved, or if a checkpoint's or the script's hooks are in place."""
@@ -120,29 +121,32 @@ class ActivationOffload:
                 if (pieces := self._pin(values.tensor)) is None:
                     return saved
                 self._saved[key] = offloaded = _Offloaded(values, pieces, self._storage, self._latest)
-            self._held += values.tensor.nbytes
-            weakref.finalize(offloaded, self._forget, values.tensor.nbytes)
+            weakref.finalize(offloaded, self._cached.update, [_bin_of(piece.nbytes) for piece in pieces])
             self._latest = weakref.ref(offloaded)
         return _OffloadedView(offloaded, tensor.shape, tensor.stride(), int(tensor.storage_offset()) - start)
 
     def _pin(self, values: Tensor) -> list[Tensor] | None:
         """Host memory for `values`, or None if the host is full. The node's other ranks take theirs meanwhile."""
-        pieces, held, most = [], self._held, _PIECE_BYTES // values.itemsize
+        pieces: list[Tensor] = []
+        most = _PIECE_BYTES // values.itemsize
         for start in range(0, len(values), most):
             numel = min(most, len(values) - start)
-            if (held := held + numel * values.itemsize) > self._most_held:
-                if (host := host_memory()).available - self.spoken_for < _HOST_RESERVE * host.total:
-                    log.warn_once(
-                        f"This job's {decimal_size(host.total)} of host memory are full, so some activations stay on "
-                        "the device. Give the job more host memory, or each rank fewer tokens."
-                    )
-                    return None
-                self._most_held = held
+            if self._cached[size := _bin_of(numel * values.itemsize)]:
+                self._cached[size] -= 1
+            elif (host := host_memory()).available - self.spoken_for < _HOST_RESERVE * host.total:
+                log.warn_once(
+                    f"This job's {decimal_size(host.total)} of host memory are full, so some activations stay on "
+                    "the device. Give the job more host memory, or each rank fewer tokens."
+                )
+                self._cached.update(_bin_of(piece.nbytes) for piece in pieces)
+                return None
             pieces.append(self._storage.staging.empty((numel,), values.dtype))
         return pieces
 
-    def _forget(self, nbytes: int) -> None:
-        self._held -= nbytes
+
+def _bin_of(nbytes: int) -> int:
+    """The power of two that torch rounds a pinned allocation up to."""
+    return (nbytes - 1).bit_length()
 
 
 def _unpack(of_unit: SavedHooks | None, packed: Any) -> Tensor:
