@@ -228,7 +228,9 @@ def test_the_savers_never_make_the_host_wait():
 def test_a_budget_turns_on_what_the_first_step_needs(sharing):
     sharing = min(sharing, torch.distributed.get_world_size())
     build = language_model(reentrant=False, vocab_size=4000, intermediate_size=512, num_attention_heads=2)
-    inputs, peaks = text(0, 0, length=512 * sharing, device=device()), {}
+    # Short rows, since the simulator's sdpa makes the attention matrix, which a GPU's does not.
+    rows, peaks = text(0, 0, length=256 * sharing, device=device()), {}
+    inputs = {name: each.repeat(2, 1) for name, each in rows.items()}
     for budget in (None, 40 << 20):
         start_bytes = torch.accelerator.memory_allocated()
         torch.distributed.all_reduce(
@@ -242,7 +244,8 @@ def test_a_budget_turns_on_what_the_first_step_needs(sharing):
         peaks[budget] = torch.accelerator.max_memory_allocated() - start_bytes, loss.item()
         engine.destroy()
     assert "Turning on chunked_loss" in inform.call_args.args[0]
-    assert peaks[budget][0] < budget < peaks[None][0] and peaks[budget][1] == pytest.approx(peaks[None][1], rel=1e-5)
+    assert peaks[budget][0] < budget < peaks[None][0], peaks
+    assert peaks[budget][1] == pytest.approx(peaks[None][1], rel=1e-5)
 
 
 @pytest.mark.usefixtures("only_simulated")
