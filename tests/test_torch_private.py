@@ -178,7 +178,7 @@ def test_the_compiler_keeps_out_and_names_its_failures():
     def run():
         outside = torch_private.never_compiled(lambda x: (x + 1, torch.compiler.is_compiling()))
         assert torch.compile(lambda x: outside(x * 2), backend="eager")(torch.ones(1))[1] is False
-        with pytest.raises(RuntimeError) as raised, torch_private.tolerant_checkpoints():
+        with pytest.raises(RuntimeError) as raised, torch_private.region_settings():
             torch.compile(lambda x: x + 2, backend=broken)(torch.ones(1))
         return torch_private.is_compiler_failure(raised.value), torch_private.is_compiler_failure(RuntimeError())
 

@@ -500,11 +500,17 @@ def varying(tensor: Tensor, *dims: int) -> Tensor:
     return tensor
 
 
-def tolerant_checkpoints() -> Any:
-    """A context in which a compiled checkpoint accepts side effects, such as the context variables of transformers."""
+def region_settings() -> Any:
+    """A context for calling a compiled block.
+
+    A checkpoint in it accepts side effects, such as the context variables of transformers. And a graph serves only
+    modules with the hooks that it was traced with: by default, Dynamo would skip a hook that the first block lacked.
+    """
     import torch._dynamo
 
-    return torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+    return torch._dynamo.config.patch(
+        skip_fwd_side_effects_in_bwd_under_checkpoint=True, skip_nnmodule_hook_guards=False
+    )
 
 
 def compiler_is_looking() -> bool:

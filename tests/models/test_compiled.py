@@ -63,6 +63,20 @@ def test_ranks_on_different_paths(compiler):
     compiled_parity(with_own_blocks, paths, COMPILERS[compiler])
 
 
+@pytest.mark.parametrize("hook", ["forward", pytest.param("forward_pre", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("first_step", [0, 1])
+@pooled
+def test_a_hook_runs_in_a_block_that_equals_one_with_no_hook(hook, first_step):
+    def loss_of(model, rank, step):
+        if step < first_step:
+            return fit(model, rank, step)
+        register = getattr(model.blocks[1][0], f"register_{hook}_hook")
+        with register(lambda module, args, output=None: 2 * (args[0] if output is None else output)):
+            return fit(model, rank, step)
+
+    compiled_parity(with_own_blocks, loss_of, COMPILERS["engine.compile"])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("stage", [2, 3])
 @pooled

@@ -40,7 +40,7 @@ class Region(Link):
                 call = self.compiled
                 for extension in runtime.each_extension():
                     call = extension.wrap_compiled(self.module, self.method, self.name, call)
-                with torch_private.tolerant_checkpoints():
+                with torch_private.region_settings():
                     return call(*args, **kwargs)
             except Exception as error:
                 if not torch_private.is_compiler_failure(error) or torch_private.in_backward():

@@ -138,7 +138,7 @@ class CompilationCheck:
             self._tally.counts["compilation", "in their gradients too"] += gradients
 
     def _with_eager_draws(self, subject: CompiledCall, call: RecordedCall, eager: Outcome, gradients: bool) -> Outcome:
-        with torch_private.eager_draws(), torch_private.tolerant_checkpoints():
+        with torch_private.eager_draws(), torch_private.region_settings():
             outcome = call.compiled(self._history.twin(subject), gradients=gradients)
         if outcome.draws not in (eager.draws, call.draws_before):
             raise Uncheckable("its back end cannot be made to draw the same random numbers")
