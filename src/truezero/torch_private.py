@@ -280,6 +280,11 @@ def is_in_node_before(number: int) -> bool:
     return (node := running_node()) is not None and node._sequence_nr() < number
 
 
+def in_reentrant_checkpoint() -> bool:
+    """Whether the caller is in the recomputation of one of torch's reentrant checkpoints."""
+    return type(running_node()).__name__ == "CheckpointFunctionBackward"
+
+
 def targets_of_grad(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """From the arguments of `_engine_run_backward`: the leaves whose gradients `autograd.grad` is to return."""
     inputs = () if kwargs.get("accumulate_grad", True) else args[4]

@@ -1,5 +1,6 @@
 """The same holds under the compiler, whoever calls it. `aot_eager` traces like inductor, and builds no kernels."""
 
+import contextlib
 import functools
 
 import pytest
@@ -72,6 +73,50 @@ def test_a_hook_runs_in_a_block_that_equals_one_with_no_hook(hook, first_step):
             return fit(model, rank, step)
         register = getattr(model.blocks[1][0], f"register_{hook}_hook")
         with register(lambda module, args, output=None: 2 * (args[0] if output is None else output)):
+            return fit(model, rank, step)
+
+    compiled_parity(with_own_blocks, loss_of, COMPILERS["engine.compile"])
+
+
+class Noisy(nn.Sequential):
+    def forward(self, x):
+        return self[0](x).tanh() * torch.rand_like(x)
+
+
+@pytest.mark.parametrize("reentrant", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pooled(ranks=1)
+def test_a_recomputation_runs_as_its_forward_pass_did_though_a_hook_has_come_or_gone(reentrant):
+    def backend(graph, inputs):
+        return lambda *args: (ways.append("compiled"), graph(*args))[1]
+
+    torch.compiler.reset()
+    model, ways = nn.Module(), []
+    model.blocks = nn.ModuleList(Noisy(nn.Linear(4, 4)) for _ in range(2))
+    engine, block = start(model, config(3)), model.blocks[0]
+    engine.compile(backend=backend)
+
+    def forward():
+        return checkpoint(block, torch.ones(2, 4, requires_grad=True), use_reentrant=reentrant).sum()
+
+    before = forward()
+    with block[0].register_forward_hook(lambda *_: ways.append("hook")):
+        hooked = forward()
+    after = forward()
+    assert ways == ["compiled", "hook", "compiled"]
+    for loss, recomputation in ((after, ["compiled"]), (hooked, []), (before, ["compiled"])):
+        ways.clear()
+        loss.backward()
+        assert ways == recomputation
+
+
+@pytest.mark.slow
+@pooled
+def test_a_global_hook_that_is_added_after_compilation_runs():
+    def doubled(module, args, output):
+        return 2 * output if isinstance(module, nn.Linear) else None
+
+    def loss_of(model, rank, step):
+        with nn.modules.module.register_module_forward_hook(doubled) if step else contextlib.nullcontext():
             return fit(model, rank, step)
 
     compiled_parity(with_own_blocks, loss_of, COMPILERS["engine.compile"])

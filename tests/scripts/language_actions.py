@@ -171,8 +171,9 @@ class LanguageScript:
         self.family = draw.choice(draw.choice([DENSE, MIXTURES]))
         self.accumulation, self.clip = draw.choice([1, 1, 2]), draw.choice([0.0, 1.0])
         self.precision = draw.choice([None] * 6 + ["bf16", "fp16"])
+        self.updates_between_comparisons = 3
         if self.family == "gemma4_text":  # It does not scale its attention scores, so rounding has a large effect.
-            self.precision = None
+            self.precision, self.updates_between_comparisons = None, 1
         self.lora = draw.choice([None, None, None, "layers", "head", "experts"])
         self.attention = draw.choice([None, None, "eager"])
         # Each new graph takes as long as several scripts, so a compiled one keeps to one loss and one kind of batch.
@@ -289,7 +290,7 @@ class LanguageScript:
         self.micro_steps += 1
         if self.micro_steps % self.accumulation == 0:
             self._update_plain()
-        if self.micro_steps % (3 * self.accumulation) == 0:
+        if self.micro_steps % (self.updates_between_comparisons * self.accumulation) == 0:
             self.compare()
 
     def _update_plain(self):

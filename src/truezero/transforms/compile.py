@@ -1,6 +1,7 @@
 """Regional compilation. Each block's `forward` is compiled, so equal blocks share a graph, and gathering and reducing
 happen between compiled regions, never inside one."""
 
+import collections
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,8 +15,35 @@ from truezero.errors import UsageError
 from truezero.sharding import hooks
 from truezero.sharding.chain import Link, Order, breaks_graphs, links, own_method
 from truezero.sharding.model import ShardedModel
+from truezero.transforms.base.script_hooks import has_inner_hooks
 
 _MODES_WITHOUT_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
+
+
+class _LateHooks:
+    """Says when a block must run eagerly: under a global hook, which Dynamo has no guard for, or under one that came
+    after compilation. Such a hook may be gone by backward, and another graph would then recompute other tensors."""
+
+    def __init__(self) -> None:
+        self._is_eager = self._has_run_without = False
+        # Autograd's node number at the last call. And for each change of `_is_eager`: that number at the calls
+        # before and after it, and the value before.
+        self._last_call = 0
+        self._changes: collections.deque[tuple[int, int, bool]] = collections.deque(maxlen=64)
+
+    def need_eager(self, block: nn.Module) -> bool:
+        if torch_private.in_backward():
+            # A reentrant checkpoint makes its node before the call that it repeats, and other nodes come after theirs.
+            at = 0 if torch_private.in_reentrant_checkpoint() else 1
+            earlier = (change[2] for change in self._changes if torch_private.is_in_node_before(change[at]))
+            return next(earlier, self._is_eager)
+        has_hooks, now = has_inner_hooks(block), torch_private.next_node_number()
+        self._has_run_without |= not has_hooks
+        is_eager = any(torch_private.global_module_hooks()) or (has_hooks and self._has_run_without)
+        if is_eager != self._is_eager:
+            self._changes.append((self._last_call, now, self._is_eager))
+        self._is_eager, self._last_call = is_eager, now
+        return is_eager
 
 
 class Region(Link):
@@ -24,7 +52,7 @@ class Region(Link):
     order = Order.COMPILED
 
     def __init__(self, name: str, eager: Callable[..., Any], unit: nn.Module | None, options: dict[str, Any]) -> None:
-        self.name, self._unit = name, unit
+        self.name, self._unit, self._late_hooks = name, unit, _LateHooks()
         self.compiled: Callable[..., Any] | None = torch.compile(eager, **options)
 
     __call__ = torch_private.never_compiled(Link.__call__)
@@ -35,7 +63,9 @@ class Region(Link):
             return self._run(args, kwargs)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.compiled is not None:
+        if self._unit is not None and self._late_hooks.need_eager(self.module):
+            log.warn_once("Compiled blocks run eagerly while they have a new hook inside, or a global one.")
+        elif self.compiled is not None:
             try:
                 call = self.compiled
                 for extension in runtime.each_extension():
