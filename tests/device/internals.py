@@ -146,6 +146,10 @@ def with_host_memory(available):
     return mock.patch.object(offload, "host_memory", lambda: HostMemory(10**9, available))
 
 
+def without_prefetching_activations():
+    return mock.patch.object(offload, "_TOO_LARGE_TO_PREFETCH", 0)
+
+
 def with_pinned_pieces_of(nbytes):
     return mock.patch.object(offload, "_PIECE_BYTES", nbytes)
 

@@ -106,6 +106,22 @@ def test_an_offloaded_view_comes_back_with_its_strides(name):
 
 @pytest.mark.usefixtures("only_simulated")
 @case(ranks=1)
+def test_a_very_large_activation_comes_back_only_when_it_is_needed():
+    def uploaded_before_the_second_block_has_its_gradient():
+        model = seeded(lambda: nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))))
+        engine, seen = start(model, settings(**OFFLOAD)), []
+        model[2].register_full_backward_hook(lambda *_: seen.append(simulator.counts()["bytes up"]))
+        loss, before = engine(torch.ones(4000, 4, device=device())).sum(), simulator.counts()["bytes up"]
+        engine.backward(loss)
+        return (seen[0] - before) // (4000 * 16)
+
+    assert uploaded_before_the_second_block_has_its_gradient() == 1
+    with internals.without_prefetching_activations():
+        assert uploaded_before_the_second_block_has_its_gradient() == 0
+
+
+@pytest.mark.usefixtures("only_simulated")
+@case(ranks=1)
 def test_pinned_memory_is_not_rounded_up_to_a_power_of_two():
     engine, before = start(nn.Linear(4, 4), settings(**OFFLOAD)), simulator.pinned_bytes()["reserved"]
     with internals.with_pinned_pieces_of(1 << 16):

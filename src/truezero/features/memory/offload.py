@@ -29,6 +29,8 @@ from truezero.transforms.chunks_and_tiles import ChunksAndTiles
 # torch rounds pinned memory up to a power of two, and caches it by size. Pieces of this size waste nothing, and serve
 # sequences of any length.
 _PIECE_BYTES = 1 << 25
+# A tensor of this size comes back only when it is needed. Its block computes for so long that the wait does not show.
+_TOO_LARGE_TO_PREFETCH = 1 << 31
 # Offloading leaves this share of the host's memory free.
 _HOST_RESERVE = 0.05
 # A gradient and Adam's two moments, for each element.
@@ -198,6 +200,7 @@ class _Offloaded:
     def __init__(self, saved: SavedActivation, pieces: list[Tensor], storage: Storage, earlier: Any) -> None:
         self.source, self._storage, self._earlier = weakref.ref(saved.tensor.untyped_storage()), storage, earlier
         self._on_device: SavedActivation | None = saved
+        self.nbytes = saved.tensor.nbytes
         self._pieces, self._lengths = pieces, [len(piece) for piece in pieces]
         with storage.side_stream("download") as copy:
             for piece, part in zip(pieces, saved.tensor.split(self._lengths), strict=True):
@@ -223,7 +226,7 @@ class _Offloaded:
     def restore(self) -> Tensor:
         self.start_upload()
         self._copy.wait_on_device()
-        if earlier := self._earlier():
+        if (earlier := self._earlier()) and earlier.nbytes < _TOO_LARGE_TO_PREFETCH:
             earlier.start_upload()
         assert self._on_device is not None
         return self._on_device.restore()
