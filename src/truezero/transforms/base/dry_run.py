@@ -15,12 +15,11 @@ from truezero.core.sharded_parameter import raw_grad
 from truezero.distributed.coordinator import Phase
 from truezero.plan.shard_plan import is_quantized
 from truezero.semantics.patching import patched
-from truezero.sharding.chain import bypassed, links_in
+from truezero.sharding.chain import Link, Order, bypassed, links_in
 from truezero.transforms.base.autotuning import untuned
 from truezero.transforms.base.script_hooks import hooks_off, script_hooks_off
 from truezero.transforms.base.snapshot import Snapshot
 from truezero.transforms.base.transform import proving
-from truezero.transforms.compile import Region
 
 # In elements. A module's tensor up to this size may be a statistic, and gets its values back after a dry run.
 _LARGEST_STATISTIC = 1 << 18
@@ -47,7 +46,7 @@ def dry_run(model: nn.Module) -> Iterator[None]:
             torch.inference_mode(False),
             proving(),
             patched(runtime, "followers", weakref.WeakKeyDictionary()),
-            bypassed(links_in(model, Region)),
+            bypassed([link for link in links_in(model, Link) if link.order is Order.COMPILED]),
             torch.compiler.set_stance("force_eager"),
             untuned(),
             script_hooks_off(model),
