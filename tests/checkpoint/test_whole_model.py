@@ -17,6 +17,28 @@ def computed_with(engine):
     return state | {"head.weight": state["embed.weight"]}
 
 
+@pytest.mark.parametrize("threshold", [0, 10**6], ids=["gathered", "persistent"])
+@pooled
+def test_a_rank_that_lists_its_weights_in_another_order_saves_and_loads_the_same(tmp_path, threshold):
+    """peft's `target_parameters` moves a weight to the end of its module on a rank that has run a pass."""
+
+    def build():
+        model = torch.nn.Linear(32, 32, bias=False)
+        model.frozen = torch.nn.Parameter(torch.randn(32, 32), requires_grad=False)
+        return model
+
+    engine = start(seeded(build), config(3, stage3_param_persistence_threshold=threshold))
+    if dist.get_rank() == 1:
+        torch.nn.utils.parametrize.register_parametrization(engine.module, "weight", torch.nn.Identity())
+        torch.nn.utils.parametrize.remove_parametrizations(engine.module, "weight", leave_parametrized=False)
+        assert list(engine.module.state_dict(keep_vars=True)) == ["frozen", "weight"]
+    engine.save_16bit_model(tmp_path)
+    engine.save_checkpoint(tmp_path / "checkpoint")
+    engine.load_checkpoint(tmp_path / "checkpoint")
+    for state in (torch.load(tmp_path / "pytorch_model.bin"), weights(engine.module)):
+        assert_same(dict(state), dict(seeded(build).state_dict()))
+
+
 @pooled(ranks=3)
 def test_the_consolidated_state_dict_is_whole_on_rank_0_only():
     engine = tiny_engine(config(3, precision="bf16"))

@@ -112,7 +112,8 @@ def weights(model):
 
 
 def masters(model):
-    return {name: truezero.utils.safe_get_full_fp32_param(param) for name, param in model.named_parameters()}
+    params = dict(model.named_parameters())  # peft reorders some on a rank that has run a pass alone.
+    return {name: truezero.utils.safe_get_full_fp32_param(params[name]) for name in sorted(params)}
 
 
 def close(got, want, tolerance=2e-5):

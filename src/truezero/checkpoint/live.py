@@ -49,6 +49,11 @@ def never_trained(param: Tensor) -> bool:
     return not param.requires_grad and not getattr(info_of(param), "was_trained", False)
 
 
+def order_of(value: object) -> tuple[int, ...]:
+    """Sorts weights alike on all ranks. A module's own order changes where a pass parametrizes it, as peft's may."""
+    return info.order if (info := info_of(value)) else ()
+
+
 def trusted_classes(optimizer: ShardedOptimizer) -> Trusted:
     return Trusted(family(optimizer.updater.optimizer).values(), optimizer.model.world.device)
 

@@ -100,6 +100,7 @@ class _Load:
         if not is_custom:
             self._check_names()
         matched = [(entry, key) for entry in inventory.weights + inventory.buffers if (key := self._key_of(entry))]
+        matched.sort(key=lambda pair: live.order_of(pair[0].tensor))
         self.sharded = {entry.info: key for entry, key in matched if entry.info}
         unmanaged = [(entry, key) for entry, key in matched if not entry.info and not is_custom]
         self.whole = [pair for entry, key in unmanaged for pair in self._targets(entry, key)]

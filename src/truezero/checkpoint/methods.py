@@ -95,8 +95,8 @@ class CheckpointMethods:
         state = self.module_state_dict(keep_vars=True, exclude_frozen_parameters=exclude_frozen_parameters)
         whole: dict[int, Tensor] = {}
         with torch_private.unobserved(), torch_private.as_in_a_script():
-            for key, value in {id(value): value for value in state.values()}.items():
-                info = info_of(value)
+            for value in sorted({id(value): value for value in state.values()}.values(), key=live.order_of):
+                key, info = id(value), info_of(value)
                 if info is not None and info.flat.replica_group.index == 0:
                     gathered = assemble(info, info.master_piece().to(info.flat.dtype), on=0)
                     if gathered is not None:
