@@ -250,6 +250,11 @@ def read_by_module_cast() -> bool:
     return sys._getframe(2).f_code is torch.nn.Module._apply.__code__
 
 
+def read_for_state_dict() -> bool:
+    """Whether the caller's caller lists a module's tensors for `state_dict()`."""
+    return sys._getframe(2).f_code.co_name == "_save_to_state_dict"
+
+
 def read_for_fake_tensor() -> bool:
     """Whether the caller's caller describes a tensor for the compiler, as it does each parameter and its `.grad`."""
     return sys._getframe(2).f_globals.get("__name__") == "torch._subclasses.meta_utils"
@@ -505,17 +510,30 @@ def varying(tensor: Tensor, *dims: int) -> Tensor:
     return tensor
 
 
-def region_settings() -> Any:
-    """A context for calling a compiled block.
+def region_settings(sharers: int = 1) -> Any:
+    """A context for calling a compiled block. Dynamo's limit on a function's graphs counts for each of its `sharers`.
 
     A checkpoint in it accepts side effects, such as the context variables of transformers. And a graph serves only
     modules with the hooks that it was traced with: by default, Dynamo would skip a hook that the first block lacked.
     """
     import torch._dynamo
 
-    return torch._dynamo.config.patch(
-        skip_fwd_side_effects_in_bwd_under_checkpoint=True, skip_nnmodule_hook_guards=False
+    config = torch._dynamo.config
+    limit = sharers * config.recompile_limit
+    return config.patch(
+        skip_fwd_side_effects_in_bwd_under_checkpoint=True,
+        skip_nnmodule_hook_guards=False,
+        recompile_limit=limit,
+        accumulated_recompile_limit=max(limit, config.accumulated_recompile_limit),
     )
+
+
+def compilations() -> tuple[int, int]:
+    """How many graphs Dynamo has made, and how often it has given up on a function that had too many."""
+    from torch._dynamo.utils import counters
+
+    refusals = sum(count for reason, count in counters["unimplemented"].items() if "recompile limit" in reason[:60])
+    return counters["stats"]["unique_graphs"], refusals
 
 
 def compiler_is_looking() -> bool:

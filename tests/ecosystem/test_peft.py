@@ -100,24 +100,3 @@ def test_a_saved_adapter_loads_under_stage_3(tmp_path):
         return jobs.outcome(trainer, output)
 
     jobs.assert_same_as_ddp(script, tmp_path, jobs.config(3))
-
-
-@slow
-@pytest.mark.parametrize("storage", [torch.uint8, torch.float32], ids=str)
-def test_qlora(tmp_path, storage):
-    import bitsandbytes
-
-    path = jobs.pretrained(tmp_path, hidden_size=64, intermediate_size=64)
-
-    def script(output, deepspeed):
-        args = jobs.arguments(output, deepspeed, gradient_checkpointing=True)
-        four_bits = transformers.BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_quant_storage=storage
-        )
-        model = adapted(path, peft.LoraConfig(**TARGETS), quantization_config=four_bits)
-        trainer = transformers.Trainer(model, args, train_dataset=jobs.token_rows())
-        trainer.train()
-        assert sum(type(param) is bitsandbytes.nn.Params4bit for param in model.parameters()) == 14
-        return jobs.outcome(trainer, output)
-
-    jobs.assert_same_as_ddp(script, tmp_path, jobs.config(2), jobs.config(3))

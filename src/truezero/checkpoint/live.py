@@ -14,6 +14,7 @@ from truezero.core.runtime import info_of, runtime
 from truezero.data import DistributedLoader
 from truezero.optim.sharded import ShardedOptimizer
 from truezero.optim.wrapped import family
+from truezero.plan.shard_plan import is_quantized
 from truezero.sharding.model import ShardedModel
 
 
@@ -78,7 +79,7 @@ class Inventory:
         }
         # Quantised layers list their scales beside the packed weight. These can be compared, but not written to.
         known = {id(entry.tensor) for entry in self.weights + self.buffers}
-        packed = tuple({entry.name.rpartition(".")[0] + "." for entry in self.weights if entry.info is None})
+        packed = tuple({entry.name.rpartition(".")[0] + "." for entry in self.weights if is_quantized(entry.tensor)})
         self.scales = [
             Entry(value, [plain_name(name)])
             for name, value in listed.items()

@@ -18,7 +18,7 @@ from truezero.checkpoint.load_optimizer import OptimizerLoad
 from truezero.checkpoint.together import gathered, on_first_rank, together
 from truezero.core.flat_param import ParamInfo
 from truezero.core.rewrite import rewrite
-from truezero.core.runtime import runtime
+from truezero.core.runtime import info_of, runtime
 from truezero.core.step_state import SavedStep, StepStatus
 from truezero.core.subclasses import inner_tensors, is_wrapper
 from truezero.data import DistributedLoader
@@ -103,8 +103,10 @@ class _Load:
         matched.sort(key=lambda pair: live.order_of(pair[0].tensor))
         self.sharded = {entry.info: key for entry, key in matched if entry.info}
         unmanaged = [(entry, key) for entry, key in matched if not entry.info and not is_custom]
-        self.whole = [pair for entry, key in unmanaged for pair in self._targets(entry, key)]
+        targets = [pair for entry, key in unmanaged for pair in self._targets(entry, key)]
+        self.whole = [(tensor, key) for tensor, key in targets if not info_of(tensor)]
         names = {info: key.removeprefix(WEIGHT) for info, key in self.sharded.items()}
+        self.sharded |= {info: key for tensor, key in targets if (info := info_of(tensor))}
         self.optimizer: OptimizerLoad | None = None
         self.gradients: dict[ParamInfo, str] = {}
         self.is_resume = options.optimizer and not options.module_only
@@ -232,11 +234,17 @@ class _Load:
         self.checkpoint.verify(list(self._ranges()))
         for entry in self.inventory.scales:
             key = self._keys.get(entry.name)
-            if key and not torch.equal(self.checkpoint.read_whole(key), entry.tensor.cpu()):
+            if key and not self._has_values_of(entry, key):
                 raise CheckpointError(
                     f"{entry.name} differs from that in {self.checkpoint.folder}, and cannot be written. "
                     "Quantise the same base model as when it was saved."
                 )
+
+    def _has_values_of(self, entry: live.Entry, key: str) -> bool:
+        if (info := entry.info) is None:
+            return torch.equal(self.checkpoint.read_whole(key), entry.tensor.cpu())
+        span, is_alike = info.piece.in_tensor, self.checkpoint.tensors[key].shape == tuple(info.shape)
+        return is_alike and torch.equal(self.checkpoint.read(key, span.start, span.stop), info.master_piece().cpu())
 
     def apply(self, custom: CustomLoad | None) -> None:
         self._apply_what_may_refuse()
@@ -362,7 +370,7 @@ class _Load:
             resume.step_before_forward(engine)
         frozen = set(run.frozen)
         for info, key in self.sharded.items():
-            info.was_trained |= run.global_steps > 0 and key.removeprefix(WEIGHT) not in frozen
+            info.was_trained |= run.global_steps > 0 and key.startswith(WEIGHT) and key[len(WEIGHT) :] not in frozen
         for info, key in self.gradients.items():
             summed = self.checkpoint.read(key, info.piece.in_tensor.start, info.piece.in_tensor.stop)
             summed *= info.flat.grad.divisor / run.gradient_divisor

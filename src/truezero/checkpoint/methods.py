@@ -95,13 +95,16 @@ class CheckpointMethods:
         state = self.module_state_dict(keep_vars=True, exclude_frozen_parameters=exclude_frozen_parameters)
         whole: dict[int, Tensor] = {}
         with torch_private.unobserved(), torch_private.as_in_a_script():
-            for value in sorted({id(value): value for value in state.values()}.values(), key=live.order_of):
-                key, info = id(value), info_of(value)
-                if info is not None and info.flat.replica_group.index == 0:
+            tensors = (value for value in state.values() if isinstance(value, Tensor))
+            distinct = {id(value): value for value in sorted(tensors, key=live.order_of)}
+            for key, value in distinct.items():
+                if (info := info_of(value)) and info.flat.replica_group.index == 0:
                     gathered = assemble(info, info.master_piece().to(info.flat.dtype), on=0)
                     if gathered is not None:
                         whole[key] = gathered.cpu()
-                elif info is None and isinstance(value, Tensor) and model.world.rank == 0:
+            # These come last, since a quantised one gathers its parts, and the others must be free to serve that.
+            for key, value in distinct.items():
+                if not info_of(value) and model.world.rank == 0:
                     whole[key] = (dense(value) if is_wrapper(value) else value.data).to("cpu", copy=True)
         if model.world.rank > 0:
             return None
@@ -116,14 +119,13 @@ class CheckpointMethods:
         keep_vars: bool = False,
         exclude_frozen_parameters: bool = False,
     ) -> dict[str, Any]:
-        """The model's `state_dict()`. At stage 3 this gathers every weight that it returns, on every rank."""
-        state = OrderedDict() if destination is None else destination
-        nn.Module.state_dict(self._sharded.module, destination=state, prefix=prefix, keep_vars=True)
-        for name, value in list(state.items()):
-            if exclude_frozen_parameters and isinstance(value, nn.Parameter) and live.never_trained(value):
-                del state[name]
-            elif isinstance(value, Tensor) and not keep_vars:
-                state[name] = value.detach()
+        """The model's `state_dict()`. At stage 3, an entry is gathered while its values are used."""
+        module, state = self._sharded.module, OrderedDict() if destination is None else destination
+        nn.Module.state_dict(module, destination=state, prefix=prefix, keep_vars=keep_vars)
+        if exclude_frozen_parameters:
+            for name, value in nn.Module.state_dict(module, prefix=prefix, keep_vars=True).items():
+                if isinstance(value, nn.Parameter) and live.never_trained(value):
+                    state.pop(name, None)
         return state
 
     def load_module_state_dict(

@@ -35,7 +35,7 @@ from truezero.checkpoint.reader import CLIENT_STATE, RANDOM_STATE, RUN
 from truezero.checkpoint.tensor_file import host_chunks
 from truezero.checkpoint.together import gathered, together
 from truezero.core.flat_param import ParamInfo
-from truezero.core.runtime import info_of
+from truezero.core.runtime import info_of, runtime
 from truezero.core.storage import fetch, is_bulky, is_plain
 from truezero.core.subclasses import dense, inner_tensors, is_wrapper
 from truezero.data import DistributedLoader
@@ -44,6 +44,7 @@ from truezero.errors import CheckpointError
 from truezero.log import warn
 from truezero.optim import clipping, own_state
 from truezero.semantics.grad_proxy import has_grad
+from truezero.semantics.parts import parts_of
 from truezero.semantics.proxy import Proxy
 
 _ACTIVITY = "saving a checkpoint"
@@ -126,6 +127,10 @@ class _Snapshot:
         """List the pieces that this rank writes. All ranks call this, and each rank's errors reach all."""
         reports = gathered(_ACTIVITY, lambda: self._list_own(client_state))
         together(_ACTIVITY, lambda: self._list_rest(reports))
+        # A sharded wrapper's dense values need all-gathers, which would disturb the writer's collectives.
+        if keys := {WEIGHT + entry.name for entry in self.weights if not entry.info and parts_of(entry.tensor)}:
+            self._pieces = [writer.on_host(piece) if piece.key in keys else piece for piece in self._pieces]
+            runtime.all_gather_object(_ACTIVITY)
         return self._pieces
 
     def _list_own(self, client_state: Any) -> tuple[dict[str, str], bytes | None]:
@@ -136,7 +141,9 @@ class _Snapshot:
             self._pieces += self._weight_pieces(entry)
         random_state = _encoded(generators.capture(self.world.device), "the random state")
         self._pieces.append(Piece.whole(rank_key(self.world.rank, RANDOM_STATE), random_state))
-        self._per_rank = {BUFFER + entry.name: _dense(entry) for entry in self.inventory.buffers + self.scales}
+        self._pieces += [_master_piece(entry.info, BUFFER + entry.name) for entry in self.scales if entry.info]
+        whole = self.inventory.buffers + [entry for entry in self.scales if not entry.info]
+        self._per_rank = {BUFFER + entry.name: _dense(entry) for entry in whole}
         for entry in self.inventory.buffers:
             self._per_rank |= _inner(entry)
         self._per_rank[CLIENT_STATE] = _encoded(dict(client_state), "client_state")
@@ -161,10 +168,14 @@ class _Snapshot:
             # A subclass is loaded from its inner tensors. Its dense values are for exports, and are made when written.
             tensor_info = TensorInfo(tuple(entry.tensor.shape), entry.tensor.dtype)
             pieces = [Piece(WEIGHT + entry.name, tensor_info, 0, tensor_info.numel, partial(_dense, entry))]
-            pieces += [Piece.whole(key, inner) for key, inner in _inner(entry).items()]
+            for key, inner in _inner(entry).items():
+                if part := info_of(inner):
+                    yield _master_piece(part, key)
+                else:
+                    pieces.append(Piece.whole(key, inner))
             yield from (_shared_out(piece, self.engine._sharded.mesh.all_ranks) for piece in pieces)
             return
-        yield _cut_like(info, WEIGHT + entry.name, info.flat.master.dtype, info.master_piece)
+        yield _master_piece(info, WEIGHT + entry.name)
         if has_grad(info):
             grad = info.flat.grad
             yield _cut_like(info, GRADIENT + entry.name, grad.dtype, partial(grad.piece, info.index))
@@ -243,6 +254,10 @@ class _Snapshot:
         return OptimizerRecord(
             kind=live.optimizer_kind(optimizer.optimizer), groups=groups, state=states, own=own, is_ordered=True
         )
+
+
+def _master_piece(info: ParamInfo, key: str) -> Piece:
+    return _cut_like(info, key, info.flat.master.dtype, info.master_piece)
 
 
 def _cut_like(info: ParamInfo, key: str, dtype: torch.dtype, values: Callable[[], Tensor]) -> Piece:

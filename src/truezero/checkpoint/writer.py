@@ -56,7 +56,7 @@ def write(destination: Destination, pieces: Sequence[Piece], ties: dict[str, str
     try:
         save.prepare()
         if background:
-            copies = together("copying a checkpoint", lambda: [_copied(piece) for piece in pieces])
+            copies = together("copying a checkpoint", lambda: [on_host(piece) for piece in pieces])
         else:
             together("writing a checkpoint", lambda: save.write_part(pieces))
     except BaseException as error:
@@ -86,7 +86,7 @@ def wait_for_commit() -> bool:
     return not running or running.committed.exception() is None
 
 
-def _copied(piece: Piece) -> Piece:
+def on_host(piece: Piece) -> Piece:
     if piece.start == piece.stop:
         return piece
     copy = piece.fetch().detach().to("cpu", copy=True, memory_format=torch.contiguous_format)

@@ -21,6 +21,7 @@ _ADAPTERS = {
         "hf.accelerate_saving.copy_experts_one_by_one",
         "hf.accelerate_saving.delete_only_after_commit",
     ),
+    "transformers.modeling_utils": ("hf.quantized_loading.shard_while_loading",),
     "transformers.trainer_utils": ("hf.trainer_saving.resume_from_whole_checkpoints",),  # Before `trainer`, its user.
     "transformers.trainer": (
         "hf.trainer_saving.delete_only_after_commit",

@@ -109,6 +109,8 @@ class FlatParam:
         self.pass_precision = pass_precision(self.placement)
         self.infos = [ParamInfo(self, index, name, params[index]) for index, name in enumerate(plan.shapes)]
         self.observers: list[Observer[ParamInfo]] = []
+        # Called whenever the parameters have been pointed at the buffer, or away from it.
+        self.after_binding: list[Callable[[], None]] = []
         self.writes = context.track_writes(self)
         self.state = FlatState.SHARDED
         self.buffer: UnshardedBuffer | None = None
@@ -258,6 +260,8 @@ class FlatParam:
                 if (param := info.param) is not None:
                     bind(param, view)
                     self.context.bound_views[torch_private.storage_id(view)] = info
+        for callback in self.after_binding:
+            callback()
         self.writes.watch()
         for observer in self.observers:
             observer.weights_in_use(self.infos)
@@ -267,6 +271,8 @@ class FlatParam:
             for info in self.infos:
                 if (param := info.param) is not None:
                     unbind(param, info.placeholder, self.context.sharded_mixin)
+        for callback in self.after_binding:
+            callback()
 
     def _forget_views(self) -> None:
         for view in self.buffer.views if self.buffer else ():

@@ -3,13 +3,14 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from truezero import torch_private
 from truezero.core.flat_param import ParamInfo
 from truezero.core.gather_scheduler import Needs
 from truezero.core.registry import Registry
 from truezero.core.sharded_parameter import ShardedParameter
+from truezero.core.subclasses import is_wrapper
 from truezero.core.unsharded import Precision
 
 
@@ -19,7 +20,9 @@ class SavedActivation(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "SavedActivation":
-        return cls(tensor.detach(), torch_private.version_of(tensor))
+        # An alias of a quantised weight would keep its parts gathered.
+        is_weight = is_wrapper(tensor) and isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+        return cls(tensor if is_weight else tensor.detach(), torch_private.version_of(tensor))
 
     def restore(self) -> Tensor:
         if torch_private.version_of(self.tensor) != self.version:

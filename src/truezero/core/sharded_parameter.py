@@ -24,7 +24,7 @@ class ShardedParameter:
 
 
 @functools.cache
-def _sharded_class(mixin: type[ShardedParameter], plain: type[nn.Parameter]) -> type:
+def sharded_class(mixin: type[ShardedParameter], plain: type[nn.Parameter]) -> type:
     # The name stays, since libraries tell kinds of parameters apart by it.
     return type(plain)(plain.__name__, (mixin, plain), {"__slots__": ()})  # type: ignore[misc]
 
@@ -53,4 +53,4 @@ def bind(param: nn.Parameter, values: Tensor) -> None:
 
 def unbind(param: nn.Parameter, placeholder: Tensor, mixin: type[ShardedParameter]) -> None:
     bind(param, placeholder)
-    param.__class__ = _sharded_class(mixin, type(param))  # type: ignore[arg-type]
+    param.__class__ = sharded_class(mixin, type(param))  # type: ignore[arg-type]

@@ -8,6 +8,7 @@ returned, and a recomputation inside the unit sees the same plain parameters as 
 import contextlib
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -163,6 +164,33 @@ class UnitCalls:
         """
         assert call.outer_hooks is not None
         return call.outer_hooks[0](Tensor.detach(tensor) if self._registry.get(tensor) else tensor)
+
+    def watch_context(self, context: Any) -> None:
+        """A custom function has begun. bitsandbytes' keep a view of the weight on this `ctx`, past the hooks above."""
+        call = self._running[-1] if self._running else None
+        if call and call.thread == threading.get_ident() and any(flat.placement.packed for flat in call.needs):
+            call.cleanup.callback(self._pack_attributes, call, weakref.ref(context))
+
+    def _pack_attributes(self, call: UnitCall, reference: weakref.ref[Any]) -> None:
+        """Put handles in the place of such views, and the views back only while the function's backward runs."""
+        if (node := reference()) is None:
+            return
+        handles: list[_Hook] = []
+
+        def pack(tensor: Tensor) -> Any:
+            if (handle := handle_for(tensor, {}, self._registry)) is None or handle.info.flat not in call.needs:
+                return tensor
+            handles.append(_Hook(self._unpack, call, handle))
+            return handles[-1]
+
+        packed = {name: torch_private.map_instances(Tensor, pack, value) for name, value in vars(node).items()}
+        if handles:
+            packed = {name: value for name, value in packed.items() if torch_private.instances_in(_Hook, value)}
+            vars(node).update(packed)
+            # The hooks ask autograd for the node, since a reference to it would keep the graph alive.
+            unpacked = functools.partial(torch_private.map_instances, _Hook, _Hook.__call__, packed)
+            node.register_prehook(lambda _: vars(torch_private.running_node()).update(unpacked()))
+            node.register_hook(lambda *_: vars(torch_private.running_node()).update(packed))
 
     # Backward.
 

@@ -54,6 +54,8 @@ class Placement:
     cache_tier: TierSpec = ON_DEVICE
     # qwZ: forward and backward gather the weights as int8.
     quantized: bool = False
+    # These are parts of quantised weights. Whatever their dtype, they are bits that nothing may round.
+    packed: bool = False
     # hpZ: a secondary copy of the weights is cut over this many neighbouring ranks.
     hpz_size: int = 1
     # The config has asked for no fp32 copy of 16-bit weights, and for moments in their dtype.

@@ -26,6 +26,9 @@ _PERSISTENT_FLAT = 1 << 20
 _ADAPTER_SHARE, _MOST_ADAPTERS = 0.02, 1 << 27
 _ADAPTER_FLAT = 1 << 22
 
+# For each quantised weight, by its name: the tensors that hold its values, by theirs.
+Parts = Mapping[str, Mapping[str, nn.Parameter]]
+
 
 @dataclass(frozen=True, eq=False)
 class FlatPlan:
@@ -62,8 +65,12 @@ def make_plan(
     trains: bool = True,
     leaves: Container[nn.Module] = (),
     leave_out: Container[str] = (),
+    parts: Parts | None = None,
 ) -> ShardPlan:
-    """16-bit weights get fp32 masters only if the engine `trains`. The parameters in `leave_out` go in no flat."""
+    """16-bit weights get fp32 masters only if the engine `trains`. The parameters in `leave_out` go in no flat.
+
+    A quantised weight is planned as its `parts`, and without any it stays whole.
+    """
     shape, zero = mesh_shape(settings, ranks), settings.zero
     # A group larger than the job is the whole job, within which weights are gathered anyway.
     hpz_size = zero.hpz_partition_size if zero.hpz_partition_size <= shape[SHARD] else 1
@@ -71,7 +78,13 @@ def make_plan(
         check_divides("zero_hpz_partition_size", hpz_size, shape[SHARD], "ranks that share the weights")
     experts = expert_weights(model, settings.expert_ranks)
     units = plan_units(model, settings, leaves, experts)
-    groups = list(_group_parameters(model, units, settings, leave_out, experts))
+    parts = parts or {}
+    for unit in units:
+        unit.uses, unit.owns = (
+            [each for name in names for each in parts.get(name, [name])] for names in (unit.uses, unit.owns)
+        )
+    packed = {name: part for of_weight in parts.values() for name, part in of_weight.items()}
+    groups = list(_group_parameters(model, units, settings, leave_out, experts, packed))
     # `ratio` offloads whole flats, from the first on.
     to_offload = zero.offload_optimizer.ratio * sum(_numel(shapes) for _, kind, shapes in groups if kind.trainable)
     flats = []
@@ -86,8 +99,8 @@ def can_train(dtype: torch.dtype) -> bool:
     return (dtype.is_floating_point or dtype.is_complex) and dtype.itemsize > 1
 
 
-def is_quantized(param: nn.Parameter) -> bool:
-    """Whether a weight has state that we cannot see, as bitsandbytes' do. Such weights stay whole and unmanaged."""
+def is_quantized(param: torch.Tensor) -> bool:
+    """Whether a weight is more than its own elements, as those of bitsandbytes and torchao are."""
     own_dispatch = type(param).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     return own_dispatch or hasattr(param, "quant_state") or hasattr(param, "SCB") or param.layout != torch.strided
 
@@ -109,6 +122,7 @@ class _Kind(NamedTuple):
     persistent: bool
     # The path of their module, if they are experts that are spread over the ranks.
     experts: str | None
+    packed: bool
 
 
 def _group_parameters(
@@ -117,13 +131,15 @@ def _group_parameters(
     settings: Settings,
     leave_out: Container[str],
     experts: Mapping[nn.Parameter, str],
+    packed: Mapping[str, nn.Parameter],
 ) -> Iterator[tuple[UnitPlan, _Kind, dict[str, torch.Size]]]:
     """Yields each flat when it is begun. Its shapes are complete once the iterator has ended."""
-    params, zero = dict(model.named_parameters()), settings.zero
+    params, zero = {**dict(model.named_parameters()), **packed}, settings.zero
     # torch's batch norm wants its weights in the dtype of its statistics, and buffers keep theirs.
     norms = filter(torch_private.keeps_running_statistics, model.modules())
     uncast = {param for norm in norms for param in norm.parameters(recurse=False)}
     uncast |= {param for param in kept_in_fp32(model) if param.dtype == torch.float32}
+    uncast |= set(packed.values())
     # Adapters would double each unit's collectives for a few bytes, so those of several units travel together.
     has_adapters = zero.param_persistence_threshold > 0 and _only_adapters_train(model)
     persistent_numel, full = 0, _ADAPTER_FLAT if has_adapters else _PERSISTENT_FLAT
@@ -131,14 +147,15 @@ def _group_parameters(
     for unit in units:
         for name in unit.owns:
             param = params[name]
-            if name in leave_out or is_quantized(param):
+            if name in leave_out or (is_quantized(param) and name not in packed):
                 continue
             cast = settings.dtype != torch.float32 and param.dtype in CAST_DTYPES and param not in uncast
             small = max(param.numel(), 1) <= zero.param_persistence_threshold
             small |= has_adapters and param.requires_grad and param.numel() <= _PERSISTENT_FLAT
             fits = persistent_numel + param.numel() <= zero.model_persistence_threshold
             persistent = param not in experts and (zero.stage < 3 or (small and fits))
-            kind = _Kind(settings.dtype if cast else param.dtype, param.requires_grad, persistent, experts.get(param))
+            dtype = settings.dtype if cast else param.dtype
+            kind = _Kind(dtype, param.requires_grad, persistent, experts.get(param), name in packed)
             persistent_numel += param.numel() * kind.persistent
             if kind not in filling:
                 yield unit, kind, filling.setdefault(kind, {})
@@ -164,6 +181,7 @@ def _place(kind: _Kind, settings: Settings, hpz_size: int, trains: bool, offload
     optimizer_tier = TierSpec.from_config(zero.offload_optimizer)
     master_tier = param_tier if not updated else optimizer_tier if offloaded else ON_DEVICE
     wants_int8 = zero.quantized_weights or (zero.quantized_nontrainable_weights and not kind.trainable)
+    is_roundable = kind.dtype.is_floating_point and kind.dtype.itemsize > 1 and not kind.packed
     is_widened = updated and not settings.has_16_bit_masters
     return Placement(
         dtype=kind.dtype,
@@ -177,7 +195,8 @@ def _place(kind: _Kind, settings: Settings, hpz_size: int, trains: bool, offload
         master_tier=master_tier,
         optimizer_tier=master_tier if kind.trainable else optimizer_tier,
         cache_tier=param_tier,
-        quantized=wants_int8 and is_gathered and kind.dtype.is_floating_point and kind.dtype.itemsize > 1,
+        quantized=wants_int8 and is_gathered and is_roundable,
+        packed=kind.packed,
         hpz_size=hpz_size if is_gathered else 1,
         narrow_master=settings.has_16_bit_masters,
         narrow_moments=settings.has_16_bit_moments,

@@ -95,7 +95,7 @@ def _detach(param: nn.Parameter) -> Tensor:
     # Inside a pass, torch's checkpoint detaches all that it saves, and writes to none of it.
     if info is None or (info.flat.is_unsharded and (runtime.executor.in_scope or torch_private.in_backward())):
         return Tensor.detach(param)
-    if info.flat.placement.in_zero_init and not info.flat.is_unsharded:
+    if not info.flat.is_unsharded and (info.flat.placement.in_zero_init or torch_private.read_for_state_dict()):
         return DeferredDetach.of(info)
     return _alias(info, Tensor.detach)
 
@@ -109,12 +109,13 @@ def _numpy(param: nn.Parameter, *, force: bool = False) -> Any:
 
 @torch_private.starts_no_graph
 def _set_data(param: nn.Parameter, values: Tensor) -> None:
-    if values is param:
+    if values is param or (isinstance(values, DeferredDetach) and values.source is param):
         return
     info = info_of(param)
     if info is None:
         set_data(param, values)
         return
+    DeferredDetach.gather_all([param])  # As in torch, they keep the old values.
     if isinstance(values, ShardedParameter):
         values = Tensor.detach(values)
     if (values.shape, values.dtype, values.device) == (info.shape, info.flat.dtype, info.flat.device):

@@ -26,7 +26,7 @@ from truezero.core.launch_queue import Series
 from truezero.core.runtime import runtime
 from truezero.core.sharded_parameter import ShardedParameter, raw_data
 from truezero.distributed.transfer import in_background
-from truezero.semantics.gather_on_use import unsharded
+from truezero.semantics.gather_on_use import DeferredDetach, unsharded
 from truezero.semantics.patching import patched
 from truezero.semantics.proxy import Proxy
 from truezero.semantics.work import ScriptWork, poll_future, wait_for_future
@@ -265,6 +265,8 @@ def _leaving(shutdown: Callable[[dist.ProcessGroup], None]) -> Callable[[dist.Pr
         is_orderly = error is None or (isinstance(error, SystemExit) and not error.code)
         if runtime.world.owns(group):
             if is_orderly:
+                if runtime.script_waits.applies:
+                    DeferredDetach.gather_all()  # A script may save its `state_dict()` afterwards.
                 runtime.script_waits.before_leaving()
             runtime.script_waits.deactivate()
         elif is_orderly:

@@ -1,8 +1,9 @@
 """Gathers a sharded parameter when a script uses it outside its unit."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +11,10 @@ from torch import Tensor, nn
 from truezero import torch_private
 from truezero.core.flat_param import ParamInfo
 from truezero.core.runtime import info_of, runtime
-from truezero.core.sharded_parameter import ShardedParameter
+from truezero.core.sharded_parameter import ShardedParameter, raw_data
+from truezero.core.subclasses import is_wrapper
 from truezero.core.unsharded import Precision
+from truezero.semantics.parts import parts_of
 from truezero.semantics.writes import writes_of
 from truezero.torch_private import map_instances
 
@@ -30,6 +33,13 @@ _FILLS = frozenset({"full_like", "new_full", "new_tensor"})
 _LAYOUT = frozenset({"dim_order", "is_contiguous", "is_neg", "storage_offset", "stride"})
 _CONVERSIONS = frozenset({"bfloat16", "cpu", "cuda", "double", "float", "half", "to", "type"})
 _ADDRESSES = frozenset({"data_ptr", "storage", "untyped_storage"})
+# These change the tensor object and not its values, so a temporary alias cannot stand in for it.
+_CHANGES_OF_THE_OBJECT = frozenset(
+    {
+        *("__set__", "as_strided_", "requires_grad_", "resize_", "resize_as_", "share_memory_", "squeeze_"),
+        *("swapaxes_", "swapdims_", "t_", "transpose_", "unsqueeze_"),
+    }
+)
 _PROPERTIES_WITH_VALUES = frozenset({"H", "T", "__cuda_array_interface__", "data", "imag", "mH", "mT", "real"})
 
 
@@ -59,21 +69,57 @@ class GatherOnUse(ShardedParameter):
 
 
 class DeferredDetach(GatherOnUse, Tensor):
-    """`detach()` of a parameter under `zero.Init`, which is gathered only when it is used.
+    """`detach()` of a sharded parameter that is gathered only while it is used: in a `state_dict()`, or under `Init`.
 
-    Loaders call `state_dict()` for its keys, which must not bring the whole model onto every rank.
+    Loaders want only the keys, and RL trainers only the adapters. Neither must bring the whole model onto every rank.
     """
 
     source: nn.Parameter
     # Keeps the values gathered once their address has been taken, as savers do to find tied weights.
     alias: Tensor
+    # Those that `gather_all` must reach, by id.
+    _alive: ClassVar["weakref.WeakValueDictionary[int, DeferredDetach]"] = weakref.WeakValueDictionary()
 
-    @staticmethod
-    def of(info: ParamInfo) -> Tensor:
-        deferred = info.placeholder.detach()
-        deferred.__class__ = DeferredDetach
-        deferred.source = info.param  # type: ignore[attr-defined]
+    @classmethod
+    def of(cls, info: ParamInfo) -> Tensor:
+        deferred = cls.standing_for(info.param, info.placeholder.detach())
+        if not info.flat.placement.in_zero_init:
+            cls._alive[id(deferred)] = deferred
         return deferred
+
+    @classmethod
+    def standing_for(cls, param: nn.Parameter | None, placeholder: Any) -> "DeferredDetach":
+        """Turn `placeholder` into one that follows the parameter whatever is assigned to it."""
+        placeholder.__class__, placeholder.source = cls, param
+        return placeholder
+
+    @classmethod
+    def gather_all(cls, of: Iterable[nn.Parameter] | None = None) -> None:
+        """Call this before parameters get other memory, and before the ranks part."""
+        if cls._alive:
+            chosen = None if of is None else set(map(id, of))
+            for deferred in [*cls._alive.values()]:
+                if chosen is None or id(deferred.source) in chosen:
+                    deferred.gather()
+
+    def gather(self) -> None:
+        """Become a plain alias of the weight, for good."""
+        source, info = self.source, info_of(self.source)
+        with unsharded([info] if info else []), torch_private.unobserved():
+            self._alive.pop(id(self), None)
+            for name in ("source", "alias"):
+                vars(self).pop(name, None)
+            self.__class__ = Tensor  # type: ignore[assignment]
+            raw_data.__set__(self, raw_data.__get__(source))
+            if info:
+                writes_of(info.flat).remember_alias(info, self)
+
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        self.gather()
+        return self.set_(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return self.clone()  # torch's own would note a temporary's address in `memo`, which the next one may reuse.
 
 
 @contextlib.contextmanager
@@ -97,6 +143,9 @@ def unsharded(infos: Sequence[ParamInfo]) -> Iterator[None]:
 def _on_use(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = getattr(func, "__name__", "")
     is_property = name in ("__get__", "__set__", "__delete__")
+    if name in _CHANGES_OF_THE_OBJECT and args and isinstance(args[0], DeferredDetach):
+        args[0].gather()
+        return func(*args, **kwargs)
     if name in _METADATA and not (name in _FILLS and torch_private.instances_in(ShardedParameter, (args[1:], kwargs))):
         with torch_private.metadata_only():
             if name == "new_tensor":  # It takes the device from the dispatch keys, which a placeholder adds to.
@@ -113,6 +162,7 @@ def _on_use(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
     if (
         name in _CONVERSIONS
         and isinstance(args[0], ShardedParameter)
+        and not is_wrapper(args[0])
         and (answer := _converts_nothing(func, args, kwargs))
     ):
         return answer[0]
@@ -121,7 +171,7 @@ def _on_use(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
 
     sharded = torch_private.instances_in(ShardedParameter, (args, kwargs))
     params = [value.source if isinstance(value, DeferredDetach) else value for value in sharded]
-    with unsharded([info for param in params if (info := info_of(param))]):
+    with unsharded([info for param in params for part in parts_of(param).values() if (info := info_of(part))]):
         if name in _ADDRESSES and isinstance(args[0], DeferredDetach):
             args[0].alias = args[0].source.detach()
         if any(isinstance(value, DeferredDetach) for value in sharded):

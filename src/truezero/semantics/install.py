@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd.function import BackwardCFunction
 
 from truezero import torch_private
 from truezero.core.extension import nested
@@ -35,6 +36,8 @@ def manage(
         runtime.managed_patches.enter_context(torch_private.set_data_through_property())
     if runtime.sharded_patches is None and not flat.placement.persistent:
         runtime.sharded_patches = _apply(_for_sharded_parameters())
+    if runtime.sharded_patches and flat.placement.packed and "__init__" not in vars(BackwardCFunction):
+        runtime.sharded_patches.enter_context(patched(BackwardCFunction, "__init__", _note_context))
     watch_collectives()
     return flat
 
@@ -68,6 +71,11 @@ def _watching_backward(run: Callable[..., Any]) -> Callable[..., Any]:
             return run(roots, *args, **kwargs)
 
     return run_watched
+
+
+@torch_private.starts_no_graph
+def _note_context(context: BackwardCFunction) -> None:
+    runtime.calls.watch_context(context)
 
 
 def _for_sharded_parameters() -> Patches:

@@ -24,10 +24,12 @@ from truezero.distributed.mesh import Mesh, SequenceRanks
 from truezero.errors import UsageError
 from truezero.plan.footprint import memory_footprint
 from truezero.plan.placement import mesh_shape
-from truezero.plan.shard_plan import CAST_DTYPES, ShardPlan, make_plan
+from truezero.plan.shard_plan import CAST_DTYPES, Parts, ShardPlan, is_quantized, make_plan
 from truezero.semantics.build import open_context, reserve_disk
 from truezero.semantics.gather_on_use import GatherOnUse
 from truezero.semantics.install import manage
+from truezero.semantics.parts import named_weights, parts_of
+from truezero.semantics.quantized import follow_parts, split_all
 from truezero.semantics.writes import WriteTracker, writes_of
 from truezero.sharding import hooks
 from truezero.sharding.aliases import keeping_aliases
@@ -62,8 +64,9 @@ class ShardedModel:
         self.default_clip_divisor: float | None = None
         self.is_stage3 = settings.zero.stage == 3
         borrowed = self._take_over()
+        parts, leaves = split_all(module, only_managed=not self.is_stage3), runtime.leaf_modules
         self.plan = make_plan(
-            module, settings, self.world.size, trains=trains, leaves=runtime.leaf_modules, leave_out=borrowed
+            module, settings, self.world.size, trains=trains, leaves=leaves, leave_out=borrowed, parts=parts
         )
         context = _open_tiers(self.plan, self.mesh, trains)
         self.storage = context.storage
@@ -71,7 +74,7 @@ class ShardedModel:
         limits = GatherLimits(zero.max_live_parameters, zero.max_reuse_distance, zero.prefetch_bucket_size)
         self.scheduler = GatherScheduler(runtime.executor, limits if self.is_stage3 else GatherLimits())
         with keeping_aliases(dict(module.named_parameters())):
-            self.flats = self._build_flats(context)
+            self.flats = self._build_flats(context, parts)
         self.infos = {info.name: info for flat in self.flats for info in flat.infos}
         modules = dict(module.named_modules(remove_duplicate=False))
         self.units = {modules[unit.path]: unit for unit in self.plan.units}
@@ -174,12 +177,13 @@ class ShardedModel:
         return list(values)
 
     def unmanaged_parameters(self) -> Iterator[tuple[str, Tensor]]:
-        """Parameters in none of this engine's flats: quantised ones, and frozen ones shared with an earlier engine."""
-        return ((name, param) for name, param in self.module.named_parameters() if name not in self.infos)
+        """Weights in none of this engine's flats: whole quantised ones, and frozen ones of an earlier engine."""
+        others = ((name, param) for name, param in named_weights(self.module) if name not in self.infos)
+        return ((name, param) for name, param in others if info_of(param) or not parts_of(param))
 
     def _take_over(self) -> set[str]:
         """Close earlier engines of this model. Returns the names of frozen weights that stay with another model's."""
-        mine = {info: name for name, param in self.module.named_parameters() if (info := info_of(param))}
+        mine = {info: name for name, param in named_weights(self.module) if (info := info_of(param))}
         runtime.executor.synchronize({info.flat for info in mine}, ACTIVITY)
         runtime.calls.reshard_saved_directly()
         borrowed: set[ParamInfo] = set()
@@ -197,12 +201,15 @@ class ShardedModel:
                 )
         return {mine[info] for info in borrowed}
 
-    def _build_flats(self, context: FlatContext) -> list[FlatParam]:
+    def _build_flats(self, context: FlatContext, parts: Parts) -> list[FlatParam]:
         params, flats = dict(self.module.named_parameters()), []
+        params |= {name: part for of_weight in parts.values() for name, part in of_weight.items()}
         for plan in self.plan.flats:
             for name in plan.shapes:
                 raw_grad.__set__(params[name], None)
             flats.append(manage(plan, [params[name] for name in plan.shapes], context, self.scheduler))
+        for name in parts:
+            follow_parts(params[name])
         return flats
 
     def _broadcast_buffers(self) -> None:
@@ -217,12 +224,12 @@ class ShardedModel:
                 setattr(module, name, moved.get(buffer, buffer))
 
     def _broadcast_unmanaged(self) -> None:
-        for _, param in self.unmanaged_parameters():
-            if not info_of(param) and param.layout == torch.strided:
+        for param in filter(is_quantized, self.module.parameters()):
+            if param.layout == torch.strided:
                 self._broadcast(param)
 
     def _broadcast(self, tensor: Tensor) -> None:
-        for inner in inner_tensors(tensor).values():
+        for inner in (each.data for each in inner_tensors(tensor).values() if not info_of(each)):
             with torch_private.unobserved():
                 own = inner.to(self.world.device).contiguous().view(-1).view(torch.uint8)
                 self.mesh.all_ranks.broadcast(first := own.clone(), 0)()
@@ -233,7 +240,7 @@ class ShardedModel:
         """Only units that have something to gather are hooked. Without any, the model runs as it is."""
         for module in self.module.modules():
             hooks.detach(module)
-        params = dict(self.module.named_parameters())
+        params = dict(named_weights(self.module))
         everything = tuple(_needs(params.values()))
         for module, plan in self.units.items():
             needs, below = _needs(params[name] for name in plan.uses), everything if plan.parent is None else ()

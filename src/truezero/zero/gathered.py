@@ -8,12 +8,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from truezero.core.flat_param import FlatState
-from truezero.core.gather_scheduler import Pass
+from truezero.core.gather_scheduler import Needs, Pass
 from truezero.core.rewrite import by_flat
 from truezero.core.runtime import info_of, runtime
 from truezero.core.unsharded import Precision
 from truezero.distributed.coordinator import Phase, RequestKind
 from truezero.errors import RankError, UsageError
+from truezero.semantics.parts import parts_of
 from truezero.semantics.writes import OuterModifiers, writes_of
 from truezero.zero.init import partition_early
 
@@ -35,7 +36,8 @@ class GatheredParameters(contextlib.AbstractContextManager[None]):
         listed = [] if not enabled else [params] if params is None or isinstance(params, Tensor) else list(params)
         if modifier_rank:  # What is still whole under `Init` would later take rank 0's values.
             partition_early(listed)
-        self._infos = sorted({info for param in listed if (info := info_of(param))}, key=lambda info: info.order)
+        parts = (part for param in listed if isinstance(param, nn.Parameter) for part in parts_of(param).values())
+        self._infos = sorted({info for part in parts if (info := info_of(part))}, key=lambda info: info.order)
         self._flats = by_flat(self._infos)
         self._gathered = [flat for flat in self._flats if not flat.placement.persistent]
         self._modifier = modifier_rank
@@ -75,9 +77,14 @@ class GatheredParameters(contextlib.AbstractContextManager[None]):
             for flat, outer in zip(self._flats, self._outer_modifiers.pop(), strict=True):
                 writes_of(flat).end_block(outer)
 
+    def _worth_keeping(self) -> Needs:
+        """A script that takes part of one unit is likely to stream the rest, so that stays until the next gather."""
+        in_part = [flat for flat in self._gathered if len(self._flats[flat]) < len(flat.infos)]
+        return dict.fromkeys(in_part, Precision.EXACT) if len({flat.name for flat in self._gathered}) == 1 else {}
+
     def _commit_writes(self) -> None:
         activity, executor = "leaving GatheredParameters", runtime.executor
-        with runtime.calls.scope(Phase.AFTER_USE, activity), contextlib.ExitStack() as declared:
+        with runtime.calls.scope(Phase.AFTER_USE, activity, self._worth_keeping()), contextlib.ExitStack() as declared:
             if self._modifier is not None:
                 for flat, infos in self._flats.items():
                     declared.enter_context(writes_of(flat).declaring(infos))

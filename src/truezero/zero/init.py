@@ -6,6 +6,7 @@ initialisation of its children, gather on use.
 """
 
 import contextlib
+import dataclasses
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import TracebackType
@@ -13,6 +14,7 @@ from typing import Any, cast
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from truezero import torch_private
 from truezero.config import ConfigSource, Settings, load_settings
@@ -29,6 +31,8 @@ from truezero.semantics.build import check_disk, open_context
 from truezero.semantics.construction import building_on, watching_construction
 from truezero.semantics.gather_on_use import GatherOnUse
 from truezero.semantics.install import manage
+from truezero.semantics.parts import parts_of
+from truezero.semantics.quantized import follow_parts, split
 
 _ACTIVITY = "building a model under zero.Init"
 # The builders of the open `Init` blocks, and None for each block that suspends them.
@@ -79,6 +83,7 @@ class Init(contextlib.ContextDecorator):
         builder = _Builder(self._settings, self._offload, self._dtype) if self._enabled and not nested else None
         self._entered.append(builder)
         if builder:
+            builder.watch()
             _open_builders.append(builder)
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: TracebackType | None) -> None:
@@ -87,6 +92,11 @@ class Init(contextlib.ContextDecorator):
             builder.watching.close()
             if error is None:
                 builder.finish()
+
+    def of_quantized_weights(self) -> contextlib.AbstractContextManager[object]:
+        """In place of this block: partition only quantised weights, each as a loader puts it into its module."""
+        builder = _Builder(self._settings, self._offload, None)
+        return register_module_parameter_registration_hook(builder.partition_quantized)
 
 
 @contextlib.contextmanager
@@ -126,6 +136,8 @@ class _Builder:
         # Any of these may list weights to keep in fp32.
         self._parents: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.watching = contextlib.ExitStack()
+
+    def watch(self) -> None:
         self.watching.enter_context(watching_construction(self._note_parameter, self.note_module))
         if (device := runtime.world.device).type != "cpu":
             self.watching.enter_context(building_on(device, lambda: _open_builders[-1:] == [self]))
@@ -172,6 +184,17 @@ class _Builder:
             flat = manage(plan, list(params.values()), self._context, self._scheduler)
             self._flats.append((weakref.ref(flat), torch_private.keeps_running_statistics(module)))
             check_disk(self._context.storage)
+
+    def partition_quantized(self, module: nn.Module, name: str, weight: nn.Parameter | None) -> None:
+        if weight is None or not is_quantized(weight) or weight.device != runtime.world.device or parts_of(weight):
+            return
+        parts = {f"{type(module).__name__}.{name}{path}": part for path, part in split(module, weight).items()}
+        self._check_alike(parts)
+        for part_name, part in parts.items():
+            placement = dataclasses.replace(self._placement(part.dtype), packed=True)
+            manage(FlatPlan(part_name, placement, {part_name: part.shape}), [part], self._context, self._scheduler)
+        follow_parts(weight)
+        check_disk(self._context.storage)
 
     def _placement(self, dtype: torch.dtype) -> Placement:
         return Placement(

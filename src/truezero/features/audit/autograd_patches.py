@@ -30,6 +30,7 @@ def around_autograd(
     """
     backward_entry = torch_private.BACKWARD_ENTRIES[0]
     plain_backward, plain_enter = getattr(*backward_entry), saved_tensors_hooks.__enter__
+    plain_new_node = torch.autograd.function.BackwardCFunction.__init__
 
     @torch_private.starts_no_graph
     def is_watched() -> bool:
@@ -50,6 +51,7 @@ def around_autograd(
     # `forward`, so the node's constructor can replace that for one call, which also hides it from the compiler.
     @torch_private.starts_no_graph
     def new_node(node: Any) -> None:
+        plain_new_node(node)
         if is_watched():
             _reroute_next_forward(node, run_forward)
 

@@ -21,6 +21,7 @@ from truezero.features.audit.gradients import GradientCheck
 from truezero.features.audit.learning import LearningCheck
 from truezero.features.audit.recomputation import recomputations
 from truezero.features.audit.weights import WeightCheck
+from truezero.semantics.parts import parts_of
 from truezero.sharding.chain import links_in
 
 # A replay holds a module's weights and two sets of gradients, which only a unit is sure to have room for.
@@ -45,7 +46,8 @@ class AuditedStep:
         self.weights = WeightCheck(infos, world, self.tally)
         self.gradients = GradientCheck(infos, settings, mesh, step_state, self.tally)
         self.learning = LearningCheck(self._model, infos, mesh, self.tally)
-        unmanaged = (name for name, param in self._model.named_parameters() if info_of(param) not in own)
+        named = self._model.named_parameters()
+        unmanaged = (name for name, param in named if own.isdisjoint(map(info_of, parts_of(param).values())))
         self.tally.skip("weights", "quantised, or another engine's", unmanaged)
         self._compilation = CompilationCheck(history, self.tally)
         self._history = history

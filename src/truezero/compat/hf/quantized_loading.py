@@ -1,0 +1,35 @@
+"""Has `from_pretrained` shard a quantised model as it loads. transformers skips `zero.Init` for those."""
+
+import functools
+import os
+from typing import Any
+
+from truezero.compat import alias
+
+
+def shard_while_loading(module: Any) -> None:
+    """Patch `transformers.modeling_utils`, so that no device ever holds all the quantised weights."""
+    plain_load, plain_warm_up = module.convert_and_load_state_dict_in_model, module.caching_allocator_warmup
+
+    def applies(model: Any) -> bool:
+        return getattr(model, "is_quantized", False) and module.is_deepspeed_zero3_enabled() and alias.is_in_use()
+
+    @functools.wraps(plain_load)
+    def load(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if not applies(model):
+            return plain_load(model, *args, **kwargs)
+        from unittest import mock
+
+        from truezero.zero import Init
+
+        sharding = Init(config_dict_or_path=module.deepspeed_config()).of_quantized_weights()
+        # transformers' threads would read ahead without limit, straight onto the device.
+        with sharding, mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
+            return plain_load(model, *args, **kwargs)
+
+    @functools.wraps(plain_warm_up)
+    def warm_up(model: Any, *args: Any, **kwargs: Any) -> None:
+        if not applies(model):  # It allocates the whole model's bytes at once.
+            plain_warm_up(model, *args, **kwargs)
+
+    module.convert_and_load_state_dict_in_model, module.caching_allocator_warmup = load, warm_up

@@ -1,0 +1,22 @@
+"""Finds the parameters that flats hold for a weight. `quantized.py` makes those of a quantised one."""
+
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+
+from truezero.core.runtime import info_of
+from truezero.core.subclasses import inner_tensors
+from truezero.plan.shard_plan import is_quantized
+
+
+def parts_of(weight: Tensor) -> dict[str, nn.Parameter]:
+    """The parts that are in flats, by their attribute paths. An ordinary managed parameter is its own only part."""
+    inner = inner_tensors(weight) if is_quantized(weight) else {"": weight}
+    return {path: part for path, part in inner.items() if info_of(part)}  # type: ignore[misc]
+
+
+def named_weights(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    """The model's parameters, and the parts of the quantised ones that are in flats."""
+    for name, param in model.named_parameters():
+        yield name, param
+        yield from ((name + path, part) for path, part in parts_of(param).items() if path)
