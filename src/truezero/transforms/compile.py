@@ -3,8 +3,9 @@ happen between compiled regions, never inside one."""
 
 import collections
 import os
+import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -16,6 +17,7 @@ from truezero.sharding import hooks
 from truezero.sharding.chain import Link, Order, breaks_graphs, links, own_method
 from truezero.sharding.model import ShardedModel
 from truezero.transforms.base.script_hooks import has_inner_hooks
+from truezero.transforms.eager_checkpoint import EagerCheckpoint
 
 _MODES_WITHOUT_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 
@@ -50,6 +52,8 @@ class Region(Link):
     """The innermost link of a chain. It runs the method compiled, or eagerly if the compiler fails on it."""
 
     order = Order.COMPILED
+    # The regions that have needed a graph of their own, as each block does that writes to a cache at its index.
+    _with_graphs: ClassVar[weakref.WeakSet["Region"]] = weakref.WeakSet()
 
     def __init__(self, name: str, eager: Callable[..., Any], unit: nn.Module | None, options: dict[str, Any]) -> None:
         self.name, self._unit, self._late_hooks = name, unit, _LateHooks()
@@ -60,18 +64,20 @@ class Region(Link):
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         # With sharded weights the compiler would fall back to eager, and a recomputation would draw other numbers.
         with hooks.running(self._unit):
-            return self._run(args, kwargs)
+            if checkpoint := EagerCheckpoint.inside_forward(self.module):
+                with checkpoint.around(self._run):
+                    return self.inner(*args, **kwargs)
+            return self._run(*args, **kwargs)
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
+        has_cache = any(hasattr(type(value), "get_seq_length") for value in (*args, *kwargs.values()))
+        if has_cache and not torch.is_grad_enabled():  # Generation would compile each block for each kind of call.
+            return self.inner(*args, **kwargs)
         if self._unit is not None and self._late_hooks.need_eager(self.module):
             log.warn_once("Compiled blocks run eagerly while they have a new hook inside, or a global one.")
         elif self.compiled is not None:
             try:
-                call = self.compiled
-                for extension in runtime.each_extension():
-                    call = extension.wrap_compiled(self.module, self.method, self.name, call)
-                with torch_private.region_settings():
-                    return call(*args, **kwargs)
+                return self._run_compiled(self.compiled, args, kwargs, has_cache=has_cache)
             except Exception as error:
                 if not torch_private.is_compiler_failure(error) or torch_private.in_backward():
                     raise
@@ -82,6 +88,27 @@ class Region(Link):
             log.warn_once(f"{self.name} cannot be compiled, and runs eagerly: {reason}", any_rank=True)
             return result
         return self.inner(*args, **kwargs)
+
+    def _run_compiled(
+        self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], *, has_cache: bool
+    ) -> Any:
+        for extension in runtime.each_extension():
+            call = extension.wrap_compiled(self.module, self.method, self.name, call)
+        graphs_before, refusals_before = torch_private.compilations()
+        with torch_private.region_settings(sharers=1 + len(self._with_graphs)):
+            result = call(*args, **kwargs)
+        graphs, refusals = torch_private.compilations()
+        if refusals > refusals_before:
+            log.warn_once(
+                f"{self.name} has reached Dynamo's recompile_limit, so it and the blocks like it run eagerly on any "
+                "new kind of input. TORCH_LOGS=recompiles shows what keeps changing.",
+                any_rank=True,
+            )
+        elif graphs > graphs_before:
+            self._with_graphs.add(self)
+            if has_cache:
+                log.warn_once("Each block that writes to a cache is compiled anew. To train, pass use_cache=False.")
+        return result
 
 
 def compile_regions(model: ShardedModel, options: dict[str, Any]) -> list[Region]:

@@ -26,6 +26,7 @@ from truezero.sharding import hooks
 from truezero.sharding.model import ShardedModel
 from truezero.transforms.base.model_parts import by_name
 from truezero.transforms.chunks_and_tiles import ChunksAndTiles
+from truezero.transforms.eager_checkpoint import EagerCheckpoint
 
 # After an overshoot, this share of the budget is left unspent in addition.
 _OVERSHOOT_MARGIN = 0.02
@@ -47,6 +48,7 @@ class Budget(Extension):
     for work that a baseline step has measured, and for more of that work while the spare memory covers the growth.
     For anything else, such as a far longer batch, an evaluation or a save, the rank first gives all memory back, and
     measures until the update. After such an update the ranks share their readings, and all make the same choice.
+    Rare work between two steps is not worth measuring, so after it the rank goes back to spending.
 
     An *overshoot* is a peak over the budget, foreseen or real, or a device so full that the allocator has to retry.
     The rank gives all memory back, and all ranks hold some back for a while.
@@ -87,11 +89,15 @@ class Budget(Extension):
         self._expected_peak, self._forgone, self._has_used_slack = 0, 0, False
         # In this step: the largest growth of any work, and whether `_give_back` must follow a local drop of caches.
         self._growth, self._has_overshot, self._owes_memory = 1.0, False, False
+        # Whether it was spending until work other than training came.
+        self._is_paused = False
         self._retries = allocator.usage(self._device).retries
         self._last_message = ""
         self._passes, self._passes_at_update = -1, self._step_state.passes
         # The modules whose calls count as work.
         self._names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+        # The modules that transformers may checkpoint.
+        self._blocks = weakref.WeakSet[nn.Module]()
         self._with_buffers = weakref.WeakSet(each for each in model.module.modules() if [*each.buffers(recurse=False)])
         # Engines share the device, so only one spends. An earlier one may have been collected on some ranks only.
         self.spends = not any(runtime.all_gather_object(_ACTIVITY, _is_any_spending()))
@@ -105,6 +111,8 @@ class Budget(Extension):
         self._baseline = BaselineStep(self._model)
         self._cleanup.enter_context(self._caches.activations.intercepting_checkpoints())
         self._cleanup.callback(self._caches.release_local)
+        self._blocks.update(each for each in model.module.modules() if hasattr(type(each), "gradient_checkpointing"))
+        self._cleanup.callback(EagerCheckpoint.remove_from, self._blocks)
         device_memory.when_full.append(self._when_full)
         self._cleanup.callback(device_memory.when_full.remove, self._when_full)
         for module, plan in model.units.items():
@@ -138,6 +146,8 @@ class Budget(Extension):
             elif fitter and is_own:
                 size = size.scaled(fitter.share)
             self._before_unit(name, size, is_training=torch.is_grad_enabled() and is_own)
+        if module is self._model.module or module in self._roots:
+            EagerCheckpoint.install_on(self._blocks)
         if fitter and module in self._roots:
             fitter.before_model(arguments, self._limit)
 
@@ -147,12 +157,25 @@ class Budget(Extension):
 
     def _before_unit(self, name: str, size: Size, *, is_training: bool) -> None:
         if is_training:
+            if self._is_paused and self._may_resume():
+                self._begin_spending()
+            self._is_paused = False
             self._caches.activations.thread = threading.get_ident()
         self._note(name, size, is_training=is_training)
         if self._baseline:
             self._baseline.sample()
         elif any(self._spent):
             self._check_room()
+
+    def _may_resume(self) -> bool:
+        """Whether no training pass has begun since the update, and the other work was rare and has left nothing."""
+        assert self._worst is not None
+        is_first_pass = self._caches.activations.thread is None and self._step_state.passes == self._passes_at_update
+        if not is_first_pass or self._has_overshot or self._workload.has_no_rare_work:
+            return False
+        left_behind = allocator.usage(self._device).in_use - self._worst.floor
+        unspent = self._limit - self._held_back - self._worst.peak - sum(self._chosen)
+        return left_behind <= unspent + _OVERSHOOT_MARGIN * self._limit
 
     def _check_room(self) -> None:
         """Give all memory back if the rest of the pass would overshoot.
@@ -212,6 +235,8 @@ class Budget(Extension):
             has_changed |= workload.note(WorkKind("modules with buffers", True, 0), in_training) > 1
         growth = workload.add(WorkKind(name, is_training, position), size)
         if has_changed or self._owes_memory or not self._takes_growth(growth):
+            was_spending = self._baseline is None or self._is_paused
+            self._is_paused = was_spending and not (is_training or has_changed or self._owes_memory)
             self._give_back()
 
     def _takes_growth(self, growth: float) -> bool:
@@ -255,7 +280,7 @@ class Budget(Extension):
     def after_update(self) -> None:
         if not self.spends:
             return
-        self._calm_updates += 1
+        self._calm_updates, self._is_paused = self._calm_updates + 1, False
         if self._spent.activations:
             self._review_activations()
         if self._model.has_news or (self._held_back and self._calm_updates >= _CALM_UPDATES):

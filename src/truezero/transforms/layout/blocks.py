@@ -95,6 +95,8 @@ class LocalCheckpoint(Link):
     @staticmethod
     def is_needed(block: nn.Module) -> bool:
         function = vars(block).get("_gradient_checkpointing_func")
+        while isinstance(function, Link) and not isinstance(function, LocalCheckpoint):
+            function = function.inner
         return (
             function is not None and not isinstance(function, Link) and type(block).__call__ is not nn.Module.__call__
         )
