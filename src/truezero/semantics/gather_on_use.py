@@ -127,6 +127,9 @@ def unsharded(infos: Sequence[ParamInfo]) -> Iterator[None]:
     """Inside, the parameters are whole and plain, and writes to them will be found."""
     in_pass = runtime.calls.in_pass()
     flats = (info.flat for info in infos if not info.flat.placement.persistent)
+    # An 8-bit layer reads its weight through a `DeferredDetach`. Inside its unit, that must not count as another visit,
+    # or the scheduler would learn a wrong order to prefetch in.
+    flats = (flat for flat in flats if not (in_pass and flat.placement.packed and flat.is_unsharded))
     needs = {flat: flat.pass_precision if in_pass else Precision.EXACT for flat in flats}
     with contextlib.ExitStack() as stack:
         if needs:
