@@ -14,18 +14,25 @@ if TYPE_CHECKING:
     from truezero.config import Settings
     from truezero.features.memory.choices import Choice
     from truezero.features.memory.preview import BudgetPreview
+    from truezero.features.memory.quantization import Quantization
 
 _PARTS = ("weights", "gradients", "optimizer", "buffers", "activations", "peak")
 
 
 def plan(
-    model: Annotated[str, typer.Argument(help="A transformers model: its name on the Hub, or its folder.")],
+    model: Annotated[str, typer.Argument(help="A transformers model or a peft adapter: its Hub name or folder.")],
     ranks: Annotated[int, typer.Option(min=1, help="The number of GPUs.")],
     config: Annotated[Path | None, typer.Option(help="A DeepSpeed config. Without one: bf16 and Adam.")] = None,
     memory: Annotated[str, typer.Option(help="The memory of one GPU.")] = "80GB",
     tokens: Annotated[int, typer.Option(min=1, help="Tokens in one micro-batch on one rank.")] = 2048,
     memory_budget: Annotated[str | None, typer.Option(help="Tell what this budget, such as 90%, is spent on.")] = None,
     link: Annotated[str, typer.Option(help="What one GPU sends in a second, for the budget.")] = "350GB",
+    lora_r: Annotated[int | None, typer.Option(min=1, help="Train LoRA of this rank, not the whole model.")] = None,
+    lora_target_modules: Annotated[str | None, typer.Option(help="Such as q_proj,v_proj. Default: all-linear.")] = None,
+    load_in_4bit: Annotated[bool, typer.Option("--load-in-4bit", help="QLoRA, with bitsandbytes.")] = False,
+    load_in_8bit: Annotated[bool, typer.Option("--load-in-8bit", help="The same in 8 bits.")] = False,
+    double_quant: Annotated[bool, typer.Option("--double-quant", help="Quantise the scales of 4 bits too.")] = False,
+    reference: Annotated[bool, typer.Option("--reference", help="Add a frozen copy, as in DPO and GRPO.")] = False,
 ) -> None:
     """Estimate memory and traffic per rank, and recommend a config. Exits with 1 if none fits."""
     from truezero.config import load_settings, read_config
@@ -33,8 +40,9 @@ def plan(
     from truezero.config.memory import USABLE_SHARE
     from truezero.features.memory.choices import ExpertVariant, choices, fastest_that_fits, traffic_by_expert_ranks
     from truezero.features.memory.experts import without_experts
+    from truezero.features.memory.job import load_job
     from truezero.features.memory.preview import Preview
-    from truezero.features.memory.tracing import load_on_meta, traces_of
+    from truezero.features.memory.tracing import traces_of
 
     if fault := path_fault(model):
         raise UsageError(f"The model is {model!r:.200}, which {fault}. Give its name on the Hub, or its folder.")
@@ -43,26 +51,34 @@ def plan(
     settings = load_settings(raw)
     budget = _parse_budget(memory_budget or settings.truezero.memory_budget, capacity)
     accumulation = settings.batch(ranks).accumulation
-    module = load_on_meta(model)
-    traces = traces_of(module, settings, tokens)
+    quantization = _parse_quantization(load_in_4bit, load_in_8bit, double_quant)
+    job = load_job(
+        model, quantization=quantization, lora_rank=lora_r, lora_targets=lora_target_modules, has_reference=reference
+    )
+    module, traces = job.model, traces_of(job.traced, settings, tokens)
     variant, traffic = None, traffic_by_expert_ranks(module, raw, ranks, tokens)
     if traffic:
         size = min(list(traffic)[1:], key=traffic.__getitem__)
-        variant = ExpertVariant(size, traces_of(without_experts(module), settings, tokens) if traces[False] else traces)
+        spread = traces_of(without_experts(job.traced), settings, tokens) if traces[False] else traces
+        variant = ExpertVariant(size, spread)
     own = settings if raw.get("zero_optimization") else load_settings(raw | {"zero_optimization": {"stage": 3}})
-    subject, preview = "your config" if own is settings else "stage 3", Preview(module, own, ranks, tokens)
+    subject = "your config" if own is settings else "stage 3"
+    preview = Preview(module, own, ranks, tokens, job.reference)
     own_traces = variant.traces if variant and own.expert_ranks > 1 else traces
     planned = preview.under_budget(budget, own_traces, link_speed) if budget else None
     policy = planned.plan.policy if planned else preview.policy
     traces, saving = preview.with_policy(traces, policy), policy.names
     variant = variant and variant._replace(traces=preview.with_policy(variant.traces, policy))
     longest = preview.longest_sequences(budget or int(USABLE_SHARE * capacity))
-    found = list(choices(module, raw, ranks, traces, tokens, variant))
+    found = list(choices(module, raw, ranks, traces, tokens, variant, job.reference))
 
     typer.echo(
-        f"{type(module).__name__}, {sum(param.numel() for param in module.parameters()):,} parameters, "
+        f"{type(module).__name__}, {job.numel:,} parameters, "
         f"{str(settings.dtype).removeprefix('torch.')}, {settings.optimizer.type if settings.optimizer else 'Adam'}; "
-        f"{ranks:,} ranks x {tokens:,} tokens x {accumulation} accumulated. In GB per rank:\n"
+        f"{ranks:,} ranks x {tokens:,} tokens x {accumulation} accumulated."
+        + "".join(f"\n{note}" for note in job.notes)
+        + ("\n" if job.notes else " ")
+        + "In GB per rank:\n"
     )
     Console(width=200).print(_table(found, capacity))
     typer.echo(f"\n* is over {USABLE_SHARE:.0%} of {capacity / 1e9:.4g} GB. The rest is for the allocator and NCCL.")
@@ -103,6 +119,16 @@ def _spending(planned: "BudgetPreview", budget: int, subject: str) -> str:
     if (excess := planned.plan.peak - budget) > 0:
         return f"Budget {decimal_size(budget)}: {subject} is {decimal_size(excess)} over it."
     return f"Budget {decimal_size(budget)}: {subject} spends {describe(planned.plan.spending, planned.wanted)}."
+
+
+def _parse_quantization(in_4_bits: bool, in_8_bits: bool, is_double: bool) -> "Quantization | None":
+    from truezero.features.memory.quantization import Quantization
+
+    if in_4_bits and in_8_bits:
+        raise UsageError("--load-in-4bit and --load-in-8bit exclude each other. Give one of them.")
+    if is_double and not in_4_bits:
+        raise UsageError("--double-quant applies only with --load-in-4bit. Add that, or leave it out.")
+    return Quantization(4, is_double) if in_4_bits else Quantization(8) if in_8_bits else None
 
 
 def _parse_budget(text: str | None, capacity: int) -> int:

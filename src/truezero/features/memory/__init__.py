@@ -9,5 +9,6 @@
     caches.py  kept_activations.py                what spare memory holds
     offload.py  gradient_dtype.py                 activations in host memory; 16-bit gradient traffic
     estimate.py  experts.py  tracing.py           a rank's memory and traffic, from shapes alone
+    job.py  adapters.py  quantization.py          the model that `truezero plan` is asked about, on the meta device
     choices.py  preview.py                        the configs that `truezero plan` compares, and its view of a budget
 """

@@ -59,6 +59,7 @@ def choices(
     traces: Mapping[bool, Trace],
     tokens: int = 0,
     variant: ExpertVariant | None = None,
+    reference: nn.Module | None = None,
 ) -> Iterator[Choice]:
     """Estimate `config` with its own ZeRO block and each preset. `traces` is keyed by whether checkpointing is on."""
     rows = {"your config": {}} if config.get("zero_optimization") else dict[str, dict[str, Any]]()
@@ -68,7 +69,7 @@ def choices(
     for name, changes in rows.items():
         settings = load_settings(changed := {**config, **changes})
         for checkpointing, trace in (variant.traces if variant and settings.expert_ranks > 1 else traces).items():
-            found = estimate(model, settings, ranks, trace, tokens)
+            found = estimate(model, settings, ranks, trace, tokens, reference)
             yield Choice(name, changed["zero_optimization"], settings, checkpointing, found)
 
 

@@ -1,13 +1,15 @@
 """The bytes that one rank holds and sends in a step on an accelerator, from the engine's own plan of the model."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 from torch import nn
 
 from truezero.config import Settings
 from truezero.core.grad_collector import LARGEST_BUCKET
+from truezero.core.subclasses import inner_tensors
 from truezero.distributed.mesh import size_along
 from truezero.distributed.quantize import payload_bytes
 from truezero.features.memory.experts import mixtures
@@ -19,7 +21,7 @@ from truezero.optim.whole import deal_out
 from truezero.plan.experts import tokens_in_a_wave
 from truezero.plan.footprint import memory_footprint
 from truezero.plan.placement import Medium
-from truezero.plan.shard_plan import FlatPlan, make_plan
+from truezero.plan.shard_plan import FlatPlan, Parts, is_quantized, make_plan
 
 # The gradients of this many buckets wait for the ranks to agree, while those of one more are under way.
 _WAITING_BUCKETS = 2
@@ -42,10 +44,13 @@ class Estimate:
     sent: int
 
 
-def estimate(model: nn.Module, settings: Settings, ranks: int, trace: Trace, tokens: int = 0) -> Estimate:
+def estimate(
+    model: nn.Module, settings: Settings, ranks: int, trace: Trace, tokens: int = 0, reference: nn.Module | None = None
+) -> Estimate:
     """Estimate one rank's memory and traffic. `model` may be on the meta device. The default optimizer is Adam.
 
-    The `tokens` of a micro-batch matter only where they travel to experts.
+    The `tokens` of a micro-batch matter only where they travel to experts. A `reference` is a frozen model that
+    has an engine of its own with the same settings, and runs forward once in each micro-batch.
     """
     rank = _Rank(model, settings, ranks)
     state, weights, optimizer = rank.state, rank.state["weights", "device"], rank.state["optimizer", "device"]
@@ -56,16 +61,30 @@ def estimate(model: nn.Module, settings: Settings, ranks: int, trace: Trace, tok
         waves = (min(tokens, tokens_in_a_wave(settings, layer.width, layer.top_k)) for layer in layers)
         for_experts += max(layer.workspace(wave, *sizes) for layer, wave in zip(layers, waves, strict=True))
         tokens_sent = sum(layer.sent(tokens, *sizes) for layer in layers) * settings.batch(ranks).accumulation
-    return Estimate(
+    found = Estimate(
         weights=weights,
         gradients=max(state["gradients", "device"], rank.unreduced_bytes()),
         optimizer=optimizer,
         buffers=buffers + for_experts,
         activations=max(trace.values(), default=0),
         peak=weights + optimizer + max(peak + for_experts, rank.update_peak()),
-        host=sum(nbytes for (_, medium), nbytes in state.items() if medium == "cpu"),
-        disk=sum(nbytes for (_, medium), nbytes in state.items() if medium == "nvme"),
+        host=rank.bytes_on("cpu"),
+        disk=rank.bytes_on("nvme"),
         sent=rank.gather_traffic() + rank.gradient_traffic() + rank.update_traffic() + round(tokens_sent),
+    )
+    return found if reference is None else _with_reference(found, _Rank(reference, settings, ranks))
+
+
+def _with_reference(found: Estimate, reference: "_Rank") -> Estimate:
+    weights, buffers = reference.bytes_on("device"), reference.kept_bytes()
+    return replace(
+        found,
+        weights=found.weights + weights,
+        buffers=found.buffers + buffers,
+        peak=found.peak + weights + buffers,
+        host=found.host + reference.bytes_on("cpu"),
+        disk=found.disk + reference.bytes_on("nvme"),
+        sent=found.sent + reference.gather_traffic(has_backward=False),
     )
 
 
@@ -77,7 +96,7 @@ def assumed_flats(model: nn.Module, settings: Settings, ranks: int) -> list[Flat
 class _Rank:
     def __init__(self, model: nn.Module, settings: Settings, ranks: int) -> None:
         self._settings, self._zero, self._ranks = settings, settings.zero, ranks
-        model_plan = make_plan(model, settings, ranks)
+        model_plan = make_plan(model, settings, ranks, parts=_parts(model))
         mesh, self._units, plans = model_plan.mesh_shape, model_plan.units, model_plan.flats
         self._accumulation = settings.batch(ranks).accumulation
         self._shards = {plan: size_along(mesh, plan.placement.shard_axes) for plan in plans}
@@ -104,6 +123,9 @@ class _Rank:
                 nbytes = sum(moments.values()) * self._layouts[plan].shard_numel // max(plan.numel, 1)
             self.state["optimizer", self._medium(plan)] += nbytes
             self._moments[plan] = nbytes
+
+    def bytes_on(self, medium: Medium) -> int:
+        return sum(nbytes for (_, place), nbytes in self.state.items() if place == medium)
 
     def facts(self) -> list[FlatFacts]:
         return [
@@ -252,6 +274,10 @@ class _Rank:
         # Until the first step has shown the distances, any weight may be needed again soon.
         return in_use, ahead, live if zero.max_reuse_distance else ahead
 
+    def kept_bytes(self) -> int:
+        """The gathered weights of a frozen model that stay from one of its passes to the next."""
+        return self._gathered_bytes()[2] if self._zero.max_reuse_distance else 0
+
     def update_peak(self) -> int:
         """Peak extra bytes in the update. A whole-tensor optimizer copies its share of the weights and gradients."""
         copies = [2 * self._held_bytes(plan) for plan in self._trained]
@@ -261,8 +287,8 @@ class _Rank:
 
     # Traffic.
 
-    def gather_traffic(self) -> int:
-        zero, passes = self._zero, 2 * self._accumulation
+    def gather_traffic(self, *, has_backward: bool = True) -> int:
+        zero, passes = self._zero, (1 + has_backward) * self._accumulation
         persistent = (plan for plan in self._trained if plan.placement.persistent)
         sent = sum(self._bytes(plan) * _to_others(self._shards[plan]) for plan in persistent)
         for plan in self._experts:
@@ -299,6 +325,12 @@ class _Rank:
             held, shards = self._held_bytes(plan), self._shards[plan]
             sent += 2 * (self._shard_bytes(plan) - held / shards) + held * _to_others(shards)
         return round(sent)
+
+
+def _parts(model: nn.Module) -> Parts:
+    """The tensors of each quantised weight. Below stage 3 they come out as persistent, and so whole, as they are."""
+    quantized = ((name, p) for name, p in model.named_parameters() if is_quantized(p) and p.layout == torch.strided)
+    return cast(Parts, {name: {name + path: part for path, part in inner_tensors(p).items()} for name, p in quantized})
 
 
 def _grad_size(plan: FlatPlan) -> int:

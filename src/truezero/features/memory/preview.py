@@ -8,6 +8,7 @@ from truezero.config.memory import ActivationPolicy
 from truezero.features.memory.activation_size import MicroBatch, ModelSizes
 from truezero.features.memory.estimate import assumed_flats, estimate
 from truezero.features.memory.ladder import MemoryPlan, Speeds, Spending, decimal_size, plan_memory
+from truezero.features.memory.quantization import quantized_numel
 from truezero.features.memory.tracing import Trace
 from truezero.features.memory.uses import profile_step
 from truezero.plan.placement import mesh_shape
@@ -27,9 +28,10 @@ class BudgetPreview(NamedTuple):
 class Preview:
     """One config on a model that is on the meta device, with gradient checkpointing if the model has it."""
 
-    def __init__(self, model: Any, settings: Settings, ranks: int, tokens: int) -> None:
+    def __init__(self, model: Any, settings: Settings, ranks: int, tokens: int, reference: Any = None) -> None:
         self._model, self._settings, self._ranks, self._tokens = model, settings, ranks, tokens
-        self._fixed_bytes = estimate(model, settings, ranks, Trace()).peak
+        self._reference = reference
+        self._fixed_bytes = estimate(model, settings, ranks, Trace(), reference=reference).peak
         # The config's own policy, and the micro-batch if the model is one that a policy applies to.
         self.policy, self._batch = ActivationPolicy(), None
         if parts := find_parts(model):
@@ -45,18 +47,20 @@ class Preview:
         if batch:
             policy = plan_memory(limit, self._fixed_bytes + batch.nbytes(policy), policy, batch).policy
         traces = self.with_policy(traces, policy)
-        plain, step = (estimate(model, settings, ranks, traces[on], self._tokens) for on in (False, True in traces))
+        plain, step = (
+            estimate(model, settings, ranks, traces[on], self._tokens, self._reference)
+            for on in (False, True in traces)
+        )
         flats = assumed_flats(model, settings, ranks)
+        unpacked = (flat.plan for flat in flats if not flat.plan.placement.packed)
+        numel = quantized_numel(model) + sum(plan.numel // plan.placement.expert_shards for plan in unpacked)
         profile = profile_step(
             flats,
             mesh_shape(settings, ranks),
             settings,
             micro_batches=settings.batch(ranks).accumulation,
             recomputed_bytes=plain.activations - step.activations,
-            forward_seconds=2
-            * sum(f.plan.numel // f.plan.placement.expert_shards for f in flats)
-            * self._tokens
-            / _FLOPS,
+            forward_seconds=2 * numel * self._tokens / _FLOPS,
             speeds=Speeds(link_speed if ranks > 1 else float("inf"), _MEMORY_SPEED),
         )
         return BudgetPreview(plan_memory(limit, step.peak, policy, batch, profile), profile.wanted)

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from truezero import log, torch_private
 from truezero.config import Settings
 from truezero.config.blocks import Bf16
-from truezero.errors import UsageError
 from truezero.plan.experts import find_experts
 from truezero.plan.shard_plan import CAST_DTYPES
 
@@ -66,35 +65,6 @@ def trace_activations(model: nn.Module, settings: Settings, loss_of: Callable[[n
             loss = loss_of(twin)
         loss.backward()
     return trace
-
-
-def load_on_meta(name: str) -> nn.Module:
-    """A transformers model on the meta device. Only its config is read."""
-    try:
-        import transformers
-    except ImportError:
-        raise UsageError("truezero plan reads models through transformers. Run: pip install transformers") from None
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        config._attn_implementation = None  # The file may name a kernel that needs a GPU or another package.
-    except Exception as error:  # transformers raises errors from many libraries.
-        raise UsageError(
-            f"Cannot read a model's config from {name!r}. Give a name on the Hugging Face Hub, or a folder with a "
-            f"config.json. transformers says: {str(error).strip().splitlines()[0]}"
-        ) from error
-    config.use_cache = False
-    for key in ("attention_dropout", "attention_probs_dropout_prob", "attn_pdrop"):
-        if hasattr(config, key):  # GPU attention kernels save no dropout mask, and the CPU's supports no dropout.
-            setattr(config, key, 0.0)
-    named = getattr(transformers, (config.architectures or [""])[0], None)
-    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    try:
-        with torch.device("meta"):
-            if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
-                return named(config).float()  # type: ignore[call-arg]
-            return (transformers.AutoModelForCausalLM if causal else transformers.AutoModel).from_config(config).float()
-    except Exception as error:  # Whatever the model's own code raises.
-        raise UsageError(f"Cannot build a model from the config of {name!r}. Check it: {error!r}") from error
 
 
 def language_loss(model: Any, tokens: int) -> Tensor:
