@@ -3,13 +3,14 @@
     python benchmarks/timeline.py 8b-node --engines floor fsdp2 truezero
 
 Every engine gets bf16 weights, fp32 masters, gradient checkpointing, a fused AdamW and clipping. `floor` computes the
-same step with no communication, and updates 1/N of the weights. With `+bf16` gradients travel and are summed in bf16.
-`+auto` gives truezero a memory budget of 72 GB. The Muon and ZeRO++ jobs are for truezero alone.
+same step with no communication, and updates 1/N of the weights; `floor+keep` also recomputes nothing. With `+bf16`
+gradients travel and are summed in bf16. `+auto` gives truezero a memory budget of 72 GB. The Muon and ZeRO++ jobs are
+for truezero alone.
 
-`step ms` assumes a host that is never late, and repeats exactly. `--host` adds the step when the host takes as long as
-this machine's CPU does, and the host's time; both are noisy. From the first step on, `peak GB` counts tensors, and
-`reserved GB` the allocator's cache too. `fits` is 0 if the card would have run out of memory, and `retries` is how
-often a step had to free the cache. `rounds` counts collectives between hosts, for at most 8 ranks.
+`step ms` assumes a host that is never late, and repeats exactly. `with host` is the step when the host takes as long as
+this machine's CPU does, and `host ms` that time; both are noisy, and the least of three. From the first step on, `peak
+GB` counts tensors, and `reserved GB` the allocator's cache too. `fits` is 0 if the card would have run out of memory,
+and `retries` is how often a step had to free the cache. `rounds` counts collectives between hosts, for at most 8 ranks.
 """
 
 import argparse
@@ -81,7 +82,7 @@ def play(job, name, with_host=False):
     }
     if with_host:
         torch.ops.sim.time_host(True)
-        each = run(1)
+        each = min((run(1) for _ in range(1 if is_long else 3)), key=lambda each: each["host"])
         row |= {"with host": 1e3 * each["step"], "host ms": 1e3 * each["host"]}
     return row
 
@@ -148,13 +149,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("jobs", nargs="*", default=list(JOBS), help=", ".join(JOBS | LONG_JOBS))
     parser.add_argument("--engines", nargs="+", default=["fsdp2+bf16", "truezero", "truezero+auto"])
-    parser.add_argument("--host", action="store_true", help="also time a step with this machine's CPU as the host")
     parser.add_argument("--chart", metavar="FILE.svg", help="draw the speeds too; needs matplotlib")
     args = parser.parse_args()
     engines = {name.split("+")[0] for name in args.engines}
     if unknown := sorted((set(args.jobs) - (JOBS | LONG_JOBS).keys()) | (engines - timeline_engines.ENGINES.keys())):
         parser.error(f"there is no job or engine called {unknown[0]}")
-    results = compare(args.jobs, args.engines, args.host)
+    results = compare(args.jobs, args.engines, with_host=True)
     if args.chart:
         chart(results, args.chart)
 

@@ -53,6 +53,8 @@ def loss_of(model, ids):
 
 
 def floor(model, job, options):
+    if "keep" in options:
+        model.gradient_checkpointing_disable()
     for p in model.parameters():
         p.data = p.data.bfloat16()
     shard = torch.empty(sum(p.numel() for p in model.parameters() if p.requires_grad) // job.ranks, device="sim")

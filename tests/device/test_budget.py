@@ -32,6 +32,7 @@ from support.training import (
 )
 from truezero import torch_private
 from truezero.config import load_settings
+from truezero.features.memory.caches import CacheManager
 from truezero.features.memory.preview import Preview
 
 EVERYTHING = {"weights": 1, "gradients": 1, "activations": 1, "state": 1, "overlap": 1}
@@ -241,8 +242,10 @@ def test_other_work_gets_the_memory_back_and_spending_resumes(name):
         recomputations(engine, 0)
         plain = in_use()
         assert [recomputations(engine, step) for step in (1, 2)] == [4, 0] and in_use() > plain
-        work(engine)
-        assert [recomputations(engine, step) for step in (3, 4)] == [4, 0]
+        with mock.patch.object(CacheManager, "give_back", autospec=True, side_effect=CacheManager.give_back) as freeing:
+            work(engine)
+        assert freeing.called and [recomputations(engine, step) for step in (3, 4)] == [0, 0]
+        del freeing
         work(engine)
         engine.empty_partition_cache()
         assert in_use() <= plain

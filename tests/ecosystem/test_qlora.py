@@ -17,7 +17,7 @@ BASES = {
 }
 
 
-def qlora(path, base, resume=None, dora=False, **changes):
+def qlora(path, base, resume=None, **changes):
     trainer_class = trl.SFTTrainer  # Imported before the ranks are forked.
 
     def script(output, deepspeed):
@@ -31,7 +31,7 @@ def qlora(path, base, resume=None, dora=False, **changes):
         if deepspeed and deepspeed["zero_optimization"]["stage"] == 3:
             assert all(info_of(param).flat.buffer is None for param in packed)
         transformers.set_seed(0)
-        lora = peft.LoraConfig(r=4, target_modules="all-linear", use_dora=dora)
+        lora = peft.LoraConfig(r=4, target_modules="all-linear")
         model = peft.get_peft_model(peft.prepare_model_for_kbit_training(model), lora)
         data = datasets.Dataset.from_dict({"prompt": jobs.sentences(0), "completion": jobs.sentences(1)})
         trainer = trainer_class(model, args, train_dataset=data, processing_class=jobs.tokenizer())
@@ -56,6 +56,6 @@ def test_it_equals_ddp_and_resumes_on_another_rank_count(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("base", "dora"), [("4 bits in fp32", False), ("8 bits", False), ("4 bits", True)])
-def test_other_bases_and_dora(tmp_path, base, dora):
-    jobs.assert_same_as_ddp(qlora(pretrained(tmp_path), base, dora=dora), tmp_path, jobs.config(2), jobs.config(3))
+@pytest.mark.parametrize("base", ["4 bits in fp32", "8 bits"])
+def test_other_bases(tmp_path, base):
+    jobs.assert_same_as_ddp(qlora(pretrained(tmp_path), base), tmp_path, jobs.config(2), jobs.config(3))

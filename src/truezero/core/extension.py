@@ -92,6 +92,10 @@ class Extension(Observer[ParamInfo]):
         """Wraps each backward pass, whoever starts it. `roots` are tensors or gradient edges."""
         return contextlib.nullcontext()
 
+    def around_generation(self, module: nn.Module) -> AbstractContextManager[None]:
+        """Wraps the outermost call of `generate` on a module of any sharded model."""
+        return contextlib.nullcontext()
+
     def release_memory(self) -> None:
         """The script is freeing the device for someone else."""
 

@@ -175,6 +175,8 @@ class GatherScheduler:
     def __init__(self, executor: Executor, limits: GatherLimits) -> None:
         self._executor, self.limits = executor, limits
         self._retained: set[FlatParam] = set()
+        # The flats that stay unsharded until the pass ends. See `UnitCalls.hold`.
+        self.held: dict[FlatParam, None] = {}
         # The flats that a running `unshard` is about to bind. Their buffers must stay.
         self.unsharding: Needs = {}
         self._idle = _IdleBuffers()
@@ -209,6 +211,15 @@ class GatherScheduler:
         for flat in earlier:
             self._note_idle(flat, math.inf)
         return earlier
+
+    def keeps(self, flat: FlatParam) -> bool:
+        """Whether the flat is retained, and has been gathered since."""
+        return flat in self._retained and flat.current_buffer is not None
+
+    def release(self, flat: FlatParam) -> None:
+        del self.held[flat]
+        with self.unrecorded():
+            self.reshard(flat, Pass.SCRIPT)
 
     def unshard(self, needs: Needs, visit: Visit | None = None) -> None:
         """Gather and unshard `needs`, and prefetch what followed `visit` the last time."""
@@ -257,6 +268,8 @@ class GatherScheduler:
 
     def end_pass(self, keep: Needs) -> None:
         """Before control returns to the script: nothing stays in flight, or beyond the limits apart from `keep`."""
+        for flat in [*self.held]:
+            self.release(flat)
         self._window.end_pass()
         self._executor.flush()
         with self._executor.home_stream.entered():

@@ -99,6 +99,8 @@ class UnitCalls:
 
     def enter(self, unit: Unit) -> None:
         """Start a run of `unit`. `leave` must follow, also if this raises."""
+        if self.has_nothing_to_do(unit):
+            return
         forward = Pass.FORWARD if torch.is_grad_enabled() else Pass.INFERENCE
         during = Pass.BACKWARD if torch_private.in_backward() else forward
         # If this is the outermost unit, its buffers stay after forward, because backward needs them first.
@@ -114,6 +116,16 @@ class UnitCalls:
             self._executor.mark_needed()
         if unit.needs:
             self._start(call, call.visit(during))
+
+    def has_nothing_to_do(self, unit: Unit) -> bool:
+        """Whether something around the call has unsharded the unit, and neither autograd nor autocast will keep it."""
+        return (
+            not (torch.is_grad_enabled() or unit.flats_below)
+            and all(flat.is_unsharded for flat in unit.needs)
+            and self._executor.in_scope
+            and not (self.runs_of(unit) or torch_private.in_backward())
+            and not (torch_private.inside_autocast() and torch.is_autocast_cache_enabled())
+        )
 
     def leave(self, unit: Unit, error: BaseException | None = None) -> None:
         """End the innermost run of `unit`, and any inside it that an interrupt left open."""
@@ -253,6 +265,13 @@ class UnitCalls:
                 self._start(call, call.visit(call.parent.during) if call.parent else None)
                 yield
 
+    def hold(self, flat: FlatParam) -> None:
+        """Keep a flat unsharded until the outermost scope ends, or until its scheduler releases it."""
+        if scheduler := self._schedulers.get(flat):
+            with scheduler.unrecorded():
+                self.unshard({flat: flat.pass_precision})
+            scheduler.held[flat] = None
+
     def pin(self, flat: FlatParam, alias: Tensor) -> None:
         """Keep a buffer whose address the script has taken: until the running unit ends, or else the next step."""
         if self.in_pass() and self._running:
@@ -343,7 +362,8 @@ class UnitCalls:
         return not unit.needs or _call_of(torch_private.current_saved_hooks()) is self._running[-1]
 
     def runs_of(self, unit: Unit) -> int:
-        return sum(call.unit is unit for call in self._running) if self._executor.guard.is_mine else 0
+        runs = [call.unit for call in self._running].count(unit)
+        return runs if runs and self._executor.guard.is_mine else 0
 
 
 def _call_of(hooks: torch_private.SavedHooks | None) -> UnitCall | None:

@@ -115,7 +115,7 @@ def _set_data(param: nn.Parameter, values: Tensor) -> None:
     if info is None:
         set_data(param, values)
         return
-    DeferredDetach.gather_all([param])  # As in torch, they keep the old values.
+    DeferredDetach.materialize_all([param])  # As in torch, they keep the old values.
     if isinstance(values, ShardedParameter):
         values = Tensor.detach(values)
     if (values.shape, values.dtype, values.device) == (info.shape, info.flat.dtype, info.flat.device):

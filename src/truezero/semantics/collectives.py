@@ -266,7 +266,7 @@ def _leaving(shutdown: Callable[[dist.ProcessGroup], None]) -> Callable[[dist.Pr
         if runtime.world.owns(group):
             if is_orderly:
                 if runtime.script_waits.applies:
-                    DeferredDetach.gather_all()  # A script may save its `state_dict()` afterwards.
+                    DeferredDetach.materialize_all()  # A script may save its `state_dict()` afterwards.
                 runtime.script_waits.before_leaving()
             runtime.script_waits.deactivate()
         elif is_orderly:

@@ -77,7 +77,7 @@ class DeferredDetach(GatherOnUse, Tensor):
     source: nn.Parameter
     # Keeps the values gathered once their address has been taken, as savers do to find tied weights.
     alias: Tensor
-    # Those that `gather_all` must reach, by id.
+    # Those that `materialize_all` must reach, by id.
     _alive: ClassVar["weakref.WeakValueDictionary[int, DeferredDetach]"] = weakref.WeakValueDictionary()
 
     @classmethod
@@ -94,15 +94,15 @@ class DeferredDetach(GatherOnUse, Tensor):
         return placeholder
 
     @classmethod
-    def gather_all(cls, of: Iterable[nn.Parameter] | None = None) -> None:
+    def materialize_all(cls, of: Iterable[nn.Parameter] | None = None) -> None:
         """Call this before parameters get other memory, and before the ranks part."""
         if cls._alive:
             chosen = None if of is None else set(map(id, of))
             for deferred in [*cls._alive.values()]:
                 if chosen is None or id(deferred.source) in chosen:
-                    deferred.gather()
+                    deferred.materialize()
 
-    def gather(self) -> None:
+    def materialize(self) -> None:
         """Become a plain alias of the weight, for good."""
         source, info = self.source, info_of(self.source)
         with unsharded([info] if info else []), torch_private.unobserved():
@@ -115,7 +115,7 @@ class DeferredDetach(GatherOnUse, Tensor):
                 writes_of(info.flat).remember_alias(info, self)
 
     def set_(self, *args: Any, **kwargs: Any) -> Any:
-        self.gather()
+        self.materialize()
         return self.set_(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -147,7 +147,7 @@ def _on_use(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
     name = getattr(func, "__name__", "")
     is_property = name in ("__get__", "__set__", "__delete__")
     if name in _CHANGES_OF_THE_OBJECT and args and isinstance(args[0], DeferredDetach):
-        args[0].gather()
+        args[0].materialize()
         return func(*args, **kwargs)
     if name in _METADATA and not (name in _FILLS and torch_private.instances_in(ShardedParameter, (args[1:], kwargs))):
         with torch_private.metadata_only():

@@ -78,4 +78,4 @@ def _set_class(reference: weakref.ref[nn.Parameter], mixin: type[ShardedParamete
     if (weight := reference()) is not None:
         weight.__class__ = plain_class(weight)
         if any(isinstance(inner, ShardedParameter) for inner in inner_tensors(weight).values()):
-            weight.__class__ = sharded_class(mixin, type(weight))
+            weight.__class__ = sharded_class(mixin, type(weight))  # type: ignore[arg-type]

@@ -3,17 +3,17 @@
 import contextlib
 import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
 
-from truezero.core.extension import Extension
+from truezero.core.extension import Extension, nested
 from truezero.core.runtime import runtime
 from truezero.core.unit_calls import Unit
 from truezero.distributed.coordinator import Phase
 from truezero.sharding.chain import Link, Order
-from truezero.torch_private import calls_under_way, never_compiled
+from truezero.torch_private import calls_under_way, hooks_of, never_compiled
 
 
 def attach(module: nn.Module, unit: Unit) -> None:
@@ -105,6 +105,23 @@ def _after_module(module: nn.Module, args: Any, output: Any) -> None:
         extension.after_module(module)
 
 
+def lift(module: nn.Module) -> Callable[[], None]:
+    """Take the hooks above off a module that is not running. Returns a function that puts them back in their places."""
+    tables = [(table, dict(table)) for table in hooks_of(module) if table]
+    ours = {key for _, old in tables for key, hook in old.items() if getattr(hook, "__module__", None) == __name__}
+    for table, old in tables:
+        for key in ours & old.keys():
+            del table[key]
+
+    def put_back() -> None:
+        for table, old in tables:
+            hooks = {key: hook for key, hook in old.items() if key in ours or key in table} | table
+            table.clear()
+            table.update(hooks)
+
+    return put_back
+
+
 @contextlib.contextmanager
 def running(module: nn.Module | None) -> Iterator[None]:
     """Enter the module's unit for code that bypasses its hooks, such as a direct call of its compiled `forward`."""
@@ -164,5 +181,9 @@ class _ScopedGenerate(Link):
     order = Order.OBSERVER
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
-        with runtime.calls.scope(Phase.AFTER_FORWARD, "generating"):
+        extensions = () if runtime.executor.in_scope else runtime.each_extension()
+        with (
+            nested(extension.around_generation(self.module) for extension in extensions),
+            runtime.calls.scope(Phase.AFTER_FORWARD, "generating"),
+        ):
             return self.inner(*args, **kwargs)

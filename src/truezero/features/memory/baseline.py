@@ -80,6 +80,12 @@ class Workload:
         )
 
     @property
+    def has_new_routine(self) -> bool:
+        """Whether work other than training has come to repeat in every step, and is yet to be measured."""
+        others = ((work, size) for work, size in self.this_step.items() if not work.is_training)
+        return self.has_no_rare_work and any(self._growth(work, size) > 1 for work, size in others)
+
+    @property
     def is_largest(self) -> bool:
         """Whether this step has asked for as much as any measured one."""
         return self.this_step == self._measured

@@ -5,6 +5,7 @@ import dataclasses
 import math
 import threading
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from truezero.core.runtime import runtime
 from truezero.features.memory import allocator, meter
 from truezero.features.memory.baseline import BaselineStep, Reading, Size, WorkKind, Workload
 from truezero.features.memory.caches import CacheManager
+from truezero.features.memory.generation import Generation
 from truezero.features.memory.ladder import Spending, decimal_size, describe, plan_memory
 from truezero.features.memory.savers import BatchFitter
 from truezero.features.memory.uses import profile_step
@@ -48,7 +50,8 @@ class Budget(Extension):
     for work that a baseline step has measured, and for more of that work while the spare memory covers the growth.
     For anything else, such as a far longer batch, an evaluation or a save, the rank first gives all memory back, and
     measures until the update. After such an update the ranks share their readings, and all make the same choice.
-    Rare work between two steps is not worth measuring, so after it the rank goes back to spending.
+    Rare work between two steps is not worth measuring, so after it the rank goes back to spending. `generate` is no
+    part of a step's readings: `Generation` fits it into the budget, pass by pass.
 
     An *overshoot* is a peak over the budget, foreseen or real, or a device so full that the allocator has to retry.
     The rank gives all memory back, and all ranks hold some back for a while.
@@ -77,7 +80,7 @@ class Budget(Extension):
         for module in (*self._roots, *self._decoders):
             hooks.follow(module, self)
 
-        self._caches, self._workload = CacheManager(model, state), Workload()
+        self._caches, self._workload, self._generation = CacheManager(model, state), Workload(), Generation(model)
         self._baseline: BaselineStep | None = None
         # The largest of all ranks' readings so far.
         self._worst: Reading | None = None
@@ -136,20 +139,38 @@ class Budget(Extension):
     def before_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if torch_private.in_backward():  # A recomputation belongs to a forward pass that has been counted.
             return
-        fitter, arguments = self._fitter, by_name(["input_ids"], args, kwargs)
-        if (name := self._names.get(module)) is not None:
+        fitter, name, is_root = self._fitter, self._names.get(module), module in self._roots
+        arguments = by_name(["input_ids"], args, kwargs) if is_root else {}
+        if name is not None and self._generation.is_running and not torch.is_grad_enabled():
+            self._generation.before_unit(name, (args, kwargs), self._limit - self._held_back, self._pause)
+        elif name is not None:
+            self._generation.release()
             size = Size.of(torch_private.instances_in(Tensor, (args, kwargs)))
             is_own = module in self._model.units
-            if fitter and fitter.is_compact and module in self._roots:
+            if fitter and fitter.is_compact and is_root:
                 # The blocks will tell how many tokens are real. Only logits may come in the padded shape.
                 size = Size(1 if fitter.skips_padded_logits(arguments) else size.elements)
             elif fitter and is_own:
                 size = size.scaled(fitter.share)
             self._before_unit(name, size, is_training=torch.is_grad_enabled() and is_own)
-        if module is self._model.module or module in self._roots:
+        if torch.is_grad_enabled() and (is_root or module is self._model.module):
             EagerCheckpoint.install_on(self._blocks)
-        if fitter and module in self._roots:
+        if fitter and is_root:
             fitter.before_model(arguments, self._limit)
+
+    @contextlib.contextmanager
+    def around_generation(self, module: nn.Module) -> Iterator[None]:
+        if not self.spends or module not in self._model.module.modules():
+            yield
+            return
+        self._expected_peak = self._peak()
+        if self._baseline:
+            self._baseline.sample()
+        self._generation.begin()
+        try:
+            yield
+        finally:
+            self._generation.end()
 
     def after_module(self, module: nn.Module) -> None:
         if self._fitter and module in self._decoders:
@@ -168,10 +189,10 @@ class Budget(Extension):
             self._check_room()
 
     def _may_resume(self) -> bool:
-        """Whether no training pass has begun since the update, and the other work was rare and has left nothing."""
+        """Whether no training pass has begun since the update, and the other work needs no measuring and is gone."""
         assert self._worst is not None
         is_first_pass = self._caches.activations.thread is None and self._step_state.passes == self._passes_at_update
-        if not is_first_pass or self._has_overshot or self._workload.has_no_rare_work:
+        if not is_first_pass or self._has_overshot or self._workload.has_new_routine:
             return False
         left_behind = allocator.usage(self._device).in_use - self._worst.floor
         unspent = self._limit - self._held_back - self._worst.peak - sum(self._chosen)
@@ -196,15 +217,16 @@ class Budget(Extension):
             self._caches.activations.allow(self._spare - self._grown_bytes() - gaps)
 
     def before_compute(self, module: nn.Module) -> None:
-        if self._baseline and not torch_private.in_backward():
+        if self._baseline and not (self._generation.is_running or torch_private.in_backward()):
             self._baseline.begin_block(module)
 
     def after_compute(self, module: nn.Module) -> None:
-        if self._baseline and not torch_private.in_backward():
+        if self._baseline and not (self._generation.is_running or torch_private.in_backward()):
             self._baseline.end_block(module)
 
     def before_other_work(self, work: str, elements: int) -> None:
         if self.spends:
+            self._generation.release()
             self._note(work, Size(elements), is_training=False)
 
     def before_serving(self, work: str, elements: int) -> None:
@@ -218,6 +240,8 @@ class Budget(Extension):
             self._has_overshot = self._owes_memory = True
             with runtime.executor.home_stream.entered():
                 self._caches.drop()
+        with runtime.executor.home_stream.entered():
+            self._generation.release()
 
     def release_memory(self) -> None:
         """The script counts on offloaded state being off the device."""
@@ -235,9 +259,8 @@ class Budget(Extension):
             has_changed |= workload.note(WorkKind("modules with buffers", True, 0), in_training) > 1
         growth = workload.add(WorkKind(name, is_training, position), size)
         if has_changed or self._owes_memory or not self._takes_growth(growth):
-            was_spending = self._baseline is None or self._is_paused
-            self._is_paused = was_spending and not (is_training or has_changed or self._owes_memory)
-            self._give_back()
+            self._pause()
+            self._is_paused &= not (is_training or has_changed)
 
     def _takes_growth(self, growth: float) -> bool:
         """Make room for `growth` times the measured work. False if the step has to be measured instead.
@@ -260,6 +283,11 @@ class Budget(Extension):
         with torch_private.subclasses_off():
             infos = self._model.infos.values()
             return Size(sum(info.shape.numel() for info in infos if getattr(info.param, "requires_grad", False)))
+
+    def _pause(self) -> None:
+        """Give all memory back, with leave to spend it again when training goes on."""
+        self._is_paused = (self._baseline is None or self._is_paused) and not self._owes_memory
+        self._give_back()
 
     def _give_back(self) -> None:
         if self._baseline is None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from truezero import torch_private
 from truezero.core.flat_param import FlatParam
+from truezero.core.gather_scheduler import GatherScheduler
 from truezero.core.runtime import runtime
 from truezero.core.storage import MemoryTier, StorageTier, is_bulky, is_plain
 from truezero.distributed.coordinator import Phase, RequestKind
@@ -73,9 +74,8 @@ class CacheManager:
         """Free the kept activations and weights. This is safe even inside an allocation."""
         self.activations.drop()
         self._pending.room = 0
-        for flat in self._scheduler.retain(()).difference(self._scheduler.unsharding):
-            if flat.buffer and not flat.in_use and not flat.writes.find():
-                flat.drop_buffer()
+        for flat in self._scheduler.retain(()):
+            drop_if_unused(flat, self._scheduler)
 
     def return_state(self) -> None:
         """Move offloaded state back to where the config keeps it."""
@@ -90,6 +90,12 @@ class CacheManager:
                 flat.grad.set_tier(other_tier)
                 for info in flat.infos:
                     self._state.store(info, info.state.values)
+
+
+def drop_if_unused(flat: FlatParam, scheduler: GatherScheduler) -> None:
+    """A buffer with writes stays, since committing them needs the other ranks."""
+    if flat.buffer and not flat.in_use and flat not in scheduler.unsharding and not flat.writes.find():
+        flat.drop_buffer()
 
 
 def _facts_of(flat: FlatParam) -> FlatFacts:
