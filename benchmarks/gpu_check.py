@@ -78,6 +78,18 @@ PARTS = {
         ("fsdp2", "plain", "truezero", "fsdp2+host", "truezero+host"),
     ),
     "7B": Part("Llama 2 7B with zero.Init, LoRA, checkpointing and compilation", "compiled_lora", ("truezero",)),
+    "qlora": Part(
+        "QLoRA of Llama 8B on a single NCCL rank, against the unsharded model, also with its weights on the host",
+        "qlora",
+        ("plain", "truezero", "truezero+budget", "truezero+host"),
+        ("bitsandbytes", "peft"),
+    ),
+    "70B": Part(
+        "QLoRA of Llama 2 70B as one rank of two, on 2,048 tokens, which must fit 40 GB",
+        "large_qlora",
+        ("truezero",),
+        ("bitsandbytes", "peft"),
+    ),
     "costs": Part("The constants of the simulator's cost model", "costs", ("device",)),
     "variants": Part("The slow variants of tests/device", None, ("gloo+slow", "nccl+slow"), ("pytest",)),
 }

@@ -183,5 +183,21 @@ def compiled_lora(name, machine):
     return figures
 
 
+def qlora(name, machine):
+    machine.open_group()
+    model = machine.quantized("Llama 3.1 8B")
+    return train(name, model, machine.batches(model, 1, [2048] * 6), machine)
+
+
+def large_qlora(name, machine):
+    """The model is built whole, since a mirror cannot regroup shards. Memory counts from the first step on."""
+    machine.open_group(2)
+    model = machine.quantized("Llama 2 70B")
+    figures = train(name, model, machine.batches(model, 1, [2048] * 4), machine, timed=2)
+    # A tenth is for the context and NCCL. On a smaller card the job has shrunk, and the figure proves nothing.
+    assert machine.share < 1 or figures["reserved_gb"] < 0.9 * 40, f"it reserves {figures['reserved_gb']:.1f} GB"
+    return figures
+
+
 def costs(name, machine):
     return cost_model.measure(machine.device)

@@ -74,14 +74,22 @@ class Machine:
 
     def model(self, size, config=LlamaConfig, checkpointing=True, **more):
         """With random weights, in bf16."""
-        sizes = sizes_of("toy" if self.is_dry else size)
-        sizes["num_hidden_layers"] = math.ceil(sizes["num_hidden_layers"] * self.share)
-        settings = config(**sizes | more, use_cache=False, max_position_embeddings=1 << 17)
+        settings = config(**self._sizes(size) | more, use_cache=False, max_position_embeddings=1 << 17)
         with self.device:
             model = transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.bfloat16)
         if checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         return model.train()
+
+    def quantized(self, size):
+        """In 4 bits with LoRA. Only the parts that call this need bitsandbytes and peft."""
+        import qlora_model
+
+        return qlora_model.build(self._sizes(size), self.device)
+
+    def _sizes(self, size):
+        sizes = sizes_of("toy" if self.is_dry else size)
+        return sizes | {"num_hidden_layers": math.ceil(sizes["num_hidden_layers"] * self.share)}
 
     def batches(self, model, rows, lengths):
         """Full rows of random tokens. A dry run takes only five short batches."""

@@ -24,6 +24,7 @@ def test_a_broken_torch_and_the_command_for_missing_packages_are_named_at_once(t
     assert done.returncode == 1 and {part["status"] for part in parts.values()} == {"not run"}
     assert "libcudnn.so.9" in done.stdout and f"{sys.executable} -m pip install hjson numpy" in done.stdout
     assert "pytest" in parts["ranks"]["note"] and "pytest" not in parts["node"]["note"]
+    assert "bitsandbytes" in parts["qlora"]["note"] and "bitsandbytes" not in parts["node"]["note"]
 
 
 def test_a_run_fails_unless_it_has_the_results_of_the_first_with_its_weights():
@@ -44,6 +45,13 @@ def test_the_parts_that_play_one_rank_pass_their_dry_run(tmp_path):
     done, parts = check(tmp_path, "--dry-run", "node", "experts", "transport")
     assert done.returncode == 0, done.stdout + done.stderr
     assert parts["node"]["runs"]["truezero+budget"]["tokens_per_second"] > 0
+
+
+@pytest.mark.slow
+def test_the_parts_for_qlora_pass_their_dry_run(tmp_path):
+    done, parts = check(tmp_path, "--dry-run", "qlora", "70B")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert {run["weights"] for run in parts["qlora"]["runs"].values()} == {"whole"}  # So they were compared.
 
 
 @pytest.mark.slow
