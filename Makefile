@@ -20,7 +20,7 @@ OLDEST_TESTS := (ulysses_with_packed and 3-2) or our_key_with_trainer or resume_
 .PHONY: demo test test-all test-frameworks test-oldest lint bench gpu-check
 
 demo: $(VENV)/.has-hf
-	$(BIN)/truezero run --audit --nproc-per-node 2 examples/finetune.py $(ARGS)
+	$(BIN)/truezero run --fast --audit --nproc-per-node 2 examples/finetune.py $(ARGS)
 
 test: $(VENV)/.has-dev
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)

@@ -5,6 +5,7 @@ truezero run --nproc-per-node 2 examples/long_context.py --sequence-parallel 2
 """
 
 import argparse
+import sys
 import time
 from pathlib import Path
 
@@ -12,9 +13,19 @@ import peft
 import torch
 import torch.distributed as dist
 import transformers
-from finetune import checkpoint_activations, make_rows, read_texts
+from finetune import checkpoint_activations, read_texts
 
 import truezero
+
+
+def make_rows(texts, tokenizer, length, held_out):
+    """Rows of `length` tokens: those to train on, and `held_out` others."""
+    ids = [token for text in texts for token in [*tokenizer(text, verbose=False).input_ids, tokenizer.eos_token_id]]
+    if len(ids) < 2 * held_out * length:
+        sys.exit(f"The data has {len(ids)} tokens. Give at least {2 * held_out * length}, or lower --tokens.")
+    rows = torch.tensor(ids[: len(ids) // length * length]).view(-1, length)
+    rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
+    return rows[held_out:], rows[:held_out]
 
 
 def main(args):

@@ -1,5 +1,6 @@
-"""Notes at a save which tensors make up a peft model's adapters, so that an export needs neither peft nor the model."""
+"""Notes at a save which tensors make up a peft model's adapters, so that an export needs no running model."""
 
+import contextlib
 import enum
 import json
 import sys
@@ -8,14 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from truezero.checkpoint.live import plain_name
+from truezero.checkpoint.live import Entry, plain_name
 from truezero.log import warn_once
+from truezero.plan.shard_plan import is_quantized
+
+_SAMPLED_WEIGHTS = 16  # about two blocks. With offload, each may cost a read from the disk.
+_SAMPLED_VALUES = 16
 
 
 def describe(model: nn.Module) -> dict[str, Any]:
     """For each adapter, its `config` as JSON and its `tensors`. All ranks call this, since peft reads some weights.
 
-    `tensors` maps each key of peft's file to a name in the checkpoint, or to values that peft has computed.
+    `tensors` maps each key of peft's file to a name in the checkpoint, or to values that peft has computed. The other
+    entries are for `checkpoint.merge`, and older checkpoints lack them.
     """
     peft, model = sys.modules.get("peft"), getattr(model, "_orig_mod", model)
     if peft is None or not isinstance(model, peft.PeftModel):
@@ -37,7 +43,39 @@ def _describe(peft: Any, model: Any, adapter: str) -> dict[str, Any]:
         plain_name(key): names.get(id(value)) or value.detach().to("cpu", copy=True) for key, value in chosen.items()
     }
     config = model.peft_config[adapter].to_dict() | {"inference_mode": True}
-    return {"config": json.dumps(config, default=_plain, indent=2, sort_keys=True) + "\n", "tensors": tensors}
+    text = json.dumps(config, default=_plain, indent=2, sort_keys=True) + "\n"
+    return {"config": text, "tensors": tensors} | _for_merging(peft, model, adapter)
+
+
+def _for_merging(peft: Any, model: Any, adapter: str) -> dict[str, Any]:
+    """What peft's config does not say: the state of the layers, and the base model as the script has changed it."""
+    layers = {name: each for name, each in model.named_modules() if isinstance(each, peft.tuners.lora.LoraLayer)}
+    scaling = {plain_name(name): each.scaling[adapter] for name, each in layers.items() if adapter in each.scaling}
+    base = model.get_base_model()
+    record = {
+        "active": adapter in model.active_adapters,
+        "merged": any(adapter in each.merged_adapters for each in layers.values()),
+        "scaling": {name: float(value) for name, value in scaling.items()},
+        "revision": getattr(getattr(base, "config", None), "_commit_hash", None),
+    }
+    # A subclass of the script's is merged as the class that it extends.
+    kind = next((each for each in type(base).__mro__ if each.__module__.startswith("transformers.models.")), type(base))
+    with contextlib.suppress(AttributeError, TypeError, ValueError):  # The base model's folder has a config too.
+        record["base_config"] = json.dumps(
+            json.loads(base.config.to_json_string()) | {"architectures": [kind.__name__]}
+        )
+    return record
+
+
+def samples(excluded: list[Entry]) -> dict[str, list[float]]:
+    """The first values of the last few frozen matrices, for those that begin on this rank."""
+    matrices = [(entry.name, info) for entry in excluded if (info := entry.info) and not is_quantized(entry.tensor)]
+    matrices = sorted((each for each in matrices if len(each[1].shape) > 1), key=lambda each: each[1].order)
+    return {
+        name: info.master_piece()[:_SAMPLED_VALUES].float().tolist()
+        for name, info in matrices[-_SAMPLED_WEIGHTS:]
+        if info.piece.in_tensor.start == 0 < info.piece.in_tensor.stop
+    }
 
 
 def _plain(value: Any) -> Any:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -12,7 +13,7 @@ import pydantic
 import safetensors
 import torch
 
-from truezero.checkpoint import disk, permissions
+from truezero.checkpoint import disk, packed, permissions
 from truezero.checkpoint.contents import WEIGHT, Checkpoint, TensorInfo
 from truezero.checkpoint.tensor_file import TensorFile, byte_view
 from truezero.config.blocks import TORCH_NAMES, short_dtype_name, torch_dtype
@@ -20,9 +21,10 @@ from truezero.errors import CheckpointError, UsageError
 
 CONFIG = "config.json"
 _PUBLISH_LOCK = ".truezero-export.lock"
-_CHUNK_BYTES = 8 << 20
+CHUNK_BYTES = 8 << 20
 # peft's names, also inside a wrapper such as a LightningModule, or after transformers' `add_adapter`.
 _ADAPTED = re.compile(r"(^|\.)(base_model|base_layer|lora_A)\.")
+_PEFT_LAYER = re.compile(r"\.(base_layer\.|lora_A\.[^.]+\.weight$)")
 
 
 def parse_dtype(dtype: str | torch.dtype) -> torch.dtype:
@@ -39,40 +41,27 @@ def parse_size(size: str | int) -> int:
     raise UsageError(f"{size!r} is not a file size. Write it like 5GB or 500MB.")
 
 
-class ModelView:
-    """The model in a checkpoint, by `state_dict()` name. Weights are cast to `dtype`; buffers keep their own."""
+def cast(name: str, stored: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    chunk = stored.to(dtype)
+    if dtype == torch.float16 and chunk is not stored and (chunk.isinf() & stored.isfinite()).any():
+        raise CheckpointError(f"{name} has values too large for float16. Export as bfloat16 or float32.")
+    return chunk
 
-    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype | None = None, exclude_frozen: bool = False) -> None:
-        self.checkpoint, self.dtype = checkpoint, dtype
-        left_out = {WEIGHT + name for name in checkpoint.run.frozen} if exclude_frozen else set()
-        self.keys = {name: key for name, key in checkpoint.model_keys().items() if key not in left_out}
-        self.infos = {name: self._info(key) for name, key in self.keys.items()}
-        # Whether this cannot stand in for the model that training began with.
-        self.is_partial = bool(left_out or checkpoint.run.excluded) or any(map(_ADAPTED.search, self.keys))
 
-    @property
-    def has_peft_names(self) -> bool:
-        return any(name.startswith("base_model.") for name in self.keys)
+class Weights(ABC):
+    """Named tensors from a checkpoint, which `write_model` reads one after another."""
+
+    checkpoint: Checkpoint
+    infos: dict[str, TensorInfo]
+    is_partial = False  # whether this cannot stand in for the model that training began with
+
+    @abstractmethod
+    def chunks(self, name: str) -> Iterator[torch.Tensor]:
+        """The tensor's elements in row-major order."""
 
     @property
     def nbytes(self) -> int:
         return sum(info.nbytes for info in self.infos.values())
-
-    def _info(self, key: str) -> TensorInfo:
-        info = self.checkpoint.tensors[key]
-        # Eight-bit floats are quantised weights, which mean nothing without their format.
-        cast = key.startswith(WEIGHT) and info.dtype.is_floating_point and info.dtype.itemsize > 1
-        return TensorInfo(info.shape, self.dtype) if cast and self.dtype else info
-
-    def chunks(self, name: str) -> Iterator[torch.Tensor]:
-        key, info = self.keys[name], self.infos[name]
-        step = _CHUNK_BYTES // self.checkpoint.tensors[key].dtype.itemsize
-        for start in range(0, info.numel, step):
-            stored = self.checkpoint.read(key, start, min(start + step, info.numel))
-            chunk = stored.to(info.dtype)
-            if info.dtype == torch.float16 and chunk is not stored and (chunk.isinf() & stored.isfinite()).any():
-                raise CheckpointError(f"{name} has values too large for float16. Export as bfloat16 or float32.")
-            yield chunk
 
     def tensor(self, name: str) -> torch.Tensor:
         info, done = self.infos[name], 0
@@ -83,6 +72,39 @@ class ModelView:
         return whole.view(info.shape)
 
     def state_dict(self, names: list[str] | None = None) -> dict[str, torch.Tensor]:
+        return {name: self.tensor(name) for name in (self.infos if names is None else names)}
+
+
+class ModelView(Weights):
+    """The model in a checkpoint, by `state_dict()` name. Weights are cast to `dtype`; buffers keep their own."""
+
+    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype | None = None, exclude_frozen: bool = False) -> None:
+        self.checkpoint, self.dtype = checkpoint, dtype
+        left_out = {WEIGHT + name for name in checkpoint.run.frozen} if exclude_frozen else set()
+        self.keys = {name: key for name, key in checkpoint.model_keys().items() if key not in left_out}
+        # bitsandbytes may store its bytes as floats, which a cast would destroy.
+        self.packed = {key for name, key in self.keys.items() if packed.scales_of(name, self.keys)}
+        self.infos = {name: self._info(key) for name, key in self.keys.items()}
+        self.is_partial = bool(left_out or checkpoint.run.excluded) or any(map(_ADAPTED.search, self.keys))
+
+    @property
+    def has_adapters(self) -> bool:
+        """Whether the names are those of peft's layers, which `from_pretrained` does not know."""
+        return bool(self.checkpoint.run.adapters) or any(map(_PEFT_LAYER.search, self.keys))
+
+    def _info(self, key: str) -> TensorInfo:
+        info = self.checkpoint.tensors[key]
+        # Eight-bit floats are quantised weights, which mean nothing without their format.
+        is_plain = info.dtype.is_floating_point and info.dtype.itemsize > 1 and key not in self.packed
+        return TensorInfo(info.shape, self.dtype) if key.startswith(WEIGHT) and is_plain and self.dtype else info
+
+    def chunks(self, name: str) -> Iterator[torch.Tensor]:
+        key, info = self.keys[name], self.infos[name]
+        step = CHUNK_BYTES // self.checkpoint.tensors[key].dtype.itemsize
+        for start in range(0, info.numel, step):
+            yield cast(name, self.checkpoint.read(key, start, min(start + step, info.numel)), info.dtype)
+
+    def state_dict(self, names: list[str] | None = None) -> dict[str, torch.Tensor]:
         """Tied weights share one tensor."""
         names = list(self.keys) if names is None else names
         tensors = {key: self.tensor(name) for key, name in {self.keys[name]: name for name in names}.items()}
@@ -90,7 +112,7 @@ class ModelView:
 
 
 def write_model(
-    model: ModelView,
+    model: Weights,
     out: Path,
     *,
     max_file_bytes: int | None = 5 * 10**9,
@@ -115,9 +137,9 @@ def write_model(
         texts[index_file] = (json.dumps(index, indent=2) + "\n").encode()
     with disk.explained("write to", out):
         if model.is_partial:
-            refuse_to_lose_weights(out, model.keys, safetensors=safetensors)
+            refuse_to_lose_weights(out, model.infos, safetensors=safetensors)
         elif model.checkpoint.run.model_config_json is None:
-            refuse_other_names(out, model.keys, safetensors=safetensors)
+            refuse_other_names(out, model.infos, safetensors=safetensors)
         # Beside the checkpoint, Trainer keeps this same model as safetensors.
         if not safetensors and out.resolve() != model.checkpoint.folder.resolve().parent:
             refuse_hidden_pickles(out)
@@ -128,7 +150,7 @@ def write_model(
         with disk.staging(out) as staged:
             for name, names in files.items():
                 with staged.create(name, like) as file:
-                    (_write_safetensors if safetensors else _write_pickle)(model, names, file, advance)
+                    (write_safetensors if safetensors else _write_pickle)(model, names, file, advance)
             for name, text in texts.items():
                 with staged.create(name, like) as file:
                     file.write(text)
@@ -151,19 +173,22 @@ def model_config(model: ModelView, out: Path) -> bytes | None:
     except (ValueError, TypeError, RecursionError) as error:
         source = checkpoint.folder if checkpoint.run.model_config_json else beside[0]
         raise CheckpointError(f"The model's config in {source} is not a JSON object: {error}") from error
-    floats = {info.dtype for name, info in model.infos.items() if model.keys[name].startswith(WEIGHT)}
+    if isinstance(method := config.get("quantization_config"), dict) and method.get("quant_method") == "torchao":
+        del config["quantization_config"]  # The export has the dense values of torchao's weights.
+    weights = [name for name, key in model.keys.items() if key.startswith(WEIGHT) and key not in model.packed]
+    floats = {model.infos[name].dtype for name in weights}
     if floats := floats & set(map(torch_dtype, TORCH_NAMES)):
         # from_pretrained casts to this, so it must not be narrower than what the files hold.
-        _set_dtype(config, str(floats.pop() if len(floats) == 1 else torch.float32).removeprefix("torch."))
+        set_dtype(config, str(floats.pop() if len(floats) == 1 else torch.float32).removeprefix("torch."))
     return (json.dumps(config, indent=2) + "\n").encode()
 
 
-def _set_dtype(config: dict[str, object], dtype: str) -> None:
+def set_dtype(config: dict[str, object], dtype: str) -> None:
     config.pop("torch_dtype", None)
     config["dtype"] = dtype
     for name, value in config.items():
         if name.endswith("_config") and isinstance(value, dict) and "model_type" in value:
-            _set_dtype(value, dtype)
+            set_dtype(value, dtype)
 
 
 def _shards(infos: dict[str, TensorInfo], limit: int | None) -> list[list[str]]:
@@ -178,7 +203,7 @@ def _shards(infos: dict[str, TensorInfo], limit: int | None) -> list[list[str]]:
     return shards
 
 
-def _write_safetensors(model: ModelView, names: list[str], target: BinaryIO, advance: Callable[[int], None]) -> None:
+def write_safetensors(model: Weights, names: list[str], target: BinaryIO, advance: Callable[[int], None]) -> None:
     file = TensorFile(target, {name: model.infos[name] for name in names})
     for name in file.offsets:
         for chunk in model.chunks(name):
@@ -187,7 +212,7 @@ def _write_safetensors(model: ModelView, names: list[str], target: BinaryIO, adv
     file.finish()
 
 
-def _write_pickle(model: ModelView, names: list[str], target: BinaryIO, advance: Callable[[int], None]) -> None:
+def _write_pickle(model: Weights, names: list[str], target: BinaryIO, advance: Callable[[int], None]) -> None:
     disk.save_pickle(model.state_dict(names), target)
     advance(sum(model.infos[name].nbytes for name in names))
 

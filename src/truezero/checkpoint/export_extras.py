@@ -1,18 +1,21 @@
-"""What `truezero export` writes beside the model: peft adapters, the tokenizer, and plain optimizer state."""
+"""What `truezero export` writes other than a model: peft adapters, the tokenizer, and plain optimizer state."""
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-
 from truezero.checkpoint import disk
 from truezero.checkpoint.contents import WEIGHT, Checkpoint, OptimizerRecord, optimizer_key
-from truezero.checkpoint.export import ModelView
+from truezero.checkpoint.export import ModelView, write_safetensors
+from truezero.checkpoint.tensor_file import write_tensors
 from truezero.errors import CheckpointError
+from truezero.log import warn
 
 OPTIMIZER_FILE = "optimizer.pt"
+STATE_DICT_FILE = "state_dict.safetensors"
+GENERATION_FILE = "generation_config.json"
 _PREPROCESSING_FILE = re.compile(
     r"(tokenizer.*|special_tokens_map|added_tokens|vocab|merges|spiece|sentencepiece\.bpe|chat_template"
     r"|generation_config|(video_pre|pre)?processor_config)\.(json|txt|model|jinja)"
@@ -31,25 +34,39 @@ def write_adapters(model: ModelView, out: Path) -> list[Path]:
         for name, key in model.keys.items()
         if key == WEIGHT + name and name.startswith("base_model.") and key not in taken and name not in run.frozen
     }
+    if bad := [name for name in run.adapters if name != Path(name).name or name in ("", "..")]:
+        raise CheckpointError(f"The adapter's name {bad[0]!r} cannot name a folder. Load the checkpoint in Python.")
     for name, adapter in run.adapters.items():
-        if name != Path(name).name or name in ("", ".."):
-            raise CheckpointError(f"The adapter's name {name!r} cannot name a folder. Load the checkpoint in Python.")
         wanted = adapter["tensors"] | trained
-        if all(source in model.keys for source in wanted.values() if isinstance(source, str)):  # Unless it is frozen.
-            tensors = {key: model.tensor(each) if isinstance(each, str) else each for key, each in wanted.items()}
-            folders.append(folder := out if name == "default" else out / name)
-            with disk.explained("write to", folder):
-                disk.make_folder(folder)
-            disk.write_durably(folder / "adapter_model.safetensors", safetensors.torch.save(tensors, {"format": "pt"}))
-            disk.write_durably(folder / "adapter_config.json", adapter["config"].encode())
+        if not all(source in model.keys for source in wanted.values() if isinstance(source, str)):
+            warn(f"The adapter {name!r} is left out, with the other frozen weights.")
+            continue
+        tensors = {key: model.tensor(each) if isinstance(each, str) else each for key, each in wanted.items()}
+        folders.append(folder := out if name == "default" else out / name)
+        with disk.explained("write to", folder):
+            disk.make_folder(folder)
+            with disk.staging(folder) as staged:
+                with staged.create("adapter_model.safetensors") as file:
+                    write_tensors(file, tensors)
+                with staged.create("adapter_config.json") as file:
+                    file.write(adapter["config"].encode())
+                staged.publish()
+    if not folders:
+        raise CheckpointError("Every adapter was frozen and left out. Save and export with the frozen weights.")
     return folders
 
 
-def refuse_other_adapter(model: ModelView, out: Path) -> None:
+def write_state_dict(model: ModelView, out: Path, advance: Callable[[int], None]) -> None:
+    """For adapters that the checkpoint does not describe. No `from_pretrained` takes this file for a model."""
+    with disk.explained("write to", out):
+        disk.make_folder(out)
+    with disk.replacing(out / STATE_DICT_FILE) as file:
+        write_safetensors(model, list(model.infos), file, advance)
+
+
+def refuse_adapter(out: Path) -> None:
     """Raise if `out` holds an adapter, which transformers would load in place of the new weights."""
-    if "default" not in model.checkpoint.run.adapters and os.path.lexists(out / "adapter_config.json"):
-        if model.has_peft_names:  # An older checkpoint of a peft run.
-            return
+    if os.path.lexists(out / "adapter_config.json"):
         raise CheckpointError(f"{out} holds an adapter, which would load in place of this model. Give another folder.")
 
 
@@ -58,6 +75,13 @@ def read_tokenizer(source: Path) -> dict[str, bytes]:
     with disk.explained("read", source):
         paths = sorted(path for path in source.iterdir() if _PREPROCESSING_FILE.fullmatch(path.name) and path.is_file())
     return {path.name: disk.read_small(path, _LARGEST_TOKENIZER) for path in paths}
+
+
+def with_base_tokenizer(copied: dict[str, bytes], base: Path | None) -> dict[str, bytes]:
+    """`copied`, and what it lacks from the base model's folder. The files of two tokenizers are never mixed."""
+    found = read_tokenizer(base) if base else {}
+    has_tokenizer = bool(copied.keys() - {GENERATION_FILE})
+    return {name: data for name, data in found.items() if name == GENERATION_FILE or not has_tokenizer} | copied
 
 
 def optimizer_state_dict(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -49,6 +49,8 @@ from truezero.semantics.proxy import Proxy
 
 _ACTIVITY = "saving a checkpoint"
 _SMALLEST_SPLIT = 1 << 18  # elements; one replica writes a smaller piece alone
+# From one rank: digests of what may differ between ranks, and its parts of the optimizer's record and of the samples.
+_Report = tuple[dict[str, str], bytes | None, dict[str, list[float]]]
 
 
 def save(
@@ -133,8 +135,7 @@ class _Snapshot:
             runtime.all_gather_object(_ACTIVITY)
         return self._pieces
 
-    def _list_own(self, client_state: Any) -> tuple[dict[str, str], bytes | None]:
-        """Returns digests of what may differ between ranks, and this rank's part of the optimizer's record."""
+    def _list_own(self, client_state: Any) -> _Report:
         if not isinstance(client_state, Mapping):
             raise CheckpointError(f"client_state is a {type(client_state).__name__}. Pass a dict.")
         for entry in self.weights:
@@ -149,9 +150,10 @@ class _Snapshot:
         self._per_rank[CLIENT_STATE] = _encoded(dict(client_state), "client_state")
         states = self._list_optimizer_state()
         digests = {key: _digest(tensor) for key, tensor in self._per_rank.items()}
-        return digests, codec.encode(states, "the optimizer's state") if states else None
+        samples = adapters.samples(self.excluded) if self.adapters else {}
+        return digests, codec.encode(states, "the optimizer's state") if states else None, samples
 
-    def _list_rest(self, reports: list[tuple[dict[str, str], bytes | None]]) -> None:
+    def _list_rest(self, reports: list[_Report]) -> None:
         rank, first, mine = self.world.rank, reports[0][0], reports[self.world.rank][0]
         for key, tensor in self._per_rank.items():
             if rank == 0:
@@ -159,8 +161,9 @@ class _Snapshot:
             elif mine[key] != first.get(key):
                 self._pieces.append(Piece.whole(rank_key(rank, key), tensor))
         if rank == 0:
-            parts = [codec.decode(states, "the optimizer's state") for _, states in reports if states]
+            parts = [codec.decode(states, "the optimizer's state") for _, states, _ in reports if states]
             run = self._run_record({name: StateRecord(**state) for part in parts for name, state in part.items()})
+            run.samples = {name: values for _, _, samples in reports for name, values in samples.items()}
             self._pieces.append(Piece.whole(RUN, _encoded(_fields(run), "run")))
 
     def _weight_pieces(self, entry: live.Entry) -> Iterator[Piece]:

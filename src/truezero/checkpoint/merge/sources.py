@@ -1,0 +1,149 @@
+"""Where a merge reads its tensors: the checkpoint, and the base model's folder for the frozen ones."""
+
+import contextlib
+import copy
+import json
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import safetensors
+import torch
+from torch import Tensor
+from transformers import conversion_mapping, core_model_loading
+
+from truezero.checkpoint import disk, packed
+from truezero.checkpoint.contents import Checkpoint, TensorInfo
+from truezero.checkpoint.export import CONFIG
+from truezero.checkpoint.tensor_file import DTYPES
+from truezero.errors import CheckpointError
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """A tensor that has not been read yet. Tied names share one of these."""
+
+    info: TensorInfo
+    read: Callable[[], Tensor]
+
+
+def in_checkpoint(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, Stored]:
+    keys = checkpoint.model_keys()
+    by_key = {key: Stored(checkpoint.tensors[key], partial(checkpoint.read_whole, key)) for key in keys.values()}
+    return _dequantized({name: by_key[key] for name, key in keys.items()}, dtype)
+
+
+def find_folder(name: str | None, revision: str | None = None) -> Path | None:
+    """The model's own folder, or its snapshot in the Hub's cache. Nothing is downloaded."""
+    if name and os.path.isfile(Path(name, CONFIG)):
+        return Path(name)
+    with contextlib.suppress(ValueError):  # a path is no valid name on the Hub
+        if name and isinstance(found := huggingface_hub.try_to_load_from_cache(name, CONFIG, revision=revision), str):
+            return Path(found).parent
+    return None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(disk.read_small(path, 64 << 20)))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not a JSON object: {error}") from error
+
+
+def in_folder(folder: Path, model: Any, dtype: torch.dtype) -> dict[str, Stored]:
+    """The folder's tensors, under the names and in the layout that `from_pretrained` would give them in `model`."""
+    quantization = read_json(folder / CONFIG).get("quantization_config") or {}
+    if (method := quantization.get("quant_method", "bitsandbytes")) != "bitsandbytes":
+        raise CheckpointError(f"The model in {folder} is quantised with {method}. Give an unquantised one as --base.")
+    files = {name: stored for path in _weight_files(folder) for name, stored in _in_file(path).items()}
+    return _converted(_dequantized(files, dtype), model)
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / name).exists():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").exists():
+            return [folder / file for file in sorted(set(read_json(index).get("weight_map", {}).values()))]
+    raise CheckpointError(f"{folder} holds no weights. Download them, or give the base model's folder as --base.")
+
+
+def _in_file(path: Path) -> dict[str, Stored]:
+    try:
+        if path.suffix == ".bin":
+            tensors = torch.load(path, map_location="meta", weights_only=True)
+            infos = {name: TensorInfo(tuple(each.shape), each.dtype) for name, each in tensors.items()}
+        else:
+            with safetensors.safe_open(path, "pt") as file:
+                slices = {name: file.get_slice(name) for name in list(file.keys())}
+                infos = {name: TensorInfo(tuple(s.get_shape()), DTYPES[s.get_dtype()]) for name, s in slices.items()}
+    except Exception as error:  # Neither library has one class for a damaged file.
+        raise CheckpointError(f"Cannot read {path}: {error}. Restore it, or give another --base.") from error
+    return {name: Stored(info, partial(_read, path, name)) for name, info in infos.items()}
+
+
+def _read(path: Path, name: str) -> Tensor:
+    """Maps the file anew for each tensor, since the pages of an open mapping add up to the whole file."""
+    if path.suffix == ".bin":
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)[name]
+    with safetensors.safe_open(path, "pt") as file:
+        return file.get_tensor(name)
+
+
+def _dequantized(tensors: Mapping[str, Stored], dtype: torch.dtype) -> dict[str, Stored]:
+    """`tensors` with plain values in place of each packed weight and its scales."""
+
+    def read(name: str) -> Tensor:
+        return tensors[name].read()
+
+    plain = dict(tensors)
+    for name, stored in tensors.items():
+        if scales := packed.scales_of(name, tensors):
+            info = packed.unpacked_info(stored.info, scales, read, dtype)
+            plain[name] = Stored(info, partial(packed.unpack, name, scales, read))
+            for each in scales:
+                del plain[each]
+    return plain
+
+
+def _converted(tensors: dict[str, Stored], model: Any) -> dict[str, Stored]:
+    """Apply transformers' rules for loading, which rename tensors and, for instance, stack a layer's experts."""
+    rules, wanted = conversion_mapping.get_model_conversion_mapping(model), model.state_dict()
+    renamings = [rule for rule in rules if isinstance(rule, core_model_loading.WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, core_model_loading.WeightConverter)]
+    by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+    result: dict[str, Stored] = {}
+    groups: dict[str, list[tuple[str, str]]] = {}
+    for name in sorted(tensors, key=core_model_loading.dot_natural_key):
+        new, pattern = core_model_loading.rename_source_key(
+            name, renamings, converters, model.base_model_prefix, wanted
+        )
+        if new not in wanted:
+            result[name] = tensors[name]
+        elif pattern is None:
+            result[new] = tensors[name]
+        else:
+            groups.setdefault(new, []).append((name, pattern))
+
+    def convert(first: str, read: Callable[[Stored], Tensor]) -> dict[str, Tensor]:
+        rule: Any = copy.deepcopy(by_pattern[groups[first][0][1]])
+        for name, pattern in groups[first]:
+            rule.add_tensor(first, name, pattern, partial(read, tensors[name]))
+        made = rule.convert(first, model=model, config=model.config)
+        return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
+
+    def read_converted(first: str, name: str) -> Tensor:
+        return convert(first, lambda stored: stored.read())[name]
+
+    for first in groups:
+        for name, empty in convert(first, lambda stored: on_meta(stored.info)).items():
+            result[name] = Stored(TensorInfo(tuple(empty.shape), empty.dtype), partial(read_converted, first, name))
+    return result
+
+
+def on_meta(info: TensorInfo) -> Tensor:
+    return torch.empty(info.shape, dtype=info.dtype, device="meta")
