@@ -137,12 +137,12 @@ def test_weights_make_way_for_a_growing_cache_and_for_a_longer_prompt():
         torch.accelerator.reset_peak_memory_stats()
         with capped(cap), counting("start_all_gather") as gathers:
             generated = [generate(engine, rows=12, **call) for call in calls]
+            peak = torch.tensor(torch.accelerator.max_memory_allocated(), device=device())
         engine.destroy()
-        return generated, len(gathers)
+        return generated, len(gathers), peak
 
-    expected, plain_gathers = run(0)
-    peak = torch.tensor(torch.accelerator.max_memory_allocated(), device=device())
+    expected, plain_gathers, peak = run(0)
     dist.all_reduce(peak, dist.ReduceOp.MAX)
-    cap = int(peak) + 4096  # For the budget's fingerprints of the buffers.
-    generated, gathers = run(cap, memory_budget=f"{int(0.9 * cap)}B")
+    cap = int(1.03 * peak)  # The budget has a few tensors of its own. The weights would add a third.
+    generated, gathers, _ = run(cap, memory_budget=f"{int(0.9 * cap)}B")
     assert generated == expected and gathers < plain_gathers, (gathers, plain_gathers)

@@ -26,6 +26,14 @@ def gathered_flats(engine):
     return sum(flat.buffer is not None for flat in engine._sharded.flats)
 
 
+@pooled
+def test_an_entry_has_no_method_of_its_own_in_the_place_of_a_tensors():
+    engine, plain = trained()
+    name, entry = next(iter(engine.module.state_dict().items()))
+    index = torch.zeros(entry.shape, dtype=torch.long)
+    close(entry.gather(0, index), plain.state_dict()[name].gather(0, index))
+
+
 @pytest.mark.parametrize("listing", ["module", "engine"])
 @pooled(ranks=3)
 def test_an_entry_is_gathered_only_while_it_is_used(listing):
