@@ -1,8 +1,8 @@
 """Rewrites the tables and charts of docs/benchmarks.md that come from the simulated accelerator.
 
-    python benchmarks/simulated_figures.py [jobs] [long] [error]
+    python benchmarks/simulated_figures.py [jobs] [padded] [long] [error]
 
-It takes about 10 minutes, and needs matplotlib. The sentences that quote these tables, there and in README.md, are
+It takes about 15 minutes, and needs matplotlib. The sentences that quote these tables, there and in README.md, are
 yours to update.
 """
 
@@ -13,6 +13,7 @@ from pathlib import Path
 import long_context
 import published_runs
 import timeline
+import timeline_padded
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 ENGINES = ["fsdp2+bf16", "truezero", "truezero+auto"]
@@ -29,6 +30,18 @@ def jobs():
         floor = f"{rows['floor']['step ms']:.0f} ms" if fsdp2 else ""
         table.append([floor, *cells, f"{fsdp2['step ms'] / ours['step ms']:.2f}" if fsdp2 else ""])
     fill("| Job | Differs from `8b-node`", table)
+
+
+def padded():
+    times = {
+        job: [timeline.alone(timeline_padded.play, job, engine)[0] for engine in timeline_padded.ENGINES]
+        for job in timeline_padded.JOBS
+    }
+    bars = {"FSDP2 on padded batches": 0, "FSDP2, padding-free": 1, "truezero --fast": -1}
+    results = {job.upper(): {name: {"step ms": row[at]} for name, at in bars.items()} for job, row in times.items()}
+    timeline.chart(results, DOCS / "images/padded.svg")
+    table = [[*(f"{ms:.0f} ms" for ms in row), *(f"{ms / row[-1]:.1f}" for ms in row[:2])] for row in times.values()]
+    fill("| Job, 8 rows on each rank", table)
 
 
 def long():
@@ -60,7 +73,7 @@ def fill(header, table):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (jobs, long, error)}
+    parts = {part.__name__: part for part in (jobs, padded, long, error)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts), help="default: all")
     names = parser.parse_args().parts

@@ -128,21 +128,23 @@ def test_weights_make_way_for_a_growing_cache_and_for_a_longer_prompt():
     is_last = dist.get_rank() == dist.get_world_size() - 1
     calls = [{"tokens": 2}, {"tokens": 40 if is_last else 3}, {"tokens": 2, "length": 16 if is_last else 8}]
 
-    def run(cap, **ours):
-        gc.collect(), gc.collect()
+    def run(room, **ours):
         config = settings(**ours)
         config["zero_optimization"]["stage3_prefetch_bucket_size"] = 0
         engine = start(seeded(language_model(num_hidden_layers=6, intermediate_size=128)), config)
         train(engine, range(1), loss_of)
-        torch.accelerator.reset_peak_memory_stats()
-        with capped(cap), counting("start_all_gather") as gathers:
+        while gc.collect():  # Earlier engines.
+            pass
+        floor = torch.accelerator.memory_allocated()
+        with capped(floor + room), counting("start_all_gather") as gathers:
+            torch.accelerator.reset_peak_memory_stats()
             generated = [generate(engine, rows=12, **call) for call in calls]
-            peak = torch.tensor(torch.accelerator.max_memory_allocated(), device=device())
+            rise = torch.accelerator.max_memory_allocated() - floor
         engine.destroy()
-        return generated, len(gathers), peak
+        return generated, len(gathers), rise, floor
 
-    expected, plain_gathers, peak = run(0)
-    dist.all_reduce(peak, dist.ReduceOp.MAX)
-    cap = int(1.03 * peak)  # The budget has a few tensors of its own. The weights would add a third.
-    generated, gathers, _ = run(cap, memory_budget=f"{int(0.9 * cap)}B")
+    expected, plain_gathers, rise, floor = run(10**9)
+    dist.all_reduce(largest := torch.tensor([rise, floor], device=device()), dist.ReduceOp.MAX)
+    room, floor = int(largest[0]) + 4096, int(largest[1])  # The budget has fingerprints of the buffers.
+    generated, gathers, *_ = run(room, memory_budget=f"{int(0.9 * (floor + room))}B")
     assert generated == expected and gathers < plain_gathers, (gathers, plain_gathers)
