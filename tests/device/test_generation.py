@@ -136,15 +136,15 @@ def test_weights_make_way_for_a_growing_cache_and_for_a_longer_prompt():
         while gc.collect():  # Earlier engines.
             pass
         floor = torch.accelerator.memory_allocated()
-        with capped(floor + room), counting("start_all_gather") as gathers:
+        with capped(floor + room), counting("_bind") as bindings:
             torch.accelerator.reset_peak_memory_stats()
             generated = [generate(engine, rows=12, **call) for call in calls]
             rise = torch.accelerator.max_memory_allocated() - floor
         engine.destroy()
-        return generated, len(gathers), rise, floor
+        return generated, len(bindings), rise, floor
 
-    expected, plain_gathers, rise, floor = run(10**9)
+    expected, plain_bindings, rise, floor = run(10**9)
     dist.all_reduce(largest := torch.tensor([rise, floor], device=device()), dist.ReduceOp.MAX)
     room, floor = int(largest[0]) + 4096, int(largest[1])  # The budget has fingerprints of the buffers.
-    generated, gathers, *_ = run(room, memory_budget=f"{int(0.9 * (floor + room))}B")
-    assert generated == expected and gathers < plain_gathers, (gathers, plain_gathers)
+    generated, bindings, *_ = run(room, memory_budget=f"{int(0.9 * (floor + room))}B")
+    assert generated == expected and bindings < plain_bindings, (bindings, plain_bindings)
