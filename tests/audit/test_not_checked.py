@@ -77,3 +77,16 @@ def test_a_step_that_overflows_does_not_count_as_checked(tmp_path):
     assert [found[check]["result"] for check in ("gradients", "learning")] == ["-", "-"]
     assert "head.weight" in found["gradients"]["not_checked"]["not finite"]
     assert list(found["update"]["counts"]) == ["sampled pieces are unchanged after an overflow"]
+
+
+@pytest.mark.slow
+def test_compiled_blocks_on_compact_tokens_are_checked(tmp_path, warm_compiler):
+    build = language.language_model(num_hidden_layers=1)
+
+    def run():
+        engine = start(seeded(build), audited(language.settings(remove_padding=True), tmp_path))
+        engine.compile(backend="aot_eager")
+        train(engine, [0], lambda engine, rank, step: engine(**language.text(rank, step, "right padded")).loss)
+        assert checks(tmp_path)["compilation"]["result"] == "ok"
+
+    on_ranks(run, 1)

@@ -109,8 +109,8 @@ class RecordedCall:
         private: dict[torch.Generator, Tensor] = {}
 
         def run(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            # Ranks replay different numbers of times. truezero's own operator exchanges the slices of a sequence.
-            if "c10d" in operator.namespace or operator.namespace == "truezero":
+            # Ranks replay different numbers of times. `exchange` moves the slices of a sequence.
+            if "c10d" in operator.namespace or operator.name() == "truezero::exchange":
                 raise Uncheckable("it communicates")
             if (generator := kwargs.get("generator")) is not None:
                 private.setdefault(generator, generator.get_state())
