@@ -88,6 +88,8 @@ def _share_part(whole: Any, start: int, nbytes: int) -> tuple[Any, ...]:
 
 def version_of(tensor: Tensor) -> int:
     """Counts the in-place operations on `tensor` and its views. Writes through `.data` or NumPy do not count."""
+    if type(tensor) is Tensor:  # A step asks this of thousands of activations.
+        return tensor._version
     with subclasses_off():
         return tensor._version
 

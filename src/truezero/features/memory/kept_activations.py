@@ -63,6 +63,16 @@ class KeptActivations:
             block.drop()
 
 
+class _Saved:
+    """One saved tensor: what torch's own hook has packed, and the tensor if it is kept. Autograd frees it after use."""
+
+    __slots__ = ("__weakref__", "kept", "packed")
+
+    def __init__(self, packed: Any) -> None:
+        self.packed = packed
+        self.kept: SavedActivation | WeightHandle | None = None
+
+
 class _Block:
     """One run of one checkpoint. The autograd graph keeps it alive."""
 
@@ -70,8 +80,7 @@ class _Block:
         self._cache, self.nbytes, self.is_kept = cache, 0, cache.kept_bytes < cache.allowance
         self._pack, self._recompute = hooks
         self._counted: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        # By what torch's own hook has packed, which autograd frees as soon as it has used it.
-        self._kept: weakref.WeakKeyDictionary[Any, SavedActivation | WeightHandle] = weakref.WeakKeyDictionary()
+        self._kept: list[weakref.ref[_Saved]] = []
         # If the checkpoint runs inside a unit, this unshards that unit, as a recomputation would.
         self._reopen_unit = runtime.calls.reopening(lambda: None)
         self._collectives_before = runtime.script_collectives
@@ -79,28 +88,31 @@ class _Block:
     def drop(self) -> None:
         self._cache.kept_bytes -= self.nbytes * self.is_kept
         self.is_kept = False
-        self._kept.clear()
+        while self._kept:
+            if saved := self._kept.pop()():
+                saved.kept = None
 
     def __del__(self) -> None:
         self._cache.saved_bytes -= self.nbytes
         self._cache.kept_bytes -= self.nbytes * self.is_kept
 
-    @torch_private.never_compiled
-    def pack(self, tensor: Tensor) -> Any:
-        packed = self._pack(tensor)
+    @torch_private.starts_no_graph
+    def pack(self, tensor: Tensor) -> _Saved:
+        saved = _Saved(self._pack(tensor))
         if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
             self.drop()  # Its size cannot be told.
-            return packed
+            return saved
         if runtime.script_collectives != self._collectives_before:
             self.drop()  # A recomputation repeats the collective, so all ranks must make one.
-            return packed
+            return saved
         if not (handle := handle_for(tensor, {}, runtime.registry)):
             self._count(tensor)
         if self._cache.kept_bytes > self._cache.allowance:
             self.drop()
         if self.is_kept:
-            self._kept[packed] = handle or SavedActivation(Tensor.detach(tensor), torch_private.version_of(tensor))
-        return packed
+            saved.kept = handle or SavedActivation(Tensor.detach(tensor), torch_private.version_of(tensor))
+            self._kept.append(weakref.ref(saved))
+        return saved
 
     def _count(self, tensor: Tensor) -> None:
         base = torch_private.view_base(tensor)
@@ -114,8 +126,8 @@ class _Block:
             cache.kept_bytes += nbytes * self.is_kept
             cache.wanted = max(cache.wanted, cache.saved_bytes)
 
-    def unpack(self, packed: Any) -> Tensor:
-        kept = self._kept.get(packed)
+    def unpack(self, saved: _Saved) -> Tensor:
+        kept = saved.kept
         if isinstance(kept, WeightHandle):
             self._reopen_unit()
             if kept.info.flat.is_unsharded and torch_private.version_of(kept.param) == kept.version:
@@ -123,4 +135,4 @@ class _Block:
         elif kept is not None and torch_private.version_of(kept.tensor) == kept.version:
             return kept.tensor
         self.drop()  # Frees the room that the recomputation needs.
-        return self._recompute(packed)
+        return self._recompute(saved.packed)
