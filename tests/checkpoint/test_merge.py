@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 
 from support.checkpoints import FIXTURES
 from support.pool import pooled
-from support.training import close, config, seeded, start, train
+from support.training import close, config, on_ranks, seeded, start, train
 from truezero.checkpoint import adapters
 from truezero.cli.export import export
 from truezero.errors import CheckpointError, UsageError
@@ -219,6 +219,70 @@ def test_a_base_that_has_changed_since_the_run_is_merged_only_on_request(tmp_pat
     if dist.get_rank() == 0:
         refused(tmp_path, "is not what the adapter was trained on")
         merged(tmp_path, base=str(tmp_path / "base"))
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@pooled(ranks=3)
+def test_rows_that_the_script_has_edited_are_not_lost(tmp_path, stage):
+    (base := pretrained(tmp_path)).get_input_embeddings().weight.data[17] = 0.01
+    save(adapted(base), tmp_path, exclude=True, stage=stage)
+    refused(tmp_path, "embed_tokens.weight in .* is not what the adapter was trained on")
+
+
+def test_another_base_is_noticed_beside_saved_frozen_weights(tmp_path, capfd):
+    def run():
+        save(adapted(pretrained(tmp_path)), tmp_path)
+        pretrained(tmp_path, seed=1)
+        merged(tmp_path, base=str(tmp_path / "base"))
+
+    on_ranks(run, 1)
+    assert "is not what the adapter was trained on" in capfd.readouterr().err
+
+
+@pooled(ranks=1)
+def test_the_runs_stop_tokens_are_kept(tmp_path):
+    (base := pretrained(tmp_path)).generation_config.update(eos_token_id=[2, 7], use_cache=False)
+    save(adapted(base), tmp_path, exclude=True)
+    settings = merged(tmp_path).generation_config
+    assert settings.eos_token_id == [2, 7] and settings.use_cache is not False
+
+
+@pooled(ranks=1)
+def test_a_tokenizer_of_the_runs_goes_with_the_bases_processor(tmp_path):
+    save(adapted(pretrained(tmp_path)), tmp_path, exclude=True)
+    own = ["tokenizer.json", "additional_chat_templates/tools.jinja"]
+    for folder, names in {"run": own, "base": ["tokenizer.json", "vocab.json", "preprocessor_config.json"]}.items():
+        for path in (tmp_path / folder / name for name in names):
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(folder)
+    merged(tmp_path)
+    assert [(tmp_path / "out" / name).read_text() for name in (*own, "preprocessor_config.json")] == [
+        "run",
+        "run",
+        "base",
+    ]
+    assert not (tmp_path / "out/vocab.json").exists()
+
+
+@pytest.mark.parametrize("frozen", ["saved", "excluded"])
+@pytest.mark.parametrize("kind", ["llama", "tied"])
+@pooled(ranks=1)
+def test_an_adapter_has_the_embeddings_that_were_resized(tmp_path, kind, frozen):
+    (base := pretrained(tmp_path, kind)).resize_token_embeddings(23, mean_resizing=False)
+    save(model := adapted(base), tmp_path, frozen == "excluded")
+    if frozen == "excluded":
+        with pytest.raises(CheckpointError, match=r"The script resized \S*embed_tokens"):
+            export(tmp_path / "run", tmp_path / "out")
+        return
+    export(tmp_path / "run", tmp_path / "out")
+    (again := loaded(tmp_path / "base")).resize_token_embeddings(23, mean_resizing=False)
+    close(logits(peft.PeftModel.from_pretrained(again, tmp_path / "out")), logits(model))
+
+
+@pooled(ranks=2)
+def test_an_8_bit_model_that_has_run_before_initialize(tmp_path):
+    want = logits(model := seeded(lambda: adapted(pretrained(tmp_path, quantized="8 bits"))))
+    close(logits(start(model, config(3)).module), want)
 
 
 @pooled(ranks=1)

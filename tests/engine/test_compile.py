@@ -71,6 +71,24 @@ def test_a_block_that_cannot_be_compiled_runs_eagerly_with_one_warning(capfd):
     assert "blocks.1 cannot be compiled" in said and "no relu here" in said
 
 
+@pooled(ranks=1)
+def test_a_pass_from_before_a_compiler_failure_is_recomputed_compiled():
+    def refusing_other_shapes(graph, inputs):
+        if runs:
+            raise NotImplementedError("one shape only")
+        return lambda *args: (runs.append(len(args)), graph(*args))[1]
+
+    runs, engine = [], start(Stack(), config(3))
+    engine.compile(refusing_other_shapes)
+    block, inputs = engine.module.blocks[0], torch.ones(4, engine.module.head.in_features, requires_grad=True)
+    first, second = (
+        torch.utils.checkpoint.checkpoint(block, rows, use_reentrant=False) for rows in (inputs, inputs[:2])
+    )
+    assert len(runs) == 1
+    engine.backward(first.sum() + second.sum())
+    assert len(runs) == 2
+
+
 def test_a_copy_of_a_compiled_model_computes_with_its_own_weights():
     def run():
         engine, plain = start(seeded(Stack), config(3)), seeded(Stack)

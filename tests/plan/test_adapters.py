@@ -68,6 +68,14 @@ def test_an_adapter_is_planned_on_its_base(tmp_path):
     assert f"{LINEAR:,} of the parameters are in 4 bits" in output and f"trains {4 * LORA + OUTER // 2:,}" in output
 
 
+def test_a_reward_models_adapter_has_no_head_for_the_vocabulary(tmp_path):
+    base = str(model_in(tmp_path / "base", architectures=["LlamaForCausalLM"]))
+    peft.LoraConfig(task_type="SEQ_CLS", base_model_name_or_path=base).save_pretrained(tmp_path / "adapter")
+    output = plan(tmp_path / "adapter", "--memory-budget", "90%")
+    assert output.startswith("LlamaForSequenceClassification") and "Activations are not counted" not in output
+    assert json.loads(output.splitlines()[-1])["truezero"]["memory_budget"] == "90%"
+
+
 def test_a_reference_model_is_sharded_at_stage_3_and_lora_needs_none(tmp_path):
     alone, both = plan(model_in(tmp_path)), plan(tmp_path, "--reference")
     added = [weights(both, name) - weights(alone, name) for name in ("stage 2", "stage 3")]

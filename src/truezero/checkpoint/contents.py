@@ -101,7 +101,9 @@ class RunRecord(Record):
     owed_step: bool | None = None  # after backward and before `step()`: whether that step is a boundary
     frozen: list[str] = []  # weights that are frozen and were never trained
     excluded: list[str] = []  # frozen weights that were left out
-    samples: dict[str, list[float]] = {}  # the first values of some excluded weights, to recognise the base model by
+    # To recognise a peft model's base by: see `checkpoint.adapters`.
+    samples: dict[str, list[float]] = {}
+    checksums: dict[str, int] = {}
     extra_state: dict[str, Any] = {}  # entries of `state_dict()` that are neither parameters nor buffers
     model_config_json: str | None = None
     adapters: dict[str, Any] = {}  # a peft model's adapters, by name: see `checkpoint.adapters`

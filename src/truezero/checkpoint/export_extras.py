@@ -20,6 +20,7 @@ _PREPROCESSING_FILE = re.compile(
     r"(tokenizer.*|special_tokens_map|added_tokens|vocab|merges|spiece|sentencepiece\.bpe|chat_template"
     r"|generation_config|(video_pre|pre)?processor_config)\.(json|txt|model|jinja)"
 )
+_TEMPLATES = "additional_chat_templates"
 _LARGEST_TOKENIZER = 1 << 30
 
 
@@ -37,7 +38,13 @@ def write_adapters(model: ModelView, out: Path) -> list[Path]:
     if bad := [name for name in run.adapters if name != Path(name).name or name in ("", "..")]:
         raise CheckpointError(f"The adapter's name {bad[0]!r} cannot name a folder. Load the checkpoint in Python.")
     for name, adapter in run.adapters.items():
-        wanted = adapter["tensors"] | trained
+        resized = {each: each for each in adapter.get("resized", ())}
+        if lost := [each for each in resized if each not in model.keys]:
+            raise CheckpointError(
+                f"The script resized {lost[0]}, so the adapter needs it, but it is frozen and was left out. "
+                "Save and export with the frozen weights, or take the adapter that Trainer keeps beside the checkpoint."
+            )
+        wanted = adapter["tensors"] | trained | resized
         if not all(source in model.keys for source in wanted.values() if isinstance(source, str)):
             warn(f"The adapter {name!r} is left out, with the other frozen weights.")
             continue
@@ -74,14 +81,19 @@ def read_tokenizer(source: Path) -> dict[str, bytes]:
     """The files of a tokenizer or processor, and the settings for generation."""
     with disk.explained("read", source):
         paths = sorted(path for path in source.iterdir() if _PREPROCESSING_FILE.fullmatch(path.name) and path.is_file())
-    return {path.name: disk.read_small(path, _LARGEST_TOKENIZER) for path in paths}
+        paths += sorted((source / _TEMPLATES).glob("*.jinja"))
+    return {str(path.relative_to(source)): disk.read_small(path, _LARGEST_TOKENIZER) for path in paths}
 
 
 def with_base_tokenizer(copied: dict[str, bytes], base: Path | None) -> dict[str, bytes]:
     """`copied`, and what it lacks from the base model's folder. The files of two tokenizers are never mixed."""
     found = read_tokenizer(base) if base else {}
-    has_tokenizer = bool(copied.keys() - {GENERATION_FILE})
-    return {name: data for name, data in found.items() if name == GENERATION_FILE or not has_tokenizer} | copied
+    has_tokenizer = any(map(_is_of_tokenizer, copied))
+    return {name: data for name, data in found.items() if not (has_tokenizer and _is_of_tokenizer(name))} | copied
+
+
+def _is_of_tokenizer(name: str) -> bool:
+    return name != GENERATION_FILE and not name.endswith("processor_config.json")
 
 
 def optimizer_state_dict(checkpoint: Checkpoint) -> dict[str, Any]:

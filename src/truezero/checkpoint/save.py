@@ -49,8 +49,8 @@ from truezero.semantics.proxy import Proxy
 
 _ACTIVITY = "saving a checkpoint"
 _SMALLEST_SPLIT = 1 << 18  # elements; one replica writes a smaller piece alone
-# From one rank: digests of what may differ between ranks, and its parts of the optimizer's record and of the samples.
-_Report = tuple[dict[str, str], bytes | None, dict[str, list[float]]]
+# A rank's digests of what may differ between ranks, and its parts of the optimizer's record, samples and checksums.
+_Report = tuple[dict[str, str], bytes | None, dict[str, list[float]], dict[tuple[str, int], int]]
 
 
 def save(
@@ -150,8 +150,9 @@ class _Snapshot:
         self._per_rank[CLIENT_STATE] = _encoded(dict(client_state), "client_state")
         states = self._list_optimizer_state()
         digests = {key: _digest(tensor) for key, tensor in self._per_rank.items()}
-        samples = adapters.samples(self.excluded) if self.adapters else {}
-        return digests, codec.encode(states, "the optimizer's state") if states else None, samples
+        base = self.frozen if self.adapters else []
+        marks = adapters.samples(base), adapters.checksums(self.engine._sharded.module, base)
+        return digests, codec.encode(states, "the optimizer's state") if states else None, *marks
 
     def _list_rest(self, reports: list[_Report]) -> None:
         rank, first, mine = self.world.rank, reports[0][0], reports[self.world.rank][0]
@@ -161,9 +162,12 @@ class _Snapshot:
             elif mine[key] != first.get(key):
                 self._pieces.append(Piece.whole(rank_key(rank, key), tensor))
         if rank == 0:
-            parts = [codec.decode(states, "the optimizer's state") for _, states, _ in reports if states]
+            parts = [codec.decode(states, "the optimizer's state") for _, states, *_ in reports if states]
             run = self._run_record({name: StateRecord(**state) for part in parts for name, state in part.items()})
-            run.samples = {name: values for _, _, samples in reports for name, values in samples.items()}
+            run.samples = {name: values for *_, samples, _ in reports for name, values in samples.items()}
+            # Replicas report the same pieces.
+            for (name, _), value in {piece: value for *_, sums in reports for piece, value in sums.items()}.items():
+                run.checksums[name] = run.checksums.get(name, 0) + value
             self._pieces.append(Piece.whole(RUN, _encoded(_fields(run), "run")))
 
     def _weight_pieces(self, entry: live.Entry) -> Iterator[Piece]:

@@ -75,6 +75,8 @@ def export(
             state = extras.optimizer_state_dict(source) if optimizer else None
             if merge:
                 merged = _merged(source, cast, base, adapter or [])
+                if settings := merged.generation_config():
+                    copied[extras.GENERATION_FILE] = settings
                 copied = extras.with_base_tokenizer(copied, merged.base_folder)
                 lines = _write_merged(merged, out, limit, start)
             elif (model := ModelView(source, cast, exclude_frozen)).has_adapters:
@@ -84,6 +86,8 @@ def export(
                 if (excluded := source.run.excluded) and not exclude_frozen:
                     warn(f"{len(excluded)} frozen weights, such as {excluded[0]}, were excluded when this was saved.")
             for name, contents in copied.items():
+                with disk.explained("write to", out):
+                    disk.make_folder((out / name).parent)
                 disk.write_durably(out / name, contents)
             if state is not None:
                 extras.write_optimizer(state, out)

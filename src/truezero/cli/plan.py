@@ -95,15 +95,18 @@ def plan(
         typer.echo(_spending(planned, budget, subject + ", with gradient checkpointing," * (True in traces)))
     best = fastest_that_fits(found, capacity)
     if best is None:
-        typer.echo("Nothing fits. Use fewer tokens in a micro-batch and accumulate more of them, or set memory_budget.")
+        other = "use more ranks" if budget else "set memory_budget"
+        typer.echo(f"Nothing fits. Use fewer tokens in a micro-batch and accumulate more of them, or {other}.")
         raise typer.Exit(1)
     recomputing = ", with gradient checkpointing" if best.checkpointing else ""
     typer.echo(f"Fastest that fits: {best.name}{recomputing} (peak {_gigabytes(best.estimate.peak)} GB).\n")
-    typer.echo(json.dumps(_recommended(best, settings, dict.fromkeys(saving, True) | (raw.get("truezero") or {}))))
+    ours: dict[str, Any] = dict.fromkeys(saving, True) | (raw.get("truezero") or {})
+    ours |= {"memory_budget": memory_budget} if memory_budget else {}
+    typer.echo(json.dumps(_recommended(best, settings, ours)))
 
 
 def _recommended(best: "Choice", given: "Settings", ours: dict[str, Any]) -> dict[str, Any]:
-    """The blocks to put in place of those that are `given`."""
+    """The config blocks to recommend, which replace the user's."""
     zero, size = dict(best.block), best.settings.expert_ranks
     if not given.zero.gather_16bit_weights_on_model_save and best.settings.zero.stage == 3:
         zero["stage3_gather_16bit_weights_on_model_save"] = False

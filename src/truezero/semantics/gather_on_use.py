@@ -72,12 +72,13 @@ class DeferredDetach(GatherOnUse, Tensor):
     """`detach()` of a sharded parameter that is gathered only while it is used: in a `state_dict()`, or under `Init`.
 
     Loaders want only the keys, and RL trainers only the adapters. Neither must bring the whole model onto every rank.
+    An 8-bit layer's alias of its weight is one too, and stays one for as long as the layer lives.
     """
 
     source: nn.Parameter
     # Keeps the values gathered once their address has been taken, as savers do to find tied weights.
     alias: Tensor
-    # Those that `materialize_all` must reach, by id.
+    # The entries of `state_dict()`s that are still deferred, by id.
     _alive: ClassVar["weakref.WeakValueDictionary[int, DeferredDetach]"] = weakref.WeakValueDictionary()
 
     @classmethod
@@ -89,13 +90,13 @@ class DeferredDetach(GatherOnUse, Tensor):
 
     @classmethod
     def standing_for(cls, param: nn.Parameter | None, placeholder: Any) -> "DeferredDetach":
-        """Turn `placeholder` into one that follows the parameter whatever is assigned to it."""
+        """Turn `placeholder` in place into a `DeferredDetach` of `param`."""
         placeholder.__class__, placeholder.source = cls, param
         return placeholder
 
     @classmethod
     def materialize_all(cls, of: Iterable[nn.Parameter] | None = None) -> None:
-        """Call this before parameters get other memory, and before the ranks part."""
+        """Gather the entries for good: before a parameter's data is replaced, and before the process group ends."""
         if cls._alive:
             chosen = None if of is None else set(map(id, of))
             for deferred in [*cls._alive.values()]:

@@ -1,4 +1,4 @@
-"""Finds the parameters that flats hold for a weight. `quantized.py` makes those of a quantised one."""
+"""Maps a weight to the parameters that are sharded for it: itself, or a quantised weight's bytes and scales."""
 
 from collections.abc import Iterator
 

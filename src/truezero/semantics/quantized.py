@@ -1,7 +1,8 @@
 """Shards quantised weights through their *parts*: the packed bytes, and the scales beside them.
 
 Each part becomes a frozen parameter in the place of the tensor that it was. Flats then hold it like any other, so it is
-gathered with its unit, or on use. bitsandbytes' weights are their own first part. torchao's only wrap theirs.
+gathered with its unit, or on use. A bitsandbytes weight holds the packed bytes itself, so it is a part too. A torchao
+weight holds no data: its inner tensors are the parts.
 """
 
 import functools
@@ -17,12 +18,15 @@ from truezero.plan.shard_plan import is_quantized
 from truezero.semantics.gather_on_use import DeferredDetach
 from truezero.semantics.parts import parts_of
 
-# In elements. A code book is no larger, and several weights may share one.
+# Inner tensors of up to this many elements stay whole: they may be code books, which several weights share.
 _LARGEST_TABLE = 256
 
 
 def split_all(model: nn.Module, *, only_managed: bool) -> dict[str, dict[str, nn.Parameter]]:
-    """For each quantised weight that can be sharded, by its name: its parts, by theirs."""
+    """Split each quantised weight that can be sharded. Returns {weight's name: {part's name: part}}.
+
+    With `only_managed`, only the weights that `zero.Init` has sharded.
+    """
     owners = {param: module for module in model.modules() for param in module.parameters(recurse=False)}
     return {
         name: {name + path: part for path, part in parts.items()}
@@ -33,10 +37,12 @@ def split_all(model: nn.Module, *, only_managed: bool) -> dict[str, dict[str, nn
 
 def split(module: nn.Module, weight: nn.Parameter) -> dict[str, nn.Parameter]:
     """Make the parts of a quantised weight of `module`. Empty for a kind that must stay whole."""
-    is_packed = type(weight).__name__ in ("Params4bit", "Int8Params") and bool(inner_places(weight) or _scales(module))
+    scales = _scales(module)
+    has_scales = bool(inner_places(weight)) or scales is not None
+    is_packed = type(weight).__name__ in ("Params4bit", "Int8Params") and has_scales
     if weight.requires_grad or not (is_packed or (is_wrapper(weight) and hasattr(weight, "__tensor_flatten__"))):
         return {}
-    if (scales := _scales(module)) is not None:
+    if scales is not None:
         weight.SCB = scales  # type: ignore[attr-defined]
     parts = {"": weight} if is_packed else {}
     with torch_private.unobserved():

@@ -5,7 +5,7 @@ import collections
 import os
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import nn
@@ -22,30 +22,52 @@ from truezero.transforms.eager_checkpoint import EagerCheckpoint
 _MODES_WITHOUT_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 
 
-class _LateHooks:
-    """Says when a block must run eagerly: under a global hook, which Dynamo has no guard for, or under one that came
-    after compilation. Such a hook may be gone by backward, and another graph would then recompute other tensors."""
+class _Change(NamedTuple):
+    """A switch between eager and compiled runs, with autograd's node numbers at the calls before and after it."""
+
+    before: int
+    after: int
+    was_eager: bool
+
+
+class _Modes:
+    """Says when a region must run eagerly, and has backward recompute in the mode that its forward pass used.
+
+    It must once the compiler has failed on it. A block also must under a global hook, which Dynamo has no guard for, or
+    under one that came after compilation: that may be gone by backward, when another graph would save other tensors.
+    """
 
     def __init__(self) -> None:
-        self._is_eager = self._has_run_without = False
-        # Autograd's node number at the last call. And for each change of `_is_eager`: that number at the calls
-        # before and after it, and the value before.
-        self._last_call = 0
-        self._changes: collections.deque[tuple[int, int, bool]] = collections.deque(maxlen=64)
+        self._is_eager = self._has_run_without_hooks = self.has_failed = False
+        self._last_calls = 0, 0
+        self._changes: collections.deque[_Change] = collections.deque(maxlen=64)
 
-    def need_eager(self, block: nn.Module) -> bool:
+    def need_eager(self, block: nn.Module | None) -> bool:
         if torch_private.in_backward():
             # A reentrant checkpoint makes its node before the call that it repeats, and other nodes come after theirs.
-            at = 0 if torch_private.in_reentrant_checkpoint() else 1
-            earlier = (change[2] for change in self._changes if torch_private.is_in_node_before(change[at]))
-            return next(earlier, self._is_eager)
-        has_hooks, now = has_inner_hooks(block), torch_private.next_node_number()
-        self._has_run_without |= not has_hooks
-        is_eager = any(torch_private.global_module_hooks()) or (has_hooks and self._has_run_without)
+            is_reentrant = torch_private.in_reentrant_checkpoint()
+            for change in self._changes:
+                if torch_private.is_in_node_before(change.before if is_reentrant else change.after):
+                    return change.was_eager
+            return self._is_eager
+        self._last_calls = self._last_calls[1], torch_private.next_node_number()
+        self._switch(self.has_failed or (block is not None and self._has_late_hooks(block)))
+        return self._is_eager
+
+    def fail(self) -> None:
+        """The compiler has failed on the last call, which runs eagerly instead."""
+        self.has_failed = True
+        self._switch(True)
+
+    def _has_late_hooks(self, block: nn.Module) -> bool:
+        has_hooks = has_inner_hooks(block)
+        self._has_run_without_hooks |= not has_hooks
+        return any(torch_private.global_module_hooks()) or (has_hooks and self._has_run_without_hooks)
+
+    def _switch(self, is_eager: bool) -> None:
         if is_eager != self._is_eager:
-            self._changes.append((self._last_call, now, self._is_eager))
-        self._is_eager, self._last_call = is_eager, now
-        return is_eager
+            self._changes.append(_Change(*self._last_calls, self._is_eager))
+            self._is_eager = is_eager
 
 
 class Region(Link):
@@ -56,8 +78,12 @@ class Region(Link):
     _with_graphs: ClassVar[weakref.WeakSet["Region"]] = weakref.WeakSet()
 
     def __init__(self, name: str, eager: Callable[..., Any], unit: nn.Module | None, options: dict[str, Any]) -> None:
-        self.name, self._unit, self._late_hooks = name, unit, _LateHooks()
-        self.compiled: Callable[..., Any] | None = torch.compile(eager, **options)
+        self.name, self._unit, self._modes = name, unit, _Modes()
+        self._compiled: Callable[..., Any] = torch.compile(eager, **options)
+
+    @property
+    def compiled(self) -> Callable[..., Any] | None:
+        return None if self._modes.has_failed else self._compiled
 
     __call__ = torch_private.never_compiled(Link.__call__)
 
@@ -73,21 +99,21 @@ class Region(Link):
         has_cache = any(hasattr(type(value), "get_seq_length") for value in (*args, *kwargs.values()))
         if has_cache and not torch.is_grad_enabled():  # Generation would compile each block for each kind of call.
             return self.inner(*args, **kwargs)
-        if self._unit is not None and self._late_hooks.need_eager(self.module):
-            log.warn_once("Compiled blocks run eagerly while they have a new hook inside, or a global one.")
-        elif self.compiled is not None:
-            try:
-                return self._run_compiled(self.compiled, args, kwargs, has_cache=has_cache)
-            except Exception as error:
-                if not torch_private.is_compiler_failure(error) or torch_private.in_backward():
-                    raise
-                reason = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
-            # If the fault is the script's own, it surfaces here as it would without the compiler.
-            result = self.inner(*args, **kwargs)
-            self.compiled = None
-            log.warn_once(f"{self.name} cannot be compiled, and runs eagerly: {reason}", any_rank=True)
-            return result
-        return self.inner(*args, **kwargs)
+        if self._modes.need_eager(None if self._unit is None else self.module):
+            if not self._modes.has_failed:
+                log.warn_once("Compiled blocks run eagerly while they have a new hook inside, or a global one.")
+            return self.inner(*args, **kwargs)
+        try:
+            return self._run_compiled(self._compiled, args, kwargs, has_cache=has_cache)
+        except Exception as error:
+            if not torch_private.is_compiler_failure(error) or torch_private.in_backward():
+                raise
+            reason = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
+        # If the fault is the script's own, it surfaces here as it would without the compiler.
+        result = self.inner(*args, **kwargs)
+        self._modes.fail()
+        log.warn_once(f"{self.name} cannot be compiled, and runs eagerly: {reason}", any_rank=True)
+        return result
 
     def _run_compiled(
         self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], *, has_cache: bool

@@ -39,7 +39,10 @@ class EagerCheckpoint(Link):
 
     @classmethod
     def inside_forward(cls, block: nn.Module) -> "EagerCheckpoint | None":
-        """The block's link, if its `forward` is about to call it. transformers 5.17 does so in `__call__`."""
+        """The block's link, if transformers will checkpoint inside `forward`.
+
+        Older versions, such as 5.17, checkpoint in `__call__`, which is outside the compiled region anyway.
+        """
         if not (vars(block).get("gradient_checkpointing") is True and block.training and torch.is_grad_enabled()):
             return None
         forward = getattr(own_method(block), "__func__", None)
@@ -60,7 +63,7 @@ class EagerCheckpoint(Link):
         if not isinstance(function, functools.partial):
             return self.inner(function, *args, **options)
         is_reentrant = getattr(own_method(self.module, _METHOD), "keywords", {}).get("use_reentrant")
-        if is_reentrant and self._has_only_results(args, function.keywords):
+        if is_reentrant and self._kinds_agree(args, function.keywords):
             options["use_reentrant"] = False
         if self._compiled:
             function = functools.partial(self._without_checkpoint, self._compiled, **function.keywords)
@@ -70,7 +73,7 @@ class EagerCheckpoint(Link):
         with patched(self.module, "gradient_checkpointing", False):
             return forward(*args, **kwargs)
 
-    def _has_only_results(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    def _kinds_agree(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether both kinds of checkpoint give the same gradients.
 
         Under a reentrant one, no gradient reaches a block whose inputs need none, or a tensor that leaves the block

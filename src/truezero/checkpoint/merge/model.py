@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import json
 import os
 import re
@@ -16,6 +17,7 @@ from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
+from truezero.checkpoint.adapters import checksum as checksum_of
 from truezero.checkpoint.contents import WEIGHT, Checkpoint, TensorInfo
 from truezero.checkpoint.export import CHUNK_BYTES, CONFIG, Weights, cast, set_dtype
 from truezero.checkpoint.merge import skeleton, sources
@@ -49,11 +51,16 @@ class MergedModel(Weights):
         self._base_name = base or record["config"].get("base_model_name_or_path")
         revision = None if base else record["config"].get("revision") or record.get("revision")
         self.base_folder = sources.find_folder(self._base_name, revision)
-        self.reads_base = self.is_untied = False
+        self.is_untied = False
+        self._from_folder: dict[str, Stored] = {}
+        self._generation_config = record.get("generation_config")
         saved = record.get("base_config")
         config = json.loads(saved) if saved else sources.read_json(self._folder("The model's config") / CONFIG)
-        # The weights are written unquantised, and a run turns the cache off only for training.
-        self._config = {key: value for key, value in config.items() if key not in ("quantization_config", "use_cache")}
+        self._config = config
+        for part in sources.config_parts(config):
+            # The weights are written unquantised, and a run turns the cache off only for training.
+            part.pop("quantization_config", None)
+            part.pop("use_cache", None)
         try:
             self._bare, self._model = skeleton.base_model(self._config), skeleton.base_model(self._config)
             skeleton.add_adapters(self._model, self.adapters)
@@ -70,13 +77,26 @@ class MergedModel(Weights):
         self._compare_base(is_chosen=base is not None)
         self._lay_out(self._without_ties(infos))
 
+    @property
+    def reads_base(self) -> bool:
+        return bool(self._from_folder)
+
+    def generation_config(self) -> bytes | None:
+        """The run's settings for `generate`, if the checkpoint has them."""
+        if self._generation_config is None:
+            return None
+        kept = {
+            key: each for key, each in self._generation_config.items() if key not in ("use_cache", "compile_config")
+        }
+        return (json.dumps(kept, indent=2) + "\n").encode()
+
     def config(self) -> bytes:
         config = copy.deepcopy(self._config)
         set_dtype(config, str(self.dtype).removeprefix("torch."))
         return (json.dumps(config, indent=2) + "\n").encode()
 
     def refuse_folder(self, out: Path) -> None:
-        """Raise if the merged model would replace its own base, or would not be what loads from `out`."""
+        """Raise if `out` is the base model's folder."""
         trained_on = next(iter(self.adapters.values()))["config"].get("base_model_name_or_path")
         for folder in (self.base_folder, sources.find_folder(trained_on)):
             if folder and os.path.exists(out) and os.path.samefile(folder, out):
@@ -105,7 +125,7 @@ class MergedModel(Weights):
         checkpoint, bare = self.checkpoint, self._bare.state_dict(keep_vars=True)
         dtype = self._bare.config.dtype or torch.float32
         saved = {name.removeprefix(PREFIX): each for name, each in sources.in_checkpoint(checkpoint, dtype).items()}
-        # An adapter that is not merged has also wrapped layers, so base tensors go by their plain names.
+        # Adapters left out of the merge also add `.base_layer` to names, so base tensors are looked up without it.
         plain = {_plain(name): each for name, each in saved.items()}
         frozen_keys = {WEIGHT + name for name in checkpoint.run.frozen}
         frozen = {_plain(name) for name, key in checkpoint.model_keys().items() if key in frozen_keys}
@@ -116,9 +136,10 @@ class MergedModel(Weights):
             stored, place = plain.get(own) if own in bare else saved.get(name), checkpoint.folder
             if own in bare and (stored is None or (prefer_base and own in frozen)):
                 skeleton.refuse_changed_base(self.adapters)
-                self.reads_base, place = True, self._folder(own)
+                place = self._folder(own)
                 tied = [own] + [other for other, tensor in bare.items() if tensor is bare[own]]
                 stored = next((in_folder(place)[each] for each in tied if each in in_folder(place)), None)
+                self._from_folder[own] = _checked(name, stored, empty, place)
             elif stored is None:
                 raise CheckpointError(f"{place} lacks the adapter's {name}. Save without exclude_frozen_parameters.")
             found[name] = _checked(name, stored, empty, place)
@@ -137,15 +158,17 @@ class MergedModel(Weights):
 
     def _compare_base(self, *, is_chosen: bool) -> None:
         """Notice a folder that has changed since the run, or a script that changed the weights after loading them."""
-        samples = {_plain(name): torch.tensor(values) for name, values in self.checkpoint.run.samples.items()}
-        for name, stored in self._stored.items():
-            if (want := samples.get(_plain(name))) is None:
-                continue
-            # The run may have rounded the weights to 16 bits.
-            if not torch.allclose(stored.read().flatten()[: len(want)].float(), want, rtol=2**-7, atol=1e-7):
-                problem = f"{_plain(name)} in {self.base_folder} is not what the adapter was trained on."
+        run = self.checkpoint.run
+        samples = {_plain(name): torch.tensor(values) for name, values in run.samples.items()}
+        checksums = {_plain(name): value for name, value in run.checksums.items()}
+        for name, stored in self._from_folder.items():
+            if not _is_same(stored, samples.get(name), checksums.get(name)):
+                problem = f"{name} in {self.base_folder} is not what the adapter was trained on."
                 if not is_chosen:
-                    raise CheckpointError(f"{problem} Give the run's base model as --base, or that folder to go on.")
+                    raise CheckpointError(
+                        f"{problem} Give the run's base model as --base, or save with the frozen weights if the script "
+                        "changed them. To merge into this folder's weights anyway, give it as --base."
+                    )
                 warn(problem)
                 return
 
@@ -205,9 +228,8 @@ class MergedModel(Weights):
         if all(self._are_equal(copied, original) for copied, original in ties.items()):
             return {name: info for name, info in infos.items() if name not in ties}
         self.is_untied = True
-        for config in (self._config, *self._config.values()):
-            if config is self._config or (isinstance(config, dict) and "model_type" in config):
-                config["tie_word_embeddings"] = False
+        for part in sources.config_parts(self._config):
+            part["tie_word_embeddings"] = False
         if still_tied := skeleton.base_model(self._config).all_tied_weights_keys:
             kind = type(self._bare).__name__
             raise CheckpointError(f"{kind} always ties {min(still_tied)}, which the adapter has untied. {USE_PEFT}")
@@ -259,6 +281,15 @@ def _checked(name: str, stored: Stored | None, empty: Tensor, place: Path) -> St
     if shape != empty.shape:
         raise CheckpointError(f"{name} has the shape {shape} in {place}, but {tuple(empty.shape)} in the run. {fix}")
     return stored
+
+
+def _is_same(stored: Stored, sample: Tensor | None, checksum: int | None) -> bool:
+    """Whether `stored` is the run's weight, which `from_pretrained` and the engine may each have cast."""
+    if checksum is not None:
+        values, casts = stored.read(), itertools.product((torch.float32, torch.bfloat16, torch.float16), repeat=2)
+        chunks = values.reshape(-1).split(CHUNK_BYTES)
+        return any(sum(checksum_of(each.to(one).to(two)) for each in chunks) == checksum for one, two in casts)
+    return sample is None or torch.allclose(stored.read().flatten()[: len(sample)].float(), sample, 2**-7, 1e-7)
 
 
 def _prevailing_dtype(infos: list[TensorInfo]) -> torch.dtype:

@@ -54,11 +54,16 @@ def read_json(path: Path) -> dict[str, Any]:
         raise CheckpointError(f"{path} is not a JSON object: {error}") from error
 
 
+def config_parts(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """A model's config and those of its parts, such as `text_config`."""
+    return [config, *(part for part in config.values() if isinstance(part, dict) and "model_type" in part)]
+
+
 def in_folder(folder: Path, model: Any, dtype: torch.dtype) -> dict[str, Stored]:
     """The folder's tensors, under the names and in the layout that `from_pretrained` would give them in `model`."""
-    quantization = read_json(folder / CONFIG).get("quantization_config") or {}
-    if (method := quantization.get("quant_method", "bitsandbytes")) != "bitsandbytes":
-        raise CheckpointError(f"The model in {folder} is quantised with {method}. Give an unquantised one as --base.")
+    for part in config_parts(read_json(folder / CONFIG)):
+        if (method := (part.get("quantization_config") or {}).get("quant_method", "bitsandbytes")) != "bitsandbytes":
+            raise CheckpointError(f"The model in {folder} is quantised with {method}. Give an unquantised --base.")
     files = {name: stored for path in _weight_files(folder) for name, stored in _in_file(path).items()}
     return _converted(_dequantized(files, dtype), model)
 

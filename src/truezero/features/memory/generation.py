@@ -53,14 +53,14 @@ class Generation:
         meter.reset_peak(self._device)
 
     def end(self) -> None:
-        """The scheduler has released the flats by now."""
+        """Finish measuring and put the hooks back. Leaving `generate` has already released the held flats."""
         self._finish_measuring()
         self._put_hooks_back()
         self.is_running = False
         meter.reset_peak(self._device)
 
     def before_unit(self, name: str, inputs: Any, limit: int, give_back: Callable[[], None]) -> None:
-        """The host sets the pace of generation, so after the prompt only the first unit of each pass is looked at."""
+        """Hold or release flats when a pass begins. Later units return at once, since generation is CPU-bound."""
         is_new, begins_pass = name not in self._called, self._called.get(name) == self._passes
         if begins_pass:
             self._passes += 1
@@ -104,7 +104,7 @@ class Generation:
             if flat not in self._scheduler.held:
                 cost = 0 if flat.is_unsharded or self._scheduler.keeps(flat) else _bytes_of(flat)
                 if not cost or cost + _MARGIN * limit <= left:
-                    runtime.calls.hold(flat)  # A round each, so that no other rank needs room for all at once.
+                    runtime.calls.hold(flat)  # One at a time, so that other ranks need room for only one.
                     left -= cost
         return True
 

@@ -44,6 +44,8 @@ def load_job(
     if adapter and (lora_rank or lora_targets is not None):
         raise UsageError(f"{name!r} is an adapter already. Leave out the --lora options, or give its base, {base!r}.")
     config = _read_config(base, f", the base model of {name!r}" * (base != name))
+    if adapter and (kind := _class_for(adapter.task_type, config)):
+        config.architectures = [kind]
     own = Quantization.of_config(config, base)
     if own and quantization:
         raise UsageError(f"{base!r} is quantised to {own} already. Leave out --load-in-{quantization.bits}bit.")
@@ -70,6 +72,18 @@ def load_job(
         quantization.pack(layer)
         quantization.imitate_products(traced_layer)
     return Job(model, traced, reference, numel, notes)
+
+
+def _class_for(task: Any, config: Any) -> str | None:
+    """An adapter's task can need another head than its base model was published with, as a reward model's does."""
+    from transformers.models.auto import modeling_auto
+
+    classes = {
+        "SEQ_CLS": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+        "TOKEN_CLS": modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
+        "QUESTION_ANS": modeling_auto.MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES,
+    }
+    return classes.get(getattr(task, "value", task), {}).get(config.model_type)
 
 
 def _numel(tensors: Any) -> int:

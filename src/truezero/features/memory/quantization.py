@@ -17,7 +17,7 @@ _BLOCK, _SCALES_IN_A_BLOCK = 64, 256
 class Quantization:
     bits: int
     is_double: bool = False
-    # The dtype that 4-bit values are packed into, and that of their products. None is the dtype of the input.
+    # `bnb_4bit_quant_storage` and `bnb_4bit_compute_dtype`. None computes in the input's dtype.
     storage: torch.dtype = torch.uint8
     compute: torch.dtype | None = None
     # Patterns of the layers that stay as they are. None leaves the choice to transformers, which skips the head.
