@@ -8,6 +8,7 @@ import bitsandbytes
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from torch import nn
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
@@ -136,3 +137,18 @@ def test_the_whole_model_can_be_saved_copied_and_initialized_again(tmp_path, kin
     with truezero.zero.GatheredParameters(engine.module.parameters()):
         assert len(gathered_units(engine)) == 3
     close(train(start(engine.module, config(2)), range(2)), train_plain(plain, sgd(plain), range(2)))
+
+
+@pooled
+def test_save_pretrained_of_a_torchao_model(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": WIDTH, "num_hidden_layers": 1, "num_attention_heads": 2}
+    seeded(lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, vocab_size=20))).save_pretrained(
+        tmp_path
+    )
+    dist.barrier()
+    quantization, tokens = transformers.TorchAoConfig(Int8WeightOnlyConfig()), torch.arange(6)[None]
+    model = transformers.LlamaForCausalLM.from_pretrained(tmp_path, quantization_config=quantization)
+    want = model(tokens).logits
+    start(model, config(3)).module.save_pretrained(tmp_path / "out")
+    dist.barrier()
+    close(transformers.LlamaForCausalLM.from_pretrained(tmp_path / "out")(tokens).logits, want, 0)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from support.pool import pooled
 from support.ranks import run_ranks
-from support.training import Stack, close, config, seeded, sgd, start, train, train_plain
+from support.training import Stack, close, config, seeded, sgd, start, train, train_plain, weights
 from truezero.core.flat_param import FlatParam
 from truezero.zero import GatheredParameters
 
@@ -126,3 +126,11 @@ def test_gathering_parameters_one_by_one_moves_each_byte_once():
                 close(param.data, plain.state_dict()[name])
             assert gathered_flats(engine) == 1
     assert sorted(flat.number for flat in gathered) == [flat.number for flat in engine._sharded.flats]
+
+
+@pooled
+def test_a_model_that_is_assigned_the_entries_shares_the_weights():
+    engine, other = start(seeded(Stack), config(3)), Stack()
+    other.load_state_dict(engine.module.state_dict(), assign=True)
+    train(engine, range(2))
+    close(other.state_dict(), weights(engine.module), 0)

@@ -22,6 +22,8 @@ _ADAPTERS = {
         "hf.accelerate_saving.delete_only_after_commit",
     ),
     "transformers.modeling_utils": ("hf.quantized_loading.shard_while_loading",),
+    "transformers.quantizers.quantizer_torchao": ("hf.quantized_loading.save_plain_tensors",),
+    "torchao.prototype.safetensors.safetensors_support": ("hf.quantized_loading.save_plain_tensors",),
     "transformers.trainer_utils": ("hf.trainer_saving.resume_from_whole_checkpoints",),  # Before `trainer`, its user.
     "transformers.trainer": (
         "hf.trainer_saving.delete_only_after_commit",

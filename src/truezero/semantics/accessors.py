@@ -238,6 +238,7 @@ _plain_new = nn.Parameter.__new__
 
 def _new(cls: Any, data: Tensor | None = None, requires_grad: bool = True) -> Any:
     """`nn.Parameter(sharded)`, as in weight normalisation, gets a copy. An alias would keep the source gathered."""
+    DeferredDetach.materialize_entries([data])  # After `load_state_dict(assign=True)`, two models share their weights.
     return _plain_new(cls, data.detach().clone() if isinstance(data, ShardedParameter) else data, requires_grad)
 
 

@@ -103,6 +103,13 @@ class DeferredDetach(GatherOnUse, Tensor):
                 if chosen is None or id(deferred.source) in chosen:
                     deferred.materialize()
 
+    @classmethod
+    def materialize_entries(cls, values: Iterable[object]) -> None:
+        """Gather for good those of `values` that are entries of a `state_dict()`."""
+        for value in values:
+            if isinstance(value, cls) and id(value) in cls._alive:
+                value.materialize()
+
     def materialize(self) -> None:
         """Become a plain alias of the weight, for good."""
         source, info = self.source, info_of(self.source)

@@ -172,7 +172,8 @@ class ShardedModel:
         if strays := next(filter(None, all_strays), []):
             raise UsageError(
                 f"{', '.join(strays)} joined the model after initialize(), and would drift apart between ranks. "
-                "Add parameters first, or call initialize() again. load_state_dict(assign=True) also does this."
+                "Add parameters first, or call initialize() again. load_state_dict(assign=True) also does this, and so "
+                "does peft when it merges into a quantised base: merge with `truezero export --merge` instead."
             )
         return list(values)
 

@@ -1,4 +1,4 @@
-"""Has `from_pretrained` shard a quantised model as it loads. transformers skips `zero.Init` for those."""
+"""Has `from_pretrained` shard a quantised model as it loads, and `save_pretrained` gather a torchao model."""
 
 import functools
 import os
@@ -8,7 +8,7 @@ from truezero.compat import alias
 
 
 def shard_while_loading(module: Any) -> None:
-    """Patch `transformers.modeling_utils`, so that no device ever holds all the quantised weights."""
+    """Patch `transformers.modeling_utils`, which skips `zero.Init` for a quantised model, and would load it whole."""
     plain_load, plain_warm_up = module.convert_and_load_state_dict_in_model, module.caching_allocator_warmup
 
     def applies(model: Any) -> bool:
@@ -33,3 +33,18 @@ def shard_while_loading(module: Any) -> None:
             plain_warm_up(model, *args, **kwargs)
 
     module.convert_and_load_state_dict_in_model, module.caching_allocator_warmup = load, warm_up
+
+
+def save_plain_tensors(module: Any) -> None:
+    """Patch torchao's `flatten_tensor_state_dict`, which refuses a deferred entry because of its class."""
+    if (plain := getattr(module, "flatten_tensor_state_dict", None)) is None:
+        return
+
+    @functools.wraps(plain)
+    def flatten(tensors_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        from truezero.semantics.gather_on_use import DeferredDetach
+
+        DeferredDetach.materialize_entries(tensors_dict.values())
+        return plain(tensors_dict, *args, **kwargs)
+
+    module.flatten_tensor_state_dict = flatten
