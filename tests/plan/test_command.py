@@ -110,4 +110,5 @@ def test_tells_the_longest_sequence_and_counts_the_settings_that_it_needs(folder
     lengths = [int(number.replace(",", "")) for number in re.findall(r"([\d,]+)  with", told)]
     assert len(lengths) == 4 and lengths == sorted(set(lengths)) and lengths[3] == 8 * lengths[2]
     result = plan(folder, "--ranks", 8, "--tokens", lengths[1] * 9 // 10, "--memory-budget", "90%")
-    assert json.loads(result.stdout.splitlines()[-1])["truezero"] == {"chunked_loss": True, "tiled_mlp": True}
+    recommended = json.loads(result.stdout.splitlines()[-1])["truezero"]
+    assert recommended == {"chunked_loss": True, "tiled_mlp": True, "memory_budget": "90%"}
