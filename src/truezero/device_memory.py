@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-__all__ = ["memory_in_use", "new_buffer", "when_full"]
+__all__ = ["memory_in_use", "new_buffer", "peak_memory", "when_full"]
 
 # Each of these frees a cache with no help from other ranks. It may be called in the middle of a round.
 when_full: list[Callable[[], None]] = []
@@ -37,3 +37,12 @@ def memory_in_use(device: torch.device) -> int:
         return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else peak * 1024
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most that `memory_in_use` has been since the start, or since a memory budget last began to measure."""
+    if device.type != "cpu":
+        return torch.accelerator.max_memory_allocated(device)
+    if sys.platform != "linux":
+        return memory_in_use(device)
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024

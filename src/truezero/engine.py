@@ -59,7 +59,7 @@ class Engine(CheckpointMethods, nn.Module):
             with torch.autocast(self.device.type, dtype):
                 return self.module(*args, **kwargs)
         autocast = torch.autocast(self.device.type, dtype) if dtype else contextlib.nullcontext()
-        self._sharded.before_forward()
+        self._sharded.before_forward(args, kwargs)
         with self._around("forward"), autocast, hooks.unwinding(self.module):
             return self.module(*args, **kwargs)
 

@@ -16,7 +16,7 @@ SAVED = "saved"
 # `truezero run` names a folder here, which gets one empty file for each option that has taken effect.
 RECEIPTS_VARIABLE = "TRUEZERO_RECEIPTS"
 
-Option = Literal["audit", "fast", "memory-budget"]
+Option = Literal["audit", "fast", "memory-budget", "profile"]
 
 
 def confirm(option: Option) -> None:

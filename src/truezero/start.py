@@ -24,7 +24,10 @@ from truezero.features.memory.budget import Budget, BudgetHint
 from truezero.features.memory.gradient_dtype import GradientDtype
 from truezero.features.memory.meter import SpeedProbe
 from truezero.features.memory.offload import OffloadActivations
+from truezero.features.memory.out_of_memory import OutOfMemoryNotes
 from truezero.features.monitor import Monitor
+from truezero.features.monitor.late_ranks import LateRanks
+from truezero.features.monitor.profile import profilers
 from truezero.features.monitor.progress import Progress, announce
 from truezero.features.monitor.tokens import token_reports
 from truezero.features.preemption import Preemption
@@ -114,6 +117,8 @@ def _add_features(engine: DeepSpeedEngine) -> None:
     offloads = settings.truezero.offload_activations or settings.activation_checkpointing.cpu_checkpointing
     if offloads or (has_budget and tiles):
         sharded.extend(OffloadActivations(sharded, tiles))
+    if trains and sharded.world.device.type != "cpu":
+        sharded.extend(OutOfMemoryNotes(sharded))
 
     # A step is reported before preemption may end the run.
     with runtime.failing_together("opening the monitor"):
@@ -121,8 +126,10 @@ def _add_features(engine: DeepSpeedEngine) -> None:
     if engine.monitor.is_ever_due:
         sharded.extend(Progress(sharded, optimizer, engine.monitor))
     announce(sharded, optimizer)
-    for report in token_reports(sharded) if trains else ():
+    for report in [*token_reports(sharded), *profilers(sharded)] if trains else ():
         sharded.extend(report)
+    if trains and sharded.world.size > 1:
+        sharded.extend(LateRanks(sharded.world))
     if trains and (trainer := trainer_preemption.calling_trainer()):
         trainer_preemption.attach(trainer, sharded)
     elif trains and settings.checkpoint.preemption_dir is not None:

@@ -127,7 +127,7 @@ def test_a_newer_engine_takes_over_and_two_may_not_train(tmp_path):
 
 def test_what_would_spoil_the_save_is_refused_early(tmp_path):
     def main():
-        for folder in ("", "~/run"):
+        for folder in ("", "~no-such-user/run", "${NO_SUCH_VARIABLE}/run"):
             with pytest.raises(ConfigError, match="preemption_dir is"):
                 tiny_engine(settings(folder))
         engine = tiny_engine(config(2) | {"checkpoint": {"preemption_dir": str(tmp_path)}})
@@ -199,3 +199,16 @@ def test_a_folder_that_cannot_be_written_is_refused_at_the_start(tmp_path):
             tiny_engine(settings(tmp_path / "file" / "run"))
 
     run_ranks(main)
+
+
+def test_a_variable_in_the_folder_is_expanded_and_a_load_does_not_miss_it(tmp_path):
+    def run():
+        engine = tiny_engine(settings("$SCRATCH/run"))
+        os.kill(os.getpid(), signal.SIGUSR1)
+        with pytest.raises(SystemExit):
+            train(engine, range(2), own_batch)
+        assert (tmp_path / "run/latest").exists()
+        with pytest.raises(CheckpointError, match=f"Pass '{tmp_path}/run' instead"):
+            engine.load_checkpoint("$SCRATCH/run")
+
+    run_ranks(run, env={"SCRATCH": str(tmp_path)})

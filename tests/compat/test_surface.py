@@ -235,7 +235,7 @@ def test_a_parameter_exactly_at_the_threshold_persists():
 
 @pytest.mark.parametrize(("enabled", "verdict"), [(True, Verdict.IGNORED), (False, Verdict.NO_EFFECT)])
 def test_a_block_that_changes_no_numbers_only_warns(enabled, verdict):
-    settings, findings = review({"flops_profiler": {"enabled": enabled, "profile_step": 1}})
+    settings, findings = review({"comet": {"enabled": enabled, "project": "p"}})
     assert settings and [finding.verdict for finding in findings] == [verdict]
 
 

@@ -23,7 +23,7 @@ class Recorder(Extension):
     def __init__(self, events, name=""):
         self.note = lambda event: events.append(name + event)
 
-    def before_forward(self):
+    def before_forward(self, args, kwargs):
         self.note("forward")
 
     def before_backward(self, loss, *, is_share):

@@ -11,6 +11,7 @@ from truezero.config import load_settings
 from truezero.device_memory import memory_in_use
 from truezero.errors import ConfigError
 from truezero.features.monitor import Monitor, StepRecord
+from truezero.features.monitor.step_meter import Slowest
 
 RECORD = StepRecord(
     step=10,
@@ -21,7 +22,7 @@ RECORD = StepRecord(
     loss_scale=None,
     step_seconds=0.5,
     samples_per_second=16.0,
-    wait_seconds=0.02,
+    part_seconds={"data": 0.1, "compute": 0.4},
     phase_seconds={"forward": 0.125},
     memory_bytes=2**30,
 )
@@ -54,10 +55,13 @@ def test_console(capsys):
     monitor(steps_per_print=3).report(RECORD)
     assert capsys.readouterr().err == ""
     monitor(steps_per_print=5).report(RECORD)
-    monitor(wall_clock_breakdown=True).report(replace(RECORD, loss=None, grad_norm=None, loss_scale=65536.0))
+    more = {"tokens_per_second": 43100, "tflops": 301.6, "utilization": 0.3, "slowest": Slowest(3, 0.2, "data")}
+    monitor(wall_clock_breakdown=True).report(replace(RECORD, loss=None, grad_norm=None, loss_scale=65536.0, **more))
     assert capsys.readouterr().err.replace("[truezero] ", "").splitlines() == [
-        "step 10 | loss 2.5 | lr 0.0001 | grad norm 0.75 | 16.0 samples/s | 500 ms, 20 waiting | 1.00 GiB",
-        "step 10 | lr 0.0001 | loss scale 65536 | 16.0 samples/s | 500 ms, 20 waiting | forward 125 ms | 1.00 GiB",
+        "step 10 | loss 2.5 | lr 0.0001 | grad norm 0.75 | 16.0 samples/s | 500 ms: data 20%, compute 80% "
+        "| peak 1.00 GiB",
+        "step 10 | lr 0.0001 | loss scale 65536 | 16.0 samples/s, 43,100 tokens/s, 302 TFLOP/s a rank, MFU 30% "
+        "| 500 ms: data 20%, compute 80% | slowest rank 3, +200 ms in data | forward 125 ms | peak 1.00 GiB",
     ]
 
 
@@ -94,26 +98,40 @@ def test_tensorboard(tmp_path):
         assert [(event.step, event.value) for event in events.Scalars(f"Train/Samples/{name}")] == [(80, value)]
 
 
-def test_wandb(monkeypatch):
-    wandb = Mock(run=None)
-    monkeypatch.setitem(sys.modules, "wandb", wandb)
+@pytest.fixture
+def wandb(monkeypatch):
+    def init(**options):
+        module.run = module.init.return_value
+        return module.run
+
+    monkeypatch.setitem(sys.modules, "wandb", module := Mock(run=None, init=Mock(side_effect=init)))
+    return module
+
+
+@pytest.mark.parametrize(("block", "project"), [({"project": "p"}, "p"), ({}, "from the environment")])
+def test_wandb(wandb, monkeypatch, block, project):
+    monkeypatch.setenv("WANDB_PROJECT", "from the environment")
     for rank in (0, 1):
-        watching = monitor(rank, wandb={"enabled": True, "project": "p", "team": "t"})
+        watching = monitor(rank, wandb={"enabled": True, "team": "t"} | block)
         watching.write_events([("a", 1, 8), ("b", 2, 8)])
         watching.close()
         watching.close()
-    wandb.init.assert_called_once_with(project="p", group=None, entity="t")
-    wandb.init.return_value.log.assert_called_once_with({"a": 1, "b": 2}, step=8)
-    wandb.init.return_value.finish.assert_called_once()
+    wandb.init.assert_called_once_with(project=project, group=None, entity="t")
+    wandb.run.log.assert_called_once_with({"a": 1, "b": 2}, step=8)
+    wandb.run.finish.assert_called_once()
 
 
-def test_wandb_run_of_the_script_is_used_and_left_open(monkeypatch):
-    wandb = Mock()
-    monkeypatch.setitem(sys.modules, "wandb", wandb)
+def test_a_wandb_run_that_trainer_starts_after_initialize_keeps_its_steps_and_stays_open(wandb):
     watching = monitor(wandb={"enabled": True})
-    watching.report(RECORD)
+    wandb.run = run = Mock()
+    for samples, run.step in [(8, 0), (16, 1), (24, 1)]:
+        watching.write_events([("a", 1, samples)])
+    wandb.run = None
+    watching.write_events([("a", 1, 32)])
     watching.close()
-    assert [name for name, *_ in wandb.mock_calls] == ["run.log"]
+    rows = [(call.args[0].get("Train/samples_seen"), call.kwargs["commit"]) for call in run.log.mock_calls]
+    assert rows == [(8, False), (16, False), (None, True), (24, False)]
+    assert not wandb.init.called and not run.finish.called
 
 
 @pytest.mark.parametrize("rank", [0, 1])

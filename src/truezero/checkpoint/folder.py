@@ -29,6 +29,13 @@ _OUR_FILE = re.compile(rf"\.?({manifest.DATA_FILE})({re.escape(RECEIPT)})?({re.e
 _DEEPSPEED_FILE = re.compile(r"(bf16_)?(zero_pp_rank_\d+_)?mp_rank_\d+_(model|optim)_states\.pt")
 
 
+def refuse_unexpanded(root: Path) -> None:
+    """`preemption_dir` expands `~` and variables, so a load from the same text would miss what it has saved."""
+    expanded = os.path.expanduser(os.path.expandvars(root))
+    if expanded != str(root) and os.path.exists(Path(expanded, LATEST)):
+        raise CheckpointError(f"Saves and loads take {root} as it is written. Pass {expanded!r} instead, to both.")
+
+
 def checked_root(root: object) -> Path:
     if not isinstance(root, str | os.PathLike) or not isinstance(os.fspath(root), str) or not os.fspath(root):
         raise CheckpointError(f"The checkpoint folder is {root!r:.200}. Give a path.")

@@ -26,7 +26,7 @@ from truezero.errors import CheckpointError
 from truezero.log import warn
 from truezero.semantics.writes import writes_of
 
-_ACTIVITY = "loading a checkpoint"
+ACTIVITY = "loading a checkpoint"
 
 
 CustomLoad = Callable[..., object]
@@ -43,37 +43,50 @@ class Options:
 def load(
     engine: live.Engine, root: Any, tag: Any, options: Options, custom: CustomLoad | None = None
 ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
-    model = engine._sharded
-    with model.step_state.despite_failure():
-        everyone = live.synchronize(model, _ACTIVITY, options)
-    if any(other != options for other in everyone):
-        raise CheckpointError("The ranks passed different options to load_checkpoint. Pass the same on all.")
-    writer.finish_background_save()
+    prepare(engine, options)
     path = _find(root, tag)
     if path is None:
         warn(f"Nothing was loaded, because {root} holds no checkpoint.")
         return None, None
-    inventory = live.Inventory(model)
-    with together(_ACTIVITY, lambda: open_tag(path)) as checkpoint, torch_private.unobserved():
-        if len(set(gathered(_ACTIVITY, lambda: checkpoint.identity))) > 1:
-            raise CheckpointError(f"The ranks see different checkpoints at {path}. Copy the same one to every node.")
-        plan = together(_ACTIVITY, lambda: _Load(engine, inventory, checkpoint, options, is_custom=bool(custom)))
-        together(_ACTIVITY, plan.verify)
+    return str(path), load_from(engine, lambda: open_tag(path), options, custom)
+
+
+def prepare(engine: live.Engine, options: Options) -> None:
+    """All ranks call this inside a transaction, before they look for a checkpoint."""
+    with engine._sharded.step_state.despite_failure():
+        everyone = live.synchronize(engine._sharded, ACTIVITY, options)
+    if any(other != options for other in everyone):
+        raise CheckpointError("The ranks passed different options to load_checkpoint. Pass the same on all.")
+    writer.finish_background_save()
+
+
+def load_from(
+    engine: live.Engine, open_checkpoint: Callable[[], Checkpoint], options: Options, custom: CustomLoad | None = None
+) -> dict[str, Any]:
+    """Returns the client state."""
+    inventory = live.Inventory(engine._sharded)
+    with together(ACTIVITY, open_checkpoint) as checkpoint, torch_private.unobserved():
+        if len(set(gathered(ACTIVITY, lambda: checkpoint.identity))) > 1:
+            place = checkpoint.folder
+            raise CheckpointError(f"The ranks see different checkpoints at {place}. Copy the same one to every node.")
+        plan = together(ACTIVITY, lambda: _Load(engine, inventory, checkpoint, options, is_custom=bool(custom)))
+        together(ACTIVITY, plan.verify)
         plan.apply(custom)
-    return str(path), plan.client_state
+    return plan.client_state
 
 
 def _find(root: Any, tag: Any) -> Path | None:
     """The folder to load. Only rank 0 reads `latest`, so another job's save cannot send ranks to different tags."""
-    own = together(_ACTIVITY, lambda: folder.checked_root(root))
-    if len(set(gathered(_ACTIVITY, lambda: None if tag is None else str(tag)))) > 1:
+    own = together(ACTIVITY, lambda: folder.checked_root(root))
+    if len(set(gathered(ACTIVITY, lambda: None if tag is None else str(tag)))) > 1:
         raise CheckpointError("The ranks passed different tags to load_checkpoint. Pass the same on all.")
 
     def look() -> Path | None:
+        folder.refuse_unexpanded(own)
         path = folder.find(own, tag)
         return None if path is None else path.relative_to(own)
 
-    relative = on_first_rank(_ACTIVITY, look)
+    relative = on_first_rank(ACTIVITY, look)
     return None if relative is None else own / relative
 
 
@@ -252,7 +265,7 @@ class _Load:
             self._run_custom(custom)
         try:
             self._apply_weights()
-            together(_ACTIVITY, self._apply_rest)
+            together(ACTIVITY, self._apply_rest)
             for extension in self.engine._sharded.extensions if self.optimizer and self.same_ranks else ():
                 extension.load_state_dict(vars(self.run))
             if self.optimizer:
@@ -272,7 +285,7 @@ class _Load:
 
     def _run_custom(self, custom: CustomLoad) -> None:
         model, problem = self.engine._sharded, None
-        state = together(_ACTIVITY, ModelView(self.checkpoint).state_dict) | self.run.extra_state
+        state = together(ACTIVITY, ModelView(self.checkpoint).state_dict) | self.run.extra_state
         before = {info: writes_of(info.flat).activity(info) for info in self.sharded}
         try:
             with torch_private.as_in_a_script():
@@ -280,13 +293,13 @@ class _Load:
         except Exception as error:
             problem = error
         self._untouched = {info for info in self.sharded if writes_of(info.flat).activity(info) == before[info]}
-        if reports := [report for report in gathered(_ACTIVITY, lambda: problem and repr(problem)) if report]:
+        if reports := [report for report in gathered(ACTIVITY, lambda: problem and repr(problem)) if report]:
             model.step_state.fail("custom_load_fn raised halfway")
             raise CheckpointError(
                 f"custom_load_fn raised {reports[0]}, so the engine is partly loaded. Load a checkpoint again."
             ) from problem
         with model.step_state.despite_failure():
-            live.synchronize(model, _ACTIVITY)
+            live.synchronize(model, ACTIVITY)
 
     def _mend(self) -> None:
         """Clear the failure of a half-done update, if this load has replaced all that the update touched."""
@@ -313,7 +326,7 @@ class _Load:
                 modules[name].set_extra_state(state)
 
         try:
-            together(_ACTIVITY, lambda: put(self.run.scheduler, extra))
+            together(ACTIVITY, lambda: put(self.run.scheduler, extra))
         except CheckpointError as error:
             put(old_schedule, old_extra)
             for group, settings in groups:
@@ -332,7 +345,7 @@ class _Load:
                     self._fill(info, master[info.piece.in_shard])
                 except CheckpointError as error:  # the other ranks need this one until the loop ends
                     failure = failure or error
-        with runtime.failing_together(_ACTIVITY):
+        with runtime.failing_together(ACTIVITY):
             if failure:
                 raise failure
 

@@ -37,6 +37,7 @@ def enable() -> None:
     for path in alias.enable():
         print(f"Wrote {path}")
     print(f"In {sys.prefix}, `import deepspeed` now gives truezero. `truezero disable` switches back.")
+    print("Python reads this when it starts. Restart a notebook that is running, or run `import truezero` in it.")
 
 
 def disable() -> None:

@@ -1,5 +1,6 @@
 """`truezero check`: what each key of a config does here."""
 
+import json
 from collections import Counter
 from pathlib import Path
 from typing import Annotated
@@ -11,21 +12,28 @@ from truezero.errors import ConfigError
 _COLOURS = {"works": "green", "no effect": "dim", "ignored": "yellow", "refused": "bold red"}
 
 
-def check(config: Annotated[Path, typer.Argument(help="A DeepSpeed config file.")]) -> None:
+def check(config: Annotated[Path, typer.Argument(help="A DeepSpeed config, or a YAML file of accelerate's.")]) -> None:
     """Say what each key of a config does here. Exits with 1 if one is refused."""
     from rich.console import Console
     from rich.table import Column, Table
     from rich.text import Text
 
+    from truezero.cli import accelerate_yaml
     from truezero.config import read_config
     from truezero.config.keys import Verdict
     from truezero.config.review import review
 
     try:
-        settings, findings = review(read_config(config))
+        translation = accelerate_yaml.translate(config) if config.suffix.lower() in accelerate_yaml.SUFFIXES else None
+        settings, findings = review(read_config(translation.config if translation else config))
     except ConfigError as error:
         typer.echo(f"error: {_printable(str(error))}", err=True)
         raise typer.Exit(1) from None
+
+    if translation and translation.is_new and settings:
+        typer.echo(f"The closest config. Save it as {accelerate_yaml.CONFIG_FILE}:")
+        typer.echo("\n\n".join([json.dumps(translation.config, indent=2), *translation.notes]))
+        return
 
     console = Console()
     if not console.is_terminal:
@@ -48,6 +56,8 @@ def check(config: Annotated[Path, typer.Argument(help="A DeepSpeed config file."
     typer.echo(f"\n{'Refused' if settings is None else 'Accepted'} ({tally}).")
     if settings is None:
         raise typer.Exit(1)
+    for note in translation.notes if translation else ():
+        typer.echo(note)
 
 
 def _printable(text: str) -> str:

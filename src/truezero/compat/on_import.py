@@ -1,4 +1,4 @@
-"""Adapts accelerate, transformers, trl and Lightning as soon as the modules in question are imported.
+"""Adapts accelerate, transformers, trl, diffusers and Lightning as soon as the modules in question are imported.
 
 Trainer prepares its loader and counts its steps before it calls `initialize`, and on CPU before it imports DeepSpeed.
 """
@@ -29,7 +29,9 @@ _ADAPTERS = {
         "hf.trainer_saving.delete_only_after_commit",
         "hf.accelerate_loaders.adapt_trainer",
         "hf.trainer_optimizer.adapt_trainer",
+        "hf.trainer_resume.adapt_trainer",
     ),
+    "diffusers.training_utils": ("hf.diffusers.supply_deepspeed",),
     "lightning.pytorch.strategies.deepspeed": ("lightning.adapt_strategy",),
     "lightning.pytorch.plugins.precision.deepspeed": ("lightning.adapt_precision",),
     "pytorch_lightning.strategies.deepspeed": ("lightning.adapt_strategy",),

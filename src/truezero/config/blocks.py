@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -139,9 +140,27 @@ class LogFolder(Block):
 
 class Wandb(Block):
     enabled: bool = works(False, "Send each step's figures to Weights & Biases.")
-    project: str = works("deepspeed", "The project.")
+    project: str = works("deepspeed", "The project. `WANDB_PROJECT` replaces the default.")
     group: str | None = works(None, "The group of runs.")
     team: str | None = works(None, "The entity.")
+
+
+class FlopsProfiler(Block):
+    enabled: bool = works(False, "Print the FLOPs of one step on rank 0, and its slowest operators.")
+    profile_step: Count = works(1, "How many steps of this process go before it.")
+    output_file: PathText | None = works(None, "Write that to this file instead.")
+
+    other_keys = (
+        no_effect("module_depth top_modules detailed", "The report lists operators, not modules."),
+        no_effect("recompute_fwd_factor", "Recomputation is counted as it runs."),
+    )
+
+
+class CommsLogger(Block):
+    enabled: bool = works(False, "Add what a rank sends to each step's figures. Prints every 10 steps by default.")
+    verbose: bool = works(False, "Print every step.")
+
+    other_keys = (no_effect("prof_all prof_ops debug", "All of truezero's collectives are counted, by their purpose."),)
 
 
 class Audit(Block):
@@ -184,12 +203,26 @@ def _checked_amount(given: Any) -> str:
     return str(given).strip()
 
 
-def _launcher_budget() -> str | None:
-    text = os.environ.get("TRUEZERO_MEMORY_BUDGET")
-    try:
-        return _checked_amount(text) if text else None
-    except ValueError as error:
-        raise ConfigError(f"TRUEZERO_MEMORY_BUDGET is {text!r}, but {error}.") from None
+def _from_launcher(variable: str, check: Callable[[str], object]) -> str | None:
+    if text := os.environ.get(variable):
+        try:
+            check(text)
+        except ValueError as error:
+            raise ConfigError(f"{variable} is {text!r}, but {error}.") from None
+    return text.strip() if text else None
+
+
+def parse_steps(given: Any) -> range:
+    """From "7" or "5-7"."""
+    found = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", str(given).strip())
+    if not found or not 0 < int(found[1]) <= int(found[2] or found[1]):
+        raise ValueError("should be a step or a range of them, counted from 1, such as 5-7")
+    return range(int(found[1]), int(found[2] or found[1]) + 1)
+
+
+def _checked_steps(given: Any) -> str:
+    parse_steps(given)
+    return str(given).strip()
 
 
 def _switch_or_size(given: Any) -> bool | int:
@@ -223,13 +256,18 @@ class OwnSettings(Block):
     tiled_mlp: SwitchOrSize | None = works(None, "Run MLPs and norms in tiles: `true`, or the tokens in a tile.")
     offload_activations: bool | None = works(None, "Keep the inputs of checkpoints in pinned host memory.")
     sequence_parallel: Positive = works(1, "This many ranks pass the same batch, and each computes a slice of it.")
+    profile_steps: Annotated[str, BeforeValidator(_checked_steps)] | None = works(
+        None, "Record these steps of this process, such as `5-6`, as one trace. `TRUEZERO_PROFILE_STEPS` wins."
+    )
 
     _implied: frozenset[str] = PrivateAttr(frozenset())
 
     @model_validator(mode="after")
     def _obey_the_launcher_and_fast(self) -> Self:
-        if budget := _launcher_budget():
+        if budget := _from_launcher("TRUEZERO_MEMORY_BUDGET", parse_amount):
             self.memory_budget = budget
+        if steps := _from_launcher("TRUEZERO_PROFILE_STEPS", parse_steps):
+            self.profile_steps = steps
         if switched_on(os.environ.get("TRUEZERO_FAST")):
             self.fast = True
         if self.fast:

@@ -47,6 +47,7 @@ def _flattened(block: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 _MAY_DIFFER_BY_RANK = (
     *(".nvme_path", ".pin_memory"),
     *(".output_path", ".job_name", "wandb.project", "wandb.group", "wandb.team", "audit.output"),
+    "flops_profiler.output_file",
     *(".cpu_offload", ".cpu_offload_param"),  # Old spellings, which are compared under their new ones.
 )
 
@@ -84,6 +85,8 @@ class Settings(Block):
     tensorboard: blocks.LogFolder = works(blocks.LogFolder, "")
     csv_monitor: blocks.LogFolder = works(blocks.LogFolder, "")
     wandb: blocks.Wandb = works(blocks.Wandb, "")
+    flops_profiler: blocks.FlopsProfiler = works(blocks.FlopsProfiler, "")
+    comms_logger: blocks.CommsLogger = works(blocks.CommsLogger, "")
     audit: blocks.Audit = works(blocks.Audit, "")
     truezero: blocks.OwnSettings = works(blocks.OwnSettings, "")
 
@@ -131,7 +134,6 @@ class Settings(Block):
         refused("autotuning", "Autotuning is not supported. `truezero plan` recommends a config."),
         refused("elasticity", "Elastic batch sizes are not supported. Set the batch sizes yourself."),
         ignored("nebula datastates_ckpt", "Checkpoints are saved as usual. `checkpoint.async_save` is faster."),
-        ignored("flops_profiler comms_logger", "This profiler does not run. Use `wall_clock_breakdown` or torch's."),
         ignored("comet", "Nothing is sent to Comet. Use `tensorboard`, `csv_monitor` or `wandb`."),
     )
 

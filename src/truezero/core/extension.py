@@ -26,8 +26,8 @@ class Extension(Observer[ParamInfo]):
 
     # The engine's own calls. One rank may make them alone.
 
-    def before_forward(self) -> None:
-        """`engine(...)` is about to call the model."""
+    def before_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """`engine(...)` is about to call the model with these arguments."""
 
     def before_backward(self, loss: Tensor, *, is_share: bool) -> None:
         """`is_share` says that the script has divided `loss` by the accumulation count."""

@@ -82,6 +82,10 @@ class GradShard:
         self.finish_reduce()
         return self._sum
 
+    def tensors(self) -> list[object]:
+        """Every gradient tensor of this flat on this rank, without waiting for a reduction."""
+        return [self._sum, *self.unreduced_grads.values(), *self.provisional.values()]
+
     @property
     def divisor(self) -> float:
         """`sharded_grad` divided by this is the gradient of one process."""

@@ -41,14 +41,17 @@ class Group:
     # Given a timeout, NCCL would block the host. Its own watchdog bounds its waits.
     waits_on_host = False
 
-    def __init__(self, handle: Any, ranks: Sequence[int], rank: int, watchdog: Watchdog) -> None:
+    def __init__(
+        self, handle: Any, ranks: Sequence[int], rank: int, watchdog: Watchdog, purpose: str = "sequence"
+    ) -> None:
         """`handle` is torch's process group, or None for a single rank. `ranks` and `rank` are global."""
         self.handle = handle
         self.ranks = ranks
         self.size = len(ranks)
         self.index = ranks.index(rank)
         self.is_large = self.size > DIRECT_RANKS
-        self._watchdog = watchdog
+        self._watchdog, self._purpose = watchdog, purpose
+        self._section = "waiting" if purpose == "control" else "communication"
         self._pairs_are_connected = False
 
     def warm_up(self, device: torch.device) -> None:
@@ -83,7 +86,7 @@ class Group:
         nothing = outgoing[self.index].new_empty(0)
         outgoing = [nothing if peer == self.index else part for peer, part in enumerate(outgoing)]
         incoming = [nothing if peer == self.index else part for peer, part in enumerate(incoming)]
-        self._watchdog.sent_bytes += sum(part.nbytes for part in outgoing)
+        self._count(sum(part.nbytes for part in outgoing))
         return self._send_and_receive(outgoing, incoming)
 
     def all_to_all_with_own(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> Wait:
@@ -108,8 +111,8 @@ class Group:
 
     def shift(self, outgoing: Tensor, incoming: Tensor, distance: int) -> Wait:
         """Send to the rank `distance` before this one, and receive from the one as far after it. Host tensors only."""
-        self._watchdog.sent_bytes += outgoing.nbytes
-        with self._watchdog.communicating():
+        self._count(outgoing.nbytes)
+        with self._watchdog.communicating(section=None):
             works = [self._host.recv([incoming], (self.index + distance) % self.size, 0)]
             works += [self._host.send([outgoing], (self.index - distance) % self.size, 0)]
         return self._wait_for(works, (outgoing, incoming))
@@ -118,7 +121,7 @@ class Group:
         """An all-gather in place among some ranks, ordered only with those of its positive `tag`. Host tensors only."""
         own = rows[members.index(self.index)]
         others = {peer: row for peer, row in zip(members, rows, strict=True) if peer != self.index}
-        with self._watchdog.communicating():
+        with self._watchdog.communicating(section=None):
             works = [self._host.recv([row], peer, tag) for peer, row in others.items()]
             works += [self._host.send([own], peer, tag) for peer in others]
         return self._wait_for(works, rows)
@@ -128,20 +131,25 @@ class Group:
         return torch_private.host_backend(self.handle)
 
     def _send_and_receive(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> Wait:
-        return self._launch(0, dist.all_to_all, incoming, outgoing)
+        return self._launch(None, dist.all_to_all, incoming, outgoing)
 
-    def _launch(self, sent_bytes: int, collective: Callable[..., Any], *args: Any) -> Wait:
+    def _launch(self, sent_bytes: int | None, collective: Callable[..., Any], *args: Any) -> Wait:
         if self.handle is None:
             return _no_wait
-        self._watchdog.sent_bytes += sent_bytes
-        with self._watchdog.communicating():
+        if sent_bytes is not None:
+            self._count(sent_bytes)
+        with self._watchdog.communicating(section=None):
             return self._wait_for([collective(*args, group=self.handle, async_op=True)], args)
+
+    def _count(self, sent_bytes: int) -> None:
+        self._watchdog.collectives[self._purpose] += 1
+        self._watchdog.traffic[self._purpose] += sent_bytes
 
     def _wait_for(self, works: list[Any], buffers: object) -> Wait:
         def wait() -> None:
             nonlocal buffers
             timeout = [self._watchdog.timeout_here] if self.waits_on_host else []
-            with self._watchdog.communicating():
+            with self._watchdog.communicating(section=self._section):
                 while works:
                     works.pop(0).wait(*timeout)
             buffers = None
@@ -168,7 +176,7 @@ class GlooGroup(Group):
     def _send_and_receive(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> Wait:
         if not outgoing[self.index].is_cpu:
             return self._through_host(outgoing, incoming)
-        with self._watchdog.communicating():
+        with self._watchdog.communicating(section=None):
             works = [self._host.recv([part], peer, 0) for peer, part in enumerate(incoming) if part.numel()]
             works += [self._host.send([part], peer, 0) for peer, part in enumerate(outgoing) if part.numel()]
         return self._wait_for(works, (outgoing, incoming))

@@ -6,6 +6,7 @@ import itertools
 import re
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from torch.distributed import Store
 
 from truezero import torch_private
 from truezero.config.blocks import DEFAULT_TIMEOUT_SECONDS
+from truezero.distributed.timing import Stopwatch
 from truezero.distributed.transfer import in_background
 from truezero.errors import ConfigError, RankError, TruezeroError
 
@@ -53,9 +55,18 @@ class Watchdog:
         # What this rank is doing, in words that complete "rank 3 is ...".
         self.activity = "starting"
         self.waited_seconds = 0.0
-        self.sent_bytes = 0
+        # Whether the rank is inside `communicating`, and when it last entered or left that.
+        self.is_waiting, self.last_contact = False, time.perf_counter()
+        # By the purpose of the group: how many collectives the rank has launched, and the bytes that it has sent.
+        self.collectives, self.traffic = Counter[str](), Counter[str]()
+        # The running stopwatches. Each records this rank's waits as sections.
+        self.stopwatches: tuple[Stopwatch, ...] = ()
         self._asks_for_reports = True
         self._thread = threading.local()
+
+    @property
+    def sent_bytes(self) -> int:
+        return self.traffic.total()
 
     @property
     def timeout_here(self) -> timedelta:
@@ -117,12 +128,21 @@ class Watchdog:
                 raise RuntimeError("the store does not answer") from error
 
     @contextlib.contextmanager
-    def communicating(self, since: float | None = None) -> Iterator[None]:
+    def communicating(self, since: float | None = None, section: str | None = "waiting") -> Iterator[None]:
+        """`section` is a stopwatch's name for the time inside. A launch has none, since it holds nothing up."""
         if self._failure:
             raise RankError(self._failure)
-        start = time.perf_counter()
+        start, was_waiting = time.perf_counter(), self.is_waiting
+        if holds_up := not hasattr(self._thread, "timeout"):  # A listener's thread does not block training.
+            self.is_waiting, self.last_contact = True, start
         try:
-            yield
+            if holds_up and section and self.stopwatches:
+                with contextlib.ExitStack() as sections:
+                    for stopwatch in self.stopwatches:
+                        sections.enter_context(stopwatch.section(section))
+                    yield
+            else:
+                yield
         except ConfigError:
             raise
         except RuntimeError as error:
@@ -130,8 +150,9 @@ class Watchdog:
             self._failure = self._explain(error, timed_out)
             raise RankError(self._failure) from error
         finally:
-            if not hasattr(self._thread, "timeout"):  # Listening holds nothing up.
-                self.waited_seconds += time.perf_counter() - start
+            if holds_up:
+                self.is_waiting, self.last_contact = was_waiting, time.perf_counter()
+                self.waited_seconds += self.last_contact - start
 
     @contextlib.contextmanager
     def fatal_on_error(self) -> Iterator[None]:

@@ -1,7 +1,6 @@
 """The set of processes: this one's rank and device, and the connections that all engines in it share."""
 
 import os
-import socket
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, Literal
@@ -10,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from truezero import torch_private
-from truezero.distributed import loopback
+from truezero.distributed import loopback, stalls
 from truezero.distributed.channel import Channel
 from truezero.distributed.coordinator import Coordinator
 from truezero.distributed.group import DIRECT_RANKS, GlooGroup, Group
@@ -48,17 +47,20 @@ class World:
         try:
             self.control = self.group([range(self.size)], "control")
             self.coordinator = Coordinator(Channel(self.control))
-            nodes = self.coordinator.all_gather_in_step((socket.gethostname(), os.environ.get("LOCAL_WORLD_SIZE")))
+            nodes = self.coordinator.all_gather_in_step((stalls.own_address(), os.environ.get("LOCAL_WORLD_SIZE")))
         except RankError as error:
             raise RankError(
                 f"Rank {self.rank} could not connect to the others over gloo, on the interface "
                 f"{self.interface or 'that its host name resolves to'}. If all ranks are running, set "
                 f"GLOO_SOCKET_IFNAME to an interface on which the hosts reach each other. {error.__cause__}"
             ) from error
-        hosts = [host for host, _ in nodes]
+        self.hosts = [address.host for address, _ in nodes]
+        if self.size > 1 and dist.get_backend() != "fake":
+            stalls.StallWatch(self.watchdog, [address for address, _ in nodes])
         if self.device.type == "cuda" and self.interface and self.interface == loopback.interface():
             loopback.confine_nccl()
-        per_node = {int(count or hosts.count(host)) for host, count in set(nodes)}
+        sizes = {(address.host, count) for address, count in nodes}
+        per_node = {int(count or self.hosts.count(host)) for host, count in sizes}
         # Nodes of unequal size are treated as one, which is slower but right.
         self.node_size = per_node.pop() if len(per_node) == 1 else self.size
 
@@ -70,13 +72,14 @@ class World:
         key = purpose, tuple(map(tuple, partition))
         if is_new := key not in self._handles:
             self._handles[key] = self._new_handle(partition, purpose)
-        group = self.wrap(self._handles[key], ranks)
+        group = self.wrap(self._handles[key], ranks, purpose)
         if is_new and purpose != "control":
             group.warm_up(self.device)
         return group
 
-    def wrap(self, handle: Any, ranks: Sequence[int]) -> Group:
-        return (GlooGroup if dist.get_backend(handle) == "gloo" else Group)(handle, ranks, self.rank, self.watchdog)
+    def wrap(self, handle: Any, ranks: Sequence[int], purpose: Purpose = "sequence") -> Group:
+        kind = GlooGroup if dist.get_backend(handle) == "gloo" else Group
+        return kind(handle, ranks, self.rank, self.watchdog, purpose)
 
     def _new_handle(self, partition: Sequence[Sequence[int]], purpose: Purpose) -> Any:
         default, on_host = dist.get_backend(), purpose == "control" or self.device.type == "cpu"

@@ -4,6 +4,7 @@ The handler only sets a flag. The ranks compare their flags after each update, s
 """
 
 import os
+import re
 import signal
 import threading
 import weakref
@@ -101,12 +102,15 @@ def _on_main_thread() -> bool:
 
 def checked_folder(settings: Settings) -> Path:
     """`checkpoint.preemption_dir`, once it has proved usable. All ranks call this."""
-    given = settings.checkpoint.preemption_dir
-    if not given or given.startswith("~"):
-        raise ConfigError(
-            f"checkpoint.preemption_dir is {given!r}. Give a folder's path, with no ~, or remove the key."
-        )
-    root = folder.checked_root(given).absolute()
+    given = settings.checkpoint.preemption_dir or ""
+    with runtime.failing_together("checking preemption_dir"):
+        path = os.path.expanduser(os.path.expandvars(given))
+        if not path or path.startswith("~") or not all(map(os.environ.get, re.findall(r"\$\{?([A-Za-z_]\w*)", given))):
+            raise ConfigError(
+                f"checkpoint.preemption_dir is {given!r}, which is empty, or names a user or a variable that this "
+                "rank does not have. Give a folder's path, or remove the key."
+            )
+        root = folder.checked_root(path).absolute()
     mount.check(root, must_delete=bool(settings.checkpoint.keep_last))
     return root
 

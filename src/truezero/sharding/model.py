@@ -42,6 +42,8 @@ class ShardedModel:
 
     # All that are alive, closed ones too.
     instances: ClassVar[weakref.WeakSet["ShardedModel"]] = weakref.WeakSet()
+    # Modules that are evaluated first and trained later. Their evaluating engine must not round the weights for good.
+    to_be_trained: ClassVar[weakref.WeakSet[nn.Module]] = weakref.WeakSet()
 
     def __init__(self, module: nn.Module, settings: Settings, *, trains: bool) -> None:
         """All ranks call this. 16-bit weights get fp32 masters only if the engine `trains`."""
@@ -65,8 +67,9 @@ class ShardedModel:
         self.is_stage3 = settings.zero.stage == 3
         borrowed = self._take_over()
         parts, leaves = split_all(module, only_managed=not self.is_stage3), runtime.leaf_modules
+        has_masters = trains or module in self.to_be_trained
         self.plan = make_plan(
-            module, settings, self.world.size, trains=trains, leaves=leaves, leave_out=borrowed, parts=parts
+            module, settings, self.world.size, trains=has_masters, leaves=leaves, leave_out=borrowed, parts=parts
         )
         context = _open_tiers(self.plan, self.mesh, trains)
         self.storage = context.storage
@@ -102,6 +105,11 @@ class ShardedModel:
     def closed(self) -> bool:
         return not self._close.alive
 
+    @property
+    def recomputes(self) -> bool:
+        """Whether transformers' gradient checkpointing is on anywhere in the model."""
+        return any(vars(module).get("gradient_checkpointing") is True for module in self.module.modules())
+
     def set_batch(self, batch: Batch) -> None:
         self.batch = batch
         self.step_state.set_length(batch.accumulation)
@@ -113,14 +121,14 @@ class ShardedModel:
             raise UsageError("This engine was destroyed, or its model was initialized again. Use the newer engine.")
         self.step_state.check_intact()
 
-    def before_forward(self) -> None:
+    def before_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.step_state.begin_forward()
         self.buffer_backup.before_forward()
         for flat in self.flats:
             if flat.placement.persistent:
                 flat.writes.note_pass()
         for extension in self.extensions:
-            extension.before_forward()
+            extension.before_forward(args, kwargs)
 
     def extend(self, extension: Extension) -> None:
         """Run the hooks of `extension`, after those of the earlier ones, until this model closes."""

@@ -64,11 +64,11 @@ def in_folder(folder: Path, model: Any, dtype: torch.dtype) -> dict[str, Stored]
     for part in config_parts(read_json(folder / CONFIG)):
         if (method := (part.get("quantization_config") or {}).get("quant_method", "bitsandbytes")) != "bitsandbytes":
             raise CheckpointError(f"The model in {folder} is quantised with {method}. Give an unquantised --base.")
-    files = {name: stored for path in _weight_files(folder) for name, stored in _in_file(path).items()}
+    files = {name: stored for path in weight_files(folder) for name, stored in in_file(path).items()}
     return _converted(_dequantized(files, dtype), model)
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (folder / name).exists():
             return [folder / name]
@@ -77,7 +77,7 @@ def _weight_files(folder: Path) -> list[Path]:
     raise CheckpointError(f"{folder} holds no weights. Download them, or give the base model's folder as --base.")
 
 
-def _in_file(path: Path) -> dict[str, Stored]:
+def in_file(path: Path) -> dict[str, Stored]:
     try:
         if path.suffix == ".bin":
             tensors = torch.load(path, map_location="meta", weights_only=True)

@@ -78,6 +78,8 @@ def _set_environment(args: argparse.Namespace, ranks: int, errors: Path) -> None
         os.environ["TRUEZERO_AUDIT"] = "1"
     if args.fast:
         os.environ["TRUEZERO_FAST"] = "1"
+    if args.profile_steps:
+        os.environ["TRUEZERO_PROFILE_STEPS"] = args.profile_steps
     if args.memory_budget:
         os.environ["TRUEZERO_MEMORY_BUDGET"] = args.memory_budget
     if 0 < (visible := len(machine.visible_devices())) < ranks:
@@ -126,6 +128,8 @@ def _unused_option(args: argparse.Namespace, folder: Path) -> failures.Failure |
     """Fail a job in which no engine took up `--audit` or `--memory-budget`. Its silence would look like success."""
     if args.fast and not launcher_protocol.is_confirmed("fast", folder / _RECEIPTS):  # It promises to fail no job.
         log.warn("--fast had no effect: the script started no truezero engine that trains.")
+    if args.profile_steps and not launcher_protocol.is_confirmed("profile", folder / _RECEIPTS):
+        log.warn(f"There is no profile: no truezero engine took the steps {args.profile_steps}. Use --profile-steps.")
     if args.audit and not launcher_protocol.is_confirmed("audit", folder / _RECEIPTS):
         return failures.unused("--audit checked nothing: no truezero engine ran an audited step")
     if args.memory_budget and not launcher_protocol.is_confirmed("memory-budget", folder / _RECEIPTS):

@@ -8,10 +8,12 @@ import math
 import os
 import shutil
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from torch.distributed.run import get_args_parser
 
+from truezero.config.blocks import parse_steps
 from truezero.config.limits import NEVER_SECONDS, path_fault
 from truezero.config.memory import parse_amount
 from truezero.errors import UsageError
@@ -29,12 +31,15 @@ def _count(text: str) -> int | None:
     return int(text)
 
 
-def _amount(text: str) -> str:
-    try:
-        parse_amount(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(f"{text!r} {error}") from None
-    return text
+def _checked_by(parse: Callable[[str], object]) -> Callable[[str], str]:
+    def check(text: str) -> str:
+        try:
+            parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(f"{text!r} {error}") from None
+        return text
+
+    return check
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -52,7 +57,10 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("options of truezero").add_argument
     add("--audit", action="store_true", help="Check that the first steps compute what they should.")
     add("--fast", action="store_true", help="Skip padding and repeated prompts, balance ranks, and use idle memory.")
-    add("--memory-budget", type=_amount, metavar="SIZE", help="Spend this much of each GPU on speed: 72GB, or 90%%.")
+    size, steps = _checked_by(parse_amount), _checked_by(parse_steps)
+    add("--profile", dest="profile_steps", action="store_const", const="5-6", help="Say where steps 5 and 6 lose time.")
+    add("--profile-steps", type=steps, metavar="A-B", help="The same for these steps. Both write a trace of all ranks.")
+    add("--memory-budget", type=size, metavar="SIZE", help="Spend this much of each GPU on speed: 72GB, or 90%%.")
     add("--local_rank", "--local-rank", action="store_true", default=None, help="Pass --local_rank=N to the script.")
 
     add = parser.add_argument_group("options of the deepspeed command").add_argument

@@ -83,9 +83,13 @@ def configure(deepspeed_config: Any = None, enabled: bool | None = None, **optio
 
 
 def log_summary(show_straggler: bool = False, return_dict: bool = False) -> dict[str, float] | None:
-    """Print what the engines of this process have sent, and how long they have waited. DeepSpeed lists each kind."""
+    """Print what the engines of this process have sent for each purpose, and how long they have waited."""
     watchdog = runtime.connect().watchdog
+    rows = (
+        f"\n  {name}: {watchdog.collectives[name]:,} calls, {sent:,} bytes" for name, sent in watchdog.traffic.items()
+    )
     log.inform(
         f"Rank 0 has sent {watchdog.sent_bytes:,} bytes, and waited {watchdog.waited_seconds:.2f} s for the others."
+        + "".join(rows)
     )
     return {"sent_bytes": watchdog.sent_bytes, "waited_seconds": watchdog.waited_seconds} if return_dict else None

@@ -30,6 +30,9 @@ _FROM_SETTINGS: dict[str, Callable[[Settings], Any]] = {
     "use_node_local_storage": lambda s: s.checkpoint.use_node_local_storage,
     "dataloader_drop_last": lambda s: s.dataloader_drop_last,
     "managed_gradient_accumulation": lambda s: s.managed_gradient_accumulation,
+    "flops_profiler_enabled": lambda s: s.flops_profiler.enabled,
+    "flops_profiler_profile_step": lambda s: s.flops_profiler.profile_step,
+    "flops_profiler_output_file": lambda s: s.flops_profiler.output_file,
     "optimizer_params": lambda s: s.optimizer and dict(s.optimizer.params),
     "scheduler_params": lambda s: s.scheduler and dict(s.scheduler.params),
     "fp16_auto_cast": lambda s: s.fp16.auto_cast,
@@ -109,7 +112,7 @@ _FROM_TEXT: dict[str, tuple[str, Any]] = {
 # Questions about features that never run here.
 _CONSTANT: dict[str, Any] = {
     **dict.fromkeys(("data_efficiency_enabled", "data_sampling_enabled", "curriculum_learning_enabled"), False),
-    **dict.fromkeys(("random_ltd_enabled", "flops_profiler_enabled", "autotuning_enabled"), False),
+    **dict.fromkeys(("random_ltd_enabled", "autotuning_enabled"), False),
     **dict.fromkeys(("compile_zero_optimization_stage", "compile_autosp", "compile_autotp"), False),
     **dict.fromkeys(("uses_parallelization_pass_only", "is_deepcompile_enabled", "is_deepcompile_active"), False),
     "checkpoint_writer_enabled": False,

@@ -16,8 +16,8 @@ OF_ENGINE = _by_name(
         "data_sampling_config curriculum_learning_config random_ltd_config random_ltd_initialize": (
             "truezero has no curricula or token dropping. Do that in your sampler and collate function"
         ),
-        "flops_profiler flops_profiler_recompute_fwd_factor flops_profiler_profile_step flops_profiler_module_depth "
-        "flops_profiler_top_modules flops_profiler_detailed flops_profiler_output_file print_forward_breakdown "
+        "flops_profiler flops_profiler_recompute_fwd_factor flops_profiler_module_depth "
+        "flops_profiler_top_modules flops_profiler_detailed print_forward_breakdown "
         "get_wall_clock_timers timers tput_timer engine_timers": (
             "Set wall_clock_breakdown and steps_per_print in the config, or use torch.profiler"
         ),

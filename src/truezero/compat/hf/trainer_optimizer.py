@@ -14,6 +14,7 @@ from truezero.compat.hf.accelerate_steps import TRAINER
 
 # Trainer's defaults, and the schedules that a script names to leave the rate to the config.
 _DEFERRING = ("adamw_torch", "adamw_torch_fused", "linear", "constant", "constant_with_warmup")
+_BLOCKS = "_truezero_blocks_for_training"
 
 
 def adapt_trainer(module: Any) -> None:
@@ -26,7 +27,7 @@ def adapt_trainer(module: Any) -> None:
     @functools.wraps(plain_train)
     def train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
         engines, earlier = sys.modules.get("truezero.engine"), getattr(trainer, "model_wrapped", None)
-        if engines and isinstance(earlier, engines.Engine) and earlier.basic_optimizer and not trainer.model_init:
+        if engines and isinstance(earlier, engines.Engine) and not trainer.model_init:
             # accelerate would destroy the engine with the optimizer's state, and Trainer would make no new one.
             trainer.accelerator.deepspeed_engine_wrapped, trainer.model_wrapped = None, trainer.model
         return plain_train(trainer, *args, **kwargs)
@@ -36,6 +37,8 @@ def adapt_trainer(module: Any) -> None:
         # `plain_init` clears `trainer.optimizer`, so keep it on the callback handler. Trainer's constructor has put
         # its optimizer there too, which covers the call during which truezero is first imported.
         trainer.callback_handler.optimizer = trainer.optimizer
+        if alias.is_in_use():
+            _allow_training_later(trainer, is_evaluating=bool(kwargs.get("inference")))
         return plain_init(trainer, *args, **kwargs)
 
     @functools.wraps(plain_choice)
@@ -64,6 +67,21 @@ def adapt_trainer(module: Any) -> None:
     module.Trainer.train = train
     module.deepspeed_init = integration.deepspeed_init = deepspeed_init  # type: ignore[attr-defined]
     integration.deepspeed_optim_sched = deepspeed_optim_sched  # type: ignore[attr-defined]
+
+
+def _allow_training_later(trainer: Any, *, is_evaluating: bool) -> None:
+    """To evaluate, transformers deletes the optimizer block and sets the schedule's steps to 0. Hide both meanwhile."""
+    plugin = trainer.accelerator.state.deepspeed_plugin
+    config = plugin.hf_ds_config.config
+    if not is_evaluating:
+        config.update(vars(plugin).pop(_BLOCKS, {}))
+        return
+    blocks = {name: config.pop(name) for name in ("optimizer", "scheduler") if name in config}
+    vars(plugin).setdefault(_BLOCKS, blocks)
+    if trainer.train_dataset is not None:
+        from truezero.sharding.model import ShardedModel
+
+        ShardedModel.to_be_trained.add(trainer.model)
 
 
 def _is_accelerates(thing: Any) -> bool:

@@ -48,7 +48,7 @@ class Auditor(Extension):
     # Which steps.
 
     @torch_private.never_compiled
-    def before_forward(self) -> None:
+    def before_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._step:
             self._step.refresh()
         elif self._is_between_steps():

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from truezero import torch_private
 from truezero.core.storage import is_plain
-from truezero.device_memory import memory_in_use
+from truezero.device_memory import memory_in_use, peak_memory
+from truezero.distributed.timing import Timestamp
 from truezero.features.memory.allocator import empty_cache
-from truezero.features.memory.meter import Timestamp, peak_memory, reset_peak
+from truezero.features.memory.meter import reset_peak
 from truezero.semantics.fingerprint import Fingerprint
 from truezero.sharding.model import ShardedModel
 

@@ -131,6 +131,11 @@ class Budget(Extension):
             self._names[module] = f"another engine's {type(module).__name__}"
             hooks.follow(module, self)
 
+    @property
+    def kept_bytes(self) -> int:
+        """The activations that are kept just now."""
+        return self._caches.activations.kept_bytes
+
     def close(self) -> None:
         self._cleanup.close()
 
@@ -364,7 +369,7 @@ class Budget(Extension):
         meter.reset_peak(self._device)
 
     def _peak(self) -> int:
-        return max(self._expected_peak, meter.peak_memory(self._device))
+        return max(self._expected_peak, device_memory.peak_memory(self._device))
 
     def _review_activations(self) -> None:
         activations, grown = self._caches.activations, self._grown_bytes()
@@ -427,7 +432,7 @@ class BudgetHint(Extension):
         if self._updates != 3 or world.device.type == "cpu" or _is_any_spending():
             return
         room = meter.capacity(world)
-        idle = room.free + room.reserved - meter.peak_memory(world.device)
+        idle = room.free + room.reserved - device_memory.peak_memory(world.device)
         if idle > _IDLE_SHARE * room.total and _could_use_memory(self._model):
             log.inform(
                 f"{decimal_size(idle)} of this device's memory lie idle. To spend them on speed, add "
@@ -443,5 +448,4 @@ def _could_use_memory(model: ShardedModel) -> bool:
     stage, accumulates = model.settings.zero.stage, model.step_state.length > 1
     repeats_traffic = model.world.size > 1 and (stage == 3 or (stage == 2 and accumulates))
     offloads = any(flat.placement.master_tier != ON_DEVICE for flat in model.flats)
-    recomputes = any(vars(module).get("gradient_checkpointing") is True for module in model.module.modules())
-    return repeats_traffic or offloads or recomputes
+    return repeats_traffic or offloads or model.recomputes

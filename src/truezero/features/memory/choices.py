@@ -14,7 +14,7 @@ from truezero.features.memory.tracing import Trace
 
 _CPU, _NVME = {"device": "cpu"}, {"device": "nvme", "nvme_path": "/local/nvme"}
 _NO_REUSE = {"stage3_max_reuse_distance": 0}
-_BLOCKS: dict[str, dict[str, Any]] = {
+ZERO_BLOCKS: dict[str, dict[str, Any]] = {
     **{f"stage {stage}": {"stage": stage} for stage in range(4)},
     "stage 3, no reuse": {"stage": 3, **_NO_REUSE},
     "stage 2, optimizer on cpu": {"stage": 2, "offload_optimizer": _CPU},
@@ -23,7 +23,7 @@ _BLOCKS: dict[str, dict[str, Any]] = {
     "stage 3, all on nvme": {"stage": 3, "offload_optimizer": _NVME, "offload_param": _NVME, **_NO_REUSE},
 }
 # Below stage 3, `from_pretrained` would build all experts on every rank.
-_FOR_EXPERTS = [name for name, block in _BLOCKS.items() if block["stage"] == 3]
+_FOR_EXPERTS = [name for name, block in ZERO_BLOCKS.items() if block["stage"] == 3]
 
 
 class ExpertVariant(NamedTuple):
@@ -63,9 +63,11 @@ def choices(
 ) -> Iterator[Choice]:
     """Estimate `config` with its own ZeRO block and each preset. `traces` is keyed by whether checkpointing is on."""
     rows = {"your config": {}} if config.get("zero_optimization") else dict[str, dict[str, Any]]()
-    rows |= {name: _changes(block, 1) for name, block in _BLOCKS.items()}
+    rows |= {name: _changes(block, 1) for name, block in ZERO_BLOCKS.items()}
     if variant:
-        rows |= {f"{name}, experts over {variant.size}": _changes(_BLOCKS[name], variant.size) for name in _FOR_EXPERTS}
+        rows |= {
+            f"{name}, experts over {variant.size}": _changes(ZERO_BLOCKS[name], variant.size) for name in _FOR_EXPERTS
+        }
     for name, changes in rows.items():
         settings = load_settings(changed := {**config, **changes})
         for checkpointing, trace in (variant.traces if variant and settings.expert_ranks > 1 else traces).items():

@@ -11,7 +11,7 @@ from truezero import torch_private
 from truezero.core.flat_param import FlatParam
 from truezero.core.runtime import runtime
 from truezero.core.unsharded import Precision
-from truezero.device_memory import memory_in_use
+from truezero.device_memory import memory_in_use, peak_memory
 from truezero.features.memory import allocator, meter
 from truezero.features.memory.baseline import Size
 from truezero.features.memory.caches import drop_if_unused
@@ -90,7 +90,7 @@ class Generation:
 
     def _fit(self, name: str, size: Size, limit: int, give_back: Callable[[], None]) -> bool:
         """Hold what fits beside the pass. False, with nothing spent, if the pass has to be measured."""
-        is_known = name in self._measured and meter.peak_memory(self._device) <= limit
+        is_known = name in self._measured and peak_memory(self._device) <= limit
         growth = size.growth_over(self._measured[name]) if is_known else math.inf
 
         def room() -> float:
@@ -119,7 +119,7 @@ class Generation:
 
     def _finish_measuring(self) -> None:
         if self._floor is not None:
-            self._pass_bytes = max(self._pass_bytes, meter.peak_memory(self._device) - self._floor)
+            self._pass_bytes = max(self._pass_bytes, peak_memory(self._device) - self._floor)
             self._floor = None
 
 

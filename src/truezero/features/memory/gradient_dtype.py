@@ -12,8 +12,9 @@ from truezero.core.flat_param import FlatParam
 from truezero.core.runtime import runtime
 from truezero.distributed.mesh import size_along
 from truezero.distributed.reducers import ReduceScatter, choose_narrow_reducer
+from truezero.distributed.timing import Timestamp
 from truezero.features.memory.ladder import decimal_size
-from truezero.features.memory.meter import SpeedProbe, Timestamp, capacity
+from truezero.features.memory.meter import SpeedProbe, capacity
 from truezero.sharding.model import ShardedModel
 
 # Fewer elements than this cross any link in a few milliseconds.

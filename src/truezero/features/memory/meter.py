@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +11,7 @@ import torch
 from truezero.config.memory import USABLE_SHARE, MemoryAmount
 from truezero.device_memory import memory_in_use
 from truezero.distributed.group import Group
+from truezero.distributed.timing import Timestamp
 from truezero.distributed.world import World
 from truezero.features.memory.host import host_memory
 from truezero.features.memory.ladder import Speeds
@@ -47,37 +46,12 @@ def capacity(world: World) -> Capacity:
     return Capacity(total, free, reserved)
 
 
-def peak_memory(device: torch.device) -> int:
-    """The most that `memory_in_use` has been since `reset_peak`."""
-    if device.type != "cpu":
-        return torch.accelerator.max_memory_allocated(device)
-    if sys.platform != "linux":
-        return memory_in_use(device)
-    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
-
-
 def reset_peak(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.reset_peak_memory_stats(device)
         return
     with contextlib.suppress(OSError):  # Without it the peak reads too high, so less is spent.
         Path("/proc/self/clear_refs").write_text("5")
-
-
-class Timestamp:
-    """A point in the current stream's work. Making one does not wait for the device."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._host_seconds = time.perf_counter()
-        self._event = None if device.type == "cpu" else torch.Event(device, enable_timing=True)
-        if self._event is not None:
-            self._event.record(torch.accelerator.current_stream(device))
-
-    def seconds_since(self, earlier: "Timestamp") -> float:
-        if self._event is None or earlier._event is None:
-            return self._host_seconds - earlier._host_seconds
-        self._event.synchronize()
-        return earlier._event.elapsed_time(self._event) / 1000
 
 
 class SpeedProbe:

@@ -15,7 +15,10 @@ class Monitor:
     def __init__(self, settings: Settings, rank: int) -> None:
         self._is_reporter = rank == 0
         self._with_phases = settings.wall_clock_breakdown
-        self._print_every = settings.steps_per_print or (1 if self._with_phases else None)
+        comms = settings.comms_logger
+        self._print_every = settings.steps_per_print or (1 if self._with_phases else 10 if comms.enabled else None)
+        if comms.enabled and comms.verbose:
+            self._print_every = 1
         openers = prepare_writers(settings)
         self.enabled = bool(openers)  # As in DeepSpeed: whether `write_events` goes anywhere.
         self._writers = [open_writer() for open_writer in openers] if self._is_reporter else []
@@ -50,7 +53,6 @@ class Monitor:
         for writer in self._writers:
             try:
                 action(writer)
-            except OSError as error:  # A full log disk is no reason to lose the run.
-                warn_once(
-                    f"Cannot write the run's figures ({error.strerror or error}). Training goes on.", any_rank=True
-                )
+            except Exception as error:  # A full log disk or a failed login is no reason to lose the run.
+                reason = getattr(error, "strerror", None) or error
+                warn_once(f"Cannot write the run's figures ({reason}). Training goes on.", any_rank=True)

@@ -1,22 +1,20 @@
 """What the engine tells its user: a few lines at the start, and a record of each step for the monitor."""
 
-import contextlib
 import time
 import weakref
-from collections import defaultdict
-from collections.abc import Iterator
 
-import torch
 from torch import Tensor, nn
 
 from truezero import log
-from truezero.core.extension import EngineCall, Extension
 from truezero.core.runtime import runtime
-from truezero.device_memory import memory_in_use
 from truezero.features.monitor.monitor import Monitor
 from truezero.features.monitor.record import StepRecord
+from truezero.features.monitor.step_meter import StepMeter
+from truezero.features.monitor.work import peak_flops
 from truezero.optim.sharded import ShardedOptimizer
 from truezero.sharding.model import ShardedModel
+
+_ACTIVITY = "reporting a step"
 
 
 def announce(model: ShardedModel, optimizer: ShardedOptimizer) -> None:
@@ -62,27 +60,25 @@ def _size(nbytes: int) -> str:
     return f"{nbytes} bytes"
 
 
-class Progress(Extension):
-    """Measures steps for the monitor. It touches the device only for those that are reported."""
+class Progress(StepMeter):
+    """Makes the monitor's records. It times only the steps that are reported, or all with `wall_clock_breakdown`."""
 
     def __init__(self, model: ShardedModel, optimizer: ShardedOptimizer, monitor: Monitor) -> None:
+        super().__init__(model)
         self._optimizer: ShardedOptimizer = weakref.proxy(optimizer)
-        self._monitor = monitor
-        self._world, self._step_state = model.world, model.step_state
-        self._timed = model.settings.wall_clock_breakdown
+        self._monitor, self._step_state, self._settings = monitor, model.step_state, model.settings
+        self._trains = optimizer.optimizer is not None
+        is_narrow = (model.settings.autocast_dtype or model.settings.dtype).itemsize == 2
+        self._peak_flops = peak_flops(model.world.device) if is_narrow else None
         self._losses: list[Tensor] = []
         self._restart()
 
     def _restart(self) -> None:
-        self._since, self._waited, self._steps = time.perf_counter(), self._world.watchdog.waited_seconds, 0
-        self._phase_seconds: dict[str, float] = defaultdict(float)
+        self._since, self._steps, self._traffic = time.perf_counter(), 0, self._world.watchdog.traffic.copy()
 
-    @contextlib.contextmanager
-    def around_call(self, call: EngineCall) -> Iterator[None]:
-        start = self._now() if self._timed else 0.0
-        yield
-        if self._timed:
-            self._phase_seconds[call] += self._now() - start
+    def wants_step(self) -> bool:
+        is_due = self._settings.wall_clock_breakdown or self._monitor.due(self._step_state.steps + 1)
+        return is_due and self._trains
 
     def before_backward(self, loss: Tensor, *, is_share: bool) -> None:
         if self._monitor.due(self._step_state.steps + 1):
@@ -93,31 +89,37 @@ class Progress(Extension):
         self._steps += 1
         if not self._monitor.due(self._step_state.steps):
             return
+        reading = self.read(_ACTIVITY)
         mine, self._losses = float(sum(self._losses)) if self._losses else None, []
-        losses = [loss for loss in runtime.all_gather_object("reporting a step", mine) if loss is not None]
+        losses = [loss for loss in runtime.all_gather_object(_ACTIVITY, mine) if loss is not None]
         further = {name: value for each in optimizer.model.extensions for name, value in each.metrics().items()}
-        seconds = (self._now() - self._since) / self._steps
+        seconds = time.perf_counter() - self._since
+        flops = reading.work.flops / seconds / self._world.size
         record = StepRecord(
             step=self._step_state.steps,
             samples=samples,
             loss=sum(losses) / len(losses) if losses else None,
             learning_rate=learning_rate,
             grad_norm=optimizer.grad_norm,
-            loss_scale=optimizer.loss_scale if optimizer.model.settings.scales_loss else None,
-            step_seconds=seconds,
-            samples_per_second=optimizer.model.batch.train_batch_size / seconds,
-            wait_seconds=(self._world.watchdog.waited_seconds - self._waited) / self._steps,
-            phase_seconds={name: total / self._steps for name, total in self._phase_seconds.items()},
-            memory_bytes=memory_in_use(self._world.device),
+            loss_scale=optimizer.loss_scale if self._settings.scales_loss else None,
+            step_seconds=seconds / self._steps,
+            samples_per_second=optimizer.model.batch.train_batch_size * self._steps / seconds,
+            part_seconds=reading.parts,
+            phase_seconds=reading.calls,
+            memory_bytes=reading.peak_bytes,
+            tokens_per_second=reading.work.tokens / seconds or None,
+            tflops=flops / 1e12 or None,
+            utilization=flops / self._peak_flops if flops and self._peak_flops else None,
+            slowest=reading.slowest,
             further=further,
         )
         self._monitor.report(record)
         self._restart()
 
+    def metrics(self) -> dict[str, float]:
+        """For `comms_logger`: what this rank sends in a step."""
+        sent = self._world.watchdog.traffic - self._traffic if self._settings.comms_logger.enabled else {}
+        return {f"{purpose}_MB": nbytes / self._steps / 1e6 for purpose, nbytes in sent.items() if purpose != "control"}
+
     def before_destroy(self) -> None:
         self._monitor.close()
-
-    def _now(self) -> float:
-        if self._world.device.type != "cpu":
-            torch.accelerator.synchronize()
-        return time.perf_counter()

@@ -8,12 +8,15 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import Protocol
+from typing import Any, Protocol
 
 from truezero.config import Settings
 from truezero.config.blocks import LogFolder, Wandb
 from truezero.errors import ConfigError
 from truezero.features.monitor.record import Event
+
+# The x axis in a W&B run that truezero has not started.
+_SAMPLES = "Train/samples_seen"
 
 
 class Writer(Protocol):
@@ -93,19 +96,42 @@ def _as_text_cell(text: str) -> str:
 
 
 class _WandbWriter:
+    """Logs to the active W&B run, or starts one at the first write: Trainer starts its own after `initialize`."""
+
     def __init__(self, wandb: ModuleType, block: Wandb) -> None:
-        self._owns_run = wandb.run is None
-        self._run = (
-            wandb.init(project=block.project, group=block.group, entity=block.team) if self._owns_run else wandb.run
-        )
+        self._wandb, self._block, self._may_start = wandb, block, True
+        self._own_run: Any = None
+        # Another's run, with its step at the last write.
+        self._joined: tuple[Any, int] | None = None
 
     def write(self, events: list[Event]) -> None:
         by_samples: dict[int, dict[str, float]] = {}
         for name, value, samples in events:
             by_samples.setdefault(samples, {})[name] = value
-        for samples, values in sorted(by_samples.items()):
-            self._run.log(values, step=samples)
+        run = self._run()
+        for samples, values in sorted(by_samples.items()) if run is not None else ():
+            if run is self._own_run:
+                run.log(values, step=samples)
+            else:
+                self._log_as_guest(run, values | {_SAMPLES: samples})
+
+    def _run(self) -> Any:
+        block, may_start, self._may_start = self._block, self._may_start, False
+        if may_start and self._wandb.run is None:
+            is_named = "project" in block.model_fields_set
+            project = block.project if is_named else os.environ.get("WANDB_PROJECT", block.project)
+            self._own_run = self._wandb.init(project=project, group=block.group, entity=block.team)
+        return self._wandb.run
+
+    def _log_as_guest(self, run: Any, values: dict[str, float]) -> None:
+        """W&B drops what its owner logs for a step that has passed. So the step moves only if the owner's has not."""
+        if self._joined is None or self._joined[0] is not run:
+            run.define_metric("Train/Samples/*", step_metric=_SAMPLES)
+        elif self._joined[1] == run.step:
+            run.log({}, commit=True)
+        run.log(values, commit=False)
+        self._joined = run, run.step
 
     def close(self) -> None:
-        if self._owns_run:
-            self._run.finish()
+        if self._own_run is not None:
+            self._own_run.finish()
