@@ -60,7 +60,12 @@ JOBS = {
     "logits": ({"vocab_size": 16000, "length": 1024, "num_hidden_layers": 2}, 1, 150e6, "chunked_loss"),
     "blocks": ({"vocab_size": 50, "length": 512}, 1, 20e6, "gradient_checkpointing"),
     "rows": ({"vocab_size": 50, "length": 64}, 4, 17e6, "micro-batch of"),
-    "state": ({"vocab_size": 50, "length": 8, "hidden_size": 256}, 1, 44e6, "zero_optimization"),
+    "state": (
+        {"vocab_size": 50, "length": 8, "hidden_size": 384, "intermediate_size": 384, "num_hidden_layers": 16},
+        1,
+        190e6,
+        "zero_optimization",
+    ),
 }
 
 
@@ -77,7 +82,7 @@ def test_following_the_advice_of_an_out_of_memory_error(job):
         table, advice = caught.value.__notes__
         assert caught.type is torch.OutOfMemoryError and len(caught.value.args) == 1  # As accelerate wants it.
         assert re.search(r"B  weights\n.*B  gradients\n.*B  optimizer state\n.*caches.*\n.*B  activations", table)
-        assert expected in advice
+        assert expected in advice, table + advice
         del caught
         gc.collect()
         settings, checkpointing = following(advice, settings)
