@@ -54,6 +54,12 @@ def is_in_use() -> bool:
     return hasattr(importlib.import_module("deepspeed"), "__truezero__")
 
 
+def is_engine(model: object) -> bool:
+    """It imports nothing, since an engine can exist only once its module is loaded."""
+    engines = sys.modules.get("truezero.engine")
+    return engines is not None and isinstance(model, engines.Engine)
+
+
 def _refuse_to_train(*args: Any, **kwargs: Any) -> NoReturn:
     raise UsageError(
         "DeepSpeed itself was imported before truezero, and would train this model. Make `import truezero` the "

@@ -198,18 +198,17 @@ def _default_rank_timeout() -> float:
     raise ConfigError(f"TRUEZERO_RANK_TIMEOUT is {text!r}. Set it to a positive number of seconds.")
 
 
-def _checked_amount(given: Any) -> str:
-    parse_amount(given)
+def _checked_text(parse: Callable[[Any], object], given: Any) -> str:
+    parse(given)
     return str(given).strip()
 
 
-def _from_launcher(variable: str, check: Callable[[str], object]) -> str | None:
-    if text := os.environ.get(variable):
-        try:
-            check(text)
-        except ValueError as error:
-            raise ConfigError(f"{variable} is {text!r}, but {error}.") from None
-    return text.strip() if text else None
+def _from_launcher(variable: str, parse: Callable[[Any], object]) -> str | None:
+    text = os.environ.get(variable)
+    try:
+        return _checked_text(parse, text) if text else None
+    except ValueError as error:
+        raise ConfigError(f"{variable} is {text!r}, but {error}.") from None
 
 
 def parse_steps(given: Any) -> range:
@@ -218,11 +217,6 @@ def parse_steps(given: Any) -> range:
     if not found or not 0 < int(found[1]) <= int(found[2] or found[1]):
         raise ValueError("should be a step or a range of them, counted from 1, such as 5-7")
     return range(int(found[1]), int(found[2] or found[1]) + 1)
-
-
-def _checked_steps(given: Any) -> str:
-    parse_steps(given)
-    return str(given).strip()
 
 
 def _switch_or_size(given: Any) -> bool | int:
@@ -245,7 +239,7 @@ class OwnSettings(Block):
     remove_padding: bool = works(False, "Do not compute the positions that `attention_mask` leaves out.")
     share_prefixes: bool = works(False, "Compute once the tokens with which several rows begin.")
     balance_tokens: bool = works(False, "Let less busy ranks compute some of a rank's rows.")
-    memory_budget: Annotated[str, BeforeValidator(_checked_amount)] | None = works(
+    memory_budget: Annotated[str, BeforeValidator(lambda given: _checked_text(parse_amount, given))] | None = works(
         None, "Spend up to this much of each device on speed, such as `72GB` or `90%`. `TRUEZERO_MEMORY_BUDGET` wins."
     )
     rank_timeout_seconds: Annotated[float, Field(gt=0), AfterValidator(_at_most_never), AS_NUMBER] = works(
@@ -256,7 +250,7 @@ class OwnSettings(Block):
     tiled_mlp: SwitchOrSize | None = works(None, "Run MLPs and norms in tiles: `true`, or the tokens in a tile.")
     offload_activations: bool | None = works(None, "Keep the inputs of checkpoints in pinned host memory.")
     sequence_parallel: Positive = works(1, "This many ranks pass the same batch, and each computes a slice of it.")
-    profile_steps: Annotated[str, BeforeValidator(_checked_steps)] | None = works(
+    profile_steps: Annotated[str, BeforeValidator(lambda given: _checked_text(parse_steps, given))] | None = works(
         None, "Record these steps of this process, such as `5-6`, as one trace. `TRUEZERO_PROFILE_STEPS` wins."
     )
 

@@ -4,6 +4,8 @@ import functools
 import sys
 from typing import Any
 
+from truezero.compat import alias
+
 
 def copy_experts_one_by_one(module: Any) -> None:
     """Below stage 3, accelerate saves a model's `state_dict()`, which would put all experts on one device.
@@ -14,9 +16,7 @@ def copy_experts_one_by_one(module: Any) -> None:
 
     @functools.wraps(plain)
     def get_state_dict(accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        engines = sys.modules.get("truezero.engine")
-        is_ours = engines is not None and isinstance(model, engines.Engine)
-        if not is_ours or model.settings.zero.stage == 3 or model.settings.expert_ranks == 1:
+        if not alias.is_engine(model) or model.settings.zero.stage == 3 or model.settings.expert_ranks == 1:
             return plain(accelerator, model, *args, **kwargs)
         from truezero.checkpoint.methods import on_host  # Loaded with the engine, and too slow for every import.
 

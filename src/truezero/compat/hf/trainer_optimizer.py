@@ -26,8 +26,7 @@ def adapt_trainer(module: Any) -> None:
 
     @functools.wraps(plain_train)
     def train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        engines, earlier = sys.modules.get("truezero.engine"), getattr(trainer, "model_wrapped", None)
-        if engines and isinstance(earlier, engines.Engine) and not trainer.model_init:
+        if alias.is_engine(getattr(trainer, "model_wrapped", None)) and not trainer.model_init:
             # accelerate would destroy the engine with the optimizer's state, and Trainer would make no new one.
             trainer.accelerator.deepspeed_engine_wrapped, trainer.model_wrapped = None, trainer.model
         return plain_train(trainer, *args, **kwargs)

@@ -1,10 +1,10 @@
 """Lets transformers' Trainer resume an engine from a checkpoint that it has saved under DDP or FSDP2."""
 
 import functools
-import sys
 from pathlib import Path
 from typing import Any
 
+from truezero.compat.alias import is_engine
 from truezero.errors import CheckpointError
 
 
@@ -15,7 +15,7 @@ def adapt_trainer(module: Any) -> None:
     @functools.wraps(plain)
     def load(engine: Any, path: Any, *args: Any, **kwargs: Any) -> None:
         folder = Path(path)
-        if not _is_engine(engine) or any(folder.glob("global_step*")) or not (folder / "trainer_state.json").exists():
+        if not is_engine(engine) or any(folder.glob("global_step*")) or not (folder / "trainer_state.json").exists():
             plain(engine, path, *args, **kwargs)
             return
         from truezero.checkpoint import adapters, load
@@ -34,12 +34,7 @@ def adapt_trainer(module: Any) -> None:
 
     @functools.wraps(plain_scaler)
     def load_scaler(trainer: Any, *args: Any, **kwargs: Any) -> None:
-        if not _is_engine(trainer.model_wrapped):  # An engine has taken the loss scale, and accelerate has no scaler.
+        if not is_engine(trainer.model_wrapped):  # An engine has taken the loss scale, and accelerate has no scaler.
             plain_scaler(trainer, *args, **kwargs)
 
     module.deepspeed_load_checkpoint, module.Trainer._load_scaler = load, load_scaler
-
-
-def _is_engine(model: Any) -> bool:
-    engines = sys.modules.get("truezero.engine")
-    return engines is not None and isinstance(model, engines.Engine)

@@ -17,6 +17,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from truezero.compat import alias
+
 # For each Trainer, the deletion of older checkpoints that waits for its background save.
 _rotations: weakref.WeakKeyDictionary[Any, Callable[[], None]] = weakref.WeakKeyDictionary()
 
@@ -67,8 +69,8 @@ def delete_only_after_commit(module: Any) -> None:
 
 
 def _saves_in_background(trainer: Any) -> bool:
-    engines, engine = sys.modules.get("truezero.engine"), getattr(trainer, "model_wrapped", None)
-    return engines is not None and isinstance(engine, engines.Engine) and engine.settings.checkpoint.async_save
+    engine: Any = getattr(trainer, "model_wrapped", None)
+    return alias.is_engine(engine) and engine.settings.checkpoint.async_save
 
 
 def finish_save(trainer: Any) -> None:

@@ -114,7 +114,6 @@ class _Search:
         settings, parts = model.settings, find_parts(model.module)
         self._sizes = parts and ModelSizes.from_config(parts.config, settings.dtype.itemsize)
         self._can_checkpoint = bool(parts and parts.model.supports_gradient_checkpointing)
-        self._checkpoints = model.recomputes
         self._policy = ActivationPolicy()
         if self._sizes:
             has_budget = bool(settings.truezero.memory_budget)  # A budget has turned on every saving already.
@@ -156,7 +155,7 @@ class _Search:
 
     def _checkpointing(self) -> list[_Change]:
         on = _Change(True, 2, "Turn on gradient checkpointing: gradient_checkpointing=True")
-        return [_Change(self._checkpoints)] + [on] * (self._can_checkpoint and not self._checkpoints)
+        return [_Change(self._model.recomputes)] + [on] * (self._can_checkpoint and not self._model.recomputes)
 
     def _policies(self) -> list[_Change]:
         changes, policy = [_Change(self._policy)], self._policy

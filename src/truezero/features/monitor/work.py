@@ -38,7 +38,6 @@ class WorkCounter:
 
     def __init__(self, model: nn.Module) -> None:
         self._per_token, self._per_pair = _flops_of(model)
-        self._has_parts = bool(self._per_token)
         self._slots = 0
         # The real tokens, and the pairs of a query and a key that causal attention computes. They stay on the device.
         self._tokens: Tensor | int = 0
@@ -46,7 +45,7 @@ class WorkCounter:
 
     def add(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         first = args[0] if args else None
-        arguments = dict(first) if isinstance(first, Mapping) else {"input_ids": first} if self._has_parts else {}
+        arguments = dict(first) if isinstance(first, Mapping) else {"input_ids": first} if self._per_token else {}
         arguments |= kwargs
         if (tokens := tokens_of(arguments)) is None or tokens.ndim < 2:
             return
