@@ -5,11 +5,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 # Their requirements conflict, so each gets an environment of its own. `make test-frameworks FRAMEWORKS=swift` runs one.
-FRAMEWORKS ?= lightning sentence_transformers llamafactory swift diffusers
+FRAMEWORKS ?= lightning sentence_transformers llamafactory swift diffusers axolotl
 NEEDS_lightning := lightning==2.6.6 omegaconf transformers
 NEEDS_sentence_transformers := "sentence-transformers[train]==6.3.0" peft
 NEEDS_llamafactory := llamafactory==0.9.5
 NEEDS_diffusers := diffusers==0.44.0 transformers
+NEEDS_axolotl := axolotl==0.19.0
 NEEDS_swift := ms-swift==4.6.0
 # The oldest transformers that pyproject.toml allows, and the tests that run on it.
 NEEDS_oldest := transformers==$(shell sed -n 's/.*"transformers>=\([0-9.]*\).*/\1/p' pyproject.toml) accelerate peft trl

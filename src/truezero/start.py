@@ -20,7 +20,8 @@ from truezero.core.init_distributed import init_distributed
 from truezero.core.runtime import runtime
 from truezero.data import DistributedLoader
 from truezero.errors import ConfigError, UsageError
-from truezero.features.memory.budget import Budget, BudgetHint
+from truezero.features.memory.budget import Budget
+from truezero.features.memory.budget_hint import BudgetHint
 from truezero.features.memory.gradient_dtype import GradientDtype
 from truezero.features.memory.meter import SpeedProbe
 from truezero.features.memory.offload import OffloadActivations

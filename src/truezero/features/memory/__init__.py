@@ -10,6 +10,6 @@
     offload.py  gradient_dtype.py                 activations in host memory; 16-bit gradient traffic
     estimate.py  experts.py  tracing.py           a rank's memory and traffic, from shapes alone
     job.py  adapters.py  quantization.py          the model that `truezero plan` is asked about, on the meta device
-    out_of_memory.py                              what an out-of-memory error says
+    out_of_memory.py  budget_hint.py              what a run is told when its device is full, or idle
     choices.py  preview.py                        the configs that `truezero plan` compares, and its view of a budget
 """

@@ -23,7 +23,6 @@ from truezero.features.memory.ladder import Spending, decimal_size, describe, pl
 from truezero.features.memory.savers import BatchFitter
 from truezero.features.memory.uses import profile_step
 from truezero.optim.state import ShardedState
-from truezero.plan.placement import ON_DEVICE
 from truezero.sharding import hooks
 from truezero.sharding.model import ShardedModel
 from truezero.transforms.base.model_parts import by_name
@@ -36,8 +35,6 @@ _OVERSHOOT_MARGIN = 0.02
 _CALM_UPDATES = 10
 # Tensors and unusable gaps are meant to stay within `USABLE_SHARE` of the device's room. Beyond this, they overshoot.
 _MAX_DEVICE_SHARE = 0.95
-# A run that leaves more than this share of the device idle is told about the budget.
-_IDLE_SHARE = 0.35
 _ACTIVITY = "planning the memory budget"
 
 
@@ -103,7 +100,7 @@ class Budget(Extension):
         self._blocks = weakref.WeakSet[nn.Module]()
         self._with_buffers = weakref.WeakSet(each for each in model.module.modules() if [*each.buffers(recurse=False)])
         # Engines share the device, so only one spends. An earlier one may have been collected on some ranks only.
-        self.spends = not any(runtime.all_gather_object(_ACTIVITY, _is_any_spending()))
+        self.spends = not any(runtime.all_gather_object(_ACTIVITY, is_any_spending()))
         if self.spends:
             self._begin_measuring(model)
         else:
@@ -420,32 +417,5 @@ class Budget(Extension):
             log.inform(f"Memory budget {budget}. The config takes {baseline}. Spending {message}.")
 
 
-class BudgetHint(Extension):
-    """For an engine with no budget: says once that a budget would help, if much of the device lies idle."""
-
-    def __init__(self, model: ShardedModel) -> None:
-        self._model, self._updates = weakref.proxy(model), 0
-
-    def after_update(self) -> None:
-        self._updates += 1
-        world = self._model.world
-        if self._updates != 3 or world.device.type == "cpu" or _is_any_spending():
-            return
-        room = meter.capacity(world)
-        idle = room.free + room.reserved - device_memory.peak_memory(world.device)
-        if idle > _IDLE_SHARE * room.total and _could_use_memory(self._model):
-            log.inform(
-                f"{decimal_size(idle)} of this device's memory lie idle. To spend them on speed, add "
-                '"truezero": {"memory_budget": "90%"} to the config.'
-            )
-
-
-def _is_any_spending() -> bool:
+def is_any_spending() -> bool:
     return any(isinstance(each, Budget) and each.spends for each in runtime.extensions)
-
-
-def _could_use_memory(model: ShardedModel) -> bool:
-    stage, accumulates = model.settings.zero.stage, model.step_state.length > 1
-    repeats_traffic = model.world.size > 1 and (stage == 3 or (stage == 2 and accumulates))
-    offloads = any(flat.placement.master_tier != ON_DEVICE for flat in model.flats)
-    return repeats_traffic or offloads or model.recomputes

@@ -6,15 +6,12 @@ import weakref
 from torch import Tensor, nn
 
 from truezero import log
-from truezero.core.runtime import runtime
 from truezero.features.monitor.monitor import Monitor
 from truezero.features.monitor.record import StepRecord
 from truezero.features.monitor.step_meter import StepMeter
 from truezero.features.monitor.work import peak_flops
 from truezero.optim.sharded import ShardedOptimizer
 from truezero.sharding.model import ShardedModel
-
-_ACTIVITY = "reporting a step"
 
 
 def announce(model: ShardedModel, optimizer: ShardedOptimizer) -> None:
@@ -89,16 +86,15 @@ class Progress(StepMeter):
         self._steps += 1
         if not self._monitor.due(self._step_state.steps):
             return
-        reading = self.read(_ACTIVITY)
-        mine, self._losses = float(sum(self._losses)) if self._losses else None, []
-        losses = [loss for loss in runtime.all_gather_object(_ACTIVITY, mine) if loss is not None]
+        losses, self._losses = self._losses, []
+        reading = self.read("reporting a step", float(sum(losses)) if losses else None)
         further = {name: value for each in optimizer.model.extensions for name, value in each.metrics().items()}
         seconds = time.perf_counter() - self._since
         flops = reading.work.flops / seconds / self._world.size
         record = StepRecord(
             step=self._step_state.steps,
             samples=samples,
-            loss=sum(losses) / len(losses) if losses else None,
+            loss=reading.loss,
             learning_rate=learning_rate,
             grad_norm=optimizer.grad_norm,
             loss_scale=optimizer.loss_scale if self._settings.scales_loss else None,

@@ -32,6 +32,7 @@ class RankReading(NamedTuple):
     calls: dict[str, float]
     work: Work
     peak_bytes: int
+    loss: float | None = None
 
 
 class Slowest(NamedTuple):
@@ -42,13 +43,14 @@ class Slowest(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """Times are means over the ranks. The work is their sum, since the last reading."""
+    """Times and the loss are means over the ranks. The work is their sum, since the last reading."""
 
     parts: dict[str, float]
     calls: dict[str, float]
     work: Work
     peak_bytes: int
     slowest: Slowest | None
+    loss: float | None = None
 
     @classmethod
     def of(cls, ranks: Sequence[RankReading], sharing: int) -> "Reading":
@@ -62,7 +64,9 @@ class Reading(NamedTuple):
         work = Work(*(sum(counts) / sharing for counts in zip(*(rank.work for rank in ranks), strict=True)))
         slowest = _slowest(ranks)
         is_notable = slowest and slowest.lag > _NOTABLE_LAG * sum(parts.values())
-        return cls(parts, calls, work, max(rank.peak_bytes for rank in ranks), slowest if is_notable else None)
+        losses = [rank.loss for rank in ranks if rank.loss is not None]
+        peak, loss = max(rank.peak_bytes for rank in ranks), sum(losses) / len(losses) if losses else None
+        return cls(parts, calls, work, peak, slowest if is_notable else None, loss)
 
 
 def _slowest(ranks: Sequence[RankReading]) -> Slowest | None:
@@ -109,7 +113,7 @@ class StepMeter(Extension):
     def between_steps(self) -> None:
         self._start_if_wanted()
 
-    def read(self, activity: str) -> Reading:
+    def read(self, activity: str, loss: float | None = None) -> Reading:
         """All ranks call this, after a step that was timed."""
         parts, calls = defaultdict[str, float](float), defaultdict[str, float](float)
         stopwatch, steps = self._stopwatch, max(self._timed_steps, 1)
@@ -118,7 +122,7 @@ class StepMeter(Extension):
             parts[_PART_OF_CALL.get(sections[-1], sections[-1]) if sections else "data"] += seconds / steps
             if sections and sections[0] in _PART_OF_CALL:
                 calls[sections[0]] += seconds / steps
-        mine = RankReading(dict(parts), dict(calls), self._work.take(), peak_memory(self._world.device))
+        mine = RankReading(dict(parts), dict(calls), self._work.take(), peak_memory(self._world.device), loss)
         return Reading.of(runtime.all_gather_object(activity, mine), self._sharing)
 
     def _start_if_wanted(self) -> None:
