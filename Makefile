@@ -9,7 +9,7 @@ FRAMEWORKS ?= lightning sentence_transformers llamafactory swift diffusers axolo
 NEEDS_lightning := lightning==2.6.6 omegaconf transformers
 NEEDS_sentence_transformers := "sentence-transformers[train]==6.3.0" peft
 NEEDS_llamafactory := llamafactory==0.9.5
-NEEDS_diffusers := diffusers==0.44.0 transformers
+NEEDS_diffusers := diffusers==0.44.0 transformers accelerate
 NEEDS_axolotl := axolotl==0.19.0
 NEEDS_swift := ms-swift==4.6.0
 # The oldest transformers that pyproject.toml allows, and the tests that run on it.

@@ -52,7 +52,7 @@ def llama(size):
     layers, width, vocabulary = SIZES[size]
     heads = {"num_attention_heads": width // 64, "num_key_value_heads": width // 192}
     sizes = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": width * 8 // 3}
-    shape = transformers.LlamaConfig(vocabulary, tie_word_embeddings=True, use_cache=False, **sizes, **heads)
+    shape = transformers.LlamaConfig(vocab_size=vocabulary, tie_word_embeddings=True, use_cache=False, **sizes, **heads)
     return transformers.LlamaForCausalLM(shape)
 
 
@@ -151,7 +151,7 @@ def experts(folder, is_peer):
     layers, width, _ = SIZES[folder.name]
     sizes = {"hidden_size": 192, "num_hidden_layers": layers // 10, "num_experts": 32 if width == 192 else 320}
     sizes |= {"moe_intermediate_size": 192, "num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 64}
-    model = transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(1024, use_cache=False, **sizes))
+    model = transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(vocab_size=1024, use_cache=False, **sizes))
     with timed("Start-up"):
         engine = Fsdp2(model) if is_peer else engine_of(model, expert_parallel={"enabled": True, "autoep_size": 2})
     train(engine, "Step")

@@ -28,7 +28,7 @@ def engine_with(settings):
         "optimizer": {"type": "AdamW"},
         "zero_optimization": {"stage": 3, "stage3_max_reuse_distance": 0, "stage3_param_persistence_threshold": 0},
     }
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(64, use_cache=False, **sizes))
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=64, use_cache=False, **sizes))
     return truezero.initialize(model=model, config=config | settings)[0]
 
 

@@ -44,11 +44,11 @@ def main(folder, **options):
     accelerator.wait_for_everyone()
 
 
-def in_one_process():
+def in_one_process(limit=1.0):
     model, optimizer, rows = parts()
     for batch in rows.chunk(STEPS):
         loss_of(model, batch).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), limit)
         optimizer.step()
         optimizer.zero_grad()
     return model.state_dict()

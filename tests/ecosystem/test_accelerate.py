@@ -1,6 +1,9 @@
+import json
 import os
+import shutil
 import subprocess
 import sys
+import sysconfig
 
 import accelerate
 import pytest
@@ -49,3 +52,18 @@ def test_accelerate_launch(tmp_path):
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     assert_trained_like_one_process(tmp_path, 3)
+
+
+@pytest.mark.slow
+def test_the_command_that_check_prints_for_an_fsdp_file_trains_as_before(tmp_path):
+    (tmp_path / "fsdp.yaml").write_text("distributed_type: FSDP\nnum_processes: 2\nfsdp_config:\n  fsdp_version: 2\n")
+    shutil.copy(accelerate_loop.__file__, tmp_path / "train.py")
+    environment = os.environ | {"PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])}
+    options = {"cwd": tmp_path, "env": environment, "text": True, "timeout": 300, "shell": True}
+    printed = subprocess.check_output("truezero check fsdp.yaml", **options)
+    (tmp_path / "ds_config.json").write_text(json.dumps(json.JSONDecoder().raw_decode(printed, printed.index("{"))[0]))
+    command = printed[printed.index("ACCELERATE_USE") :].partition("train.py")[0]
+    subprocess.run(f"{command} train.py .", check=True, **options)
+    unclipped = dict(accelerate_loop.in_one_process(limit=1e9))
+    jobs.assert_same(dict(torch.load(tmp_path / "result.pt")["weights"]), unclipped)
+    assert not torch.allclose(unclipped["0.weight"], accelerate_loop.in_one_process()["0.weight"], atol=1e-3)

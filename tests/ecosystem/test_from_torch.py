@@ -50,9 +50,9 @@ def trainer_of(kind, output, deepspeed, **changes):
     )
 
 
-def job(kind, resume=None):
+def job(kind, resume=None, **changes):
     def script(output, deepspeed):
-        trainer = trainer_of(kind, output, deepspeed)
+        trainer = trainer_of(kind, output, deepspeed, **changes)
         trainer.train(resume_from_checkpoint=resume and str(resume))
         return jobs.outcome(trainer, output)
 
@@ -104,6 +104,13 @@ def test_a_resumed_run_ends_where_ddp_does(tmp_path, kind, saver, stage, ranks):
             path.unlink()
     got = jobs.launch(job(kind, folder), tmp_path / "resumed", jobs.config(stage), ranks)[0]
     jobs.assert_same(got, want)
+
+
+@pytest.mark.slow
+def test_the_state_of_a_32_bit_optimizer_of_bitsandbytes_resumes(tmp_path):
+    want = jobs.launch(job("lora", optim="paged_adamw_32bit"), tmp_path / "ddp", None)[0]
+    resumed = job("lora", tmp_path / "ddp/checkpoint-2", optim="paged_adamw_32bit")
+    jobs.assert_same(jobs.launch(resumed, tmp_path / "resumed", jobs.config(3))[0], want)
 
 
 @pytest.mark.slow

@@ -1,3 +1,8 @@
+import json
+import os
+import subprocess
+import sys
+
 import datasets
 import peft
 import pytest
@@ -5,6 +10,8 @@ import torch
 import transformers
 import trl
 from ecosystem import jobs
+
+from truezero.compat import alias
 
 LORA = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"])
 
@@ -79,3 +86,26 @@ def test_grpo(tmp_path, gather):
 
     want = jobs.assert_same_as_ddp(script, tmp_path, jobs.config(2), jobs.config(3))
     assert all(want[0]["log"]["grad_norm"])
+
+
+@pytest.mark.slow
+def test_trls_command_line(tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/train.json").write_text(json.dumps([{"text": text} for text in jobs.sentences(0)]))
+    (tmp_path / "ds.json").write_text(json.dumps(jobs.config(3)))
+    options = f"--model_name_or_path {jobs.pretrained(tmp_path)} --dataset_name data --dtype float32 --bf16 false"
+    options += " --use_cpu --ddp_backend gloo --report_to none --max_steps 3 --per_device_train_batch_size 2"
+    options += " --learning_rate 1e-2 --adam_epsilon 1e-2"
+    environment = os.environ | {"HF_HOME": str(tmp_path / "no settings"), "HF_HUB_DISABLE_TELEMETRY": "1"}
+    alias.add_to_environment(environment)  # As `truezero enable` would.
+    commands = {
+        "ddp": "truezero run --nproc-per-node 2 -m trl.scripts.sft",
+        "run": "truezero run --nproc-per-node 2 -m trl.scripts.sft --deepspeed ds.json",
+        "own": "trl.cli.main sft --standalone --nproc_per_node 2 --deepspeed ds.json",
+    }
+    for name, command in commands.items():
+        words = [sys.executable, "-m", *command.split(), *options.split(), "--output_dir", name]
+        done = subprocess.run(words, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=400)
+        assert done.returncode == 0, done.stderr
+        assert ("ZeRO stage 3" in done.stderr) == (name != "ddp")
+        jobs.assert_same(jobs.saved_weights(tmp_path / name), jobs.saved_weights(tmp_path / "ddp"))

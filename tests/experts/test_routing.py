@@ -260,9 +260,9 @@ def test_the_monitor_reports_the_load_on_the_experts():
     with mock.patch.object(engine.monitor, "report") as report:
         train(engine, range(1), next_token)
     record = report.call_args.args[0]
-    assert record.further == {"busiest_expert_load": 4, "busiest_rank_load": 2, "idle_expert_share": 0.75}
-    assert "busiest expert load 4" in record.line(with_phases=False)
-    assert ("Train/Samples/busiest_rank_load", 2, 16) in record.events(with_phases=False)
+    assert record.extra_metrics == {"busiest_expert_load": 4, "busiest_rank_load": 2, "idle_expert_share": 0.75}
+    assert "busiest expert load 4" in record.line(with_calls=False)
+    assert ("Train/Samples/busiest_rank_load", 2, 16) in record.events(with_calls=False)
 
 
 @slow

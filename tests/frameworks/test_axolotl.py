@@ -32,7 +32,9 @@ def job_file(folder, job, output, deepspeed):
 
 @pytest.fixture(scope="module")
 def comparison(tmp_path_factory):
-    from axolotl.cli.train import do_cli
+    from axolotl.cli.args import TrainerCliArgs
+    from axolotl.cli.config import load_cfg
+    from axolotl.cli.train import do_train
 
     folder = tmp_path_factory.mktemp("axolotl")
     jobs.pretrained(folder)
@@ -42,7 +44,9 @@ def comparison(tmp_path_factory):
     def train(job, output, deepspeed):
         if not deepspeed:
             os.environ["ACCELERATE_USE_CPU"] = "true"  # axolotl has no key for it, and DDP on CPU needs it.
-        do_cli(job_file(folder, job, output, deepspeed))
+        settings = load_cfg(job_file(folder, job, output, deepspeed))
+        settings.device_map = None  # Below stage 3, axolotl would load the model onto a GPU.
+        do_train(settings, TrainerCliArgs())
 
     return Comparison(train, folder)
 
@@ -53,7 +57,14 @@ def test_training_gives_the_losses_and_weights_of_ddp(comparison, job, stage):
     comparison.assert_same_as_ddp(job, stage)
 
 
-def test_its_own_command(comparison, tmp_path):
+@pytest.mark.parametrize(
+    "command",
+    [
+        "axolotl train {} --launcher torchrun -- --standalone --nproc_per_node 2",
+        "truezero run --nproc-per-node 2 -m axolotl.cli.train {}",
+    ],
+)
+def test_its_command_line(comparison, tmp_path, command):
     file = job_file(comparison.folder, "sft", tmp_path / "output", config_file(tmp_path, 3))
-    run_enabled(["axolotl", "train", file, "--launcher", "torchrun", "--", "--standalone", "--nproc_per_node=2"])
+    run_enabled([word.format(file) for word in command.split()])
     comparison.assert_same_as_ddp("sft", 3, tmp_path / "output")

@@ -1,4 +1,6 @@
+import accelerate
 import diffusers
+import pytest
 import torch
 from diffusers.training_utils import EMAModel
 from transformers.integrations import HfDeepSpeedConfig
@@ -30,5 +32,26 @@ def test_a_unet_and_its_moving_average_at_stage_3():
             train(engine, [step], denoising)
             average.step(model.parameters())
         close(average.shadow_params, want.shadow_params)
+
+    run_ranks(run)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_loop_on_accelerate_as_in_its_examples(tmp_path, stage):
+    def run():
+        plugin = accelerate.DeepSpeedPlugin(zero_stage=stage, gradient_clipping=0)
+        plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = 2
+        accelerator = accelerate.Accelerator(deepspeed_plugin=plugin)
+        model, optimizer = accelerator.prepare(model := seeded(unet), sgd(model))
+        for step in range(3):
+            with accelerator.accumulate(model):
+                accelerator.backward(denoising(model, accelerator.process_index, step))
+                optimizer.step()
+                optimizer.zero_grad()
+        if accelerator.is_main_process:
+            accelerator.unwrap_model(model).save_pretrained(tmp_path)
+        accelerator.wait_for_everyone()
+        train_plain(plain := seeded(unet), sgd(plain), range(3), denoising)
+        close(dict(diffusers.UNet2DModel.from_pretrained(tmp_path).state_dict()), dict(plain.state_dict()))
 
     run_ranks(run)

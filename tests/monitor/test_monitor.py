@@ -23,7 +23,7 @@ RECORD = StepRecord(
     step_seconds=0.5,
     samples_per_second=16.0,
     part_seconds={"data": 0.1, "compute": 0.4},
-    phase_seconds={"forward": 0.125},
+    call_seconds={"forward": 0.125},
     memory_bytes=2**30,
 )
 
@@ -59,9 +59,9 @@ def test_console(capsys):
     monitor(wall_clock_breakdown=True).report(replace(RECORD, loss=None, grad_norm=None, loss_scale=65536.0, **more))
     assert capsys.readouterr().err.replace("[truezero] ", "").splitlines() == [
         "step 10 | loss 2.5 | lr 0.0001 | grad norm 0.75 | 16.0 samples/s | 500 ms: data 20%, compute 80% "
-        "| peak 1.00 GiB",
+        "| peak 1.1 GB",
         "step 10 | lr 0.0001 | loss scale 65536 | 16.0 samples/s, 43,100 tokens/s, 302 TFLOP/s a rank, MFU 30% "
-        "| 500 ms: data 20%, compute 80% | slowest rank 3, +200 ms in data | forward 125 ms | peak 1.00 GiB",
+        "| 500 ms: data 20%, compute 80% | slowest rank 3, +200 ms in data | forward 125 ms | peak 1.1 GB",
     ]
 
 

@@ -29,7 +29,10 @@ _TENSORS = {
     "Adafactor": {"row_var"},
     "Muon": {"momentum_buffer"},
 }
-_ADVICE = "Pass load_optimizer_states=False to load the rest and start the optimizer afresh."
+_ADVICE = (
+    "To start the optimizer afresh, pass load_optimizer_states=False, or under Trainer load only the weights, "
+    "with from_pretrained."
+)
 
 
 class OptimizerLoad:

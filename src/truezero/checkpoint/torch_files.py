@@ -30,7 +30,7 @@ _METADATA_CLASSES = {
 
 
 class Saved(NamedTuple):
-    """A tensor that has not been read. `read(start, stop)` gives those of its elements, in row-major order."""
+    """A lazily read tensor. `read(start, stop)` returns that range of its flattened elements."""
 
     info: TensorInfo
     read: Callable[[int, int], Tensor]
@@ -107,7 +107,7 @@ def _piece(folder: Path, place: Any) -> Any:
 
 def _from_pieces(info: TensorInfo, pieces: list[tuple[Any, Any]], start: int, stop: int) -> Tensor:
     """Reads only the pieces that have some of the rows in question."""
-    if not info.shape or start == stop:
+    if not info.shape:
         return _last_read(pieces[0][1])[start:stop]
     width = math.prod(info.shape[1:])
     first, last = start // width, -(-stop // width)

@@ -27,11 +27,14 @@ from truezero.checkpoint.torch_files import Saved
 from truezero.errors import CheckpointError
 
 _ADAPTER_FILE = "adapter_model.safetensors"
+_NESTED = "__bnb_optimizer_quant_state__"
 # The files do not name the optimizer, so it is told by its groups' keys. Schedules and torch's releases add these.
 _INCIDENTAL_SETTINGS = {"initial_lr", "param_names", "decoupled_weight_decay", "foreach", "fused", "capturable"}
 
 
 class TrainerCheckpoint(Checkpoint):
+    """One `checkpoint-N` folder. Tensors are read only when a rank asks for its part of them."""
+
     def __init__(self, folder: Path, engine: live.Engine, adapters: dict[str, Any]) -> None:
         """`adapters` is what `checkpoint.adapters.describe` says of the engine's model."""
         self.folder, self.ranks, self.ties = folder, 0, {}
@@ -53,10 +56,12 @@ class TrainerCheckpoint(Checkpoint):
 
     def verify(self, ranges: Sequence[tuple[str, int, int]]) -> None:
         for key, start, stop in ranges:
-            self._saved[key].read(start, stop)
+            if start < stop:
+                self._saved[key].read(start, stop)
 
     def read_into(self, key: str, start: int, out: Tensor) -> None:
-        out.copy_(self._saved[key].read(start, start + out.numel()))
+        if out.numel():  # Otherwise every rank would read every tensor.
+            out.copy_(self._saved[key].read(start, start + out.numel()))
 
     def client_state(self, rank: int = 0) -> dict[str, Any]:
         return {}
@@ -102,7 +107,7 @@ class TrainerCheckpoint(Checkpoint):
         if (path := self.folder / "optimizer.pt").exists():
             saved = torch_files.load(path)
         elif (saved := self._of_fsdp("optimizer", "optimizer")) is None:
-            self.optimizer_fault = "it has none, as with save_only_model. Load its weights with from_pretrained"
+            self.optimizer_fault = "it has none, as with save_only_model"
             return
         groups = saved["param_groups"]
         groups = [groups[index] for index in sorted(groups)] if isinstance(groups, dict) else groups
@@ -111,20 +116,24 @@ class TrainerCheckpoint(Checkpoint):
         names, scalars = self._names_in(groups, own_groups), {name for p, name in self._names.items() if not p.ndim}
         self.run.optimizer = record = OptimizerRecord(groups=[], state={})
         for group in groups:
-            settings = {key: _small(value) for key, value in group.items() if key not in ("params", "param_names")}
+            settings = {
+                key: _materialized(value) for key, value in group.items() if key not in ("params", "param_names")
+            }
             record.groups.append(GroupRecord(parameters=[names[each] for each in group["params"]], settings=settings))
         for parameter, state in saved.get("state", {}).items():
             record.state[name := names[parameter]] = StateRecord()
-            for key, value in state.items():
-                if isinstance(value, Tensor | Saved) and (
+            for key, value in _unwrapped(state).items():
+                if isinstance(value, Tensor | Saved) and _saved(value).info.dtype == torch.uint8:
+                    self.optimizer_fault = f"its {key} is quantised in blocks, as in 8-bit optimizers"
+                elif isinstance(value, Tensor | Saved) and (
                     _saved(value).info.shape or (name in scalars and key != "step")
                 ):
                     self._saved[optimizer_key(name, key)] = _saved(value)
                     record.state[name].tensors.append(key)
                 elif isinstance(value, Tensor | Saved | int | float | None):
-                    record.state[name].values[key] = _small(value)
+                    record.state[name].values[key] = _materialized(value)
                 else:
-                    self.optimizer_fault = f"its {key} is a {type(value).__name__}, as in 8-bit optimizers"
+                    self.optimizer_fault = f"its {key} is a {type(value).__name__}, and not a tensor or a number"
 
     def _names_in(self, groups: list[dict[str, Any]], own_groups: list[dict[str, Any]]) -> dict[Any, str]:
         """FSDP names the parameters. DDP numbers them, in the order in which the same script passes them again."""
@@ -154,11 +163,16 @@ class TrainerCheckpoint(Checkpoint):
             run.loss_scale = {"scale": float(scaler["scale"]), "good_steps": good_steps, "patience": patience}
 
 
+def _unwrapped(state: dict[str, Any]) -> dict[str, Any]:
+    """bitsandbytes hides its moments from FSDP in a nested dict, at any width."""
+    return {key: value for key, value in state.items() if key != _NESTED} | state.get(_NESTED, {})
+
+
 def _saved(value: Tensor | Saved) -> Saved:
     return value if isinstance(value, Saved) else Saved.of(TensorInfo(tuple(value.shape), value.dtype), value.detach)
 
 
-def _small(value: Any) -> Any:
+def _materialized(value: Any) -> Any:
     """A value that no longer depends on its file."""
     if not isinstance(value, Tensor | Saved):
         return value

@@ -124,9 +124,9 @@ def _of_torch(given: dict[str, Any], fsdp: dict[str, Any] | None) -> Translation
     notes.append(
         "Remove any fsdp argument from the script. With Trainer or trl, start it with:\n"
         f"  truezero run {placement} train.py --deepspeed {CONFIG_FILE}\n"
-        "With a loop of your own on accelerate:\n"
+        "With a loop of your own on accelerate, where only the script is to clip gradients:\n"
         f"  ACCELERATE_USE_DEEPSPEED=true ACCELERATE_DEEPSPEED_CONFIG_FILE={CONFIG_FILE} "
-        f"truezero run {placement} train.py"
+        f"ACCELERATE_GRADIENT_CLIPPING=0 \\\n    truezero run {placement} train.py"
     )
     return Translation(config, True, notes)
 

@@ -117,7 +117,8 @@ def _recommended(best: "Choice", given: "Settings", ours: dict[str, Any]) -> dic
 
 
 def _spending(planned: "BudgetPreview", budget: int, subject: str) -> str:
-    from truezero.features.memory.ladder import decimal_size, describe
+    from truezero.config.memory import decimal_size
+    from truezero.features.memory.ladder import describe
 
     if (excess := planned.plan.peak - budget) > 0:
         return f"Budget {decimal_size(budget)}: {subject} is {decimal_size(excess)} over it."

@@ -15,6 +15,7 @@ from truezero.errors import UsageError
 
 # For each watched module: the functions in `truezero.compat` that are called with it.
 _ADAPTERS = {
+    "accelerate.utils.dataclasses": ("hf.accelerate_plugin.keep_steps_per_print",),
     "accelerate.accelerator": (
         "hf.accelerate_loaders.adapt_accelerate",
         "hf.accelerate_steps.adapt_accelerate",

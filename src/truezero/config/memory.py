@@ -45,6 +45,11 @@ class ActivationPolicy(NamedTuple):
         return [name for name, value in zip(self._fields, self, strict=True) if value]
 
 
+def decimal_size(nbytes: int) -> str:
+    unit, power = next((each for each in (("GB", 9), ("MB", 6)) if nbytes >= 10 ** each[1]), ("kB", 3))
+    return f"{nbytes / 10**power:.1f} {unit}"
+
+
 def parse_size(text: str) -> int | None:
     """The bytes in a size with its unit, such as "72GB", or None if `text` is anything else."""
     # pydantic reads as far as it can, and would take "1,5GB" for one byte and "7.2.1GB" for seven.

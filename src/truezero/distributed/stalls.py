@@ -30,12 +30,12 @@ from truezero.distributed.watchdog import Watchdog, name_ranks
 
 # The first report comes after this long a wait, and each further one after `_BACKOFF` times as long as the last.
 REPORT_SECONDS, _BACKOFF = 60.0, 8
-_LOOKS_BEFORE_A_REPORT = 12
+_POLLS_PER_REPORT = 12
 _MOST_FRAMES, _MOST_STACKS = 12, 8
 # Frames that only pass a call on, and the innermost frames of threads that have nothing to do.
 _PLUMBING = re.compile(r'(torch/nn/modules/module|_dynamo/eval_frame|contextlib|launch/worker)\.py"|runpy')
 _IDLE = re.compile(r'/(threading|selectors|queue|thread|connection|stalls|queues)\.py"')
-_NO_STACK = "No stack. It works with other ranks, has died, or holds the GIL with no waiting rank on its host."
+_NO_STACK = "No stack: it is busy with other ranks, has died, or holds the GIL and no rank on its host can signal it."
 
 
 class Address(NamedTuple):
@@ -92,7 +92,7 @@ class StallWatch:
     def _watch(self) -> None:
         watchdog, since, reports = self._watchdog, 0.0, 0
         with contextlib.suppress(OSError, RuntimeError, ValueError):  # If the store has gone, the wait will say so.
-            while not self._pause() and id(dist.group.WORLD) == self._group_id and not watchdog.has_failed:
+            while not self._beat_and_sleep() and id(dist.group.WORLD) == self._group_id and not watchdog.has_failed:
                 if since != watchdog.last_contact:
                     since, reports = watchdog.last_contact, 0
                 quiet, is_waiting = time.perf_counter() - since, watchdog.is_waiting
@@ -106,12 +106,12 @@ class StallWatch:
                     reports += 1
                     self._report(since, is_repeat=reports > 1)
 
-    def _pause(self) -> bool:
+    def _beat_and_sleep(self) -> bool:
         if (descriptor := self._addresses[self._rank].descriptor) >= 0:
             # A handler that the script has set since must never get the signal.
             until = time.time() + (1e9 if callable(signal.getsignal(signal.SIGURG)) else 0)
             os.utime(descriptor, (until, until))
-        return self._ended.wait(self._seconds / _LOOKS_BEFORE_A_REPORT)
+        return self._ended.wait(self._seconds / _POLLS_PER_REPORT)
 
     def _post(self, rank: int, post: _Post) -> None:
         self._store.set(_key(rank), json.dumps(post))
@@ -135,7 +135,7 @@ class StallWatch:
         }
         for rank, stack in stacks.items():
             self._post(rank, _Post(stack=stack))
-        self._pause()  # The other hosts do the same meanwhile.
+        self._beat_and_sleep()  # The other hosts do the same meanwhile.
         if self._watchdog.last_contact == since and self._is_first_waiting(everyone):
             posts = self._read(everyone)
             # A wait that comes back, as for a rank that evaluates alone, is shown again only if it gets long.
@@ -143,7 +143,7 @@ class StallWatch:
             if is_repeat or place not in self._shown:
                 self._shown.add(place)
                 log.logger.warning(self._describe(posts, time.perf_counter() - since))
-        self._pause()
+        self._beat_and_sleep()
         for rank in stacks:
             self._store.set(_key(rank), "")
 
@@ -171,10 +171,11 @@ def _key(rank: int) -> str:
 
 
 def _own_stack() -> str:
-    with tempfile.TemporaryFile() as file:
+    with contextlib.suppress(OSError), tempfile.TemporaryFile() as file:
         faulthandler.dump_traceback(file)
         file.seek(0)
         return _shortened(file.read())
+    return "No stack: the temporary folder cannot be written."
 
 
 def _signalled_stack(address: Address, seconds_untouched: float) -> str:

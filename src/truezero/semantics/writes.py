@@ -3,7 +3,7 @@
 import contextlib
 import enum
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, cast
 
@@ -323,16 +323,9 @@ class WriteTracker:
         buffer = flat.current_buffer
         views = buffer.make_views() if buffer and buffer.precision is Precision.EXACT else None
         written = self.find()
-        self._refuse_reshaping()
         written |= {at for at, each in enumerate(self._records) if each.modifier_rank == world.rank and each.handed_out}
-        # For each rank, by index: the modifier rank that it declares, and whether it may have written.
-        claims = world.coordinator.all_gather_in_step(
-            {index: (self._records[index].modifier_rank, index in written) for index in written | declared}
-        )
+        claims, digests = self._compare(written, declared, views)
         indexes = sorted({index for claim in claims for index in claim})
-        digests = world.coordinator.all_gather_in_step(
-            {at: Fingerprint(views[at]).digest for at in indexes} if views else {}
-        )
 
         accepted: dict[ParamInfo, Tensor] = {}
         refused: dict[ParamInfo, list[int]] = {}
@@ -367,14 +360,32 @@ class WriteTracker:
             kept = "" if could_roll_back else " No rank had the old values any more, so all now have rank 0's."
             raise UsageError(_refusal(flat, refused) + kept)
 
-    def _refuse_reshaping(self) -> None:
-        mine, self._reshaped = {self._flat.infos[at].name: list(shape) for at, shape in self._reshaped.items()}, {}
-        for reshaped in self._flat.mesh.world.coordinator.all_gather_in_step(mine):
-            for name, shape in reshaped.items():
-                raise UsageError(
-                    f"An in-place operation gave {name} the shape {shape} with a new layout, which was refused: a "
-                    "sharded parameter keeps its shape and layout. Change it before initialize()."
-                )
+    def _compare(
+        self, written: set[int], declared: set[int], views: Sequence[Tensor] | None
+    ) -> tuple[Sequence[dict[int, tuple[int | None, bool]]], Sequence[dict[int, int]]]:
+        """Each rank's claims and digests, by index. A claim is the modifier rank, and whether it may have written."""
+
+        def digests_of(indexes: Iterable[int]) -> dict[int, int]:
+            return {at: Fingerprint(views[at]).digest for at in indexes} if views else {}
+
+        exchange = self._flat.mesh.world.coordinator.all_gather_in_step
+        claim = {index: (self._records[index].modifier_rank, index in written) for index in written | declared}
+        reshaped, self._reshaped = {self._flat.infos[at].name: list(shape) for at, shape in self._reshaped.items()}, {}
+        own = {} if reshaped else digests_of(claim)
+        all_reshaped, claims, digests = zip(*exchange((reshaped, claim, own)), strict=True)
+        _refuse_reshaping(all_reshaped)
+        if any(each.keys() != claim.keys() for each in claims):
+            digests = tuple(exchange(own | digests_of(set().union(*claims) - claim.keys())))
+        return claims, digests
+
+
+def _refuse_reshaping(by_rank: Sequence[dict[str, list[int]]]) -> None:
+    for reshaped in by_rank:
+        for name, shape in reshaped.items():
+            raise UsageError(
+                f"An in-place operation gave {name} the shape {shape} with a new layout, which was refused: a "
+                "sharded parameter keeps its shape and layout. Change it before initialize()."
+            )
 
 
 def writes_of(flat: FlatParam) -> WriteTracker:

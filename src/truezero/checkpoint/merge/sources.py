@@ -74,7 +74,9 @@ def weight_files(folder: Path) -> list[Path]:
             return [folder / name]
         if (index := folder / f"{name}.index.json").exists():
             return [folder / file for file in sorted(set(read_json(index).get("weight_map", {}).values()))]
-    raise CheckpointError(f"{folder} holds no weights. Download them, or give the base model's folder as --base.")
+    raise CheckpointError(
+        f"{folder} holds no weights. Download them, or for a merge give the base model's folder as --base."
+    )
 
 
 def in_file(path: Path) -> dict[str, Stored]:
@@ -87,7 +89,7 @@ def in_file(path: Path) -> dict[str, Stored]:
                 slices = {name: file.get_slice(name) for name in list(file.keys())}
                 infos = {name: TensorInfo(tuple(s.get_shape()), DTYPES[s.get_dtype()]) for name, s in slices.items()}
     except Exception as error:  # Neither library has one class for a damaged file.
-        raise CheckpointError(f"Cannot read {path}: {error}. Restore it, or give another --base.") from error
+        raise CheckpointError(f"Cannot read {path}: {error}. Restore it from a copy.") from error
     return {name: Stored(info, partial(_read, path, name)) for name, info in infos.items()}
 
 

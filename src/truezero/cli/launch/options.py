@@ -64,7 +64,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--local_rank", "--local-rank", action="store_true", default=None, help="Pass --local_rank=N to the script.")
 
     add = parser.add_argument_group("options of the deepspeed command").add_argument
-    add("--no_local_rank", "--no-local-rank", dest="local_rank", action="store_false", default=None, help="Do not.")
+    add(
+        "--no_local_rank",
+        "--no-local-rank",
+        dest="local_rank",
+        action="store_false",
+        default=None,
+        help="Never pass --local_rank.",
+    )
     add("--num_gpus", "--num-gpus", "--num_accelerators", type=_count, metavar="N", help="Ranks on each node.")
     add("--num_nodes", "--num-nodes", type=_count, metavar="N", help="Use the first N hosts of the hostfile.")
     add("-H", "--hostfile", metavar="FILE", help="A file with a line `NAME slots=N` for each host.")

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from truezero.compat.alias import is_engine
-from truezero.errors import CheckpointError
 
 
 def adapt_trainer(module: Any) -> None:
@@ -24,13 +23,9 @@ def adapt_trainer(module: Any) -> None:
 
         described = adapters.describe(engine.module)
         options = load.Options(strict=True, optimizer=True, scheduler=True, module_only=False)
-        try:
-            with runtime.transaction(load.ACTIVITY):
-                load.prepare(engine, options)
-                load.load_from(engine, lambda: TrainerCheckpoint(folder, engine, described), options)
-        except CheckpointError as error:
-            error.add_note("Trainer resumes a whole run or nothing. For the weights alone, use from_pretrained.")
-            raise
+        with runtime.transaction(load.ACTIVITY):
+            load.prepare(engine, options)
+            load.load_from(engine, lambda: TrainerCheckpoint(folder, engine, described), options)
 
     @functools.wraps(plain_scaler)
     def load_scaler(trainer: Any, *args: Any, **kwargs: Any) -> None:

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from truezero import device_memory, launcher_protocol, log, torch_private
-from truezero.config.memory import USABLE_SHARE, parse_amount
+from truezero.config.memory import USABLE_SHARE, decimal_size, parse_amount
 from truezero.core.extension import Extension
 from truezero.core.runtime import runtime
 from truezero.features.memory import allocator, meter
 from truezero.features.memory.baseline import BaselineStep, Reading, Size, WorkKind, Workload
 from truezero.features.memory.caches import CacheManager
 from truezero.features.memory.generation import Generation
-from truezero.features.memory.ladder import Spending, decimal_size, describe, plan_memory
+from truezero.features.memory.ladder import Spending, describe, plan_memory
 from truezero.features.memory.savers import BatchFitter
 from truezero.features.memory.uses import profile_step
 from truezero.optim.state import ShardedState

@@ -3,10 +3,10 @@
 import weakref
 
 from truezero import device_memory, log
+from truezero.config.memory import decimal_size
 from truezero.core.extension import Extension
 from truezero.features.memory import meter
 from truezero.features.memory.budget import is_any_spending
-from truezero.features.memory.ladder import decimal_size
 from truezero.plan.placement import ON_DEVICE
 from truezero.sharding.model import ShardedModel
 

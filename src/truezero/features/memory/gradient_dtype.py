@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from truezero import log
+from truezero.config.memory import decimal_size
 from truezero.core.extension import Extension
 from truezero.core.flat_param import FlatParam
 from truezero.core.runtime import runtime
 from truezero.distributed.mesh import size_along
 from truezero.distributed.reducers import ReduceScatter, choose_narrow_reducer
 from truezero.distributed.timing import Timestamp
-from truezero.features.memory.ladder import decimal_size
 from truezero.features.memory.meter import SpeedProbe, capacity
 from truezero.sharding.model import ShardedModel
 

@@ -7,7 +7,7 @@ then offloaded activations. Under one that leaves room, it steps up, and spends 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from truezero.config.memory import FEWEST_TOKENS, ActivationPolicy
+from truezero.config.memory import FEWEST_TOKENS, ActivationPolicy, decimal_size
 from truezero.features.memory.activation_size import MicroBatch
 
 # The launch and the round of one reduction, whatever its size.
@@ -153,8 +153,3 @@ def describe(spent: Spending, wanted: Spending) -> str:
         if nbytes
     ]
     return ", ".join(parts) or "nothing"
-
-
-def decimal_size(nbytes: int) -> str:
-    unit, power = next((each for each in (("GB", 9), ("MB", 6)) if nbytes >= 10 ** each[1]), ("kB", 3))
-    return f"{nbytes / 10**power:.1f} {unit}"

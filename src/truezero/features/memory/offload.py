@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from truezero import log, torch_private
+from truezero.config.memory import decimal_size
 from truezero.core.extension import Extension
 from truezero.core.runtime import runtime
 from truezero.core.saved_tensors import SavedActivation, handle_for
@@ -20,7 +21,6 @@ from truezero.core.storage import SideCopy, Storage
 from truezero.core.unit_calls import UnitCalls
 from truezero.device_memory import new_buffer
 from truezero.features.memory.host import host_memory
-from truezero.features.memory.ladder import decimal_size
 from truezero.sharding import hooks
 from truezero.sharding.model import ShardedModel
 from truezero.torch_private import SavedHooks

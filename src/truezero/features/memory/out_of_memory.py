@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import json
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from truezero import torch_private
 from truezero.config import Settings, load_settings
-from truezero.config.memory import USABLE_SHARE, ActivationPolicy
+from truezero.config.memory import USABLE_SHARE, ActivationPolicy, decimal_size
 from truezero.core.extension import EngineCall, Extension
 from truezero.device_memory import memory_in_use
 from truezero.features.memory import meter
@@ -21,9 +21,9 @@ from truezero.features.memory.activation_size import MicroBatch, ModelSizes
 from truezero.features.memory.budget import Budget
 from truezero.features.memory.choices import ZERO_BLOCKS
 from truezero.features.memory.estimate import estimate
-from truezero.features.memory.ladder import decimal_size
 from truezero.features.memory.tracing import Trace
 from truezero.sharding.model import ShardedModel
+from truezero.transforms.base.forward_call import tokens_of
 from truezero.transforms.base.model_parts import find_parts
 
 _TITLE = "truezero: the memory of rank"
@@ -41,8 +41,9 @@ class OutOfMemoryNotes(Extension):
         self._foreign_bytes: int | None = None
 
     def before_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        first = kwargs.get("input_ids", args[0] if args else next(iter(kwargs.values()), None))
-        if isinstance(first, Tensor) and first.ndim > 1:
+        named = {**args[0], **kwargs} if args and isinstance(args[0], Mapping) else kwargs
+        given = (each for each in (tokens_of(named), *args, *named.values()) if isinstance(each, Tensor))
+        if (first := next((each for each in given if each.ndim > 1), None)) is not None:
             self._shape = first.shape[0], first.shape[1]
         if self._foreign_bytes is None:
             self._foreign_bytes = max(memory_in_use(self._model.world.device) - sum(_held(self._model).values()), 0)
@@ -122,14 +123,18 @@ class _Search:
     def advice(self) -> str:
         options = self._placements(), self._checkpointing(), self._policies(), self._batches()
         fixed, *now = (each[0].value for each in options)
-        # The run has not fitted, whatever the estimate says. A model of unknown shape has only this to go by.
+        # The run did not fit, so scale the activations until its settings exceed the capacity by 10%.
         scale = max((1.1 * self._capacity - fixed) / self._activations(*now), 1)
         for changes in sorted(itertools.product(*options), key=lambda changes: sum(each.cost for each in changes)):
             peak = changes[0].value + scale * self._activations(*(each.value for each in changes[1:]))
             if peak <= USABLE_SHARE * self._capacity:
                 steps = "".join(f"\n  - {each.text}" for each in changes if each.text)
                 return f"The smallest change that should fit, with a peak of about {decimal_size(int(peak))}:{steps}"
-        return "No setting makes this fit. Use more ranks, shorter rows, or LoRA. `truezero plan` compares them."
+        return (
+            "No stage, CPU offload, checkpointing or micro-batch makes this fit. For long rows, try "
+            "offload_activations or sequence_parallel. Otherwise use NVMe offload, more ranks or LoRA. "
+            "`truezero plan` compares them."
+        )
 
     def _activations(self, checkpoints: bool, policy: ActivationPolicy, rows: int) -> int:
         if not self._sizes:

@@ -4,10 +4,10 @@ import bisect
 from typing import Any, NamedTuple
 
 from truezero.config import Settings
-from truezero.config.memory import ActivationPolicy
+from truezero.config.memory import ActivationPolicy, decimal_size
 from truezero.features.memory.activation_size import MicroBatch, ModelSizes
 from truezero.features.memory.estimate import assumed_flats, estimate
-from truezero.features.memory.ladder import MemoryPlan, Speeds, Spending, decimal_size, plan_memory
+from truezero.features.memory.ladder import MemoryPlan, Speeds, Spending, plan_memory
 from truezero.features.memory.quantization import quantized_numel
 from truezero.features.memory.tracing import Trace
 from truezero.features.memory.uses import profile_step

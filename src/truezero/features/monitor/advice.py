@@ -1,4 +1,4 @@
-"""Turns a reading of a step into its largest losses of time, each with the setting to try."""
+"""Turns a reading of a step into its largest overheads, each with the setting to try."""
 
 from truezero.features.monitor.step_meter import Reading
 from truezero.sharding.model import ShardedModel
@@ -7,21 +7,22 @@ _SHOWN = 3
 _BUDGET = 'Add "truezero": {"memory_budget": "90%"}'
 
 
-def largest_losses(reading: Reading, model: ShardedModel) -> list[str]:
+def largest_overheads(reading: Reading, model: ShardedModel) -> list[str]:
     own, parts, work = model.settings.truezero, reading.parts, reading.work
-    losses = [
-        (parts["data"], "loading data, and the script's own code", "For a slow loader: dataloader_num_workers"),
+    overheads = [
+        (parts["data"], "loading data, and the script's own code", "If the loader is slow, add workers"),
         (parts["communication"], "communication that no computation hides", _for_communication(model)),
         (parts["update"], "the update", _for_update(model)),
         (parts["waiting"], "waiting for other ranks", _for_waiting(reading, model)),
     ]
     if work.slots and not own.remove_padding:
-        losses.append((parts["compute"] * (1 - work.tokens / work.slots), "computing padding", "Run with --fast"))
+        overheads.append((parts["compute"] * (1 - work.tokens / work.slots), "computing padding", "Run with --fast"))
     if model.recomputes and not own.memory_budget:
-        losses.append((min(reading.calls.get("forward", 0), parts["compute"] / 3), "recomputation", _BUDGET))
+        overheads.append((min(reading.calls.get("forward", 0), parts["compute"] / 3), "recomputation", _BUDGET))
     return [
         f"  {seconds / sum(parts.values()):4.0%}  {seconds * 1e3:.0f} ms  {what}. {advice}."
-        for seconds, what, advice in sorted(losses, reverse=True)[:_SHOWN]
+        for seconds, what, advice in sorted(overheads, reverse=True)[:_SHOWN]
+        if seconds > 0
     ]
 
 
@@ -37,7 +38,7 @@ def _for_communication(model: ShardedModel) -> str:
 def _for_update(model: ShardedModel) -> str:
     if model.settings.zero.offload_optimizer.device != "none":
         return "Accumulate more micro-batches, or remove offload_optimizer if the state fits"
-    return "Use a fused optimizer, such as adamw_torch_fused, or accumulate more micro-batches"
+    return "Accumulate more micro-batches, and use a fused optimizer if you do not yet"
 
 
 def _for_waiting(reading: Reading, model: ShardedModel) -> str:

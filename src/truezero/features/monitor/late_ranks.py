@@ -48,5 +48,5 @@ class LateRanks(Extension):
                 log.warn(
                     f"Rank {rank} on {self._world.hosts[rank]} was late in {len(late)} of the last {STEPS} steps, by "
                     f"{statistics.median(late):.2f} s of {statistics.median(reports[0][0]):.2f} s. "
-                    "That is its host's time, to which a loss.item() there adds. Set steps_per_print to see the cause."
+                    "This is CPU time, with waits for the GPU such as loss.item(). Set steps_per_print to see why."
                 )

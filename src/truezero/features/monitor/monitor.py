@@ -14,9 +14,9 @@ class Monitor:
 
     def __init__(self, settings: Settings, rank: int) -> None:
         self._is_reporter = rank == 0
-        self._with_phases = settings.wall_clock_breakdown
+        self._with_calls = settings.wall_clock_breakdown
         comms = settings.comms_logger
-        self._print_every = settings.steps_per_print or (1 if self._with_phases else 10 if comms.enabled else None)
+        self._print_every = settings.steps_per_print or (1 if self._with_calls else 10 if comms.enabled else None)
         if comms.enabled and comms.verbose:
             self._print_every = 1
         openers = prepare_writers(settings)
@@ -33,8 +33,8 @@ class Monitor:
 
     def report(self, record: StepRecord) -> None:
         if self._is_reporter and self._prints(record.step):
-            logger.info(record.line(with_phases=self._with_phases))
-        self.write_events(record.events(with_phases=self._with_phases))
+            logger.info(record.line(with_calls=self._with_calls))
+        self.write_events(record.events(with_calls=self._with_calls))
 
     def write_events(self, events: Iterable[tuple[str, SupportsFloat, int]]) -> None:
         """Writes (name, value, samples seen) triples."""

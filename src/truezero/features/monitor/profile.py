@@ -19,7 +19,7 @@ from truezero.core.extension import Extension
 from truezero.core.runtime import runtime
 from truezero.distributed.world import World
 from truezero.errors import ConfigError
-from truezero.features.monitor.advice import largest_losses
+from truezero.features.monitor.advice import largest_overheads
 from truezero.features.monitor.step_meter import StepMeter
 from truezero.sharding.model import ShardedModel
 
@@ -66,6 +66,8 @@ class _Recording:
 
 
 class Profile(StepMeter):
+    """Records `steps` on every rank. Rank 0 then writes the trace, and prints the largest overheads."""
+
     def __init__(self, model: ShardedModel, steps: range) -> None:
         super().__init__(model)
         self._model, self._recording = weakref.proxy(model), _Recording(steps)
@@ -85,8 +87,8 @@ class Profile(StepMeter):
             if any(traces):
                 self._write(traces)
             launcher_protocol.confirm("profile")
-            title = f"Steps {steps[0]} to {steps[-1]} took {sum(reading.parts.values()):.3g} s each under the profiler."
-            log.inform("\n".join([f"{title} The largest losses:", *largest_losses(reading, self._model)]))
+            title = f"A step took {sum(reading.parts.values()):.3g} s under the profiler. The largest overheads:"
+            log.inform("\n".join([title, *largest_overheads(reading, self._model)]))
         elif self._recording.done < steps[0]:
             self._work.clear()
 

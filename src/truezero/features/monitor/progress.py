@@ -6,6 +6,7 @@ import weakref
 from torch import Tensor, nn
 
 from truezero import log
+from truezero.config.memory import decimal_size
 from truezero.features.monitor.monitor import Monitor
 from truezero.features.monitor.record import StepRecord
 from truezero.features.monitor.step_meter import StepMeter
@@ -30,7 +31,7 @@ def announce(model: ShardedModel, optimizer: ShardedOptimizer) -> None:
     log.inform(f"{_name(model.module)}: {ranks}, ZeRO stage {settings.zero.stage}, {dtype}")
     log.inform(f"{counts[0]:,} parameters, {counts[1]:,} of them trainable, in {len(model.units)} units")
     if optimizer.optimizer is None:
-        log.inform(f"No optimizer. Per rank: {_size(whole + masters)} of weights")
+        log.inform(f"No optimizer. Per rank: {decimal_size(whole + masters)} of weights")
         return
     log.inform(
         f"Batch {batch.train_batch_size} = {batch.micro_batch_size} per rank x {batch.accumulation} accumulated x "
@@ -38,8 +39,8 @@ def announce(model: ShardedModel, optimizer: ShardedOptimizer) -> None:
         + (f"gradients clipped to norm {clipping:g}" if clipping else "no gradient clipping")
     )
     log.inform(
-        f"Per rank: {_size(whole + masters)} of weights, {_size(gradients)} of gradients, and {_size(moment)} for "
-        "each moment of the optimizer"
+        f"Per rank: {decimal_size(whole + masters)} of weights, {decimal_size(gradients)} of gradients, and "
+        f"{decimal_size(moment)} for each moment of the optimizer"
     )
 
 
@@ -48,13 +49,6 @@ def _name(module: nn.Module) -> str:
     module = getattr(module, "_orig_mod", module)
     source = getattr(getattr(module, "config", None), "name_or_path", None)
     return type(module).__name__ + (f" ({source})" if isinstance(source, str) and source else "")
-
-
-def _size(nbytes: int) -> str:
-    for unit, power, digits in (("GiB", 30, 2), ("MiB", 20, 1), ("KiB", 10, 1)):
-        if nbytes >= 2**power:
-            return f"{nbytes / 2**power:.{digits}f} {unit}"
-    return f"{nbytes} bytes"
 
 
 class Progress(StepMeter):
@@ -88,7 +82,7 @@ class Progress(StepMeter):
             return
         losses, self._losses = self._losses, []
         reading = self.read("reporting a step", float(sum(losses)) if losses else None)
-        further = {name: value for each in optimizer.model.extensions for name, value in each.metrics().items()}
+        extra_metrics = {name: value for each in optimizer.model.extensions for name, value in each.metrics().items()}
         seconds = time.perf_counter() - self._since
         flops = reading.work.flops / seconds / self._world.size
         record = StepRecord(
@@ -101,13 +95,13 @@ class Progress(StepMeter):
             step_seconds=seconds / self._steps,
             samples_per_second=optimizer.model.batch.train_batch_size * self._steps / seconds,
             part_seconds=reading.parts,
-            phase_seconds=reading.calls,
+            call_seconds=reading.calls,
             memory_bytes=reading.peak_bytes,
             tokens_per_second=reading.work.tokens / seconds or None,
             tflops=flops / 1e12 or None,
             utilization=flops / self._peak_flops if flops and self._peak_flops else None,
             slowest=reading.slowest,
-            further=further,
+            extra_metrics=extra_metrics,
         )
         self._monitor.report(record)
         self._restart()

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from truezero.config.memory import decimal_size
 from truezero.features.monitor.step_meter import Slowest
 
 # A name, a value, and the number of samples seen so far, which is the x axis.
@@ -20,7 +21,7 @@ class StepRecord:
     samples_per_second: float
     # By `step_meter.PARTS`, and by the engine's calls.
     part_seconds: dict[str, float]
-    phase_seconds: dict[str, float]
+    call_seconds: dict[str, float]
     # The peak, on the rank where it is highest.
     memory_bytes: int
     tokens_per_second: float | None = None
@@ -29,9 +30,9 @@ class StepRecord:
     utilization: float | None = None
     slowest: Slowest | None = None
     # By name, such as the load on the experts.
-    further: dict[str, float] = field(default_factory=dict)
+    extra_metrics: dict[str, float] = field(default_factory=dict)
 
-    def line(self, *, with_phases: bool) -> str:
+    def line(self, *, with_calls: bool) -> str:
         optional = {"loss": self.loss, "lr": self.learning_rate, "grad norm": self.grad_norm}
         parts = [f"step {self.step}"]
         parts += [f"{name} {value:.4g}" for name, value in optional.items() if value is not None]
@@ -43,10 +44,10 @@ class StepRecord:
         parts.append(f"{self.step_seconds * 1e3:.0f} ms: {', '.join(shares)}")
         if self.slowest:
             parts.append(f"slowest rank {self.slowest.rank}, +{self.slowest.lag * 1e3:.0f} ms in {self.slowest.part}")
-        if with_phases and self.phase_seconds:
-            parts.append(", ".join(f"{phase} {seconds * 1e3:.0f} ms" for phase, seconds in self.phase_seconds.items()))
-        parts.append(f"peak {self.memory_bytes / 2**30:.2f} GiB")
-        parts += [f"{name.replace('_', ' ')} {value:.3g}" for name, value in self.further.items()]
+        if with_calls and self.call_seconds:
+            parts.append(", ".join(f"{call} {seconds * 1e3:.0f} ms" for call, seconds in self.call_seconds.items()))
+        parts.append(f"peak {decimal_size(self.memory_bytes)}")
+        parts += [f"{name.replace('_', ' ')} {value:.3g}" for name, value in self.extra_metrics.items()]
         return " | ".join(parts)
 
     def _speed(self) -> str:
@@ -55,9 +56,9 @@ class StepRecord:
         text += f", {self.tflops:.3g} TFLOP/s a rank" if self.tflops else ""
         return text + (f", MFU {self.utilization:.0%}" if self.utilization else "")
 
-    def events(self, *, with_phases: bool) -> list[Event]:
+    def events(self, *, with_calls: bool) -> list[Event]:
         """The step's metrics as events, under DeepSpeed's names where it has them, so that dashboards keep working."""
-        seconds = {"total": self.step_seconds} | self.part_seconds | (self.phase_seconds if with_phases else {})
+        seconds = {"total": self.step_seconds} | self.part_seconds | (self.call_seconds if with_calls else {})
         values = {
             "train_loss": self.loss,
             "lr": self.learning_rate,
@@ -70,6 +71,6 @@ class StepRecord:
             **{f"elapsed_time_ms_{name}": value * 1e3 for name, value in seconds.items()},
             "slowest_rank": self.slowest.rank if self.slowest else None,
             "memory_bytes": self.memory_bytes,
-            **self.further,
+            **self.extra_metrics,
         }
         return [(f"Train/Samples/{name}", value, self.samples) for name, value in values.items() if value is not None]

@@ -26,7 +26,7 @@ _NOTABLE_LAG = 0.05
 
 
 class RankReading(NamedTuple):
-    """Seconds in one step, by part and by the engine's call. Those of a call include its waits."""
+    """A rank's seconds in a step, by part and by engine call. A call's time includes its waits."""
 
     parts: dict[str, float]
     calls: dict[str, float]

@@ -95,7 +95,7 @@ def _computed_by(block: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> i
 
 
 class FastHint(_FirstSteps):
-    """Keeps the batches on the device, so the host waits for it once, at the report."""
+    """Suggests `--fast` if much of the first batches is padding or repeated. The host waits once, at the report."""
 
     def __init__(self, parts: ModelParts) -> None:
         super().__init__(parts)

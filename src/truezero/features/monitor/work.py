@@ -79,7 +79,7 @@ def _if_shaped(value: Any, shape: torch.Size) -> Tensor | None:
 
 
 def _flops_of(model: nn.Module) -> tuple[float, float]:
-    """Forward and backward FLOPs of a language model for each token, and for each pair in attention. Else zeros."""
+    """Training FLOPs per token and per query-key pair, or zeros if the model is not a transformers decoder."""
     if (parts := find_parts(model)) is None:
         return 0, 0
     config = parts.config
