@@ -151,6 +151,18 @@ def metadata_only() -> Iterator[None]:
         yield
 
 
+def before_profilers_prepare(callback: Callable[[Any], None]) -> None:
+    """From now on, pass each autograd profiler to `callback` before it takes over the process's one session."""
+    plain = torch.autograd.profiler.profile._prepare_trace
+
+    @functools.wraps(plain)
+    def prepare(profiler: Any) -> None:
+        callback(profiler)
+        plain(profiler)
+
+    torch.autograd.profiler.profile._prepare_trace = prepare  # type: ignore[method-assign, assignment]
+
+
 @contextlib.contextmanager
 def unprofiled() -> Iterator[None]:
     """Hide operators from the profiler, which asks each argument for its address when it records shapes."""

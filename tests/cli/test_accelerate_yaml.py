@@ -39,13 +39,22 @@ def test_an_fsdp_file_gives_a_config_and_a_command(tmp_path, line, zero):
     config = printed_config(result)
     config["zero_optimization"].pop("stage3_gather_16bit_weights_on_model_save", None)
     assert (result.exit_code, config["zero_optimization"], config["bf16"]) == (0, zero, {"enabled": True})
-    assert "--nnodes 2 --node-rank N --master-addr HOST --nproc-per-node 8 train.py --deepspeed" in result.stdout
+    assert (
+        "--nnodes 2 --node-rank N --master-addr HOST --nproc-per-node 8 train.py --deepspeed ds_config.json --bf16"
+        in result.stdout
+    )
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_ddp_file_as_windows_saves_it(tmp_path, encoding):
     result = check(tmp_path, "distributed_type: MULTI_GPU\r\nmixed_precision: no\r\nnum_processes: 4\r\n", encoding)
     assert printed_config(result)["zero_optimization"] == {"stage": 0}
+
+
+def test_a_file_for_one_process_in_yaml_and_in_json(tmp_path):
+    (tmp_path / "a.json").write_text('{"distributed_type": "NO"}')
+    for result in check(tmp_path, "distributed_type: NO"), CliRunner().invoke(app, ["check", str(tmp_path / "a.json")]):
+        assert printed_config(result)["zero_optimization"] == {"stage": 0}
 
 
 def test_a_deepspeed_file_is_checked_key_by_key(tmp_path):

@@ -22,6 +22,7 @@ from truezero.checkpoint import torch_files
 from truezero.errors import CheckpointError
 
 MIXTRAL = {"num_key_value_heads": 2, "num_local_experts": 3}
+PROMPT = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 3}
 MODELS = {
     "tied": lambda: transformers.LlamaForCausalLM(jobs.model_config(tie_word_embeddings=True)),
     # transformers saves these under other names and shapes.
@@ -30,6 +31,10 @@ MODELS = {
     ),
     "scalar": lambda: with_a_scalar(MODELS["tied"]()),
     "lora": lambda: peft.get_peft_model(MODELS["tied"](), peft.LoraConfig(r=2, modules_to_save=["norm"])),
+    "prompt": lambda: peft.get_peft_model(MODELS["tied"](), peft.PromptTuningConfig(**PROMPT)),
+    "p-tuning": lambda: peft.get_peft_model(
+        MODELS["tied"](), peft.PromptEncoderConfig(**PROMPT, encoder_hidden_size=4)
+    ),
 }
 
 
@@ -89,6 +94,7 @@ def slow(*values):
         ("lora", "ddp", 3, 2),
         ("tied", "SHARDED_STATE_DICT", 3, 4),
         slow("scalar", "ddp", 2, 2),
+        slow("prompt", "ddp", 3, 2),
         slow("experts", "ddp", 3, 2),
         slow("tied", "FULL_STATE_DICT", 1, 2),
         slow("lora", "SHARDED_STATE_DICT", 3, 2),
@@ -107,9 +113,10 @@ def test_a_resumed_run_ends_where_ddp_does(tmp_path, kind, saver, stage, ranks):
 
 
 @pytest.mark.slow
-def test_the_state_of_a_32_bit_optimizer_of_bitsandbytes_resumes(tmp_path):
-    want = jobs.launch(job("lora", optim="paged_adamw_32bit"), tmp_path / "ddp", None)[0]
-    resumed = job("lora", tmp_path / "ddp/checkpoint-2", optim="paged_adamw_32bit")
+@pytest.mark.parametrize("optimizer", ["paged_adamw_32bit", "adafactor"])
+def test_the_state_of_other_optimizers_resumes(tmp_path, optimizer):
+    want = jobs.launch(job("tied", optim=optimizer), tmp_path / "ddp", None)[0]
+    resumed = job("tied", tmp_path / "ddp/checkpoint-2", optim=optimizer)
     jobs.assert_same(jobs.launch(resumed, tmp_path / "resumed", jobs.config(3))[0], want)
 
 
@@ -117,9 +124,10 @@ def test_the_state_of_a_32_bit_optimizer_of_bitsandbytes_resumes(tmp_path):
 def test_what_does_not_fit_is_refused(tmp_path):
     jobs.launch(job("tied"), tmp_path / "ddp", None)
     whole = tmp_path / "ddp/checkpoint-2"
-    for name in ("no optimizer", "cut", "lacking", "other"):
+    for name in ("no optimizer", "cut", "lacking", "other", "no schedule"):
         shutil.copytree(whole, tmp_path / name)
     (tmp_path / "no optimizer/optimizer.pt").unlink()
+    (tmp_path / "no schedule/scheduler.pt").unlink()
     (tmp_path / "cut/optimizer.pt").write_bytes((whole / "optimizer.pt").read_bytes()[:-100])
     weights = jobs.saved_weights(whole)
     del weights["model.norm.weight"]
@@ -130,6 +138,7 @@ def test_what_does_not_fit_is_refused(tmp_path):
     own_optimizer = {"optimizer": {"type": "AdamW", "params": {"lr": "auto"}}}
     for folder, more, message in [
         (tmp_path / "no optimizer", {}, "save_only_model"),
+        (tmp_path / "no schedule", {}, "scheduler.pt is missing"),
         (tmp_path / "cut", {}, "optimizer.pt is damaged"),
         (tmp_path / "lacking", {}, "lacks model.norm.weight"),
         (whole, own_optimizer, "remove the config's optimizer block"),
@@ -137,6 +146,13 @@ def test_what_does_not_fit_is_refused(tmp_path):
     ]:
         with pytest.raises(AssertionError, match=f"CheckpointError: .*{message}"):
             jobs.launch(job("tied", folder), tmp_path / "resumed", jobs.config(3) | more)
+
+
+@pytest.mark.slow
+def test_an_adapter_whose_weights_were_not_saved_is_refused(tmp_path):
+    jobs.launch(job("p-tuning"), tmp_path / "ddp", None)
+    with pytest.raises(AssertionError, match=r"CheckpointError: .*lacks .*prompt_encoder.default.mlp_head"):
+        jobs.launch(job("p-tuning", tmp_path / "ddp/checkpoint-2"), tmp_path / "resumed", jobs.config(3))
 
 
 def test_no_code_runs_from_the_metadata(tmp_path):

@@ -34,7 +34,7 @@ def test_trainer_prints_as_often_as_the_config_says(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(("steps", "count"), [(1, 5), ("auto", 0)])
 def test_a_loop_under_accelerate_does_too(tmp_path, steps, count):
-    (tmp_path / "ds.json").write_text(json.dumps(jobs.config(2) | {"steps_per_print": steps}))
+    (tmp_path / "ds.json").write_text(json.dumps(jobs.config(2, reduce_bucket_size=100) | {"steps_per_print": steps}))
 
     def train():
         plugin = accelerate.DeepSpeedPlugin(hf_ds_config=str(tmp_path / "ds.json"))

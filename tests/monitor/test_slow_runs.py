@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from cli import commands
 from torch.utils.flop_counter import FlopCounterMode
 
 from support.ranks import run_ranks
@@ -107,12 +108,41 @@ def test_padding_is_not_counted_and_packed_documents_are_apart():
 def test_a_profile_has_all_ranks_and_names_the_largest_loss(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     with_delay(config(3) | {"truezero": {"profile_steps": "2-3"}}, "data", (0, 1), steps=4)
-    assert re.search(r"Steps 2 to 3 .*\n.* loading data.*dataloader_num_workers", capfd.readouterr().err)
+    assert re.search(r"largest overheads:\n.* loading data.*add workers", capfd.readouterr().err)
     events = json.loads(gzip.decompress((tmp_path / TRACE_FILE).read_bytes()))["traceEvents"]
     names = {event["pid"]: event["args"]["name"] for event in events if event["name"] == "process_name"}
     gathers = [names[event["pid"]][:6] for event in events if event["name"] == "truezero gather: blocks.1"]
     assert sorted(gathers) == ["rank 0"] * 4 + ["rank 1"] * 4
     assert os.listdir(tmp_path) == [TRACE_FILE]
+
+
+@pytest.mark.parametrize(("wait", "warmup"), [(2, 1), (0, 2), (0, 4), (1, 0)])
+def test_a_profiler_of_the_scripts_goes_first(tmp_path, monkeypatch, capfd, wait, warmup):
+    def run():
+        engine = start(Stack(), config(2) | {"truezero": {"profile_steps": "2-4"}})
+        with torch.profiler.profile(schedule=torch.profiler.schedule(wait=wait, warmup=warmup, active=2)) as own:
+            for step in range(wait + warmup + 1):
+                train(engine, [step])
+                own.step()
+        train(engine, range(4))
+        return "aten::addmm" in {event.name for event in own.events()}
+
+    monkeypatch.chdir(tmp_path)
+    assert run_ranks(run, 1) == [True]
+    assert "Another profiler is at work" in capfd.readouterr().err and not os.listdir(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_run_may_end_while_it_is_profiled(tmp_path):
+    script = """
+        import torch, truezero
+        engine = truezero.initialize(model=torch.nn.Linear(2, 2), config={"optimizer": {"type": "Adam"}})[0]
+        for _ in range(5):
+            engine.backward(engine(torch.ones(1, 2)).sum())
+            engine.step()
+    """
+    done = commands.run(tmp_path, "--num_gpus", 2, "--profile", commands.write(tmp_path / "train.py", script))
+    assert done.returncode == 0 and "Choose earlier steps" in done.stderr, done.stderr
 
 
 @pytest.mark.parametrize("steps", ["0", "7-5", "five", "1,2", True])

@@ -231,7 +231,8 @@ class _Load:
         if unrelated or kind not in (None, type(scheduler).__name__):
             raise CheckpointError(
                 f"{self.checkpoint.folder} holds the state of {kind or 'another schedule'}, but the engine has "
-                f"{type(scheduler).__name__}. Pass load_lr_scheduler_states=False to start it afresh."
+                f"{type(scheduler).__name__}. Pass load_lr_scheduler_states=False to start it afresh. Under Trainer, "
+                "add or remove the config's scheduler block, to have the saved run's schedule."
             )
         return True
 

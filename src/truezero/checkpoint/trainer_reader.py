@@ -44,7 +44,7 @@ class TrainerCheckpoint(Checkpoint):
             steps = sources.read_json(folder / "trainer_state.json")["global_step"]
             self.run = RunRecord(global_steps=steps, global_samples=steps * self._model.batch.train_batch_size)
             self._saved = {WEIGHT + name: each for name, each in self._weights(adapters).items()}
-            self._index_optimizer(engine._optimizer.param_groups)
+            self._index_optimizer(engine._optimizer.updater.optimizer, engine._optimizer.param_groups)
             self._index_rest(has_adapters=bool(adapters))
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise CheckpointError(f"The files in {folder} are not those of one checkpoint: {error!r}") from error
@@ -88,8 +88,10 @@ class TrainerCheckpoint(Checkpoint):
             found = of_fsdp if adapter == module.active_adapter else {}
             if not found and path.exists():
                 found = {key: Saved.of(each.info, each.read) for key, each in sources.in_file(path).items()}
+            # peft computes this one as it saves. Without a network behind it, it is the embedding itself.
+            names = record["tensors"] | {"prompt_embeddings": f"prompt_encoder.{adapter}.embedding.weight"}
             for key, each in found.items():
-                if not isinstance(name := record["tensors"].get(key, key), str):
+                if not isinstance(name := names.get(key, key), str):
                     raise CheckpointError(f"peft changes {key} as it saves, so truezero cannot resume from {path}.")
                 weights[name] = each
         return weights
@@ -103,7 +105,7 @@ class TrainerCheckpoint(Checkpoint):
             name: each for path in sources.weight_files(self.folder) for name, each in sources.in_file(path).items()
         }
 
-    def _index_optimizer(self, own_groups: list[dict[str, Any]]) -> None:
+    def _index_optimizer(self, own: torch.optim.Optimizer, own_groups: list[dict[str, Any]]) -> None:
         if (path := self.folder / "optimizer.pt").exists():
             saved = torch_files.load(path)
         elif (saved := self._of_fsdp("optimizer", "optimizer")) is None:
@@ -114,7 +116,7 @@ class TrainerCheckpoint(Checkpoint):
         if differing := (groups[0].keys() ^ own_groups[0].keys()) - _INCIDENTAL_SETTINGS:
             self.optimizer_fault = f"it is another optimizer's, since only one of the two has {min(differing)}"
         names, scalars = self._names_in(groups, own_groups), {name for p, name in self._names.items() if not p.ndim}
-        self.run.optimizer = record = OptimizerRecord(groups=[], state={})
+        self.run.optimizer = record = OptimizerRecord(kind=live.optimizer_kind(own), groups=[], state={})
         for group in groups:
             settings = {
                 key: _materialized(value) for key, value in group.items() if key not in ("params", "param_names")
@@ -157,6 +159,8 @@ class TrainerCheckpoint(Checkpoint):
             run.excluded = run.frozen + [live.plain_name(name) for name, _ in self._model.module.named_buffers()]
         if (path := self.folder / "scheduler.pt").exists():
             run.scheduler = torch_files.load(path)
+        elif not self.optimizer_fault:
+            raise CheckpointError(f"{path} is missing. Restore it, or load only the weights, with from_pretrained.")
         if settings.scales_loss and (path := self.folder / "scaler.pt").exists():
             scaler = torch_files.load(path)
             good_steps, patience = int(scaler["_growth_tracker"]), settings.fp16.hysteresis

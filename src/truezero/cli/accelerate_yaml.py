@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from truezero.config.keys import switched_on
-from truezero.config.reading import MAX_BYTES
+from truezero.config.reading import MAX_BYTES, read_config
 from truezero.errors import ConfigError
 
-SUFFIXES = (".yaml", ".yml")
 CONFIG_FILE = "ds_config.json"
 _BATCH = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
 # FSDP's sharding strategies in the order of their numbers, each with its ZeRO stage.
@@ -23,9 +22,14 @@ class Translation(NamedTuple):
     notes: list[str]
 
 
+def is_accelerates(path: Path) -> bool:
+    """accelerate also takes its settings as JSON, which the YAML reader understands."""
+    return path.suffix.lower() in (".yaml", ".yml") or "distributed_type" in read_config(path)
+
+
 def translate(path: Path) -> Translation:
     given = _read(path)
-    kind = str(given["distributed_type"]).upper()
+    kind = "NO" if given["distributed_type"] is False else str(given["distributed_type"]).upper()  # YAML reads NO so.
     try:
         if kind == "DEEPSPEED":
             config = _of_deepspeed(given, _block(given, "deepspeed_config"))
@@ -100,8 +104,13 @@ def _of_torch(given: dict[str, Any], fsdp: dict[str, Any] | None) -> Translation
     zero: dict[str, Any] = {"stage": _STAGES[strategy]}
     config = dict.fromkeys(_BATCH, "auto") | _precision(given) | {"zero_optimization": zero}
     notes = []
-    if fsdp is None and str(given.get("mixed_precision")).lower() in ("bf16", "fp16"):
-        notes.append("DDP autocasts fp32 weights. Here the model's weights are 16-bit copies of fp32 masters.")
+    narrow = str(given.get("mixed_precision")).lower()
+    flag = f" --{narrow}" if narrow in ("bf16", "fp16") else ""
+    if flag:
+        notes.append(
+            f"The model computes in {narrow}, from fp32 masters and with no autocast. Trainer needs {narrow}=True. "
+            f"A loop of your own must cast its floating-point inputs to {narrow}."
+        )
     if str(given.get("gpu_ids", "all")) != "all":
         notes.append("For gpu_ids, set CUDA_VISIBLE_DEVICES.")
     if (replicas := int(sizes.get("dp_replicate_size", nodes if "HYBRID" in strategy else 1))) > 1 and zero["stage"]:
@@ -123,7 +132,7 @@ def _of_torch(given: dict[str, Any], fsdp: dict[str, Any] | None) -> Translation
     )
     notes.append(
         "Remove any fsdp argument from the script. With Trainer or trl, start it with:\n"
-        f"  truezero run {placement} train.py --deepspeed {CONFIG_FILE}\n"
+        f"  truezero run {placement} train.py --deepspeed {CONFIG_FILE}{flag}\n"
         "With a loop of your own on accelerate, where only the script is to clip gradients:\n"
         f"  ACCELERATE_USE_DEEPSPEED=true ACCELERATE_DEEPSPEED_CONFIG_FILE={CONFIG_FILE} "
         f"ACCELERATE_GRADIENT_CLIPPING=0 \\\n    truezero run {placement} train.py"

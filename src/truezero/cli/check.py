@@ -24,7 +24,7 @@ def check(config: Annotated[Path, typer.Argument(help="A DeepSpeed config, or a 
     from truezero.config.review import review
 
     try:
-        translation = accelerate_yaml.translate(config) if config.suffix.lower() in accelerate_yaml.SUFFIXES else None
+        translation = accelerate_yaml.translate(config) if accelerate_yaml.is_accelerates(config) else None
         settings, findings = review(read_config(translation.config if translation else config))
     except ConfigError as error:
         typer.echo(f"error: {_printable(str(error))}", err=True)

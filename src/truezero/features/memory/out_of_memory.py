@@ -131,8 +131,8 @@ class _Search:
                 steps = "".join(f"\n  - {each.text}" for each in changes if each.text)
                 return f"The smallest change that should fit, with a peak of about {decimal_size(int(peak))}:{steps}"
         return (
-            "No stage, CPU offload, checkpointing or micro-batch makes this fit. For long rows, try "
-            "offload_activations or sequence_parallel. Otherwise use NVMe offload, more ranks or LoRA. "
+            "By the estimates, no stage, CPU offload, checkpointing or micro-batch makes this fit. For long rows, "
+            "try offload_activations or sequence_parallel. Otherwise use NVMe offload, more ranks or LoRA. "
             "`truezero plan` compares them."
         )
 

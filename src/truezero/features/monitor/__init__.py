@@ -2,7 +2,7 @@
 
 progress.py  record.py  monitor.py  writers.py   a step's figures, for the console, TensorBoard, CSV files and W&B
 step_meter.py  work.py                           where a step's time goes; its tokens and FLOPs
-profile.py  advice.py                            `--profile` and `flops_profiler`; the settings to try
+profile.py  recording.py  advice.py              `--profile` and `flops_profiler`; the settings to try
 late_ranks.py  tokens.py                         one line each: a rank that is always late; what `fast` saves
 """
 

@@ -20,6 +20,7 @@ from truezero.core.runtime import runtime
 from truezero.distributed.world import World
 from truezero.errors import ConfigError
 from truezero.features.monitor.advice import largest_overheads
+from truezero.features.monitor.recording import Recording
 from truezero.features.monitor.step_meter import StepMeter
 from truezero.sharding.model import ShardedModel
 
@@ -36,41 +37,12 @@ def profilers(model: ShardedModel) -> list[Extension]:
     return found + ([FlopsProfiler(model)] if counts_flops and model.world.rank == 0 else [])
 
 
-class _Recording:
-    """torch's profiler over some steps, counted from 1 in this process, so that a resumed run has them too."""
-
-    def __init__(self, steps: range, **options: Any) -> None:
-        self.steps, self._options, self.done = steps, options, 0
-        self._profiler: Any = None
-
-    def start_if_due(self) -> bool:
-        """Whether the step that is beginning is one of `steps`."""
-        if self.done + 1 == self.steps[0] and self._profiler is None:
-            if torch_private.profiling():
-                log.warn_once("Another profiler is running, so truezero records nothing. Choose other steps for one.")
-            else:
-                self._profiler = torch.profiler.profile(**self._options)
-                self._profiler.start()
-        return self.done + 1 in self.steps
-
-    def end_step(self) -> bool:
-        """Whether that was the last of `steps`."""
-        self.done += 1
-        return self.done == self.steps[-1]
-
-    def stop(self) -> Any:
-        profiler, self._profiler = self._profiler, None
-        if profiler is not None:
-            profiler.stop()
-        return profiler
-
-
 class Profile(StepMeter):
     """Records `steps` on every rank. Rank 0 then writes the trace, and prints the largest overheads."""
 
     def __init__(self, model: ShardedModel, steps: range) -> None:
         super().__init__(model)
-        self._model, self._recording = weakref.proxy(model), _Recording(steps)
+        self._model, self._recording = weakref.proxy(model), Recording(steps)
         with runtime.failing_together("setting up the profile"):
             if model.world.rank == 0 and not os.access(".", os.W_OK):
                 raise ConfigError(f"The profile goes to {os.getcwd()}, which is read-only. Start the job elsewhere.")
@@ -161,7 +133,7 @@ class FlopsProfiler(Extension):
     def __init__(self, model: ShardedModel) -> None:
         block = model.settings.flops_profiler
         step = block.profile_step + 1  # DeepSpeed counts from 0.
-        self._recording = _Recording(range(step, step + 1), with_flops=True)
+        self._recording = Recording(range(step, step + 1), with_flops=True)
         self._output, self._device = block.output_file, model.world.device
         self._numel = sum(flat.plan.numel for flat in model.flats)
         self._start: float | None = None
