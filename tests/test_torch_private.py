@@ -361,3 +361,10 @@ def test_a_thread_local_value_has_as_many_references_afterwards():
     with torch_private.thread_local_set("test", values[0]), torch_private.thread_local_set("test", values[1]):
         assert torch_private.thread_local("test") is values[1]
     assert list(map(sys.getrefcount, values)) == before and torch_private.thread_local("test") is None
+
+
+def test_a_module_with_a_loader_or_a_hook_of_its_own_is_recognised():
+    hooked = torch.nn.Linear(2, 2)
+    hooked.register_load_state_dict_pre_hook(lambda *_: None)
+    modules = torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2), hooked
+    assert [torch_private.loads_by_copying(module) for module in modules] == [True, False, False]

@@ -151,6 +151,14 @@ def metadata_only() -> Iterator[None]:
         yield
 
 
+def loads_by_copying(module: torch.nn.Module) -> bool:
+    """Whether `load_state_dict` does nothing to the module's own parameters but check their shapes and `copy_`."""
+    loader = getattr(module._load_from_state_dict, "__func__", None)
+    is_plain = loader is torch.nn.Module._load_from_state_dict and not module._load_state_dict_pre_hooks
+    has_extra_state = type(module).set_extra_state is not torch.nn.Module.set_extra_state
+    return is_plain and not has_extra_state and not torch.__future__.get_swap_module_params_on_conversion()
+
+
 def before_profilers_prepare(callback: Callable[[Any], None]) -> None:
     """From now on, pass each autograd profiler to `callback` before it takes over the process's one session."""
     plain = torch.autograd.profiler.profile._prepare_trace

@@ -22,7 +22,7 @@ _ADAPTERS = {
         "hf.accelerate_saving.copy_experts_one_by_one",
         "hf.accelerate_saving.delete_only_after_commit",
     ),
-    "transformers.modeling_utils": ("hf.quantized_loading.shard_while_loading",),
+    "transformers.modeling_utils": ("hf.quantized_loading.shard_while_loading", "hf.loading.load_without_gathering"),
     "transformers.quantizers.quantizer_torchao": ("hf.quantized_loading.save_plain_tensors",),
     "torchao.prototype.safetensors.safetensors_support": ("hf.quantized_loading.save_plain_tensors",),
     "transformers.trainer_utils": ("hf.trainer_saving.resume_from_whole_checkpoints",),  # Before `trainer`, its user.

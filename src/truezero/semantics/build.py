@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from truezero import torch_private
-from truezero.core.flat_param import FlatContext, FlatParam
+from truezero.core.flat_param import FlatContext, FlatParam, ParamInfo
 from truezero.core.gather_scheduler import GatherScheduler
 from truezero.core.pieces import whole_master
 from truezero.core.runtime import info_of, runtime
@@ -94,6 +94,19 @@ def _read_shard(plan: FlatPlan, sources: Sequence[Tensor], mesh: Mesh) -> Tensor
         replicas = mesh.group(plan.placement.replica_axes, "reduce")
         replicas.broadcast(shard, replicas.ranks[0])()
     return shard
+
+
+def piece_from_rank_0(info: ParamInfo, values: Tensor) -> Tensor:
+    """This rank's piece of rank 0's `values`, in the masters' dtype. The other ranks' give only the size."""
+    flat, group = info.flat, info.flat.shard_group
+    own = torch.empty(info.piece.numel, dtype=flat.master.dtype, device=flat.device)
+    if 0 in group.ranks:
+        spans = [flat.layout.piece(info.index, peer).in_tensor for peer in range(group.size)]
+        _scatter_from_rank_0(values, spans, own, group)
+    if own.numel():
+        replicas = flat.mesh.group(flat.placement.replica_axes, "reduce")
+        replicas.broadcast(own, replicas.ranks[0])()
+    return own
 
 
 def _scatter_from_rank_0(source: Tensor, spans: list[slice], own: Tensor, group: Group) -> None:
