@@ -1,6 +1,6 @@
 """Times each feature beside a peer, on a small Llama and on two that are ten times its size: wider, and deeper.
 
-    python benchmarks/features.py                       # all, in about a quarter of an hour
+    python benchmarks/features.py                       # all, in about 20 minutes
     python benchmarks/features.py trainer --sizes deep
 
 Batches are short, so that an engine's own costs show. A cost that grows faster than the model shows in `deep`. Each

@@ -8,6 +8,7 @@ import truezero
 from device.cases import HOST, case, plain_on_device, variants
 from support.training import Stack, close, config, same_weights, seeded, sgd, squared, start, train, train_plain
 from truezero import utils
+from truezero.zero.overwriting import Overwriter
 
 OFFLOADED = {"stage": 3, "offload_optimizer": HOST, "offload_param": HOST}
 placements = variants(
@@ -97,3 +98,19 @@ def test_a_model_built_under_zero_init(zero):
         model = seeded(Stack)
     close(train(start(model, settings), range(2)), train_plain(plain, sgd(plain), range(2)))
     same_weights(model, plain)
+
+
+@variants("zero", {"3": {"stage": 3}}, slow={"3-offload": OFFLOADED})
+@case
+def test_rank_0_loads_a_model_as_transformers_does(zero):
+    settings, plain, values = config(**zero), plain_on_device(), seeded(Stack)
+    with truezero.zero.Init(config_dict_or_path=settings):
+        model = seeded(Stack, 7)
+    overwriter = Overwriter(model)
+    for name, module in model.named_modules():
+        if params := list(module.parameters(recurse=False)):
+            with overwriter.block(params, modifier_rank=0):
+                if torch.distributed.get_rank() == 0:
+                    module.load_state_dict(values.get_submodule(name).state_dict())
+    overwriter.flush()
+    close(train(start(model, settings), range(2)), train_plain(plain, sgd(plain), range(2)))
