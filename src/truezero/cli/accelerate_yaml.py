@@ -24,12 +24,13 @@ class Translation(NamedTuple):
 
 def is_accelerates(path: Path) -> bool:
     """accelerate also takes its settings as JSON, which the YAML reader understands."""
-    return path.suffix.lower() in (".yaml", ".yml") or "distributed_type" in read_config(path)
+    suffix = path.suffix.lower()  # A pipe has none, and cannot be read twice.
+    return suffix in (".yaml", ".yml") or (suffix == ".json" and "distributed_type" in read_config(path))
 
 
 def translate(path: Path) -> Translation:
     given = _read(path)
-    kind = "NO" if given["distributed_type"] is False else str(given["distributed_type"]).upper()  # YAML reads NO so.
+    kind = "NO" if given["distributed_type"] is False else str(given["distributed_type"]).upper()  # YAML's bare NO.
     try:
         if kind == "DEEPSPEED":
             config = _of_deepspeed(given, _block(given, "deepspeed_config"))
