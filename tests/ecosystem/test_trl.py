@@ -94,12 +94,12 @@ def test_trls_command_line(tmp_path):
     (tmp_path / "data/train.json").write_text(json.dumps([{"text": text} for text in jobs.sentences(0)]))
     (tmp_path / "ds.json").write_text(json.dumps(jobs.config(3)))
     options = f"--model_name_or_path {jobs.pretrained(tmp_path)} --dataset_name data --dtype float32 --bf16 false"
-    options += " --use_cpu --ddp_backend gloo --report_to none --max_steps 3 --per_device_train_batch_size 2"
+    options += " --use_cpu --report_to none --max_steps 3 --per_device_train_batch_size 2"
     options += " --learning_rate 1e-2 --adam_epsilon 1e-2"
     environment = os.environ | {"HF_HOME": str(tmp_path / "no settings"), "HF_HUB_DISABLE_TELEMETRY": "1"}
     alias.add_to_environment(environment)  # As `truezero enable` would.
     commands = {
-        "ddp": "truezero run --nproc-per-node 2 -m trl.scripts.sft",
+        "ddp": "truezero run --nproc-per-node 2 -m trl.scripts.sft --ddp_backend gloo",
         "run": "truezero run --nproc-per-node 2 -m trl.scripts.sft --deepspeed ds.json",
         "own": "trl.cli.main sft --standalone --nproc_per_node 2 --deepspeed ds.json",
     }
