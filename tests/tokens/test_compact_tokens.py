@@ -299,8 +299,10 @@ def test_images_that_a_new_projector_maps_to_zero_get_their_own_gradients():
     def build():
         vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
         vision |= {"image_size": 8, "patch_size": 4}
+        # With the usual epsilon, each norm of a zero embedding magnifies rounding a thousandfold.
+        text = SIZES | {"rms_norm_eps": 1e-2}
         config = transformers.Gemma3Config(
-            text_config=SIZES, vision_config=vision, image_token_index=1, mm_tokens_per_image=4
+            text_config=text, vision_config=vision, image_token_index=1, mm_tokens_per_image=4
         )
         return transformers.Gemma3ForConditionalGeneration(config)
 
