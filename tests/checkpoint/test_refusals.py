@@ -114,10 +114,11 @@ def test_another_optimizer_is_refused(tmp_path):
     assert_refused(sgd, tmp_path, "state of Adam, but the engine has SGD.*load_optimizer_states=False")
 
 
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adafactor])
 @pooled
-def test_another_optimizer_than_deepspeed_saved_is_refused():
-    sgd = tiny_engine(config(2), optimizer=torch.optim.SGD)
-    assert_refused(sgd, FIXTURES / "deepspeed" / "zero1_fp32_2ranks", "another optimizer")
+def test_another_optimizer_than_deepspeed_saved_is_refused(kind):
+    engine = tiny_engine(config(2), optimizer=kind)
+    assert_refused(engine, FIXTURES / "deepspeed" / "zero1_fp32_2ranks", "another optimizer")
 
 
 @pooled

@@ -121,6 +121,18 @@ def test_the_state_of_other_optimizers_resumes(tmp_path, optimizer):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("optimizer", "lost"), [("adamw_torch", "exp_avg_sq"), ("adafactor", "exp_avg_sq_row")])
+def test_state_without_the_optimizers_tensors_is_refused_though_the_groups_fit(tmp_path, optimizer, lost):
+    jobs.launch(job("tied", optim=optimizer), tmp_path / "ddp", None)
+    saved = torch.load(path := tmp_path / "ddp/checkpoint-2/optimizer.pt")
+    for state in saved["state"].values():
+        state.pop(lost, None)
+    torch.save(saved, path)
+    with pytest.raises(AssertionError, match=r"CheckpointError: .*holds the state of another optimizer"):
+        jobs.launch(job("tied", path.parent, optim=optimizer), tmp_path / "resumed", jobs.config(3))
+
+
+@pytest.mark.slow
 def test_what_does_not_fit_is_refused(tmp_path):
     jobs.launch(job("tied"), tmp_path / "ddp", None)
     whole = tmp_path / "ddp/checkpoint-2"

@@ -18,7 +18,7 @@ from truezero.log import warn
 from truezero.optim import own_state
 from truezero.optim.sharded import ShardedOptimizer
 
-# DeepSpeed does not record which optimizer it saved, so its state is recognised by the names of the tensors.
+# DeepSpeed and Trainer do not record which optimizer they saved, so it is recognised by the names of its tensors.
 _TENSORS = {
     "Adam": {"exp_avg", "exp_avg_sq"},
     "Lamb": {"exp_avg", "exp_avg_sq"},
@@ -26,7 +26,6 @@ _TENSORS = {
     "SGD": {"momentum_buffer"},
     "Adagrad": {"sum"},
     "RMSprop": {"square_avg"},
-    "Adafactor": {"row_var"},
     "Muon": {"momentum_buffer"},
 }
 _ADVICE = (
@@ -76,10 +75,10 @@ class OptimizerLoad:
         return codec.decode(self.checkpoint.read_bytes(key), f"{key} in {self.checkpoint.folder}", trusted)
 
     def _check_kind(self, saved: str | None) -> None:
-        kind = live.optimizer_kind(self.optimizer.updater.optimizer)
-        needed = _TENSORS.get(kind, set()) if saved is None else set()
-        lacking = any(not needed <= set(state.tensors) for state in self.states.values())
-        if lacking or saved not in (None, kind):
+        own = self.optimizer.updater.optimizer
+        kind = live.optimizer_kind(own)
+        has_tensors = all(_tensors_kept(own, info) <= set(state.tensors) for info, state in self.states.items())
+        if not (saved == kind if saved else has_tensors):
             raise CheckpointError(
                 f"{self.checkpoint.folder} holds the state of {saved or 'another optimizer'}, but the engine has "
                 f"{kind}. {_ADVICE}"
@@ -163,6 +162,16 @@ class OptimizerLoad:
             self.checkpoint.fill(key, start, fetch(stored).view(-1))  # type: ignore[arg-type]
             state[name] = stored
         return state
+
+
+def _tensors_kept(optimizer: torch.optim.Optimizer, info: ParamInfo) -> set[str]:
+    """The names of some tensors that this optimizer must have in its state for this weight."""
+    if (kind := live.optimizer_kind(optimizer)) != "Adafactor":
+        return _TENSORS.get(kind, set())
+    # Adafactor factors the moment of a matrix. torch and transformers have other names for it.
+    is_torchs = isinstance(optimizer, torch.optim.Adafactor)
+    of_vector, of_matrix = ("variance", "row_var") if is_torchs else ("exp_avg_sq", "exp_avg_sq_row")
+    return {of_matrix if len(info.shape) > 1 else of_vector}
 
 
 def _is_unused(state: dict[str, Any]) -> bool:

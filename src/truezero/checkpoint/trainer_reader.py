@@ -44,7 +44,7 @@ class TrainerCheckpoint(Checkpoint):
             steps = sources.read_json(folder / "trainer_state.json")["global_step"]
             self.run = RunRecord(global_steps=steps, global_samples=steps * self._model.batch.train_batch_size)
             self._saved = {WEIGHT + name: each for name, each in self._weights(adapters).items()}
-            self._index_optimizer(engine._optimizer.updater.optimizer, engine._optimizer.param_groups)
+            self._index_optimizer(engine._optimizer.param_groups)
             self._index_rest(has_adapters=bool(adapters))
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise CheckpointError(f"The files in {folder} are not those of one checkpoint: {error!r}") from error
@@ -105,7 +105,7 @@ class TrainerCheckpoint(Checkpoint):
             name: each for path in sources.weight_files(self.folder) for name, each in sources.in_file(path).items()
         }
 
-    def _index_optimizer(self, own: torch.optim.Optimizer, own_groups: list[dict[str, Any]]) -> None:
+    def _index_optimizer(self, own_groups: list[dict[str, Any]]) -> None:
         if (path := self.folder / "optimizer.pt").exists():
             saved = torch_files.load(path)
         elif (saved := self._of_fsdp("optimizer", "optimizer")) is None:
@@ -115,27 +115,34 @@ class TrainerCheckpoint(Checkpoint):
         groups = [groups[index] for index in sorted(groups)] if isinstance(groups, dict) else groups
         if differing := (groups[0].keys() ^ own_groups[0].keys()) - _INCIDENTAL_SETTINGS:
             self.optimizer_fault = f"it is another optimizer's, since only one of the two has {min(differing)}"
-        names, scalars = self._names_in(groups, own_groups), {name for p, name in self._names.items() if not p.ndim}
-        self.run.optimizer = record = OptimizerRecord(kind=live.optimizer_kind(own), groups=[], state={})
+        names = self._names_in(groups, own_groups)
+        self.run.optimizer = record = OptimizerRecord(kind=None, groups=[], state={})
         for group in groups:
             settings = {
                 key: _materialized(value) for key, value in group.items() if key not in ("params", "param_names")
             }
             record.groups.append(GroupRecord(parameters=[names[each] for each in group["params"]], settings=settings))
+        scalars = {name for param, name in self._names.items() if not param.ndim}
         for parameter, state in saved.get("state", {}).items():
-            record.state[name := names[parameter]] = StateRecord()
-            for key, value in _unwrapped(state).items():
-                if isinstance(value, Tensor | Saved) and _saved(value).info.dtype == torch.uint8:
-                    self.optimizer_fault = f"its {key} is quantised in blocks, as in 8-bit optimizers"
-                elif isinstance(value, Tensor | Saved) and (
-                    _saved(value).info.shape or (name in scalars and key != "step")
-                ):
-                    self._saved[optimizer_key(name, key)] = _saved(value)
-                    record.state[name].tensors.append(key)
-                elif isinstance(value, Tensor | Saved | int | float | None):
-                    record.state[name].values[key] = _materialized(value)
-                else:
-                    self.optimizer_fault = f"its {key} is a {type(value).__name__}, and not a tensor or a number"
+            name = names[parameter]
+            record.state[name] = self._index_state(name, _unwrapped(state), is_scalar=name in scalars)
+
+    def _index_state(self, name: str, state: dict[str, Any], *, is_scalar: bool) -> StateRecord:
+        """Sorts one weight's state into tensors, which are read in parts, and numbers, which every rank gets."""
+        record = StateRecord()
+        for key, value in state.items():
+            if isinstance(value, int | float | None):
+                record.values[key] = value
+            elif not isinstance(value, Tensor | Saved):
+                self.optimizer_fault = f"its {key} is a {type(value).__name__}, and not a tensor or a number"
+            elif (saved := _saved(value)).info.dtype == torch.uint8:
+                self.optimizer_fault = f"its {key} is quantised in blocks, as in 8-bit optimizers"
+            elif saved.info.shape or (is_scalar and key != "step"):
+                self._saved[optimizer_key(name, key)] = saved
+                record.tensors.append(key)
+            else:
+                record.values[key] = _materialized(saved)
+        return record
 
     def _names_in(self, groups: list[dict[str, Any]], own_groups: list[dict[str, Any]]) -> dict[Any, str]:
         """FSDP names the parameters. DDP numbers them, in the order in which the same script passes them again."""

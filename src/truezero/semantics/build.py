@@ -14,6 +14,7 @@ from truezero.core.sharded_parameter import ShardedParameter
 from truezero.core.storage import Storage, StorageTier
 from truezero.distributed.group import Group
 from truezero.distributed.mesh import Mesh
+from truezero.plan.layout import Layout
 from truezero.plan.placement import TierSpec
 from truezero.plan.shard_plan import FlatPlan
 from truezero.semantics.writes import WriteTracker
@@ -86,10 +87,8 @@ def _read_shard(plan: FlatPlan, sources: Sequence[Tensor], mesh: Mesh) -> Tensor
         own = shard[piece.in_shard]
         if info := info_of(source):
             own.copy_(whole_master(info).view(-1)[piece.in_tensor])
-        elif 0 in group.ranks:
-            _scatter_from_rank_0(
-                source, [layout.piece(index, peer).in_tensor for peer in range(group.size)], own, group
-            )
+        else:
+            _scatter_from_rank_0(source, layout, index, own, group)
     if not all(map(info_of, sources)):
         replicas = mesh.group(plan.placement.replica_axes, "reduce")
         replicas.broadcast(shard, replicas.ranks[0])()
@@ -98,19 +97,19 @@ def _read_shard(plan: FlatPlan, sources: Sequence[Tensor], mesh: Mesh) -> Tensor
 
 def piece_from_rank_0(info: ParamInfo, values: Tensor) -> Tensor:
     """This rank's piece of rank 0's `values`, in the masters' dtype. The other ranks' give only the size."""
-    flat, group = info.flat, info.flat.shard_group
+    flat = info.flat
     own = torch.empty(info.piece.numel, dtype=flat.master.dtype, device=flat.device)
-    if 0 in group.ranks:
-        spans = [flat.layout.piece(info.index, peer).in_tensor for peer in range(group.size)]
-        _scatter_from_rank_0(values, spans, own, group)
+    _scatter_from_rank_0(values, flat.layout, info.index, own, flat.shard_group)
     if own.numel():
-        replicas = flat.mesh.group(flat.placement.replica_axes, "reduce")
-        replicas.broadcast(own, replicas.ranks[0])()
+        flat.replica_group.broadcast(own, flat.replica_group.ranks[0])()
     return own
 
 
-def _scatter_from_rank_0(source: Tensor, spans: list[slice], own: Tensor, group: Group) -> None:
-    """Fill `own` with this rank's span of rank 0's `source`."""
+def _scatter_from_rank_0(source: Tensor, layout: Layout, index: int, own: Tensor, group: Group) -> None:
+    """In rank 0's group, fill `own` with this rank's piece of rank 0's `source`, the parameter at `index`."""
+    if 0 not in group.ranks:
+        return
+    spans = [layout.piece(index, peer).in_tensor for peer in range(group.size)]
     is_source, nothing = group.index == 0, [own[:0]] * group.size
     if is_source:
         whole = source.detach().to(own.device, own.dtype).contiguous().view(-1)

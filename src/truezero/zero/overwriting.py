@@ -32,20 +32,18 @@ class Overwriter(TorchFunctionMode):
         self._custom = {param for module in custom for param in module.parameters(recurse=False)}
         # The weights of the blocks since the last flush, and on rank 0 the values that were copied to them.
         self._pending: dict[ParamInfo, Tensor | None] = {}
-        self._pending_numel, self._is_inside = 0, False
+        self._pending_numel = 0
 
     @contextlib.contextmanager
     def block(self, params: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
-        was_inside, self._is_inside = self._is_inside, True  # A module's own loader may open blocks too.
-        infos = None if was_inside or args or kwargs != {"modifier_rank": 0} else self._plain_infos(params)
-        if not infos and not was_inside:
+        infos = None if args or kwargs != {"modifier_rank": 0} else self._plain_infos(params)
+        if not infos:
             self.flush()
         for info in infos or ():
             self._pending.setdefault(info, None)
             self._pending_numel += info.shape.numel()
         with self if infos else GatheredParameters(params, *args, **kwargs):
             yield
-        self._is_inside = was_inside
         if self._pending_numel > _MOST_PENDING:
             self.flush()
 

@@ -80,25 +80,36 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def in_file(path: Path) -> dict[str, Stored]:
+    """Each read maps the file anew, since the pages of one open mapping would add up to the whole file."""
     try:
-        if path.suffix == ".bin":
-            tensors = torch.load(path, map_location="meta", weights_only=True)
-            infos = {name: TensorInfo(tuple(each.shape), each.dtype) for name, each in tensors.items()}
-        else:
-            with safetensors.safe_open(path, "pt") as file:
-                slices = {name: file.get_slice(name) for name in list(file.keys())}
-                infos = {name: TensorInfo(tuple(s.get_shape()), DTYPES[s.get_dtype()]) for name, s in slices.items()}
+        return _in_pickle(path) if path.suffix == ".bin" else _in_safetensors(path)
     except Exception as error:  # Neither library has one class for a damaged file.
         raise CheckpointError(f"Cannot read {path}: {error}. Restore it from a copy.") from error
-    return {name: Stored(info, partial(_read, path, name)) for name, info in infos.items()}
 
 
-def _read(path: Path, name: str) -> Tensor:
-    """Maps the file anew for each tensor, since the pages of an open mapping add up to the whole file."""
-    if path.suffix == ".bin":
+def _in_pickle(path: Path) -> dict[str, Stored]:
+    def read(name: str) -> Tensor:
         return torch.load(path, map_location="cpu", weights_only=True, mmap=True)[name]
-    with safetensors.safe_open(path, "pt") as file:
-        return file.get_tensor(name)
+
+    tensors = torch.load(path, map_location="meta", weights_only=True)
+    return {name: Stored(TensorInfo(tuple(t.shape), t.dtype), partial(read, name)) for name, t in tensors.items()}
+
+
+def _in_safetensors(path: Path) -> dict[str, Stored]:
+    """The library checks the file. It does not do the reads, since it would parse the whole header for each."""
+    with safetensors.safe_open(path, "pt") as checked, path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        entries, base = {name: header[name] for name in list(checked.keys())}, file.tell()
+
+    def read(info: TensorInfo, start: int) -> Tensor:
+        data = torch.from_file(str(path), size=start + info.nbytes, dtype=torch.uint8, device="cpu")[start:]
+        aligned = data.clone() if start % info.dtype.itemsize else data
+        return aligned.view(info.dtype).view(info.shape)
+
+    infos = {name: TensorInfo(tuple(entry["shape"]), DTYPES[entry["dtype"]]) for name, entry in entries.items()}
+    return {
+        name: Stored(info, partial(read, info, base + entries[name]["data_offsets"][0])) for name, info in infos.items()
+    }
 
 
 def _dequantized(tensors: Mapping[str, Stored], dtype: torch.dtype) -> dict[str, Stored]:

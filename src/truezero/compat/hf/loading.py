@@ -1,7 +1,9 @@
 """Speeds up `from_pretrained` at stage 3, where transformers gathers each weight only to overwrite it."""
 
+import contextlib
 import functools
 import importlib
+from collections.abc import Iterator
 from typing import Any
 
 from truezero.compat import alias
@@ -18,8 +20,16 @@ def load_without_gathering(module: Any) -> None:
             return plain(model, *args, **kwargs)
         from truezero.zero.overwriting import Overwriter
 
-        overwriter = Overwriter(model)
-        with patched(importlib.import_module("deepspeed").zero, "GatheredParameters", overwriter.block):
+        overwriter, zero = Overwriter(model), importlib.import_module("deepspeed").zero
+        real_block = zero.GatheredParameters
+
+        @contextlib.contextmanager
+        def block(*args: Any, **kwargs: Any) -> Iterator[None]:
+            # A module's own loader may open a block inside this one.
+            with overwriter.block(*args, **kwargs), patched(zero, "GatheredParameters", real_block):
+                yield
+
+        with patched(zero, "GatheredParameters", block):
             result = plain(model, *args, **kwargs)
         overwriter.flush()
         return result
