@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import peft
 import pytest
@@ -17,6 +18,7 @@ from support.checkpoints import FIXTURES
 from support.pool import pooled
 from support.training import close, config, on_ranks, seeded, start, train
 from truezero.checkpoint import adapters
+from truezero.checkpoint.merge import model as merge_model
 from truezero.cli.export import export
 from truezero.errors import CheckpointError, UsageError
 
@@ -403,3 +405,11 @@ def test_it_holds_a_few_weights_at_a_time(tmp_path):
         export(tmp_path / "run", tmp_path / "out", merge=True)
     largest = 4 * SIZES["hidden_size"] * SIZES["intermediate_size"]
     assert largest < memory.peak < 4 * largest
+
+
+@pooled(ranks=1)
+def test_the_model_is_not_walked_again_for_each_tensor(tmp_path):
+    save(adapted(pretrained(tmp_path, "deep")), tmp_path)
+    with mock.patch.object(merge_model, "revert_weight_conversion", wraps=merge_model.revert_weight_conversion) as walk:
+        export(tmp_path / "run", tmp_path / "out", merge=True)
+    assert walk.call_count == 1

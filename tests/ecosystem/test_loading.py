@@ -25,6 +25,21 @@ class Doubling(transformers.LlamaForCausalLM):
         self.model.norm.register_load_state_dict_pre_hook(double)
 
 
+class DoublingInABlock(transformers.LlamaForCausalLM):
+    """One module's loader opens a block of its own, on the only rank."""
+
+    def __init__(self, config):
+        super().__init__(config)
+
+        def double(module, state, prefix, *_):
+            import deepspeed
+
+            with deepspeed.zero.GatheredParameters([weight := self.model.embed_tokens.weight], modifier_rank=0):
+                weight.data.copy_(2 * weight.data)
+
+        self.model.norm.register_load_state_dict_pre_hook(double)
+
+
 def loaded(path, ranks, settings, kind=transformers.AutoModelForCausalLM, **options):
     def script():
         overwriting._MOST_PENDING = 1000
@@ -80,3 +95,11 @@ def test_a_modules_own_loader_sees_what_was_loaded_before(tmp_path):
     want["model.norm.weight"] = 2 * want["model.norm.weight"] + want["model.embed_tokens.weight"][0]
     for got in loaded(path, 2, {"zero_optimization": {"stage": 3}}, Doubling):
         jobs.assert_same(got, want, 0)
+
+
+@slow
+def test_a_modules_own_loader_may_open_a_block(tmp_path):
+    path = jobs.pretrained(tmp_path)
+    want = weights(transformers.AutoModelForCausalLM.from_pretrained(path))
+    want["model.embed_tokens.weight"] *= 2
+    jobs.assert_same(loaded(path, 1, {"zero_optimization": {"stage": 3}}, DoublingInABlock)[0], want, 0)

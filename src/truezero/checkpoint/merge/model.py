@@ -106,7 +106,7 @@ class MergedModel(Weights):
         if name not in self._ready:
             self._ready = {}
             own = self._own_names[name]
-            self._ready = revert_weight_conversion(self._bare, {own: self._values(own)})
+            self._ready = self._as_saved(own, self._values(own))
         dtype = self.infos[name].dtype
         for chunk in self._ready.pop(name).reshape(-1).split(CHUNK_BYTES // dtype.itemsize):
             yield cast(name, chunk, dtype)
@@ -243,12 +243,26 @@ class MergedModel(Weights):
     def _lay_out(self, infos: dict[str, TensorInfo]) -> None:
         """Name the tensors as `save_pretrained` does, which other programs expect: experts one by one, for instance."""
         empty = {name: sources.on_meta(info) for name, info in infos.items()}
+        # transformers walks the whole model in each call, so one call finds all tensors that are at most renamed.
+        saved = revert_weight_conversion(self._bare, dict(empty))
+        saved_names = {id(part): saved_as for saved_as, part in saved.items()}
+        self._renamed = {name: saved_names[id(tensor)] for name, tensor in empty.items() if id(tensor) in saved_names}
         self.infos, self._own_names = {}, {}
         for name, tensor in empty.items():
-            for saved_as, part in revert_weight_conversion(self._bare, {name: tensor}).items():
+            for saved_as, part in self._as_saved(name, tensor).items():
                 if saved_as in self.infos:
                     raise CheckpointError(f"{saved_as} joins several weights, which --merge cannot do. {USE_PEFT}")
                 self.infos[saved_as], self._own_names[saved_as] = TensorInfo(tuple(part.shape), part.dtype), name
+        if lacking := saved.keys() - self.infos.keys():
+            raise CheckpointError(f"--merge cannot make {min(lacking)} from one weight. {USE_PEFT}")
+
+    def _as_saved(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
+        if name in self._renamed:
+            return {self._renamed[name]: tensor}
+        try:
+            return revert_weight_conversion(self._bare, {name: tensor})
+        except ValueError as error:
+            raise CheckpointError(f"{name} cannot be converted without other weights: {error}. {USE_PEFT}") from error
 
 
 def _plain(name: str) -> str:
