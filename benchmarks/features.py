@@ -1,10 +1,11 @@
 """Times each feature beside a peer, on a small Llama and on two that are ten times its size: wider, and deeper.
 
-    python benchmarks/features.py                       # all, in about 20 minutes
+    python benchmarks/features.py                       # all, in about 25 minutes
     python benchmarks/features.py trainer --sizes deep
 
 Batches are short, so that an engine's own costs show. A cost that grows faster than the model shows in `deep`. Each
-cell is one run on 2 CPU ranks, and steps are the median of three. Run nothing else meanwhile.
+cell is one run on 2 CPU ranks, and steps are the median of three. Run nothing else meanwhile. The part
+`commands` exports what `loop` and `lora` have saved, and `lightning` needs `pip install lightning`.
 """
 
 import argparse
@@ -215,14 +216,60 @@ def with_trainer(folder, is_peer):
                 trainer.save_model()
 
 
+def with_lightning(folder, is_peer):
+    import lightning
+
+    from truezero.lightning import TruezeroStrategy
+
+    clock = Clock("Start-up")
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = load(folder)
+
+        def configure_optimizers(self):
+            return adamw(self)
+
+        def training_step(self, _):
+            return loss_of(self.model)
+
+        def on_train_start(self):
+            clock.lap("Start-up")
+
+        def on_train_batch_end(self, outputs, batch, index):
+            clock.lap("Step" if index else "Step, the first")
+
+    strategy = "ddp" if is_peer else TruezeroStrategy(config=CONFIG)
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+    trainer = lightning.Trainer(
+        strategy=strategy, accelerator="cpu", devices=2, max_steps=1 + STEPS, gradient_clip_val=1.0, **quiet
+    )
+    trainer.fit(Module(), torch.utils.data.DataLoader(range(64)))
+    with timed("Save"):
+        trainer.save_checkpoint(folder / f"lightning-{is_peer}.ckpt")
+
+
+def with_lora(folder, is_peer):
+    import peft
+
+    with timed("Start-up"):
+        model = peft.get_peft_model(load(folder), peft.LoraConfig(target_modules="all-linear"))
+        engine = engine_of(model)
+    train(engine, "Step")
+    with timed("Save"):
+        engine.save_checkpoint(folder / "lora", exclude_frozen_parameters=True)
+
+
 def commands(folder):
     (folder / "config.json").write_text(json.dumps(CONFIG))
-    for words in (
-        ["check", folder / "config.json"],
-        ["plan", folder / "model", "--ranks", "8"],
-        ["export", folder / "run", folder / "exported"],
-    ):
-        with timed(words[0]):
+    for name, words in {
+        "check": ["check", folder / "config.json"],
+        "plan": ["plan", folder / "model", "--ranks", "8"],
+        "export": ["export", folder / "run", folder / "exported"],
+        "export --merge": ["export", folder / "lora", folder / "merged", "--merge"],
+    }.items():
+        with timed(name):
             subprocess.run([sys.executable, "-m", "truezero", *words], check=True, capture_output=True)
 
 
@@ -233,6 +280,8 @@ PARTS = {
     "experts": (experts, "FSDP2"),
     "accelerate": (with_accelerate, "DDP"),
     "trainer": (with_trainer, "DDP"),
+    "lightning": (with_lightning, "DDP"),
+    "lora": (with_lora, None),
     "commands": (commands, None),
 }
 
@@ -251,7 +300,7 @@ def measure(part, folder, is_peer):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=list(PARTS), help=f"of {', '.join(PARTS)}; commands needs loop")
+    parser.add_argument("parts", nargs="*", default=list(PARTS), help=f"of {', '.join(PARTS)}")
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--in", dest="folder", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--peer", action="store_true", help=argparse.SUPPRESS)
